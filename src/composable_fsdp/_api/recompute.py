@@ -1,0 +1,89 @@
+"""`checkpoint_module`."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+from .._errors import ShardingError
+from .._runtime.scope import unit_around
+from . import arguments
+from .install import naming
+from .policy import Policy, choose
+
+M = TypeVar("M", bound=nn.Module)
+ContextFn = Callable[[], tuple[Any, Any]]
+
+
+def checkpoint_module(module: M, *, policy: Policy = None, context_fn: ContextFn | None = None) -> M:
+    """Recompute `module`'s activations in backward instead of keeping them, in place.
+
+    It may be called before or after `fully_shard`, or without it.
+
+    Args:
+        module: Keeps its class, its names and its state dict.
+        policy: Recompute the submodules that this matches, each by itself, instead of `module`.
+        context_fn: As for `torch.utils.checkpoint`. `create_selective_checkpoint_contexts` makes one
+            that keeps the results of chosen operations.
+    """
+    with naming("checkpoint_module", module):
+        if context_fn is not None and not callable(context_fn):
+            raise arguments.wrong("context_fn", context_fn, "a function that returns two context managers")
+        chosen = choose(module, policy) or [module]
+        names = {id(sub): name or type(sub).__name__ for name, sub in module.named_modules()}
+        for target in chosen:
+            if isinstance(vars(target).get("forward"), Recomputed):
+                raise ShardingError(
+                    f"{names[id(target)]} is already recomputed. Call checkpoint_module once per module."
+                )
+            if type(target).forward is nn.Module.forward and "forward" not in vars(target):
+                raise ShardingError(
+                    f"{names[id(target)]} has no forward. Pass a policy that matches its children."
+                )
+        for target in chosen:
+            vars(target)["forward"] = Recomputed(target, vars(target).get("forward"), context_fn)
+    return module
+
+
+class Recomputed:
+    """Stands in for one module's `forward`. The module's hooks are outside it, and run once."""
+
+    def __init__(
+        self, module: nn.Module, forward: Callable[..., Any] | None, context_fn: ContextFn | None
+    ) -> None:
+        self._module, self._forward, self._context_fn = weakref.ref(module), forward, context_fn
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The real forward. `inspect.signature` follows this, and Hugging Face reads that."""
+        module = self._module()
+        assert module is not None
+        return self._forward or type(module).forward.__get__(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.__wrapped__(*args, **kwargs)
+        module = self._module()
+        assert module is not None
+        run = functools.partial(_run, module, self.__wrapped__, list(kwargs))
+        options = {"context_fn": self._context_fn} if self._context_fn else {}
+        checkpoint = torch.utils.checkpoint.checkpoint
+        # Tensors among the keyword arguments must be positional, for their device's random state to be kept.
+        return checkpoint(run, *args, *kwargs.values(), use_reentrant=False, **options)
+
+    def __reduce__(self) -> Any:
+        return Recomputed, (self._module(), self._forward, self._context_fn)
+
+
+def _run(module: nn.Module, forward: Callable[..., Any], keywords: list[str], *values: Any) -> Any:
+    split = len(values) - len(keywords)
+    args, kwargs = values[:split], dict(zip(keywords, values[split:], strict=True))
+    unit = unit_around(module)
+    if unit is None or torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
+    with unit.reopened(module):
+        return forward(*args, **kwargs)

@@ -1,0 +1,24 @@
+"""The errors that the library raises."""
+
+from collections.abc import Iterable
+
+
+class ShardingError(RuntimeError):
+    """Something can't be sharded, or can't be done to a sharded model."""
+
+
+class RankMismatchError(ShardingError):
+    """The ranks are not running the same program, or one of them is gone."""
+
+
+class CheckpointError(ShardingError):
+    """State can't be saved or loaded."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0, 1, 2`, cut short for large jobs."""
+    numbers = sorted(ranks)
+    if len(numbers) == 1:
+        return f"rank {numbers[0]}"
+    more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
+    return f"ranks {', '.join(map(str, numbers[:8]))}{more}"

@@ -1,0 +1,1 @@
+"""Units, their hooks, the order of their messages, and agreement between ranks."""

@@ -1,0 +1,70 @@
+"""Casts of inputs, outputs and buffers under mixed precision."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch import map_instances
+
+
+def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Map over containers and dataclasses. One that holds nothing to change is returned as it is."""
+    changed = False
+
+    def visit(leaf: Any) -> Any:
+        nonlocal changed
+        new = leaf
+        if isinstance(leaf, Tensor):
+            new = fn(leaf)
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            for field in dataclasses.fields(leaf):
+                value = getattr(leaf, field.name, None)
+                if (mapped := map_tensors(fn, value)) is not value:
+                    new = copy.copy(leaf) if new is leaf else new
+                    object.__setattr__(new, field.name, mapped)
+        changed = changed or new is not leaf
+        return new
+
+    result = map_instances(object, visit, tree)
+    return result if changed else tree
+
+
+def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
+    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, tree)
+
+
+def cast_leading(
+    args: tuple[Any, ...], foreign: Collection[torch.dtype], dtype: torch.dtype
+) -> tuple[Any, ...]:
+    """Cast the first argument, the activation, if it comes in the precision of a neighbouring unit."""
+    if args and isinstance(args[0], Tensor) and args[0].dtype in foreign:
+        return (args[0].to(dtype), *args[1:])
+    return args
+
+
+class CastBuffers:
+    """Shows a forward its buffers in `dtype`. The stored ones keep their precision, and get its changes."""
+
+    def __init__(self, places: Sequence[tuple[dict[str, Any], str]], dtype: torch.dtype) -> None:
+        self._swapped = []
+        for holder, key in places:
+            stored = holder.get(key)
+            if stored is not None and stored.is_floating_point() and stored.dtype != dtype:
+                with torch.inference_mode(False):
+                    holder[key] = low = stored.to(dtype)
+                self._swapped.append((holder, key, stored, low))
+
+    def restore(self) -> None:
+        for holder, key, stored, low in self._swapped:
+            current = holder.get(key)
+            if current is low:
+                with torch.no_grad():
+                    # Edits through `.data` leave the version alone, so compare the values.
+                    stored.data.copy_(torch.where(low == stored.to(low.dtype), stored, low))
+                holder[key] = stored
+            elif current is not None and current.dtype == low.dtype:
+                holder[key] = current.to(stored.dtype)

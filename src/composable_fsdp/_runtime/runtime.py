@@ -1,0 +1,206 @@
+"""What all units on one set of ranks share: the schedule, the buffers and the work in flight."""
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._torch import Unobserved, in_backward
+from .._transport.base import Transport
+from .._transport.network import Group, Network
+from .._transport.storage import Whole
+from .._transport.topology import Topology
+from .backward import Backward
+from .edits import Edits
+from .handle import Handle, Residents
+from .plan import GATHER, MARK, READ, STACK
+from .schedule import MEET, REST, Schedule
+from .slab import Slab
+from .traffic import Traffic
+
+if TYPE_CHECKING:
+    from .join import Journal
+    from .unit import Unit
+
+_EDITED, _ALIASED = 1, 2
+_FORWARDS_WITHOUT_BACKWARD = 16
+"""After this many the program is taken to be evaluating, and each forward closes its segment."""
+
+
+class Runtime:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.traffic = Traffic(network.watch, self._flags)
+        self.schedule = Schedule(network, self.traffic, self._segment_closed)
+        self.backward = Backward(
+            self.schedule, self.traffic, self._slab_is_done, self._unsynced_backward_is_done
+        )
+        self.residents = Residents(self._gather)
+        self.edits = Edits(network.channel, self.traffic)
+        self.active: list[Unit] = []
+        """The units whose forward is running, outermost first."""
+        self.handle_of: weakref.WeakKeyDictionary[Slab, weakref.ref[Handle]] = weakref.WeakKeyDictionary()
+        self.journal: Journal | None = None
+        self.stepping = self.filling = False
+        self.steps = 0
+        self._topologies: dict[tuple[Transport, Transport], Topology] = {}
+        self._topology_numbers: dict[object, int] = {}
+        self._still_read = False
+        """Whether some rank held an alias of gathered weights when all last met."""
+        self._forwards = 0
+        self._gathers_in_backward = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
+        return self
+
+    def topology(self, shards: Transport, replicas: Transport, groups: tuple[Group, Group]) -> Topology:
+        topology = self._topologies.setdefault((shards, replicas), Topology(shards, replicas))
+        numbers = self._topology_numbers
+        self.traffic.topologies[topology] = numbers.setdefault((groups, shards.device), len(numbers))
+        return topology
+
+    # What tensors and entry points ask for
+
+    def computing(self) -> bool:
+        return bool(self.active) or (in_backward() and not self.backward.delivering)
+
+    def meet(self, doing: str) -> None:
+        self.recover()
+        self.schedule.ask((MEET, doing))
+
+    def exchange(self, doing: str, value: Any) -> list[Any]:
+        """Meet, and return all ranks' `value`, which must be JSON."""
+        self.meet(doing)
+        return self.network.channel.exchange(value)
+
+    def stack(
+        self, topology: Topology, tensor: Tensor, doing: str, *, across_replicas: bool = False
+    ) -> Tensor:
+        if (topology.size if across_replicas else topology.shards.size) == 1:
+            return tensor.unsqueeze(0)
+        self.recover()
+        number, dtype = self.traffic.topologies[topology], str(tensor.dtype).removeprefix("torch.")
+        stacked: Tensor = self.schedule.ask(
+            (STACK, doing, number, across_replicas, tensor.numel(), dtype), tensor
+        )
+        return stacked
+
+    def read(self, slab: Slab, index: int) -> Tensor:
+        self.recover()
+        if slab.topologies[0].shards.size == 1:
+            whole = slab.shards.parts[index]
+        else:
+            self._gathers_in_backward = True
+            whole = self.schedule.ask((READ, slab.number, index))
+        return slab.edited.tensors[index].to(whole.device, whole.dtype) if slab.edited else whole
+
+    def before_write(self, name: str, digest: int) -> None:
+        """Note [Writes wait for readers]: a rank that wrote while another still gathered would serve it
+        a mix of old and new weights. The meeting at the end of backward rules that out for an optimizer
+        step. Any other write that follows a gather gets a meeting of its own.
+        """
+        self.recover()
+        if self.traffic.gathered or self._still_read or (self.edits and self.network.size == 1):
+            self.meet("changing parameters in place")
+            self._still_read = False
+        self.residents.clear(also_in_use=True)
+        for transport, _ in self._topologies:
+            transport.copier.finish()
+        if not self.filling:
+            self.count_write(f"changing {name}", digest)
+
+    def refresh_aliases(self, slabs: Iterable[Slab]) -> None:
+        """Collective. Let the aliases of gathered weights that user code holds see an optimizer's step."""
+        stale = {slab: handle for slab in slabs if slab.aliased and (handle := self.handle_of[slab]())}
+        for handle in dict.fromkeys(stale.values()):
+            self.residents.acquire(handle, "an alias of its weights")
+        self.schedule.ask(REST)
+
+    def count_write(self, what: str, digest: int) -> None:
+        self.schedule.writes = (self.schedule.writes + digest) % 2**61
+        self.schedule.last_write = f"{self.steps} optimizer steps, last {what}"
+
+    def recover(self) -> None:
+        """Clean up after an interrupted forward or backward."""
+        self.backward.recover()
+        while self.active and not in_backward() and self.active[-1].is_abandoned():
+            self.active[-1].abandon()
+
+    @contextlib.contextmanager
+    def while_filling(self) -> Iterator[None]:
+        self.filling = True
+        try:
+            yield
+        finally:
+            self.filling = False
+
+    # What units report
+
+    def forward_is_done(self, *, recorded: bool) -> None:
+        """An outermost forward has returned. `recorded` says whether a backward may follow."""
+        self._forwards += recorded
+        self._gathers_in_backward = True
+        evaluating = not self._forwards or self._forwards > _FORWARDS_WITHOUT_BACKWARD
+        self.schedule.ask(REST if evaluating else MARK)
+
+    def _gather(self, handle: Handle, purpose: str) -> list[Whole]:
+        transport = handle.slabs[0].topologies[0].shards
+        if transport.size == 1 and not any(
+            transport.gathers_in_background(slab.spec) for slab in handle.slabs
+        ):
+            with Unobserved():
+                return transport.gather([slab.shards for slab in handle.slabs]).wait()
+        wholes: list[Whole] = self.schedule.ask((GATHER, handle.number, purpose))
+        return wholes
+
+    def _slab_is_done(self, slab: Slab) -> None:
+        if (handle := self.handle_of[slab]()) and handle.awaits_backward:
+            self.residents.backward_is_done(handle)
+
+    def _unsynced_backward_is_done(self) -> None:
+        self._forwards = min(self._forwards, 1)
+        if self._gathers_in_backward:
+            self.schedule.ask(MARK)
+
+    # Meetings
+
+    def _flags(self) -> int:
+        return _EDITED * bool(self.edits) | _ALIASED * self.residents.any_aliased()
+
+    def _segment_closed(self, hard: bool) -> None:
+        self.residents.clear()
+        if hard:
+            self._forwards, self._gathers_in_backward = 0, False
+            self._still_read = bool(self.traffic.flags & _ALIASED) and (
+                self._still_read or self.traffic.gathered
+            )
+            self.traffic.all_have_met()
+        if self.traffic.flags & _EDITED:
+            self.edits.merge_all()
+
+    @property
+    def weights_are_aliased(self) -> bool:
+        """Whether any rank held an alias of gathered weights at the last meeting."""
+        return bool(self.traffic.flags & _ALIASED)
+
+
+_runtimes: dict[object, Runtime] = {}
+_world: weakref.ref[dist.ProcessGroup] | None = None
+
+
+def runtime_for(ranks: Sequence[int], device: torch.device, group: dist.ProcessGroup | None) -> Runtime:
+    """The runtime of these ranks. It lasts as long as the default process group, and serves all models."""
+    global _world
+    world = dist.group.WORLD if dist.is_initialized() else None
+    if (_world is not None and _world() is None) or (_world and _world()) is not world:
+        while _runtimes:
+            _runtimes.popitem()[1].network.close()
+        _world = None if world is None else weakref.ref(world)
+    key = tuple(sorted(ranks))
+    if key not in _runtimes:
+        _runtimes[key] = Runtime(Network(key, group, "connecting to the other ranks, to shard a module"))
+    return _runtimes[key]

@@ -1,0 +1,194 @@
+"""Parameters that are stored and sent together, and the way of their gradients into `.grad`."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import ShardingError
+from .._tensor.parameter import ShardedParameter
+from .._tensor.sharded import ShardedTensor, wrap
+from .._tensor.unreduced import Unreduced
+from .._torch import Node, foreach_add
+from .._transport.storage import Shards, Whole, parts_of
+from .._transport.topology import Topology
+
+
+class Accumulators(list[Node | None]):
+    """The autograd nodes of a slab's parameters.
+
+    A node holds its parameter in C++, where the garbage collector can't follow. So only the unit holds
+    these, and nothing that a parameter refers to.
+    """
+
+
+def stored_gradient(param: Tensor) -> Tensor | None:
+    return param._grad_value if isinstance(param, ShardedParameter) else param.grad
+
+
+def store_gradient(param: Tensor, grad: Tensor | None) -> None:
+    if isinstance(param, ShardedParameter):
+        param._grad_value = grad
+    else:
+        param.grad = grad
+
+
+class Slab:
+    """See the glossary in `_layout`."""
+
+    def __init__(
+        self,
+        params: Sequence[Tensor],
+        shards: Shards,
+        topologies: Sequence[Topology],
+        grad_dtype: torch.dtype,
+        *,
+        mean: bool,
+        local_from: int | None,
+    ) -> None:
+        self.params = list(map(weakref.ref, params))
+        self.names = [""] * len(params)
+        self.shards, self.spec, self.grad_dtype, self.mean = shards, shards.spec, grad_dtype, mean
+        self.topologies = topologies
+        """The ranks that average, and for post-local SGD those that do after `local_from` backward passes."""
+        self.local_from, self.backward_passes = local_from, 0
+        self.number = -1
+        self.accumulators: weakref.ref[Accumulators] = weakref.ref(Accumulators())
+        self.sync = True
+        """False under `no_sync`."""
+        self.retired = False
+        self.edited: Whole | None = None
+        """A whole that a forward wrote to. It stands in for a gather until the ranks merge their edits."""
+        self.aliased: list[Whole] = []
+        """Earlier wholes that user code still refers to. Each gather brings them up to date."""
+        self.fresh: list[Tensor | None] = [None] * len(params)
+        """This rank's whole gradients, until they are reduced."""
+        self.differentiable = False
+        self.used = 0
+        """A bit for each parameter that some rank had a gradient for."""
+        self._incoming: list[Tensor] = []
+
+    @property
+    def stage(self) -> int:
+        """Which of `topologies` reduces now."""
+        return int(self.local_from is not None and self.backward_passes >= self.local_from)
+
+    # Before the reduction
+
+    def hold(self) -> None:
+        """Keep the fresh gradients on this rank, in `.grad`."""
+        for index, (ref, grad) in enumerate(zip(self.params, self.fresh, strict=True)):
+            if grad is not None and (param := ref()) is not None:
+                old = stored_gradient(param)
+                if isinstance(old, Unreduced):
+                    old.own += grad
+                else:
+                    own = grad.to(self.spec.reduce_dtype, memory_format=torch.contiguous_format, copy=True)
+                    store_gradient(param, Unreduced.of(param, own, old, self.names[index]))
+        self.fresh = [None] * len(self.params)
+
+    def held(self) -> list[tuple[int, Tensor, Unreduced]]:
+        params = ((index, param) for index, ref in enumerate(self.params) if (param := ref()) is not None)
+        return [
+            (i, param, grad) for i, param in params if isinstance(grad := stored_gradient(param), Unreduced)
+        ]
+
+    def take_gradients(self, *, with_held: bool) -> list[Tensor | None]:
+        grads, self.fresh = self.fresh, [None] * len(self.params)
+        for index, param, held in self.held() if with_held else ():
+            fresh = grads[index]
+            grads[index] = held.own if fresh is None else held.own.add_(fresh)
+            store_gradient(param, held.reduced)
+        return grads
+
+    # After it
+
+    def keeps_result(self) -> bool:
+        """Whether the reduced shard itself will be `.grad`."""
+        param, spec = self.params[0](), self.spec
+        in_place = spec.reduce_dtype == self.grad_dtype and not spec.offload
+        return in_place and param is not None and stored_gradient(param) is None
+
+    def receive(self, shard: Tensor, *, now: bool) -> None:
+        """Take a reduced shard. Unless `now`, `.grad` is left alone: the user may be about to zero it."""
+        transport = self.topologies[0].shards
+        if self.spec.offload:
+            host = torch.empty(shard.shape, dtype=self.grad_dtype, device="cpu", pin_memory=self.spec.pin)
+            transport.copier.download(host, shard.to(self.grad_dtype))
+            self._incoming.append(host)
+        elif now and (grads := self._gradient_parts()):
+            foreach_add(grads, parts_of(shard, self.spec.layout, transport.rank))
+        elif self._incoming:
+            self._incoming[0].add_(shard)
+        elif shard.dtype == self.grad_dtype:
+            self._incoming.append(shard)
+        else:
+            self._incoming.append(transport.results.take(shard.numel(), self.grad_dtype).copy_(shard))
+
+    def _gradient_parts(self) -> list[Tensor] | None:
+        parts = []
+        for ref in self.params:
+            param = ref()
+            grad = None if param is None else stored_gradient(param)
+            if type(grad) is ShardedTensor:
+                parts.append(grad._part)
+            elif type(grad) is Tensor and not grad.is_sparse:
+                parts.append(grad)
+            else:
+                return None
+        return parts
+
+    def deliver(self) -> list[Tensor]:
+        """Add what has arrived to `.grad`, and return the parameters that any rank used."""
+        used, incoming, differentiable = self.used, self._incoming, self.differentiable
+        self.discard()
+        self.backward_passes += 1
+        params = [ref() if used >> index & 1 else None for index, ref in enumerate(self.params)]
+        transport = self.topologies[0].shards
+        if self.spec.offload:
+            transport.copier.finish()
+        for shard in incoming:
+            for param, part in zip(params, parts_of(shard, self.spec.layout, transport.rank), strict=True):
+                if param is not None:
+                    _accumulate(param, part)
+        if differentiable:
+            for param, name in zip(params, self.names, strict=True):
+                if param is not None and (grad := stored_gradient(param)) is not None:
+                    _forbid_differentiation(grad, name)
+        return [param for param in params if param is not None]
+
+    def discard(self) -> None:
+        self.used, self._incoming, self.differentiable = 0, [], False
+
+
+def _accumulate(param: Tensor, part: Tensor) -> None:
+    old = stored_gradient(param)
+    held = old if isinstance(old, Unreduced) else None
+    old = held.reduced if held is not None else old
+    if isinstance(old, ShardedTensor):
+        old._part.add_(part)
+        return
+    if old is not None:
+        old.add_(part)
+        return
+    if isinstance(param, ShardedParameter):
+        grad: Tensor = wrap(part, param._place)
+    else:
+        # Fused optimizers walk a parameter and its gradient in the order of memory.
+        grad = part.detach() if param.is_contiguous() else torch.empty_like(param).copy_(part)
+    if held is not None:
+        held.reduced = grad
+    else:
+        store_gradient(param, grad)
+
+
+def _forbid_differentiation(grad: Tensor, name: str) -> None:
+    def refuse(_: Any) -> None:
+        raise ShardingError(
+            f"{name}.grad is an average over the ranks, and can't be differentiated again. "
+            "Use torch.autograd.grad(loss, params, create_graph=True), which gives this rank's own gradients."
+        )
+
+    grad.requires_grad_().register_hook(refuse)

@@ -1,0 +1,212 @@
+"""A module whose parameters are gathered together."""
+
+import contextlib
+import copy
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._torch import Node, forget_cached_weights, in_backward, running_calls
+from . import build, fill
+from .casting import CastBuffers, cast_floats, cast_leading, map_tensors
+from .door import Door
+from .forward import Batch, Forward
+from .handle import Handle
+from .scope import DOOR, unit_around
+from .slab import Accumulators
+from .slot import Slot, slot_of
+from .state import _State
+
+
+class Unit:
+    """Held by its module's hooks. It holds no module itself, so a dropped model is freed at once."""
+
+    def __init__(self, module: nn.Module, state: _State) -> None:
+        self.module, self.state = weakref.ref(module), state
+        self.settings, self.runtime = state._settings, state._runtime
+        self.name = type(module).__name__
+        self.parent: weakref.ref[Unit] | None = None
+        self.children: list[Unit] = []
+        self.handle = Handle(self.name, [], [], self.settings.strategy)
+        self.owned: dict[Slot, tuple[Tensor, Node | None]] = {}
+        """This unit's parameters, each with the autograd node that catches its gradient."""
+        self.accumulators: list[Accumulators] = []
+        self.batches: list[Batch] = []
+        self.buffers: list[tuple[dict[str, Any], str]] = []
+        self.recurrent: list[weakref.ref[nn.RNNBase]] = []
+        self.unfilled = fill.Unfilled()
+        self.stale = False
+        """Whether the slabs must be made again, after a cast, a move or a deep copy."""
+        self.needs_look = False
+        """Whether anything in this unit's tree may have to be set up before the next forward."""
+        self.plain_units: list[weakref.ref[Unit]] = []
+        self.addresses: tuple[list[Tensor], list[int]] = [], []
+        self.gathers = False
+        """Whether any unit in this one's tree needs the other ranks in forward."""
+        self.dtype: torch.dtype | None = None
+        """The dtype in which floating-point parameters compute, if there is only one."""
+        self.foreign_dtypes: frozenset[torch.dtype] = frozenset()
+        """The other dtypes in which child units compute, and so return."""
+        self.summoned = False
+        self.sync = True
+        self.opener: Door | None = None
+        self._forward: Forward | None = None
+        self._cast_buffers: CastBuffers | None = None
+        state._unit_refs.append(weakref.ref(self))
+
+    # The tree
+
+    def ancestors(self) -> Iterator["Unit"]:
+        unit = self
+        while parent := unit.parent and unit.parent():
+            yield (unit := parent)
+
+    def root(self) -> "Unit":
+        return [self, *self.ancestors()][-1]
+
+    def tree(self) -> list["Unit"]:
+        """This unit and those below it, children first."""
+        return list(dict.fromkeys([*(unit for child in self.children for unit in child.tree()), self]))
+
+    def flag(self) -> None:
+        for unit in (self, *self.ancestors()):
+            unit.needs_look = True
+
+    def set_sync(self, sync: bool) -> None:
+        self.sync = sync
+        for slab in self.handle.own:
+            slab.sync = sync
+
+    def own(self, param: Tensor, name: str) -> Slot:
+        slot = Slot(param, self, name)
+        self.owned[slot] = param, slot.catch_gradients()
+        return slot
+
+    def parameter_changed(self, slot: Slot) -> None:
+        self.owned[slot] = self.owned[slot][0], slot.catch_gradients()
+        self.stale = True
+        self.flag()
+
+    def check_plain_parameters(self) -> bool:
+        """Catch up with casts and moves, which a plain parameter does not report. True if there was one."""
+        if list(map(Tensor.data_ptr, (param for param, _ in self.owned.values()))) == self.addresses[1]:
+            return False
+        changed = False
+        for slot, (param, node) in list(self.owned.items()):
+            reshaped = slot.slab is not None and param.shape != slot.slab.spec.layout.cuts[slot.index].shape
+            if slot.catch_gradients() is not node or reshaped:
+                self.parameter_changed(slot)
+                changed = True
+        self.note_addresses()
+        return changed
+
+    def note_addresses(self) -> None:
+        # The aliases keep the memory from being used again, so an equal address means no change.
+        aliases = [param.detach() for param, _ in self.owned.values()]
+        self.addresses = aliases, list(map(Tensor.data_ptr, aliases))
+
+    def fill(self, wanted: Slot | None = None) -> None:
+        """Give values to what is still on the meta device in this unit's tree."""
+        fill.fill(self, wanted)
+
+    def prepare(self, *, rescan: bool = True) -> None:
+        """Set up what has changed in this unit's tree. All ranks must do so together."""
+        build.prepare(self, rescan=rescan)
+
+    # Forward
+
+    def open(self, door: Door, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        runtime = self.runtime
+        outer = runtime.active[-1] if runtime.active else None
+        if outer is None and not in_backward():
+            runtime.recover()
+            for ref in self.plain_units:
+                if unit := ref():
+                    unit.check_plain_parameters()
+        if self.needs_look or any(slab.retired for slab in self.handle.borrowed):
+            self.root().prepare()
+        if outer is None and self.settings.device and self.settings.device.type != "cpu":
+            args, kwargs = map_tensors(lambda tensor: tensor.to(self.settings.device), (args, kwargs))
+        self._start(door)
+        return self._cast_inputs(door, outer, args, kwargs)
+
+    @contextlib.contextmanager
+    def reopened(self, module: nn.Module) -> Iterator[None]:
+        """Have the weights in place for a recomputation, which calls `forward` past the module's hooks."""
+        if self.opener is not None or self.summoned or not in_backward():
+            yield
+            return
+        try:
+            self._start(vars(module)[DOOR])
+            yield
+        finally:
+            self.abandon()
+
+    def _start(self, door: Door) -> None:
+        self.opener, self._forward = door, Forward(self.runtime, self.handle, self.batches)
+        self.runtime.active.append(self)
+        self._forward.start()
+        if dtype := self.settings.precision.buffer_dtype:
+            self._cast_buffers = CastBuffers(self.buffers, dtype)
+
+    def _cast_inputs(self, door: Door, outer: "Unit | None", args: Any, kwargs: Any) -> tuple[Any, Any]:
+        precision = self.settings.precision
+        if precision.cast_forward_inputs is False or self.dtype is None:
+            return args, kwargs
+        if outer or not in_backward():
+            changes = precision.param_dtype != (outer.settings.precision.param_dtype if outer else None)
+            door.cast_last_time = changes or bool(precision.cast_forward_inputs and precision.param_dtype)
+        if door.cast_last_time:
+            return cast_floats((args, kwargs), self.dtype)  # type: ignore[no-any-return]
+        parent = self.parent() if self.parent and door.module() is self.module() else self
+        return cast_leading(args, parent.foreign_dtypes, self.dtype) if parent else args, kwargs
+
+    def close(self, output: Any) -> Any:
+        runtime, door, forward = self.runtime, self.opener, self._forward
+        assert door is not None and forward is not None
+        self.abandon()
+        if not runtime.active and self.gathers and not in_backward():
+            runtime.forward_is_done(recorded=forward.recorded)
+        dtype = self.settings.precision.output_dtype
+        return cast_floats(output, dtype) if dtype and door.module() is self.module() else None
+
+    def is_abandoned(self) -> bool:
+        """Whether the forward ended without its hook, as it does on `KeyboardInterrupt`."""
+        return self.opener is not None and not running_calls(self.opener.module())
+
+    def abandon(self) -> None:
+        """Undo `open`, also for the units inside that an interruption left open."""
+        active = self.runtime.active
+        while active[-1] is not self:
+            active[-1].abandon()
+        active.pop()
+        forward, buffers = self._forward, self._cast_buffers
+        self.opener = self._forward = self._cast_buffers = None
+        if buffers:
+            buffers.restore()
+        if forward:
+            forward.finish()
+        for ref in self.recurrent:
+            if rnn := ref():
+                forget_cached_weights(rnn)
+
+    # Deep copies
+
+    def copy_for(self, module: nn.Module, memo: dict[int, Any]) -> "Unit":
+        twin = Unit(module, copy.deepcopy(self.state, memo))
+        twin.name, twin.stale, twin.needs_look = self.name, True, True
+        memo[id(self)] = twin
+        if parent := self.parent and memo.get(id(self.parent())):
+            twin.parent = weakref.ref(parent)
+            parent.children.append(twin)
+        return twin
+
+    def adopt_copies(self, original: "Unit", module: nn.Module, memo: dict[int, Any]) -> None:
+        for submodule in module.modules():
+            if unit_around(submodule) is original:
+                for param in submodule.parameters(recurse=False):
+                    if (slot := slot_of(param)) and not slot_of(twin := copy.deepcopy(param, memo)):
+                        self.own(twin, slot.name)

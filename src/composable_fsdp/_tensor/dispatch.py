@@ -1,0 +1,136 @@
+"""Chooses the rule for each operation on a sharded tensor."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._errors import ShardingError
+from .._torch import COMPOSITE, Op, in_module_cast, mutated_arguments, name_of, never_compiled
+from . import factories, reductions
+from .elementwise import elementwise, foreach, is_model_code
+from .fallback import on_wholes
+from .sharded import ShardedTensor, wrap
+from .unreduced import Unreduced
+from .views import ShardedView, view
+
+Rule = Callable[[Op, Any, Any], Any]
+
+observers: list[Callable[[Op, Any, Any], None]] = []
+"""Each is told of every operation before it runs."""
+
+_UNTAGGED_ELEMENTWISE = {
+    "copy_",
+    "fill_",
+    "zero_",
+    "masked_fill",
+    "masked_fill_",
+    "floor_divide",
+    "floor_divide_",
+}
+_FOREACH_REDUCTIONS = {"_foreach_max", "_foreach_powsum", "_foreach_mm"}
+_FUSED = {"_fused_adam_", "_fused_adamw_", "_fused_adagrad_", "_fused_sgd_"}
+_LIKE = {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")}
+_NEW = {"new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided"}
+_RANDOM = {
+    f"{kind}_"
+    for kind in [
+        "uniform",
+        "normal",
+        "bernoulli",
+        "random",
+        "exponential",
+        "cauchy",
+        "log_normal",
+        "geometric",
+    ]
+}
+
+
+def _convert(func: Op, args: Any, kwargs: Any) -> Any:
+    """`clone` and `to`. Parts are always contiguous, whatever memory format is asked for."""
+    (tensor,) = args
+    if kwargs.get("device") == torch.device("meta"):
+        return torch.empty(tensor.shape, dtype=kwargs.get("dtype") or tensor.dtype, device="meta")
+    if isinstance(tensor, ShardedView) or is_model_code([tensor]):
+        return on_wholes(func, args, kwargs)
+    kwargs = {key: value for key, value in kwargs.items() if key != "memory_format"}
+    # A cast need not fill a model that is about to be loaded.
+    unfilled = tensor._owner is not None and tensor._owner.unfilled and in_module_cast()
+    result = wrap(func(tensor._part if unfilled else tensor.to_local(), **kwargs), tensor._place)
+    result._uninitialized = unfilled
+    return result
+
+
+def _same_size(func: Op, args: Any, kwargs: Any) -> bool:
+    return bool(args[0].shape == args[1].shape)
+
+
+def _always(func: Op, args: Any, kwargs: Any) -> bool:
+    return True
+
+
+def _refuse(func: Op, args: Any, kwargs: Any) -> Any:
+    if not isinstance(args[0], ShardedTensor):
+        return on_wholes(func, args, kwargs)
+    raise ShardingError(
+        f"{func} would change the shape or the storage of {args[0]._place.name} in place, and it is sharded. "
+        "Assign to its .data instead."
+    )
+
+
+_BY_NAME: dict[str, Rule] = {
+    "clone": _convert,
+    "_to_copy": _convert,
+    "is_same_size": _same_size,
+    "_has_compatible_shallow_copy_type": _always,
+    "_foreach_norm": reductions.foreach_norms,
+    "_amp_foreach_non_finite_check_and_unscale_": reductions.unscale,
+    **dict.fromkeys(_LIKE, factories.like),
+    **dict.fromkeys(_NEW, factories.new),
+    **dict.fromkeys(_RANDOM, factories.random_fill),
+    **dict.fromkeys(_UNTAGGED_ELEMENTWISE, elementwise),
+    **dict.fromkeys(_FOREACH_REDUCTIONS, on_wholes),
+    **dict.fromkeys(_FUSED, foreach),
+}
+
+
+@functools.cache
+def rule_for(func: Op) -> Rule:
+    name = name_of(func)
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if torch.Tag.inplace_view in func.tags:
+        return _refuse
+    if func.has_kernel_for_dispatch_key(COMPOSITE):
+        return _decompose
+    if func.is_view:
+        return view
+    if name.startswith("_foreach_"):
+        return foreach
+    if (
+        torch.Tag.pointwise in func.tags
+        and torch.Tag.nondeterministic_seeded not in func.tags
+        and name != "equal"
+    ):
+        return elementwise
+    return reductions.reduction if name in reductions.NAMES and not mutated_arguments(func) else on_wholes
+
+
+def _decompose(func: Op, args: Any, kwargs: Any) -> Any:
+    """Inference mode hands over `to`, `reshape` and their kin before torch has broken them down."""
+    return func.decompose(*args, **kwargs)
+
+
+@never_compiled
+def _dispatch(cls: type, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
+    if Unreduced in types:
+        return NotImplemented
+    for observer in observers:
+        observer(func, args, kwargs)
+    return rule_for(func)(func, args, kwargs)
+
+
+ShardedTensor.__torch_dispatch__ = classmethod(_dispatch)  # type: ignore[assignment]

@@ -1,0 +1,145 @@
+"""Operations in which each element depends only on the same element of the operands."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch import Op, map_instances, name_of
+from .fallback import on_wholes, targets_of, tensors_in
+from .parameter import PART_HOLDERS
+from .pickled import SavedPart
+from .place import Place
+from .sharded import ShardedTensor, Upcast, wrap
+from .views import ShardedView, source_of
+from .writes import before_write, local_part, store
+
+_OVERWRITES = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
+
+
+def is_model_code(tensors: Iterable[Tensor]) -> bool:
+    """Whether an operation is part of a model's computation, whose results must be plain tensors.
+
+    Note [Two kinds of code]: an optimizer's `p * 2` should stay sharded and send nothing. A model's
+    `p * 2` must not: autograd would carry parts of gradients, and ranks need not all run it.
+    """
+    recording = torch.is_grad_enabled()
+    for tensor in tensors:
+        if recording and tensor.requires_grad:
+            return True
+        if isinstance(tensor, ShardedTensor) and source_of(tensor)._owner and tensor._place.ranks.computing():
+            return True
+    return False
+
+
+def elementwise(func: Op, args: Any, kwargs: Any) -> Any:
+    """Runs on the parts, if they line up. In place, a whole operand is cut to fit."""
+    tensors, targets = list(tensors_in(args, kwargs)), targets_of(func, args, kwargs)
+    lead = targets[0] if targets else next(t for t in tensors if isinstance(t, ShardedTensor))
+    if not isinstance(lead, ShardedTensor) or isinstance(lead, ShardedView):
+        return on_wholes(func, args, kwargs)
+    place = lead._place
+    if targets:
+        local = all(_lines_up(t, place) or (not t.ndim and t is not lead and _is_step(func)) for t in targets)
+        local = local and all(_lines_up(t, place) or _is_whole_operand(t, lead) for t in tensors)
+    else:
+        local = all(_lines_up(t, place) or _is_number(t) for t in tensors) and not is_model_code(tensors)
+    if not local:
+        return on_wholes(func, args, kwargs)
+    sharded = [target for target in targets if isinstance(target, ShardedTensor)]
+    before_write(sharded, (*args, *kwargs.values()), whole=name_of(func) in _OVERWRITES)
+    parts = {id(t): t if _is_number(t) else local_part(t, place) for t in tensors}
+    if name_of(func) == "copy_" and _is_number(args[1]):
+        parts[id(args[1])] = args[1].expand(lead._part.shape)
+    local_args, local_kwargs = map_instances(Tensor, lambda t: parts[id(t)], (args, kwargs))
+    result = func(*local_args, **local_kwargs)
+    if not targets:
+        return map_instances(Tensor, lambda part: wrap(part, place), result)
+    for target in sharded:
+        if isinstance(target, Upcast) and not _is_step(func):
+            store(target, parts[id(target)])
+    originals = {id(parts[id(target)]): target for target in targets}
+    return map_instances(Tensor, lambda part: originals[id(part)], result)
+
+
+def _is_step(func: Op) -> bool:
+    """A fused optimizer counts gradients and step numbers among its outputs."""
+    return name_of(func).startswith("_fused_")
+
+
+def _lines_up(tensor: Tensor, place: Place) -> bool:
+    return (
+        isinstance(tensor, ShardedTensor) and not isinstance(tensor, ShardedView) and tensor._place == place
+    )
+
+
+def _is_number(tensor: Tensor) -> bool:
+    return not tensor.ndim and not isinstance(tensor, ShardedTensor | SavedPart)
+
+
+def _is_whole_operand(tensor: Tensor, lead: Tensor) -> bool:
+    fits = tensor.ndim <= lead.ndim and all(
+        size in (1, wanted)
+        for size, wanted in zip(reversed(tensor.shape), reversed(lead.shape), strict=False)
+    )
+    return fits and not isinstance(tensor, ShardedTensor) and tensor.layout == torch.strided
+
+
+def foreach(func: Op, args: Any, kwargs: Any) -> Any:
+    """Lists of tensors, as optimizers pass them. All entries that line up go through one call."""
+    count = len(args[0])
+    lists = [index for index, value in enumerate(args) if type(value) is list and len(value) == count]
+    numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    if not all(map(_is_number, numbers)) or "out" in kwargs:
+        return on_wholes(func, args, kwargs)
+    columns = [index for index in lists if isinstance(args[index][0], Tensor)]
+    if _is_step(func):
+        columns.pop()  # the step numbers
+    in_place = name_of(func).endswith("_")
+    if not in_place and is_model_code(tensors_in(args, kwargs)):
+        return on_wholes(func, args, kwargs)
+    if (places := _common_places([args[index] for index in columns])) is not None:
+        return _on_parts(func, args, kwargs, columns, places)
+
+    def entries(rows: list[int]) -> list[Any]:
+        return [[value[row] for row in rows] if i in lists else value for i, value in enumerate(args)]
+
+    lined_up, plain, results = [], [], {}
+    for row in range(count):
+        cells = [[args[index][row]] for index in columns]
+        if _common_places(cells) is not None:
+            lined_up.append(row)
+        elif not any(isinstance(cell, ShardedTensor) for (cell,) in cells):
+            plain.append(row)
+        elif result := elementwise(func, entries([row]), kwargs):
+            results[row] = result[0]
+    for rows, run in ((lined_up, foreach), (plain, _as_it_is)):
+        if rows and (result := run(func, entries(rows), kwargs)):
+            results.update(zip(rows, result, strict=True))
+    return None if in_place else [results[row] for row in range(count)]
+
+
+def _as_it_is(func: Op, args: Any, kwargs: Any) -> Any:
+    return func(*args, **kwargs)
+
+
+def _common_places(columns: list[list[Any]]) -> list[Place] | None:
+    if not all(PART_HOLDERS.issuperset(map(type, column)) for column in columns):
+        return None
+    first, *others = ([tensor._place for tensor in column] for column in columns)
+    return first if all(places == first for places in others) else None
+
+
+def _on_parts(func: Op, args: Any, kwargs: Any, columns: list[int], places: list[Place]) -> Any:
+    name, local = name_of(func), list(args)
+    if in_place := name.endswith("_"):
+        before_write(args[0], (*args, *kwargs.values()), whole=name in _OVERWRITES)
+    for index in columns:
+        if index or not in_place:
+            for tensor in args[index]:
+                if tensor._owner is not None:
+                    tensor._require_values()
+        local[index] = [tensor._part for tensor in args[index]]
+    result = func(*local, **kwargs)
+    return None if in_place else list(map(wrap, result, places))

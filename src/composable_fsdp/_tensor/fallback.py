@@ -1,0 +1,83 @@
+"""The rule for everything that has no other: gather, compute on wholes, and store what was changed."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch import Op, in_backward, leaves, map_instances, mutated_arguments
+from .sharded import ShardedTensor
+from .views import ShardedView, source_of
+from .writes import before_write, store
+
+
+def tensors_in(args: Any, kwargs: Any) -> Iterator[Tensor]:
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from (item for item in value if isinstance(item, Tensor))
+
+
+@functools.cache
+def _mutated(func: Op) -> list[tuple[int, str]]:
+    return mutated_arguments(func)
+
+
+def targets_of(func: Op, args: Any, kwargs: Any) -> list[Tensor]:
+    """The tensors that `func` writes to."""
+    found = [args[index] if index < len(args) else kwargs.get(name) for index, name in _mutated(func)]
+    return list(tensors_in(found, {}))
+
+
+def on_wholes(func: Op, args: Any, kwargs: Any) -> Any:
+    targets = [tensor for tensor in targets_of(func, args, kwargs) if isinstance(tensor, ShardedTensor)]
+    written = {_identity(source_of(tensor)): source_of(tensor) for tensor in targets}
+    dtypes = {t.dtype for t in tensors_in(args, kwargs) if not isinstance(t, ShardedTensor) and t.ndim}
+    devices = {t.device for t in tensors_in(args, kwargs) if not isinstance(t, ShardedTensor) and t.ndim}
+    wholes: dict[int, Tensor] = {}
+    originals: dict[int, Tensor] = {}
+
+    def materialize(tensor: ShardedTensor) -> Tensor:
+        source = source_of(tensor)
+        key, owner = _identity(source), source._owner
+        if key not in wholes:
+            if owner is None or key in written or not owner.stores(source._part):
+                whole = source._gather(f"gathering {source._place.name} for {func}")
+            else:
+                whole = _as_operand(owner.read(), source, dtypes, devices)
+            wholes[key] = whole
+        result = tensor.replay(wholes[key]) if isinstance(tensor, ShardedView) else wholes[key]
+        originals[id(result)] = tensor
+        operands.append(result)
+        return result
+
+    operands: list[Tensor] = []
+    whole_args, whole_kwargs = map_instances(ShardedTensor, materialize, (args, kwargs))
+    result = func(*whole_args, **whole_kwargs)
+    if not written:
+        return result
+    before_write(list(written.values()), leaves((args, kwargs)))
+    for key, source in written.items():
+        store(source, source._place.part_of(wholes[key]))
+    return map_instances(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+
+
+def _identity(tensor: ShardedTensor) -> int:
+    """Equal for aliases."""
+    return id(vars(tensor).get("_part", tensor))
+
+
+def _as_operand(
+    whole: Tensor, param: ShardedTensor, dtypes: set[torch.dtype], devices: set[torch.device]
+) -> Tensor:
+    """A weight that is read outside its unit, in the precision and on the device of what it meets."""
+    assert param._owner is not None
+    compute_dtype, place = param._owner.compute_dtype, param._place
+    in_forward = place.ranks.computing() and (torch.is_grad_enabled() or not in_backward())
+    if whole.dtype not in dtypes and (compute_dtype in dtypes or in_forward):
+        whole = whole.to(compute_dtype)
+    on_device = place.topology.device in devices or (not devices and in_forward)
+    return whole.to(place.topology.device if on_device else param.device)

@@ -1,0 +1,92 @@
+"""The type that a user's `Parameter` is turned into."""
+
+import copy
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from .._errors import ShardingError
+from .._torch import Unobserved, allow_foreach
+from .place import Place
+from .sharded import ShardedTensor, Upcast, wrap
+from .unreduced import Unreduced
+from .views import ShardedView
+
+OWN_ATTRIBUTES = ("_part", "_place", "_owner", "_grad_value", "_uninitialized", "_is_param")
+
+
+class ShardedParameter(ShardedTensor):
+    """`.grad` is an attribute of our own, so that it may differ in dtype and be checked when it is set."""
+
+    _is_param = True
+    _grad_value: Tensor | None = None
+
+    @property  # type: ignore[override]
+    def grad(self) -> Tensor | None:
+        return self._grad_value
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self._grad_value = None if value is None else self._as_gradient(value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self._grad_value = None
+
+    def _as_gradient(self, value: Tensor) -> Tensor:
+        """A whole tensor is one rank's gradient, as `autograd.grad` gives it, so it is averaged."""
+        place = self._place
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{place.name}.grad must be a tensor or None, not {type(value).__name__}.")
+        if value.shape != self.shape:
+            raise ShardingError(
+                f"{place.name} has shape {tuple(self.shape)}, so its .grad can't have {tuple(value.shape)}."
+            )
+        if isinstance(value, Unreduced) or (type(value) in PART_HOLDERS and cast(Any, value)._place == place):
+            return value
+        if isinstance(value, ShardedView) or hasattr(value, "full_tensor"):
+            whole = cast(Any, value.detach()).full_tensor()
+        else:
+            if place.topology.size > 1:
+                place.ranks.meet(f"averaging the tensor that is assigned to {place.name}.grad")
+            with Unobserved():
+                whole = place.topology.sum(value.to_dense().to(self.dtype))
+                whole = whole / place.topology.size if place.mean else whole
+        return wrap(place.part_of(whole).to(self.device, copy=True), place)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
+        twin = make_parameter(self.to_local().clone(), copy.copy(self._place), self.requires_grad, type(self))
+        memo[id(self)] = twin
+        vars(twin).update(
+            copy.deepcopy({k: v for k, v in vars(self).items() if k not in OWN_ATTRIBUTES}, memo)
+        )
+        return twin
+
+
+class LowPrecisionParameter(ShardedParameter):
+    """Keeps `.grad` in a low dtype. torch's optimizers refuse that, so they are shown a cast of it."""
+
+    @property  # type: ignore[override]
+    def grad(self) -> Tensor | None:
+        grad = self._grad_value
+        if self._place.ranks.stepping and type(grad) is ShardedTensor and grad.dtype != self.dtype:
+            return Upcast.of(grad, self.dtype)
+        return grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self._grad_value = None if value is None else self._as_gradient(value)
+
+
+PART_HOLDERS: frozenset[type] = frozenset({ShardedTensor, ShardedParameter, LowPrecisionParameter})
+"""The types whose `_part` is their storage."""
+
+allow_foreach(*PART_HOLDERS, Upcast)
+
+
+def make_parameter(
+    part: Tensor, place: Place, requires_grad: bool, kind: type[ShardedParameter] = ShardedParameter
+) -> ShardedParameter:
+    with torch.inference_mode(False):
+        return cast(ShardedParameter, wrap(part, place, kind).requires_grad_(requires_grad))

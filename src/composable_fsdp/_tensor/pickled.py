@@ -1,0 +1,64 @@
+"""What `torch.save` makes of a sharded tensor: one rank's part, which knows that it is one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import ShardingError
+from .._torch import NO_TORCH_FUNCTION, make_wrapper
+from .place import Place
+
+
+class SavedPart(Tensor):
+    """An unpickled sharded tensor. It can be copied into a tensor of which this rank owns the same part."""
+
+    part: Tensor
+    bounds: tuple[int, ...]
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    @staticmethod
+    def __new__(cls, part: Tensor, shape: tuple[int, ...], bounds: tuple[int, ...]) -> "SavedPart":
+        saved: SavedPart = make_wrapper(cls, shape, dtype=part.dtype, device=part.device)
+        saved.part, saved.bounds = part, tuple(bounds)
+        return saved
+
+    def __init__(self, *state: object) -> None:
+        pass
+
+    def part_for(self, place: Place) -> Tensor:
+        rank = place.topology.shards.rank
+        if self.shape != place.cut.shape or self.bounds != place.cut.bounds(rank):
+            raise ShardingError(
+                f"The saved part of {place.name} is not the part that rank {rank} owns. torch.save writes one "
+                "rank's shards; use save_checkpoint to load on other ranks or at another world size."
+            )
+        return self.part.view(place.cut.part_shape(rank))
+
+    def to_local(self) -> Tensor:
+        return self.part
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        aten, saved = torch.ops.aten, args[0]
+        if func in (aten.detach.default, aten.clone.default, aten._to_copy.default):
+            return SavedPart(func(saved.part, **kwargs or {}), saved.shape, saved.bounds)
+        if len(types) > 1:
+            return NotImplemented
+        raise ShardingError(
+            "This tensor is one rank's part of a sharded tensor, written by torch.save. Load it into the "
+            "sharded model on that rank, or save with full_state_dict or save_checkpoint instead."
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"SavedPart(shape={tuple(self.shape)}, elements {self.bounds[0]} to {self.bounds[1]})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return SavedPart, (self.part, tuple(self.shape), self.bounds)
+
+
+torch.serialization.add_safe_globals([SavedPart])

@@ -1,0 +1,103 @@
+"""Reductions over a whole tensor: each rank reduces its part, and all combine the results alike."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import ShardingError
+from .._torch import Op, argument, foreach_norm, name_of
+from .elementwise import is_model_code
+from .fallback import on_wholes
+from .sharded import ShardedTensor, Upcast
+from .views import ShardedView
+
+NAMES = {"sum", "mean", "max", "min", "amax", "amin", "any", "all", "linalg_vector_norm", "norm"}
+
+
+def _precise(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+
+
+def _stack(tensor: ShardedTensor, partial: Tensor, what: str) -> Tensor:
+    place = tensor._place
+    return place.ranks.stack(place.topology, partial, f"computing the {what} of {place.name}")
+
+
+def reduction(func: Op, args: Any, kwargs: Any) -> Any:
+    tensor, name = args[0], name_of(func)
+    dims = argument(func, args, kwargs, "dim")
+    everything = dims is None or (isinstance(dims, list) and len(dims) in (0, tensor.ndim))
+    simple = everything and not argument(func, args, kwargs, "keepdim") and tensor.numel()
+    if not simple or isinstance(tensor, ShardedView) or is_model_code([tensor]):
+        return on_wholes(func, args, kwargs)
+    part, dtype = tensor.to_local(), argument(func, args, kwargs, "dtype")
+    if name.endswith("norm"):
+        order = argument(func, args, kwargs, "p" if name == "norm" else "ord")
+        return norms([tensor], 2 if order is None else order, dtype)[0]
+    if name in ("sum", "mean"):
+        total = _stack(
+            tensor, part.sum(dtype=_precise(dtype or part.dtype) if part.is_floating_point() else dtype), name
+        ).sum()
+        total = total / tensor.numel() if name == "mean" else total
+        return total.to(dtype or part.dtype) if dtype or part.is_floating_point() else total
+    combine = getattr(torch, name)
+    cut = tensor._place.cut
+    partials = _stack(tensor, combine(part if part.numel() else part.new_zeros(1)), name)
+    return combine(torch.stack([partials[r] for r in range(cut.ranks) if len(range(*cut.bounds(r)))]))
+
+
+def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) -> list[Tensor]:
+    """The norm of each tensor, with one message for all that share their ranks."""
+    results: dict[int, Tensor] = {}
+    groups: defaultdict[object, list[tuple[int, ShardedTensor]]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        if isinstance(tensor, ShardedTensor) and not isinstance(tensor, ShardedView):
+            groups[tensor._place.topology, tensor.dtype, tensor.device].append((index, tensor))
+        else:
+            whole = tensor.full_tensor() if isinstance(tensor, ShardedView) else tensor
+            results[index] = torch.linalg.vector_norm(whole, order, dtype=dtype)
+    for group in groups.values():
+        first = group[0][1]
+        for _, tensor in group:
+            tensor._require_values()
+        partials = local_norms([tensor._part for _, tensor in group], order, _precise(dtype or first.dtype))
+        combined = combine_norms(_stack(first, partials, "norm"), order).to((dtype or first.dtype).to_real())
+        results.update(zip((index for index, _ in group), combined.unbind(), strict=True))
+    return [results[index] for index in range(len(tensors))]
+
+
+def local_norms(parts: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
+    """A vector of norms. An empty part gets the value that leaves a combined norm as it is."""
+    filled = [part for part in parts if part.numel()]
+    found = iter(foreach_norm(filled, order, dtype=dtype) if filled else ())
+    neutral = torch.full((), math.inf if order < 0 else 0.0, dtype=dtype.to_real(), device=parts[0].device)
+    return torch.stack([next(found) if part.numel() else neutral for part in parts])
+
+
+def combine_norms(partials: Tensor, order: float) -> Tensor:
+    """The norm of several tensors together, from theirs along the first dimension."""
+    combined: Tensor = torch.linalg.vector_norm(partials, order or 1, dim=0)
+    return combined
+
+
+def foreach_norms(func: Op, args: Any, kwargs: Any) -> Any:
+    if is_model_code(args[0]):
+        return on_wholes(func, args, kwargs)
+    return norms(args[0], argument(func, args, kwargs, "ord"), argument(func, args, kwargs, "dtype"))
+
+
+def unscale(func: Op, args: Any, kwargs: Any) -> None:
+    """`GradScaler`'s check. All ranks must learn of an overflow, or only some would step."""
+    grads, found_inf, inverse_scale = args
+    sharded = [grad for grad in grads if isinstance(grad, ShardedTensor)]
+    if any(isinstance(grad, ShardedView | Upcast) for grad in sharded):
+        raise ShardingError("GradScaler can unscale a parameter's .grad, but not a view or a cast of it.")
+    func(
+        [grad._part if isinstance(grad, ShardedTensor) else grad for grad in grads], found_inf, inverse_scale
+    )
+    for grad in {grad._place.topology: grad for grad in sharded}.values():
+        found_inf.copy_(_stack(grad, found_inf, "overflow check").amax(0))

@@ -1,0 +1,91 @@
+"""Views of sharded tensors. They hold no values, and so cost nothing until they are read or written."""
+
+import copy
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import ShardingError
+from .._torch import Op, make_wrapper
+from .sharded import ShardedTensor
+
+Step = Callable[[Tensor], Tensor]
+
+
+class ShardedView(ShardedTensor):
+    """`source`, seen through some view operations."""
+
+    source: ShardedTensor
+    steps: tuple[Step, ...]
+    meta: Tensor
+
+    @staticmethod
+    def of(source: ShardedTensor, steps: tuple[Step, ...], meta: Tensor) -> "ShardedView":
+        view: ShardedView = make_wrapper(
+            ShardedView,
+            meta.shape,
+            strides=meta.stride(),
+            storage_offset=meta.storage_offset(),
+            dtype=meta.dtype,
+            device=source.device,
+        )
+        view.source, view.steps, view.meta, view._place = source, steps, meta, source._place
+        return view
+
+    def replay(self, whole: Tensor) -> Tensor:
+        for step in self.steps:
+            whole = step(whole)
+        return whole
+
+    @property
+    def _part(self) -> Tensor:  # type: ignore[override]
+        raise ShardingError(
+            f"A view of {self._place.name} has no local part. Take the view of .to_local() or .full_tensor()."
+        )
+
+    def _gather(self, doing: str) -> Tensor:
+        return self.replay(self.source._gather(doing)).clone()
+
+    def _alias(self) -> ShardedTensor:
+        return ShardedView.of(self.source.data, self.steps, self.meta)  # type: ignore[arg-type]
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"ShardedView(shape={tuple(self.shape)}, dtype={self.dtype}, of {self._place.name})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
+        return ShardedView.of(copy.deepcopy(self.source, memo), self.steps, self.meta)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.full_tensor().detach().__reduce_ex__(protocol)
+
+
+def source_of(tensor: ShardedTensor) -> ShardedTensor:
+    return tensor.source if isinstance(tensor, ShardedView) else tensor
+
+
+def view(func: Op, args: Any, kwargs: Any) -> Any:
+    tensor, *rest = args
+    with torch.inference_mode(tensor.is_inference()):
+        if isinstance(tensor, ShardedView):
+            source, steps, meta = tensor.source, tensor.steps, tensor.meta
+        elif func in _ALIASES:
+            return tensor._alias()
+        else:
+            source, steps, meta = tensor, (), torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+        def step(whole: Tensor) -> Any:
+            return func(whole, *rest, **kwargs)
+
+        result = step(meta)
+        if isinstance(result, Tensor):
+            return ShardedView.of(source, (*steps, step), result)
+        return [
+            ShardedView.of(source, (*steps, step, itemgetter(index)), piece)
+            for index, piece in enumerate(result)
+        ]
+
+
+_ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)

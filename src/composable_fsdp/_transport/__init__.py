@@ -1,0 +1,1 @@
+"""Gathering and reducing: the only code that knows a back end."""

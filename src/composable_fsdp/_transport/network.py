@@ -1,0 +1,198 @@
+"""Finds the ranks, connects them, and chooses a transport for each group of them."""
+
+import contextlib
+import datetime
+import hashlib
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._errors import ShardingError
+from .._torch import default_store, gloo_backend, timeout_of
+from .base import Transport
+from .channel import Channel, GlooChannel
+from .collectives import CollectivesTransport
+from .gloo import GlooTransport
+from .shared_memory import SharedMemoryTransport, UnavailableError
+from .solo import SoloTransport
+from .storage import Shards, Spec
+from .watch import Watch
+
+VARIABLE = "COMPOSABLE_FSDP_TRANSPORT"
+
+
+@dataclass(frozen=True)
+class Group:
+    """Global ranks in their order within the group, and torch's group of them if there is one."""
+
+    ranks: tuple[int, ...]
+    handle: dist.ProcessGroup | None = field(default=None, compare=False)
+
+    @staticmethod
+    def of(group: dist.ProcessGroup) -> "Group":
+        return Group(tuple(dist.get_process_group_ranks(group)), group)
+
+    @staticmethod
+    def alone() -> "Group":
+        return Group((dist.get_rank() if dist.is_initialized() else 0,))
+
+
+def default_group(device: torch.device) -> Group:
+    """The default group, started from torchrun's variables if need be; with no launcher, one rank."""
+    if not dist.is_initialized():
+        if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+            return Group.alone()
+        backend = dist.get_default_backend_for_device(device)
+        store, rank, size = next(dist.rendezvous("env://"))
+        # torchrun's store outlives a restart, and would hand out the addresses of the dead ranks.
+        store = dist.PrefixStore(f"attempt{_attempt()}", store)
+        backend = backend if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    assert dist.group.WORLD is not None
+    return Group.of(dist.group.WORLD)
+
+
+def _attempt() -> str:
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+
+
+def transport_choice() -> str:
+    choice = os.environ.get(VARIABLE, "").strip().lower().replace("_", "-") or "auto"
+    if choice not in TRANSPORTS:
+        raise ShardingError(
+            f"{VARIABLE} is {os.environ[VARIABLE]!r}. Set it to one of {', '.join(TRANSPORTS)}."
+        )
+    return choice
+
+
+_connections: Counter[str] = Counter()
+
+
+class Network:
+    """The connections among one set of ranks. Every method is collective for the ranks it concerns.
+
+    The library talks on groups of its own, so that the user's collectives can't pair up with its.
+    """
+
+    def __init__(self, ranks: Sequence[int], timeout_from: dist.ProcessGroup | None, doing: str) -> None:
+        self.ranks = tuple(ranks)
+        self.global_rank = Group.alone().ranks[0]
+        self.rank, self.size = self.ranks.index(self.global_rank), len(self.ranks)
+        self.simulated = self.size == 1 or dist.get_backend() == "fake"
+        self._transports: dict[object, Transport] = {}
+        self._warned = False
+        if self.simulated:
+            self.watch, self.channel = Watch(self.global_rank, (), 0), Channel(self.size)
+            return
+        self._timeout = timeout_of(timeout_from or dist.group.WORLD)  # type: ignore[arg-type]
+        # The watch needs a connection of its own: a store's client is locked while it waits for a key.
+        store = self._store("watch", self.ranks).clone()
+        self.watch = Watch(self.global_rank, self.ranks, self._timeout.total_seconds(), store)
+        self.watch.doing = doing
+        self.channel = GlooChannel(self.gloo(self.ranks), self.watch)
+
+    def transport(self, group: Group, device: torch.device, choice: str | None = None) -> Transport:
+        choice = choice or transport_choice()
+        key = (group.ranks, device, choice if len(group.ranks) > 1 else None)
+        if key not in self._transports:
+            alone = len(group.ranks) == 1
+            self._transports[key] = (
+                SoloTransport(device) if alone else TRANSPORTS[choice](self, group, device)
+            )
+        return self._transports[key]
+
+    def allocate(
+        self, group: Group, device: torch.device, specs: Sequence[Spec]
+    ) -> tuple[Transport, list[Shards]]:
+        transport = self.transport(group, device)
+        try:
+            return transport, transport.allocate(specs)
+        except UnavailableError as error:
+            transport = self.fall_back(group, device, error)
+            return transport, transport.allocate(specs)
+
+    def fall_back(self, group: Group, device: torch.device, error: UnavailableError) -> Transport:
+        if transport_choice() != "auto":
+            raise ShardingError(f"{VARIABLE}=shared-memory can't be honoured: {error}.")
+        if not self._warned and "different hosts" not in str(error):
+            self._warned = True
+            warnings.warn(f"Shared memory is not available ({error}), so collectives are used.", stacklevel=2)
+        return self.transport(group, device, "collectives")
+
+    def gloo(self, ranks: Sequence[int]) -> Any:
+        store = self._store("gloo", ranks)
+        with self.watch:
+            backend = gloo_backend(store, ranks.index(self.global_rank), len(ranks), self._timeout)
+        self.watch.on_close(lambda: _hang_up(backend))
+        return backend
+
+    def process_groups(self, group: Group) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
+        """Groups for gathers and for reductions. Only the whole job can safely make new ones."""
+        if group.handle is not None and (self.simulated or len(group.ranks) < dist.get_world_size()):
+            return group.handle, group.handle
+        backend = dist.get_backend(group.handle)
+        partial = len(group.ranks) < dist.get_world_size()
+        with self.watch:
+            first, second = (
+                dist.new_group(list(group.ranks), self._timeout, backend, use_local_synchronization=partial)
+                for _ in range(2)
+            )
+        return first, second
+
+    def release_memory(self) -> None:
+        for transport in list(self._transports.values()):
+            transport.release_memory()
+
+    def close(self) -> None:
+        self.watch.stop()
+        self.watch.close()
+        self._transports.clear()
+
+    def _store(self, purpose: str, ranks: Sequence[int]) -> dist.Store:
+        members = hashlib.sha256(repr((self.ranks, tuple(ranks))).encode()).hexdigest()[:16]
+        name = f"composable_fsdp/{_attempt()}/{members}/{purpose}"
+        _connections[name] += 1
+        return dist.PrefixStore(f"{name}/{_connections[name]}", default_store())
+
+
+def _hang_up(backend: Any) -> None:
+    """gloo has no call that closes its connections, but a receive that times out does."""
+    for peer in set(range(backend.size())) - {backend.rank()}:
+        with contextlib.suppress(RuntimeError):
+            unsent = backend.recv([torch.empty(1, device="cpu")], peer, 2**31 - 1)
+            unsent.wait(datetime.timedelta(milliseconds=1))
+            return
+
+
+def _collectives(network: Network, group: Group, device: torch.device) -> Transport:
+    if device.type == "cpu" and not network.simulated:
+        return GlooTransport(network.gloo(group.ranks), network.watch)
+    return CollectivesTransport(*network.process_groups(group), device, network.watch)
+
+
+def _shared_memory(network: Network, group: Group, device: torch.device) -> Transport:
+    wire = network.transport(group, device, "collectives")
+    if device.type != "cpu" or network.simulated:
+        if transport_choice() == "auto":
+            return wire
+        raise ShardingError(f"{VARIABLE}=shared-memory serves real CPU ranks only. Unset it for {device}.")
+    channel = network.channel
+    if group.ranks != network.ranks:
+        channel = GlooChannel(network.gloo(group.ranks), network.watch)
+    try:
+        return SharedMemoryTransport(wire, channel, network.watch)
+    except UnavailableError as error:
+        return network.fall_back(group, device, error)
+
+
+TRANSPORTS: dict[str, Callable[[Network, Group, torch.device], Transport]] = {
+    "auto": _shared_memory,
+    "collectives": _collectives,
+    "shared-memory": _shared_memory,
+}

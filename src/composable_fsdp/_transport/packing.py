@@ -1,0 +1,51 @@
+"""Copies between parameters and messages. A message is a matrix with one row for each rank."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._layout import Layout
+from .._torch import chunk_cat
+
+Gradients = Sequence[Tensor | None]
+"""A slab's whole gradients on one rank. `None` counts as zeros."""
+
+
+def unpack_weights(message: Tensor, layouts: Sequence[Layout], wholes: Sequence[Tensor]) -> None:
+    """Sort gathered shards into flat wholes, with one kernel."""
+    ranks = layouts[0].ranks
+    widths, columns = [], []
+    for layout, whole in zip(layouts, wholes, strict=True):
+        offset = int(whole.storage_offset())
+        for width in layout.widths:
+            widths.append(width)
+            columns.append(whole.as_strided((ranks, width), (width, 1), offset))
+            offset += ranks * width
+    torch.split_with_sizes_copy(message.view(ranks, sum(widths)), widths, dim=1, out=columns)
+
+
+def pack_gradients(message: Tensor, layouts: Sequence[Layout], gradients: Sequence[Gradients]) -> None:
+    """Fill `message` so that row `r` holds what belongs to rank `r`'s shards."""
+    ranks, zero = layouts[0].ranks, message.new_zeros(())
+    pieces = []
+    for layout, grads in zip(layouts, gradients, strict=True):
+        filled = [
+            zero.expand(cut.shape)
+            if grad is None
+            else grad
+            if grad.dtype == zero.dtype
+            else grad.to(zero.dtype)
+            for cut, grad in zip(layout.cuts, grads, strict=True)
+        ]
+        if layout.flat:
+            vectors = [*(grad.reshape(-1) for grad in filled), zero.expand(layout.whole_numel - layout.numel)]
+            if len(layouts) == 1:
+                torch.cat(vectors, out=message)
+                return
+            filled = [torch.cat(vectors)]
+        elif len(layout.widths) > len(layout.cuts):
+            filled.append(zero.expand(ranks, layout.widths[-1]))
+        pieces += [piece if piece.ndim else piece.view(1) for piece in filled if piece.numel()]
+    if pieces:
+        chunk_cat(pieces, 0, ranks, out=message.view(ranks, -1))

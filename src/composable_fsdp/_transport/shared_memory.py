@@ -1,0 +1,173 @@
+"""The transport for CPU ranks on one host: the weights lie once, in memory that all ranks map.
+
+Note [Writing beside readers]: a rank writes its parts only while no peer reads. Peers read only after
+`fence`, which needs every rank, and the schedule has all ranks meet between a fence and the next write.
+
+A forward sees the segment through an unshared mapping. If it edits a weight, the kernel gives it a
+private page, just as a gathered copy would be private, and the runtime merges the edit later.
+"""
+
+import functools
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from . import host
+from .base import MIB, Transport, Wait, add_up, done
+from .channel import Channel
+from .solo import VisibleTransport
+from .storage import Shards, Spec, Whole
+from .watch import Watch
+
+T = TypeVar("T")
+
+_ALIGN = 128
+_SLOT_BYTES = 2 * MIB
+_LEAD = 3
+"""How many slots a rank may fill before it must read the first from its peers."""
+
+
+class UnavailableError(Exception):
+    """These ranks can't share memory. Raised on all of them."""
+
+
+def _tensor(storage: torch.UntypedStorage, dtype: torch.dtype, start: int, numel: int) -> Tensor:
+    """A tensor with a storage of its own, so that saving it writes no more than itself."""
+    piece = (
+        storage[start : start + numel * dtype.itemsize] if numel else torch.UntypedStorage(0, device="cpu")
+    )
+    return torch.empty(0, dtype=dtype, device="cpu").set_(piece, 0, (numel,))
+
+
+class _MappedWhole(Whole):
+    def forget_edits(self) -> None:
+        if self.flat.numel():
+            host.forget_writes(self.flat.untyped_storage())
+
+
+class SharedMemoryTransport(VisibleTransport):
+    """Gathers are free. To reduce, each rank sums its own rows from what its peers have staged.
+
+    Each rank stages through a ring of `2 * _LEAD` slots. It fills slot `k` only after reading the
+    peers' slot `k - _LEAD`, which they filled only after reading its slot `k - 2 * _LEAD`. So one
+    signal a slot is enough, and nothing has to be acknowledged.
+    """
+
+    name = "shared-memory"
+
+    def __init__(self, wire: Transport, channel: Channel, watch: Watch) -> None:
+        super().__init__(wire.rank, wire.size, wire.device)
+        self._wire, self._channel, self._watch = wire, channel, watch
+        if len(set(channel.exchange(host.host_identity()))) > 1:
+            raise UnavailableError("the ranks are on different hosts")
+        (ring,) = self._share(self.size * 2 * _LEAD * _SLOT_BYTES, [True])
+        self._ring = _tensor(ring, torch.uint8, 0, ring.nbytes()).view(2 * _LEAD, self.size, _SLOT_BYTES)
+        self._signals = signals = host.Signals(self.rank, self.size, watch.timeout)
+        try:
+            addresses = channel.exchange(signals.addresses())
+            self._on_all_ranks(lambda: signals.connect(addresses))
+        except UnavailableError:
+            signals.close()
+            raise
+        signals.listen()
+        watch.on_close(signals.close)
+        self._unread: deque[Wait] = deque()
+        self._filled = 0
+
+    # Weights
+
+    def allocate(self, specs: Sequence[Spec]) -> list[Shards]:
+        sizes = [-(-spec.layout.whole_numel * spec.dtype.itemsize // _ALIGN) * _ALIGN for spec in specs]
+        *starts, total = itertools.accumulate(sizes, initial=0)
+        writable, readable = self._share(max(total, _ALIGN), [True, False])
+        slabs = []
+        for spec, start in zip(specs, starts, strict=True):
+            layout, parts = spec.layout, []
+            for cut, offset in zip(layout.cuts, layout.whole_offsets, strict=True):
+                low, high = cut.bounds(self.rank)
+                part = _tensor(writable, spec.dtype, start + (offset + low) * spec.dtype.itemsize, high - low)
+                parts.append(part.view(cut.part_shape(self.rank)))
+            whole = _MappedWhole(
+                _tensor(readable, spec.dtype, start, layout.whole_numel), layout, lasting=True
+            )
+            slabs.append(Shards(spec, parts, visible=whole))
+        return slabs
+
+    def fence(self) -> None:
+        self._claim_slot()
+        self._publish(done)()
+
+    def _share(self, size: int, kinds: Sequence[bool]) -> list[torch.UntypedStorage]:
+        fd = self._on_all_ranks(lambda: host.create_segment(size) if self.rank == 0 else None)
+        try:
+            address = self._channel.exchange(None if fd is None else host.address_of(fd))[0]
+            return self._on_all_ranks(
+                lambda: [host.map_segment(address, size, shared=kind) for kind in kinds]
+            )
+        finally:
+            if fd is not None:
+                os.close(fd)
+
+    def _on_all_ranks(self, attempt: Callable[[], T]) -> T:
+        try:
+            result, problem = attempt(), None
+        except (OSError, RuntimeError) as error:
+            problem = str(error)
+        if problem := next(filter(None, self._channel.exchange(problem)), None):
+            raise UnavailableError(problem)
+        return result
+
+    # Reductions
+
+    def _reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Wait:
+        width, wait = out.numel(), done
+        peers = [rank for rank in range(self.size) if rank != self.rank]
+        most = _SLOT_BYTES // len(peers) // _ALIGN * _ALIGN // out.dtype.itemsize
+        for start in range(0, width, most):
+            slots, stop = self._claim_slot().view(out.dtype), min(start + most, width)
+            for place, peer in enumerate(peers):
+                row = source[peer * width + start : peer * width + stop]
+                slots[self.rank, place * most : place * most + row.numel()].copy_(row)
+            own = source[self.rank * width + start : self.rank * width + stop]
+            staged = [slots[peer, (self.rank - (self.rank > peer)) * most :][: own.numel()] for peer in peers]
+            wait = self._publish(functools.partial(add_up, out[start:][: own.numel()], [own, *staged], scale))
+        return wait
+
+    def all_reduce(self, tensor: Tensor, scale: float = 1.0) -> Wait:
+        wait = done
+        for piece in tensor.split(_SLOT_BYTES // tensor.dtype.itemsize):
+            staged = self._claim_slot().view(tensor.dtype)[:, : piece.numel()].unbind()
+            staged[self.rank].copy_(piece)
+            wait = self._publish(functools.partial(add_up, piece, staged, scale))
+        return wait
+
+    def _claim_slot(self) -> Tensor:
+        """All ranks' next slot, of which this rank may now fill its own."""
+        self._read_up_to(self._filled - _LEAD + 1)
+        return self._ring[self._filled % (2 * _LEAD)]
+
+    def _publish(self, read: Wait) -> Wait:
+        with self._watch:
+            self._signals.signal()
+        self._unread.append(read)
+        self._filled += 1
+        return functools.partial(self._read_up_to, self._filled)
+
+    def _read_up_to(self, count: int) -> None:
+        while self._filled - len(self._unread) < count:
+            with self._watch:
+                self._signals.wait()
+            self._unread.popleft()()
+
+    # What is rare goes over the wire.
+
+    def _all_gather(self, out: Tensor, part: Tensor) -> Wait:
+        return self._wire._all_gather(out, part)
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        self._wire.broadcast(tensor, source)

@@ -1,0 +1,71 @@
+"""The two states of a slab's weights: one rank's shards, and the gathered whole."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .._layout import Cut, Layout
+from .._torch import storage_holders
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """All that a rank needs to take part in a slab's messages."""
+
+    layout: Layout
+    dtype: torch.dtype
+    compute_dtype: torch.dtype
+    reduce_dtype: torch.dtype
+    offload: bool = False
+    pin: bool = False
+
+
+def part_of(whole: Tensor, cut: Cut, rank: int) -> Tensor:
+    """What `rank` owns of `whole`: a view, if `whole` is contiguous."""
+    start, stop = cut.bounds(rank)
+    return whole.reshape(-1)[start:stop].view(cut.part_shape(rank))
+
+
+def parts_of(shard: Tensor, layout: Layout, rank: int) -> list[Tensor]:
+    """Views of each parameter's part in `rank`'s shard."""
+    base = int(shard.storage_offset())
+    return [shard.as_strided(shape, strides, base + offset) for shape, strides, offset in layout.places(rank)]
+
+
+class Whole:
+    """A slab's gathered weights, in the dtype and on the device that compute with them."""
+
+    def __init__(self, flat: Tensor, layout: Layout, *, lasting: bool = False) -> None:
+        self.flat, self.layout = flat, layout
+        self.lasting = lasting
+        """Whether this is the stored weights' own memory, which costs nothing to keep."""
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        """The parameters. `.data` gives each a version counter of its own, as plain parameters have."""
+        base = int(self.flat.storage_offset())
+        return [
+            self.flat.as_strided(cut.shape, cut.strides, base + offset).data
+            for cut, offset in zip(self.layout.cuts, self.layout.whole_offsets, strict=True)
+        ]
+
+    def is_aliased(self) -> bool:
+        """Whether a tensor outside this object still uses its memory."""
+        return storage_holders(self.flat.untyped_storage()) > 1 + len(vars(self).get("tensors", ()))
+
+    def forget_edits(self) -> None:
+        """Show the stored weights again, after this rank wrote to a lasting whole."""
+
+
+@dataclass(eq=False)
+class Shards:
+    """What one rank stores of a slab. The optimizer writes `parts`, which is what a gather reads."""
+
+    spec: Spec
+    parts: list[Tensor]
+    flat: Tensor | None = None
+    """The shard as one vector, where the parts lie side by side."""
+    visible: Whole | None = None
+    """All ranks' parts, where this rank can read them without a message."""
