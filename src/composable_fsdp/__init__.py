@@ -1,5 +1,6 @@
 """Fully sharded data-parallel training for plain PyTorch programs."""
 
+from ._api.join import join
 from ._api.recompute import checkpoint_module
 from ._api.sharding import fully_shard, replicate
 from ._api.summon import summon_full_params
@@ -21,6 +22,7 @@ __all__ = [
     "checkpoint_module",
     "clip_grad_norm_",
     "fully_shard",
+    "join",
     "no_sync",
     "replicate",
     "summon_full_params",

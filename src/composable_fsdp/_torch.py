@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -9,8 +10,6 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-import torch.optim.optimizer
-import torch.utils._foreach_utils
 import torch.utils._pytree
 from torch import Tensor, nn
 
@@ -74,8 +73,8 @@ def allow_any_grad_dtype(tensor: Tensor) -> None:
 
 def allow_foreach(*types: type) -> None:
     """Let optimizers and `clip_grad_norm_` choose their foreach kernels for these tensor types."""
-    for module in (cast(Any, torch.optim.optimizer), cast(Any, torch.utils._foreach_utils)):
-        module._foreach_supported_types.extend(types)
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        importlib.import_module(module)._foreach_supported_types.extend(types)
 
 
 def map_instances(kind: type[T], fn: Callable[[T], Any], tree: Any) -> Any:

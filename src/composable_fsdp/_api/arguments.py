@@ -80,8 +80,7 @@ def precision_of(value: Any) -> MixedPrecision:
     else:
         cast = None if value.cast_root_forward_inputs else False
     keep = value.keep_low_precision_grads and value.param_dtype is not None
-    fields = ("param_dtype", "reduce_dtype", "buffer_dtype")
-    dtypes = {name: getattr(value, name) for name in fields}
+    dtypes = {name: getattr(value, name) for name in ("param_dtype", "reduce_dtype", "buffer_dtype")}
     return MixedPrecision(**dtypes, keep_low_precision_grads=keep, cast_forward_inputs=cast)
 
 
@@ -121,14 +120,14 @@ def device_of(value: Any) -> torch.device | None:
 
 def warn_if_left_on_cpu(module: nn.Module) -> None:
     global _warned
-    if not _warned and torch.accelerator.is_available():
-        if any(param.device.type in ("cpu", "meta") for param in module.parameters()):
-            _warned = True
-            warnings.warn(
-                f"{type(module).__name__} is on the CPU and will be trained there, although this machine has an "
-                'accelerator. Pass device_id to move it, or device_id="cpu" to stay.',
-                stacklevel=4,
-            )
+    on_cpu = (param.device.type in ("cpu", "meta") for param in module.parameters())
+    if not _warned and torch.accelerator.is_available() and any(on_cpu):
+        _warned = True
+        warnings.warn(
+            f"{type(module).__name__} is on the CPU and will be trained there, although this machine has "
+            'an accelerator. Pass device_id to move it, or device_id="cpu" to stay.',
+            stacklevel=4,
+        )
 
 
 _warned = False
@@ -168,8 +167,8 @@ def check_ranks(mesh: Any, process_group: Any) -> None:
         raise wrong("mesh", mesh, "a DeviceMesh")
     if mesh.ndim > 1 and (mesh.ndim > 2 or set(mesh.mesh_dim_names or ()) not in _MESH_NAMES):
         raise ShardingError(
-            f"mesh has {mesh.ndim} dimensions named {mesh.mesh_dim_names}. A 2-D mesh must name them replicate "
-            "and shard, or dp_replicate and dp_shard. Of a larger mesh, pass the data-parallel slice."
+            f"mesh has {mesh.ndim} dimensions named {mesh.mesh_dim_names}. A 2-D mesh must name them "
+            "replicate and shard, or dp_replicate and dp_shard. Of a larger mesh, pass that slice."
         )
     if mesh.get_coordinate() is None:
         raise ShardingError(f"Rank {dist.get_rank()} is not in mesh. Call this only on its members.")

@@ -45,7 +45,7 @@ def refuse_second_call(api: str, module: nn.Module) -> None:
     path = next((name for name, sub in unit.root().module().named_modules() if sub is module), None)  # type: ignore[union-attr]
     if path is not None:
         raise ShardingError(
-            f"{path} lies in {unit.name}, which is already {done}. Call {api} on children before their parent."
+            f"{path} lies in {unit.name}, which is already {done}. Call {api} on children first."
         )
 
 

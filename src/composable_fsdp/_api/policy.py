@@ -61,7 +61,7 @@ def _is_container(module: nn.Module) -> bool:
 
 
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost siblings of one class that are made of several modules, and are not just stacks."""
+    """The outermost siblings of one class that have submodules, unless they are just stacks of blocks."""
     by_class = defaultdict(list)
     for child in module.children():
         if _size(child) and not _is_container(child) and any(map(_size, child.children())):
@@ -91,7 +91,7 @@ def _is_stage(module: nn.Module) -> bool:
 
 
 def _by_size(root: nn.Module) -> list[nn.Module]:
-    """The innermost modules that hold a fair share of the parameters, leaving small change to their parents."""
+    """The innermost modules that hold a fair share of the parameters. The rest goes to their parents."""
     least, chosen, seen = max(_size(root) // (2 * _UNITS_BY_SIZE), 1), [], set()
 
     def unclaimed(module: nn.Module) -> int:

@@ -70,7 +70,7 @@ class Recomputed:
         module = self._module()
         assert module is not None
         run = functools.partial(_run, module, self.__wrapped__, list(kwargs))
-        options = {"context_fn": self._context_fn} if self._context_fn else {}
+        options: dict[str, Any] = {"context_fn": self._context_fn} if self._context_fn else {}
         checkpoint = torch.utils.checkpoint.checkpoint
         # Tensors among the keyword arguments must be positional, for their device's random state to be kept.
         return checkpoint(run, *args, *kwargs.values(), use_reentrant=False, **options)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from .._runtime.edits import differs, merge
 from .._runtime.slot import slot_of
 from .._tensor.parameter import OWN_ATTRIBUTES, ShardedParameter
 from .._tensor.sharded import ShardedTensor, wrap
+from .._tensor.unreduced import Unreduced
 from .._tensor.writes import before_write
 from .._torch import forget_cached_weights, parameters_of
 from . import arguments
@@ -103,9 +104,9 @@ def _gather(param: ShardedParameter, with_grads: bool) -> nn.Parameter:
     with torch.inference_mode(False):
         whole = nn.Parameter(_whole_of(param), param.requires_grad)
         if with_grads and (grad := param.grad) is not None:
-            whole.grad = _whole_of(grad if isinstance(grad, ShardedTensor) else grad.to_local()).to(
-                whole.dtype
-            )  # type: ignore[attr-defined]
+            if isinstance(grad, Unreduced):
+                raise grad.refusal()
+            whole.grad = _whole_of(cast(ShardedTensor, grad)).to(whole.dtype)
     vars(whole).update({key: value for key, value in vars(param).items() if key not in OWN_ATTRIBUTES})
     if whole.requires_grad:
         whole.register_post_accumulate_grad_hook(refuse)

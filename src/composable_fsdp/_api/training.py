@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import ShardingError
+from .._runtime.norms import by_kind, local_norm, sharded_norms
 from .._runtime.scope import unit_around
 from .._runtime.slot import slot_of
 from .._runtime.unit import Unit
-from .._tensor.reductions import combine_norms, local_norms
+from .._tensor.reductions import combine_norms
 from .._tensor.sharded import ShardedTensor
 from .._tensor.unreduced import Unreduced
 from .._torch import foreach_mul
@@ -67,30 +68,17 @@ def clip_grad_norm_(
             "Pass error_if_nonfinite=False to scale by it anyway."
         )
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    for (device, *_), group in _by_kind(grads).items():
+    for (device, *_), group in by_kind(grads).items():
         foreach_mul(group, factor.to(device))
     return norm
-
-
-def _by_kind(tensors: list[Tensor]) -> dict[tuple[torch.device, torch.dtype, type], list[Tensor]]:
-    groups = defaultdict(list)
-    for tensor in tensors:
-        groups[tensor.device, tensor.dtype, type(tensor)].append(tensor)
-    return groups
-
-
-def _local_norm(parts: list[Tensor], order: float, device: torch.device, dtype: torch.dtype) -> Tensor:
-    norms = [
-        local_norms(group, order, torch.promote_types(kind, torch.float32)).to(device, dtype)
-        for (_, kind, _), group in _by_kind([*parts, torch.empty(0, device=device)]).items()
-    ]
-    return combine_norms(torch.cat(norms), order)
 
 
 def _global_norm(params: list[nn.Parameter], units: list[Unit], order: float) -> Tensor:
     """One message for each group of ranks that shares shards, and one more if parameters are ignored."""
     sharded: defaultdict[object, list[ShardedTensor]] = defaultdict(list)
-    replicated, own, has_own = [], [], False
+    replicated: list[Tensor] = []
+    own: list[Tensor] = []
+    has_own = False
     for param in params:
         grad, managed = param.grad, slot_of(param) is not None
         has_own |= not managed and param.requires_grad
@@ -103,13 +91,13 @@ def _global_norm(params: list[nn.Parameter], units: list[Unit], order: float) ->
         slabs[0][1].topologies[0].device if slabs else next((p.device for p in params), torch.device("cpu"))
     )
     dtype = torch.float64 if any(param.dtype == torch.float64 for param in params) else torch.float32
-    norms = [_local_norm(replicated, order, device, dtype).view(1)]
+    norms = [local_norm(replicated, order, device, dtype).view(1)]
     for grads in sharded.values():
         place = grads[0]._place
         if journal := getattr(place.ranks, "journal", None):
             journal.announce_norm(grads, order, dtype)
         norms.append(sharded_norms(grads, order, dtype).to(device))
-    mine = _local_norm(own, order, device, dtype)
+    mine = local_norm(own, order, device, dtype)
     if has_own and slabs:
         unit, slab = max(slabs, key=lambda pair: pair[1].topologies[0].size)
         if unit.runtime.journal:
@@ -118,10 +106,3 @@ def _global_norm(params: list[nn.Parameter], units: list[Unit], order: float) ->
             slab.topologies[0], mine, "clipping ignored gradients", across_replicas=True
         )
     return combine_norms(torch.cat([*norms, mine.view(-1)]), order)
-
-
-def sharded_norms(grads: list[ShardedTensor], order: float, dtype: torch.dtype) -> Tensor:
-    """Each rank's norm of its parts of gradients that have one topology."""
-    place = grads[0]._place
-    mine = _local_norm([grad._part for grad in grads], order, place.topology.device, dtype)
-    return place.ranks.stack(place.topology, mine, "clipping the gradients")

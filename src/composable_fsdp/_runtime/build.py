@@ -76,7 +76,7 @@ def _has_new_parameters(survey: Survey) -> bool:
 
 def _borrowed(survey: Survey) -> list[Slab]:
     """The slabs of other units that hold weights tied to this one's, where one gather can fetch both."""
-    unit, slabs = survey.unit, {}
+    unit, slabs = survey.unit, dict[Slab, None]()
     transport = unit.handle.own[0].topologies[0].shards if unit.handle.own else None
     for spot in [] if unit.settings.plain else survey.scope.parameters:
         slot = slot_of(spot.tensor)
@@ -158,7 +158,7 @@ def _views_of_parameters(survey: Survey) -> list[tuple[nn.Module, str, Tensor, b
     if survey.unit.settings.plain or any(param.device.type in ("meta", "xla") for param in params):
         return []
     by_storage = {param.untyped_storage().data_ptr(): param for param in params if param.is_contiguous()}
-    views = []
+    views: list[tuple[nn.Module, str, Tensor, bool, Any]] = []
     for _, module in survey.scope.modules:
         for key, value in vars(module).items():
             if (

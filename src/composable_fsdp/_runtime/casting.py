@@ -50,7 +50,7 @@ class CastBuffers:
     """Shows a forward its buffers in `dtype`. The stored ones keep their precision, and get its changes."""
 
     def __init__(self, places: Sequence[tuple[dict[str, Any], str]], dtype: torch.dtype) -> None:
-        self._swapped = []
+        self._swapped: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
         for holder, key in places:
             stored = holder.get(key)
             if stored is not None and stored.is_floating_point() and stored.dtype != dtype:
@@ -61,7 +61,7 @@ class CastBuffers:
     def restore(self) -> None:
         for holder, key, stored, low in self._swapped:
             current = holder.get(key)
-            if current is low:
+            if holder.get(key) is low:
                 with torch.no_grad():
                     # Edits through `.data` leave the version alone, so compare the values.
                     stored.data.copy_(torch.where(low == stored.to(low.dtype), stored, low))

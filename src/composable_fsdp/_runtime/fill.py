@@ -144,8 +144,8 @@ def fill(root: "Unit", wanted: Slot | None = None) -> None:
     if names := list(missing.values()) if wanted is None else [wanted.name] * wanted.unfilled:
         more = f" and {len(names) - 4} more" if len(names) > 4 else ""
         raise ShardingError(
-            f"Nothing filled {', '.join(names[:4])}{more}, which came from the meta device. Load values for it, "
-            "give its module a reset_parameters method that sets it, or pass a param_init_fn that does."
+            f"Nothing filled {', '.join(names[:4])}{more}, which came from the meta device. Load values "
+            "for it, set it in its module's reset_parameters, or pass a param_init_fn that does."
         )
     if not missing:
         for unit in units:

@@ -58,9 +58,9 @@ class Forward:
         else:
             # Code under `no_grad` may turn gradients on again, and then expects the weights to have them.
             record = not torch.is_inference_mode_enabled()
-            with outside_functorch() if in_functorch() else contextlib.nullcontext():
-                with torch.set_grad_enabled(record):
-                    self._swap_in_weights(record)
+            untransformed = outside_functorch() if in_functorch() else contextlib.nullcontext()
+            with untransformed, torch.set_grad_enabled(record):
+                self._swap_in_weights(record)
 
     def _swap_in_weights(self, record: bool) -> None:
         handle = self._handle

@@ -25,6 +25,7 @@ class _Known:
     key: object
     slots: dict[Runtime, list[Slot]]
     plain_units: list[Any]
+    last_step: int = 0
 
 
 _known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
@@ -32,6 +33,11 @@ _known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary
 
 def managed_by(optimizer: Optimizer) -> dict[Runtime, list[Slot]]:
     return _look_at(optimizer).slots
+
+
+def last_step_of(optimizer: Optimizer) -> int:
+    """How many steps of any optimizer its runtime had seen by this one's last."""
+    return _known[optimizer].last_step if optimizer in _known else 0
 
 
 def _look_at(optimizer: Optimizer) -> _Known:
@@ -54,9 +60,11 @@ def _look_at(optimizer: Optimizer) -> _Known:
 def _shard_state(state: dict[str, Any], param: ShardedParameter) -> None:
     """State that was made before sharding, or loaded, is whole or a saved part."""
     for key, value in state.items():
-        if isinstance(value, Tensor) and not isinstance(value, ShardedTensor) and value.shape == param.shape:
-            if param.ndim or type(value) is not Tensor:
-                state[key] = wrap(local_part(value, param._place).to(param.device, copy=True), param._place)
+        whole = (
+            isinstance(value, Tensor) and not isinstance(value, ShardedTensor) and value.shape == param.shape
+        )
+        if whole and (param.ndim or type(value) is not Tensor):  # a plain scalar may be a step count
+            state[key] = wrap(local_part(value, param._place).to(param.device, copy=True), param._place)
 
 
 @never_compiled
@@ -80,6 +88,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if runtime.journal:
             runtime.journal.announce_step(optimizer, closure)
         runtime.steps += 1
+        known.last_step = runtime.steps
         runtime.count_write(f"a step of {type(optimizer).__name__}", 1)
         runtime.stepping = True
     if closure is None or not known.slots:

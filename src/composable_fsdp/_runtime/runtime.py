@@ -23,7 +23,7 @@ from .slab import Slab
 from .traffic import Traffic
 
 if TYPE_CHECKING:
-    from .join import Journal
+    from .journal import Journal
     from .unit import Unit
 
 _EDITED, _ALIASED = 1, 2
@@ -179,6 +179,8 @@ class Runtime:
                 self._still_read or self.traffic.gathered
             )
             self.traffic.all_have_met()
+            if self.journal:
+                self.journal.entries = []
         if self.traffic.flags & _EDITED:
             self.edits.merge_all()
 

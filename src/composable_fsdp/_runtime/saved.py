@@ -21,7 +21,8 @@ Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 def _modified(what: str) -> RuntimeError:
     return RuntimeError(
-        f"one of the variables needed for gradient computation has been modified by an inplace operation: {what}"
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: {what}"
     )
 
 

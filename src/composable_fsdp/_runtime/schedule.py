@@ -107,7 +107,8 @@ class Schedule:
             elif op[0] == STACK:
                 return self._improvise(op, True, payload)
             else:
-                return self._close(hard=True)
+                self._close(hard=True)
+                return asks
 
     # Following a plan
 
@@ -206,8 +207,8 @@ class Schedule:
             raise self._mismatch(
                 "The ranks have not made the same changes to the weights",
                 [f"{self._describe(ask)}, after {entry[2]}" for ask, entry in zip(asks, said, strict=True)],
-                "Every rank must take the same optimizer steps, with the same learning rate, and make the same "
-                "edits. If ranks have different numbers of batches, train inside `with join(model):`.",
+                "Every rank must take the same optimizer steps, with the same learning rate, and make the "
+                "same edits. If ranks have different numbers of batches, train inside `with join(model):`.",
             )
         active = [ask for ask in distinct if ask != JOINED]
         if JOINED in distinct:

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -67,8 +67,9 @@ class Slot:
         if param is None or not (param.is_floating_point() or param.is_complex()):
             return None
         node = accumulator(param)
-        if node.metadata.get("composable_fsdp") != id(self):
-            node.metadata["composable_fsdp"] = id(self)
+        metadata = cast(dict[str, object], node.metadata)
+        if metadata.get("composable_fsdp") != weakref.ref(self):
+            metadata["composable_fsdp"] = weakref.ref(self)
             node.register_prehook(functools.partial(_catch, weakref.ref(self)))
         return node
 
@@ -120,7 +121,7 @@ class Slot:
 
 def _catch(ref: weakref.ref[Slot], grads: tuple[Tensor | None]) -> tuple[None] | None:
     slot = ref()
-    param = slot and slot.param()
+    param = slot.param() if slot else None
     if slot is None or param is None:
         return None
     if slot.slab is None:

@@ -61,7 +61,7 @@ def check(surveys: Sequence[Survey]) -> None:
 
 
 def _check_parameter(param: Tensor, name: str, runtime: Runtime) -> None:
-    if isinstance(param, nn.parameter.UninitializedTensorMixin):
+    if isinstance(param, nn.UninitializedParameter):
         raise ShardingError(f"{name} is lazy and has no shape yet. Run one forward before sharding.")
     if isinstance(param, ShardedParameter):
         if param._place.ranks is not runtime:
@@ -173,7 +173,8 @@ def _difference(runtime: Runtime, signature: dict[str, str], odd: int) -> RankMi
         key = next(a for a, b in zip(first, second, strict=True) if a != b)
         found = f"{key} comes at another place on rank {ranks[1]} than on rank {ranks[0]}"
     else:
-        found = f"{key} is {first.get(key, 'absent')} on rank {ranks[0]}, but {second.get(key, 'absent')} on rank {ranks[1]}"
+        here, there = first.get(key, "absent"), second.get(key, "absent")
+        found = f"{key} is {here} on rank {ranks[0]}, but {there} on rank {ranks[1]}"
     return RankMismatchError(
         f"The ranks' models differ: {found}. Build and shard the same model on every rank."
     )

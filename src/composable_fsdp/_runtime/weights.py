@@ -46,7 +46,7 @@ class Weight(Tensor):
 
     __torch_function__ = NO_TORCH_FUNCTION
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         with torch.inference_mode(False):
             alias: Tensor = native_data.__get__(self)
@@ -64,7 +64,7 @@ class Weight(Tensor):
         param = self.source.handle.slabs[self.source.position].params[self.slab_index]()
         return None if param is None else param.grad
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

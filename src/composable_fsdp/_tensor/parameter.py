@@ -22,7 +22,7 @@ class ShardedParameter(ShardedTensor):
     _is_param = True
     _grad_value: Tensor | None = None
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> Tensor | None:
         return self._grad_value
 
@@ -67,7 +67,7 @@ class ShardedParameter(ShardedTensor):
 class LowPrecisionParameter(ShardedParameter):
     """Keeps `.grad` in a low dtype. torch's optimizers refuse that, so they are shown a cast of it."""
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> Tensor | None:
         grad = self._grad_value
         if self._place.ranks.stepping and type(grad) is ShardedTensor and grad.dtype != self.dtype:

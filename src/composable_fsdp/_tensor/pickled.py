@@ -31,8 +31,8 @@ class SavedPart(Tensor):
         rank = place.topology.shards.rank
         if self.shape != place.cut.shape or self.bounds != place.cut.bounds(rank):
             raise ShardingError(
-                f"The saved part of {place.name} is not the part that rank {rank} owns. torch.save writes one "
-                "rank's shards; use save_checkpoint to load on other ranks or at another world size."
+                f"The saved part of {place.name} is not the part that rank {rank} owns. torch.save writes "
+                "one rank's shards; use save_checkpoint to load on other ranks or at another world size."
             )
         return self.part.view(place.cut.part_shape(rank))
 
@@ -51,7 +51,7 @@ class SavedPart(Tensor):
             "sharded model on that rank, or save with full_state_dict or save_checkpoint instead."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"SavedPart(shape={tuple(self.shape)}, elements {self.bounds[0]} to {self.bounds[1]})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

@@ -51,7 +51,7 @@ class ShardedTensor(Tensor):
         alias._owner, alias._versioned = self._owner, self._versioned
         return alias
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         with torch.inference_mode(self.is_inference()):
             alias = self._alias()
@@ -81,7 +81,7 @@ class ShardedTensor(Tensor):
     def is_pinned(self, device: Any = None) -> bool:
         return self._part.is_pinned()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         group = self._place.topology.shards
         local = "unfilled" if self._owner is not None and self._owner.unfilled else repr(self._part)
         return (

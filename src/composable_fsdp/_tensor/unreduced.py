@@ -57,5 +57,5 @@ class Unreduced(Tensor):
     def full_tensor(self) -> Tensor:
         raise self.refusal()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Unreduced(shape={tuple(self.shape)}, dtype={self.own.dtype}, the gradient of {self.label})"

@@ -52,7 +52,7 @@ class ShardedView(ShardedTensor):
     def _alias(self) -> ShardedTensor:
         return ShardedView.of(self.source.data, self.steps, self.meta)  # type: ignore[arg-type]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedView(shape={tuple(self.shape)}, dtype={self.dtype}, of {self._place.name})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:

@@ -1,10 +1,11 @@
 """The side channel on which ranks agree. It runs on the host, so it never waits for a device."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch import Tensor
 
 from .._torch import Unobserved
 from .watch import Watch
@@ -19,6 +20,8 @@ class Channel:
     def __init__(self, size: int) -> None:
         self.size = size
         self.messages = 0
+        self.shortcut: Callable[[Tensor], None] | None = None
+        """A quicker way to OR in place, which ranks that share memory have."""
 
     def bitwise_or(self, data: bytes) -> bytes:
         """The OR of all ranks' `data`, which must be equally long."""
@@ -33,15 +36,23 @@ class GlooChannel(Channel):
     def __init__(self, backend: Any, watch: Watch) -> None:
         super().__init__(backend.size())
         self._backend, self._watch = backend, watch
-        self._or = dist.AllreduceOptions()
-        self._or.reduceOp = dist.ReduceOp.BOR  # type: ignore[assignment]
 
     def bitwise_or(self, data: bytes) -> bytes:
         buffer = bytearray(data)
         self.messages += 1
         with Unobserved():
-            self._watch.wait(self._backend.allreduce([torch.frombuffer(buffer, dtype=torch.uint8)], self._or))
+            (self.shortcut or self._spread)(torch.frombuffer(buffer, dtype=torch.uint8))
         return bytes(buffer)
+
+    def _spread(self, bits: Tensor) -> None:
+        """Each round doubles the ranks that one has heard from. To hear one twice does an OR no harm."""
+        backend, rank, heard = self._backend, self._backend.rank(), torch.empty_like(bits)
+        with self._watch:
+            for distance in (1 << exponent for exponent in range((self.size - 1).bit_length())):
+                received = backend.recv([heard], (rank - distance) % self.size, 0)
+                backend.send([bits], (rank + distance) % self.size, 0).wait()
+                received.wait()
+                bits |= heard
 
     def exchange(self, value: Any) -> list[Any]:
         text = json.dumps(value, separators=(",", ":")).encode()

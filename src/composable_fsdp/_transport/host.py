@@ -14,6 +14,7 @@ import socket
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -57,8 +58,7 @@ def create_segment(size: int) -> int:
 
 def map_segment(address: Address, size: int, *, shared: bool) -> torch.UntypedStorage:
     """Map a segment. An unshared mapping sees all writes of others, and keeps its own to itself."""
-    storage: torch.UntypedStorage = torch.UntypedStorage.from_file(_verified(address), shared, size)
-    return storage
+    return cast(torch.UntypedStorage, torch.UntypedStorage.from_file(_verified(address), shared, size))
 
 
 def forget_writes(storage: torch.UntypedStorage) -> None:

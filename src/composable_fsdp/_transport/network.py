@@ -8,7 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -92,7 +92,7 @@ class Network:
             return
         self._timeout = timeout_of(timeout_from or dist.group.WORLD)  # type: ignore[arg-type]
         # The watch needs a connection of its own: a store's client is locked while it waits for a key.
-        store = self._store("watch", self.ranks).clone()
+        store = cast(Any, self._store("watch", self.ranks)).clone()
         self.watch = Watch(self.global_rank, self.ranks, self._timeout.total_seconds(), store)
         self.watch.doing = doing
         self.channel = GlooChannel(self.gloo(self.ranks), self.watch)
@@ -186,9 +186,11 @@ def _shared_memory(network: Network, group: Group, device: torch.device) -> Tran
     if group.ranks != network.ranks:
         channel = GlooChannel(network.gloo(group.ranks), network.watch)
     try:
-        return SharedMemoryTransport(wire, channel, network.watch)
+        transport = SharedMemoryTransport(wire, channel, network.watch)
     except UnavailableError as error:
         return network.fall_back(group, device, error)
+    channel.shortcut = transport.bitwise_or
+    return transport
 
 
 TRANSPORTS: dict[str, Callable[[Network, Group, torch.device], Transport]] = {

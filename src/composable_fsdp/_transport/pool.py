@@ -39,7 +39,7 @@ class Pool:
                 break
         else:
             blocks.append(torch.UntypedStorage(size, device=self.device))
-        return torch.empty(0, dtype=dtype, device=self.device).set_(blocks[-1], 0, (numel,))
+        return torch.empty(0, dtype=dtype, device=self.device).set_(blocks[-1], 0, (numel,), (1,))
 
     def blocks(self) -> Iterator[torch.UntypedStorage]:
         for blocks in self._blocks.values():

@@ -41,7 +41,7 @@ def _tensor(storage: torch.UntypedStorage, dtype: torch.dtype, start: int, numel
     piece = (
         storage[start : start + numel * dtype.itemsize] if numel else torch.UntypedStorage(0, device="cpu")
     )
-    return torch.empty(0, dtype=dtype, device="cpu").set_(piece, 0, (numel,))
+    return torch.empty(0, dtype=dtype, device="cpu").set_(piece, 0, (numel,), (1,))
 
 
 class _MappedWhole(Whole):
@@ -145,6 +145,14 @@ class SharedMemoryTransport(VisibleTransport):
             staged[self.rank].copy_(piece)
             wait = self._publish(functools.partial(add_up, piece, staged, scale))
         return wait
+
+    def bitwise_or(self, bits: Tensor) -> None:
+        for piece in bits.split(_SLOT_BYTES):
+            staged = self._claim_slot()[:, : piece.numel()].unbind()
+            staged[self.rank].copy_(piece)
+            self._publish(done)()
+            for theirs in staged:
+                piece |= theirs
 
     def _claim_slot(self) -> Tensor:
         """All ranks' next slot, of which this rank may now fill its own."""

@@ -19,7 +19,8 @@ class VisibleTransport(Transport):
         return spec.offload and self.device.type != "cpu"
 
     def gather(self, slabs: Sequence[Shards]) -> Pending[list[Whole]]:
-        wholes, waits = [], []
+        wholes: list[Whole] = []
+        waits: list[Wait] = []
         for shards in slabs:
             spec = shards.spec
             whole = shards.visible or Whole(

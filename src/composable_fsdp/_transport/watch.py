@@ -14,7 +14,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -113,7 +113,7 @@ class Watch:
     def _post(self, state: str, detail: str = "") -> None:
         with contextlib.suppress(RuntimeError):  # the store may have died with its rank
             assert self._store is not None
-            self._store.append(_LOG, f"{self._rank}\t{state}\t{' '.join(detail.split())}\n")
+            cast(Any, self._store).append(_LOG, f"{self._rank}\t{state}\t{' '.join(detail.split())}\n")
 
     def _in_state(self, *states: str) -> dict[int, str]:
         """The peers whose latest state is one of `states`, with what they said."""

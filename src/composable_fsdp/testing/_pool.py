@@ -1,0 +1,162 @@
+"""Rank processes that stay alive between tests: starting them costs far more than a small test does."""
+
+import contextlib
+import datetime
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection, wait
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+_GRACE_SECONDS = 1.0
+"""How long the other ranks get to answer after one has failed."""
+
+
+class RankError(AssertionError):
+    """Some ranks raised, died or did not answer. `failures` holds what is known of each, by rank."""
+
+    def __init__(self, failures: Mapping[int, str]) -> None:
+        super().__init__("\n".join(f"--- rank {rank} ---\n{text}" for rank, text in failures.items()))
+        self.failures = dict(failures)
+
+
+class RankPool:
+    """`world_size` processes with a default process group, on the CPU or on one GPU each.
+
+    They start on first use, and again after a failure.
+
+    Args:
+        world_size: The number of ranks.
+        device_type: `"cpu"` or `"cuda"`.
+        initializer: Called once in each new rank.
+    """
+
+    def __init__(
+        self, world_size: int, *, device_type: str = "cpu", initializer: Callable[[], object] | None = None
+    ) -> None:
+        if type(world_size) is not int or world_size < 1:
+            raise ValueError(f"world_size must be a positive integer, not {world_size!r}.")
+        self.world_size, self._device_type, self._initializer = world_size, device_type, initializer
+        self._ranks: list[tuple[Any, Connection]] = []
+        self._cleanup = contextlib.ExitStack()
+
+    def run(
+        self,
+        function: Callable[..., T],
+        *args: Any,
+        env: Mapping[str, str] | None = None,
+        timeout: float = 120,
+    ) -> list[T]:
+        """Call `function(*args)` on every rank, with `env` set, and return the results in rank order."""
+        job = _dumps(function, (function, args, dict(env or {})))
+        if not self._ranks:
+            self._start()
+        try:
+            for _, pipe in self._ranks:
+                pipe.send_bytes(job)
+            return self._collect(timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        for process, pipe in self._ranks:
+            process.kill()
+            process.join()
+            process.close()
+            pipe.close()
+        self._ranks = []
+        self._cleanup.close()
+
+    def __enter__(self) -> "RankPool":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", __name__])
+        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ranks-"))
+        initializer = _dumps(self._initializer, self._initializer)
+        for rank in range(self.world_size):
+            ours, theirs = context.Pipe()
+            args = rank, self.world_size, self._device_type, folder, initializer, theirs
+            process = context.Process(target=_serve, args=args, daemon=True)
+            process.start()
+            theirs.close()
+            self._ranks.append((process, ours))
+
+    def _collect(self, timeout: float) -> list[Any]:
+        waiting = {pipe: rank for rank, (_, pipe) in enumerate(self._ranks)}
+        results, failures, deadline = {}, {}, time.monotonic() + timeout
+        while waiting and (ready := wait(list(waiting), max(deadline - time.monotonic(), 0))):
+            for pipe in [pipe for pipe in waiting if pipe in ready]:
+                rank = waiting.pop(pipe)
+                try:
+                    failure, results[rank] = cloudpickle.loads(pipe.recv_bytes())
+                except (EOFError, ConnectionError):
+                    failure = "The process died."
+                if failure:
+                    failures[rank] = failure
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        silence = "No answer." if failures else f"No answer in {timeout} s."
+        if failures := failures | dict.fromkeys(waiting.values(), silence):
+            raise RankError(failures)
+        return [results[rank] for rank in range(self.world_size)]
+
+
+def _dumps(function: object, value: object) -> bytes:
+    """A test module can't always be imported by name, so what is defined beside `function` goes by value."""
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    by_value = module is not None and module.__name__.rpartition(".")[2].startswith(("test_", "conftest"))
+    if by_value or (module is not None and module.__name__.endswith("_test")):
+        cloudpickle.register_pickle_by_value(module)
+    return bytes(cloudpickle.dumps(value))
+
+
+def _serve(rank: int, size: int, device_type: str, folder: str, initializer: bytes, pipe: Connection) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        # Where ranks outnumber cores, gloo's thread otherwise preempts the holder of a lock and spins on it.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    torch.set_num_threads(1)
+    if device_type == "cuda":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo",
+        init_method=f"file://{folder}/store",
+        rank=rank,
+        world_size=size,
+        timeout=datetime.timedelta(minutes=10),
+    )
+    if initialize := cloudpickle.loads(initializer):
+        initialize()
+    with contextlib.suppress(EOFError):
+        while True:
+            pipe.send_bytes(_answer(pipe.recv_bytes()))
+
+
+def _answer(job: bytes) -> bytes:
+    environment = dict(os.environ)
+    try:
+        function, args, env = cloudpickle.loads(job)
+        os.environ.update(env)
+        return bytes(cloudpickle.dumps((None, function(*args))))
+    except BaseException:
+        return bytes(cloudpickle.dumps((traceback.format_exc(), None)))
+    finally:
+        os.environ.clear()
+        os.environ.update(environment)
