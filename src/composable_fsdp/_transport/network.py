@@ -105,7 +105,11 @@ class Network:
             self._transports[key] = (
                 SoloTransport(device) if alone else TRANSPORTS[choice](self, group, device)
             )
-        return self._transports[key]
+        transport = self._transports[key]
+        if len(group.ranks) == self.size and choice == transport_choice():
+            shares_memory = isinstance(transport, SharedMemoryTransport)
+            self.channel.shortcut = cast(Any, transport).bitwise_or if shares_memory else None
+        return transport
 
     def allocate(
         self, group: Group, device: torch.device, specs: Sequence[Spec]
@@ -186,11 +190,9 @@ def _shared_memory(network: Network, group: Group, device: torch.device) -> Tran
     if group.ranks != network.ranks:
         channel = GlooChannel(network.gloo(group.ranks), network.watch)
     try:
-        transport = SharedMemoryTransport(wire, channel, network.watch)
+        return SharedMemoryTransport(wire, channel, network.watch)
     except UnavailableError as error:
         return network.fall_back(group, device, error)
-    channel.shortcut = transport.bitwise_or
-    return transport
 
 
 TRANSPORTS: dict[str, Callable[[Network, Group, torch.device], Transport]] = {
