@@ -1,0 +1,1 @@
+"""What the benchmarks share: models, contenders, rank processes and reports."""
