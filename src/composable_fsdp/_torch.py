@@ -1,6 +1,7 @@
 """Every private or version-dependent name of torch that the library uses."""
 
 import contextlib
+import copy
 import datetime
 import importlib
 import sys
@@ -10,12 +11,12 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-import torch.utils._pytree
+import torch.utils._python_dispatch
 from torch import Tensor, nn
 
-T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 Op = torch._ops.OpOverload
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 Node = torch.autograd.graph.Node
 BatchNorm = nn.modules.batchnorm._NormBase
 _C: Any = torch._C
@@ -77,10 +78,6 @@ def allow_foreach(*types: type) -> None:
         importlib.import_module(module)._foreach_supported_types.extend(types)
 
 
-def map_instances(kind: type[T], fn: Callable[[T], Any], tree: Any) -> Any:
-    return torch.utils._pytree.tree_map_only(kind, fn, tree)
-
-
 def mutated_arguments(func: Op) -> list[tuple[int, str]]:
     """The position and name of each argument that `func` writes to."""
     arguments = enumerate(func._schema.arguments)
@@ -99,10 +96,6 @@ def argument(func: Op, args: Any, kwargs: Any, name: str) -> Any:
         if formal.name == name:
             return args[index] if index < len(args) else kwargs.get(name, formal.default_value)
     return None
-
-
-def leaves(tree: Any) -> list[Any]:
-    return torch.utils._pytree.tree_leaves(tree)
 
 
 class Unobserved:
@@ -197,6 +190,12 @@ def in_module_cast() -> bool:
 
 def running_calls(module: nn.Module | None) -> int:
     return sum(caller is module for caller in _callers_of("_call_impl"))
+
+
+def copy_forward_hooks(original: nn.Module, twin: nn.Module, memo: dict[int, Any]) -> None:
+    """Let hooks be registered on a deep copy that is still being made."""
+    tables = {key: value for key, value in vars(original).items() if key.startswith("_forward_")}
+    vars(twin).update(copy.deepcopy(tables, memo))
 
 
 def submodules_of(module: nn.Module) -> dict[str, Any]:

@@ -26,20 +26,21 @@ if TYPE_CHECKING:
 def survey_tree(root: "Unit", claims: Claims) -> list[Survey]:
     """All units at and below `root`, children first, each once."""
     surveys: dict[Unit, Survey] = {}
-
-    def visit(unit: "Unit", path: str) -> None:
-        module = unit.module()
-        if unit in surveys or module is None:
-            return
-        # Children claim shared modules first, so they are found before this unit is scanned for good.
-        for name, child in scan(
-            unit, module, Claims(claims.units, dict(claims.modules), claims.ignored)
-        ).children:
-            visit(child, join_names(path, name))
-        surveys[unit] = Survey(unit, path, scan(unit, module, claims))
-
-    visit(root, "")
+    _survey(root, "", claims, surveys)
     return list(surveys.values())
+
+
+def _survey(unit: "Unit", path: str, claims: Claims, surveys: dict["Unit", Survey]) -> None:
+    module = unit.module()
+    if unit in surveys or module is None:
+        return
+    scope = scan(unit, module, claims)
+    for name, child in scope.children:
+        _survey(child, join_names(path, name), claims, surveys)
+    if any(id(submodule) in claims.modules for _, submodule in scope.modules):
+        scope = scan(unit, module, claims)  # a child has claimed a module that the two share
+    claims.modules.update((id(submodule), unit) for _, submodule in scope.modules)
+    surveys[unit] = Survey(unit, path, scope)
 
 
 def install(root: "Unit", claims: Claims) -> None:

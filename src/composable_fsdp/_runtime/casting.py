@@ -1,40 +1,18 @@
 """Casts of inputs, outputs and buffers under mixed precision."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch import map_instances
-
-
-def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """Map over containers and dataclasses. One that holds nothing to change is returned as it is."""
-    changed = False
-
-    def visit(leaf: Any) -> Any:
-        nonlocal changed
-        new = leaf
-        if isinstance(leaf, Tensor):
-            new = fn(leaf)
-        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            for field in dataclasses.fields(leaf):
-                value = getattr(leaf, field.name, None)
-                if (mapped := map_tensors(fn, value)) is not value:
-                    new = copy.copy(leaf) if new is leaf else new
-                    object.__setattr__(new, field.name, mapped)
-        changed = changed or new is not leaf
-        return new
-
-    result = map_instances(object, visit, tree)
-    return result if changed else tree
+from .._tree import map_instances
 
 
 def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
-    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, tree)
+    return map_instances(
+        Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, tree
+    )
 
 
 def cast_leading(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .._errors import ShardingError
-from .._torch import never_compiled, running_calls
+from .._torch import copy_forward_hooks, never_compiled, running_calls
 from .casting import cast_leading
 from .scope import DOOR
 
@@ -24,7 +24,7 @@ class Door:
 
     def __init__(self, unit: "Unit", module: nn.Module) -> None:
         self.unit, self.module = unit, weakref.ref(module)
-        self._recursion = 0
+        self._recursion, self._hooked = 0, False
         self.cast_last_time = False
         """Whether inputs were cast. A recomputation, which has no outer unit to go by, does the same."""
 
@@ -33,6 +33,7 @@ class Door:
         assert module is not None
         vars(module)[DOOR] = self
         if hooks:
+            self._hooked = True
             outer = module is self.unit.module()
             before, after = (self._enter, self._leave) if outer else (self._enter_inner, self._leave_inner)
             module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
@@ -75,13 +76,20 @@ class Door:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Door":
         """The outermost door of a copy gets a new unit, which sets itself up when it is first used."""
-        original, unit = self.module(), memo.get(id(self.unit))
+        original = self.module()
         assert original is not None
         module = memo[id(original)]
-        if unit is None or original is self.unit.module():
-            unit = self.unit.copy_for(module, memo)
+        unit, covered, partial = memo.get(~id(self.unit), (None, (), False))
+        if id(original) not in covered or original is self.unit.module():
+            unit, partial = self.unit.copy_for(module, memo), original is not self.unit.module()
+            memo[~id(self.unit)] = unit, set(map(id, original.modules())), partial
             unit.adopt_copies(self.unit, original, memo)
-        return Door(unit, module)
+        twin = Door(unit, module)
+        twin._hooked = self._hooked
+        if partial and not self._hooked:
+            copy_forward_hooks(original, module, memo)
+            twin.install(hooks=True)
+        return twin
 
     def __reduce__(self) -> Any:
         raise ShardingError(

@@ -84,7 +84,6 @@ def scan(unit: "Unit", root: nn.Module, claims: Claims) -> Scope:
                 return False
             ignored = ignored or id(module) in marked or IGNORED in vars(module)
         if not ignored:
-            claims.modules[id(module)] = unit
             scope.modules.append((path, module))
         found = False
         for spot in _spots(module, parameters_of(module), path):
@@ -100,6 +99,7 @@ def scan(unit: "Unit", root: nn.Module, claims: Claims) -> Scope:
         return found
 
     visit(root, "", False)
+    del visit  # it refers to itself, and would keep the model until the collector runs
     return scope
 
 

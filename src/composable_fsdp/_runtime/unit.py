@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from .._torch import Node, forget_cached_weights, in_backward, running_calls
+from .._tree import map_instances
 from . import build, fill
-from .casting import CastBuffers, cast_floats, cast_leading, map_tensors
+from .casting import CastBuffers, cast_floats, cast_leading
 from .door import Door
 from .forward import Batch, Forward
 from .handle import Handle
@@ -86,7 +87,10 @@ class Unit:
         return slot
 
     def parameter_changed(self, slot: Slot) -> None:
-        self.owned[slot] = self.owned[slot][0], slot.catch_gradients()
+        # A node remembers its parameter's shape, and gives way to a new one only when nothing holds it.
+        param, self.accumulators = self.owned[slot][0], []
+        self.owned[slot] = param, None
+        self.owned[slot] = param, slot.catch_gradients()
         self.stale = True
         self.flag()
 
@@ -95,9 +99,10 @@ class Unit:
         if list(map(Tensor.data_ptr, (param for param, _ in self.owned.values()))) == self.addresses[1]:
             return False
         changed = False
-        for slot, (param, node) in list(self.owned.items()):
+        for slot in list(self.owned):
+            param = self.owned[slot][0]
             reshaped = slot.slab is not None and param.shape != slot.slab.spec.layout.cuts[slot.index].shape
-            if slot.catch_gradients() is not node or reshaped:
+            if slot.catch_gradients() is not self.owned[slot][1] or reshaped:
                 self.parameter_changed(slot)
                 changed = True
         self.note_addresses()
@@ -129,7 +134,9 @@ class Unit:
         if self.needs_look or any(slab.retired for slab in self.handle.borrowed):
             self.root().prepare()
         if outer is None and self.settings.device and self.settings.device.type != "cpu":
-            args, kwargs = map_tensors(lambda tensor: tensor.to(self.settings.device), (args, kwargs))
+            args, kwargs = map_instances(
+                Tensor, lambda tensor: tensor.to(self.settings.device), (args, kwargs)
+            )
         self._start(door)
         return self._cast_inputs(door, outer, args, kwargs)
 

@@ -14,6 +14,7 @@ from .fallback import on_wholes
 from .sharded import ShardedTensor, wrap
 from .unreduced import Unreduced
 from .views import ShardedView, view
+from .writes import assign_data
 
 Rule = Callable[[Op, Any, Any], Any]
 
@@ -71,9 +72,12 @@ def _always(func: Op, args: Any, kwargs: Any) -> bool:
     return True
 
 
-def _refuse(func: Op, args: Any, kwargs: Any) -> Any:
+def _in_place_view(func: Op, args: Any, kwargs: Any) -> Any:
     if not isinstance(args[0], ShardedTensor):
         return on_wholes(func, args, kwargs)
+    if func is torch.ops.aten.set_.source_Tensor and args[0].shape == args[1].shape:
+        assign_data(*args)
+        return args[0]
     raise ShardingError(
         f"{func} would change the shape or the storage of {args[0]._place.name} in place, and it is sharded. "
         "Assign to its .data instead."
@@ -102,7 +106,7 @@ def rule_for(func: Op) -> Rule:
     if name in _BY_NAME:
         return _BY_NAME[name]
     if torch.Tag.inplace_view in func.tags:
-        return _refuse
+        return _in_place_view
     if func.has_kernel_for_dispatch_key(COMPOSITE):
         return _decompose
     if func.is_view:

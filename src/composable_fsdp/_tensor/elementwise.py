@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import Op, map_instances, name_of
+from .._torch import Op, name_of
+from .._tree import map_instances
 from .fallback import on_wholes, targets_of, tensors_in
 from .parameter import PART_HOLDERS
 from .pickled import SavedPart

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import Op, in_backward, leaves, map_instances, mutated_arguments
+from .._torch import Op, in_backward, mutated_arguments
+from .._tree import leaves, map_instances
 from .sharded import ShardedTensor
 from .views import ShardedView, source_of
 from .writes import before_write, store

@@ -22,11 +22,12 @@ class Pool:
 
     def __init__(self, device: torch.device, *, exact: bool = False, pinned: bool = False) -> None:
         self.device = device
+        self.keeps = device.type == "cpu" and not pinned
         self._exact, self._pinned = exact, pinned
         self._blocks: defaultdict[int, deque[torch.UntypedStorage]] = defaultdict(deque)
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
-        if self.device.type != "cpu" or self._pinned or numel == 0:
+        if not self.keeps or numel == 0:
             return torch.empty(numel, dtype=dtype, device=self.device, pin_memory=self._pinned)
         size = numel * dtype.itemsize
         if not self._exact:

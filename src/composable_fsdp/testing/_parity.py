@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._api.sharding import fully_shard
-from .._torch import leaves
+from .._tree import leaves
 from ._pool import RankPool
 
 Run = Callable[[nn.Module, int], object]
