@@ -44,7 +44,8 @@ def _is_blank(tensor: Tensor, original: Tensor) -> bool:
         return False
     if tensor.is_meta or tensor.is_floating_point() or tensor.is_complex():
         return tensor.is_meta or bool(tensor.isnan().any())
-    untouched = tensor.dtype != torch.bool or (tensor is original and not version_of(tensor))
+    is_ours = tensor is original or isinstance(tensor, _BlankBuffer)
+    untouched = tensor.dtype != torch.bool or (is_ours and not version_of(tensor))
     return untouched and bool((tensor == _canary(tensor.dtype)).all())
 
 

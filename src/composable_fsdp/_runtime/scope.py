@@ -69,38 +69,46 @@ class Scope:
 
 def scan(unit: "Unit", root: nn.Module, claims: Claims) -> Scope:
     """Names are relative to `root`."""
-    scope, seen = Scope(), set[int]()
-    marked = claims.ignored | ignored_parameters(root)
+    scanner = _Scanner(unit, claims, claims.ignored | ignored_parameters(root))
+    scanner.visit(root, "", ignored=False)
+    return scanner.scope
 
-    def visit(module: nn.Module, path: str, ignored: bool) -> bool:
-        if id(module) in seen:
+
+@dataclass
+class _Scanner:
+    unit: "Unit"
+    claims: Claims
+    marked: set[int]
+    scope: Scope = field(default_factory=Scope)
+    seen: set[int] = field(default_factory=set)
+
+    def visit(self, module: nn.Module, path: str, *, ignored: bool) -> bool:
+        """Returns whether the unit has a parameter in or below `module`."""
+        scope, claims = self.scope, self.claims
+        if id(module) in self.seen:
             return False
-        seen.add(id(module))
-        if module is not root:
+        self.seen.add(id(module))
+        if path:
             if child := claims.units.get(id(module)) or unit_at(module):
                 scope.children.append((path, child))
                 return False
-            if (unit_around(module) or claims.modules.get(id(module), unit)) is not unit:
+            if (unit_around(module) or claims.modules.get(id(module), self.unit)) is not self.unit:
                 return False
-            ignored = ignored or id(module) in marked or IGNORED in vars(module)
+            ignored = ignored or id(module) in self.marked or IGNORED in vars(module)
         if not ignored:
             scope.modules.append((path, module))
         found = False
         for spot in _spots(module, parameters_of(module), path):
-            managed = not ignored and id(spot.tensor) not in marked
+            managed = not ignored and id(spot.tensor) not in self.marked
             (scope.parameters if managed else scope.ignored).append(spot)
             found |= managed
         (scope.ignored if ignored else scope.buffers).extend(_spots(module, buffers_of(module), path))
         for name, submodule in submodules_of(module).items():
             if submodule is not None:
-                found |= visit(submodule, join_names(path, name), ignored)
+                found |= self.visit(submodule, join_names(path, name), ignored=ignored)
         if found:
             scope.with_parameters.append(module)
         return found
-
-    visit(root, "", False)
-    del visit  # it refers to itself, and would keep the model until the collector runs
-    return scope
 
 
 def _spots(module: nn.Module, holder: dict[str, Any], path: str) -> Iterator[Spot]:

@@ -27,7 +27,7 @@ class _State:
     @property
     def _handles(self) -> list[Handle]:
         """The handles that this call made, children first."""
-        return [unit.handle for unit in self._units if unit.handle.own]
+        return [unit.handle for unit in self._units if unit.owned]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_State":
         return type(self)(self._settings, self._runtime)

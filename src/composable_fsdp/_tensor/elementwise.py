@@ -95,7 +95,7 @@ def foreach(func: Op, args: Any, kwargs: Any) -> Any:
     if not all(map(_is_number, numbers)) or "out" in kwargs:
         return on_wholes(func, args, kwargs)
     columns = [index for index in lists if isinstance(args[index][0], Tensor)]
-    if _is_step(func):
+    if _is_step(func) and name_of(func) != "_fused_sgd_":
         columns.pop()  # the step numbers
     in_place = name_of(func).endswith("_")
     if not in_place and is_model_code(tensors_in(args, kwargs)):
