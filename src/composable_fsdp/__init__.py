@@ -5,6 +5,16 @@ from ._api.recompute import checkpoint_module
 from ._api.sharding import fully_shard, replicate
 from ._api.summon import summon_full_params
 from ._api.training import clip_grad_norm_, no_sync
+from ._checkpoint import (
+    LoadResult,
+    full_state_dict,
+    load_checkpoint,
+    load_full_state_dict,
+    load_pretrained,
+    load_sharded_state_dict,
+    save_checkpoint,
+    sharded_state_dict,
+)
 from ._errors import CheckpointError, RankMismatchError, ShardingError
 from ._options import CPUOffload, MixedPrecision, PostLocalSGD, ShardingStrategy
 from ._runtime.state import _FSDPState, _get_fsdp_states
@@ -12,6 +22,7 @@ from ._runtime.state import _FSDPState, _get_fsdp_states
 __all__ = [
     "CPUOffload",
     "CheckpointError",
+    "LoadResult",
     "MixedPrecision",
     "PostLocalSGD",
     "RankMismatchError",
@@ -21,9 +32,16 @@ __all__ = [
     "_get_fsdp_states",
     "checkpoint_module",
     "clip_grad_norm_",
+    "full_state_dict",
     "fully_shard",
     "join",
+    "load_checkpoint",
+    "load_full_state_dict",
+    "load_pretrained",
+    "load_sharded_state_dict",
     "no_sync",
     "replicate",
+    "save_checkpoint",
+    "sharded_state_dict",
     "summon_full_params",
 ]

@@ -16,6 +16,7 @@ from .._runtime.state import _State
 from .._runtime.unit import Unit
 from .._torch import parameters_of
 from . import arguments
+from .state_dict_hooks import add_state_dict_hooks
 
 _DONE = {"fully_shard": "sharded", "replicate": "replicated"}
 
@@ -78,11 +79,14 @@ def install(
     left_alone = {id(sub) for member in marked for sub in member.modules()}
     wanted = {id(sub) for sub in chosen if id(sub) not in left_alone and not unit_around(sub)}
     units = {
-        id(sub): Unit(sub, state) for sub in _children_first(module) if id(sub) in wanted or sub is module
+        id(sub): Unit(sub, state)
+        for sub in _children_first(module, set())
+        if id(sub) in wanted or sub is module
     }
     identities = set(map(id, ignored_params))
     build.install(units[id(module)], Claims(units, {}, identities | set(map(id, ignored_modules))))
     watch_optimizers()
+    add_state_dict_hooks(module)
     for member in ignored_modules:
         if not unit_at(member):
             vars(member)[IGNORED] = True
@@ -91,16 +95,9 @@ def install(
             vars(sub)[IGNORED_PARAMS] = keys | vars(sub).get(IGNORED_PARAMS, set())
 
 
-def _children_first(root: nn.Module) -> list[nn.Module]:
-    order: dict[int, nn.Module] = {}
-    seen = {id(root)}
-
-    def visit(module: nn.Module) -> None:
-        for child in module.children():
-            if id(child) not in seen:
-                seen.add(id(child))
-                visit(child)
-        order[id(module)] = module
-
-    visit(root)
-    return list(order.values())
+def _children_first(module: nn.Module, seen: set[int]) -> Iterator[nn.Module]:
+    seen.add(id(module))
+    for child in module.children():
+        if id(child) not in seen:
+            yield from _children_first(child, seen)
+    yield module

@@ -1,0 +1,21 @@
+"""State dicts and files. docs/checkpoint-format.md describes the files."""
+
+from . import dcp
+from .load import load_checkpoint
+from .model import LoadResult
+from .pretrained import load_pretrained
+from .save import save_checkpoint
+from .state_dicts import full_state_dict, load_full_state_dict, load_sharded_state_dict, sharded_state_dict
+
+__all__ = [
+    "LoadResult",
+    "full_state_dict",
+    "load_checkpoint",
+    "load_full_state_dict",
+    "load_pretrained",
+    "load_sharded_state_dict",
+    "save_checkpoint",
+    "sharded_state_dict",
+]
+
+dcp.install()

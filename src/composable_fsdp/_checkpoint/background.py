@@ -1,0 +1,134 @@
+"""Finishes a save on a thread, while training goes on.
+
+The thread can't use the runtime's channel, whose messages must come in one order. So each rank keeps a
+note in the shared folder. A note has its full size from the start, and so can tell of a full disk.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import Any
+
+from .._errors import CheckpointError
+from .folder import Draft, sweep
+from .team import Report, Team, attempt, verdict
+
+SILENCE_SECONDS = 120.0
+"""A rank whose note has not changed for this long is taken to be dead."""
+_NOTE_BYTES = 32768
+
+_running: dict[Future[None], tuple[object, Path]] = {}
+
+
+def wait_for_saves(runtime: object, path: Path) -> None:
+    """Wait for this process's background saves by these ranks, or to this path."""
+    wait([future for future, (by, to) in _running.copy().items() if by is runtime or to == path])
+
+
+class Background:
+    """Made by all ranks together. `start` takes it from there."""
+
+    def __init__(self, team: Team, draft: Draft) -> None:
+        self._team, self._draft = team, draft
+        self._said: dict[str, Any] = {"beat": 0}
+        self._lock = threading.Lock()
+        draft.notes.mkdir(exist_ok=True)
+        self._note(team.rank).write_bytes(b" " * _NOTE_BYTES)
+
+    def start(self, write: Callable[[], Any], commit: Callable[[list[Any]], None]) -> Future[None]:
+        future: Future[None] = Future()
+        future.set_running_or_notify_cancel()
+        _running[future] = self._team.runtime, self._draft.path
+        future.add_done_callback(_running.pop)
+
+        def run() -> None:
+            try:
+                self._run(write, commit)
+            except BaseException as error:
+                if self._team.rank == 0 or not isinstance(error, CheckpointError):
+                    print(f"composable_fsdp: in the background, {error}", file=sys.stderr, flush=True)
+                future.set_exception(error)
+            else:
+                future.set_result(None)
+
+        # Not a daemon: a program that ends waits for its last checkpoint.
+        threading.Thread(target=run, name="composable_fsdp save", daemon=False).start()
+        return future
+
+    def _run(self, write: Callable[[], Any], commit: Callable[[list[Any]], None]) -> None:
+        team = self._team
+        with self._beating():
+            report, error = attempt(write)
+            if team.rank:
+                self._say(report=report)
+                (outcome,) = self._hear([0], "outcome")
+                self._say(leaving={})
+                problem = outcome.get("value") or verdict(team.api, team.ranks[:1], [outcome])
+            else:
+                reports = [report, *self._hear(list(range(1, team.size)), "report")]
+                if not (problem := verdict(team.api, team.ranks, reports)):
+                    report, error = attempt(lambda: commit([said["value"] for said in reports]))
+                    problem = verdict(team.api, team.ranks[:1], [report])
+                self._say(outcome={"value": problem})
+                self._hear(
+                    [rank for rank, said in enumerate(reports) if rank and "gone" not in said], "leaving"
+                )
+        if team.rank == 0:
+            shutil.rmtree(self._draft.notes, ignore_errors=True)
+            sweep(self._draft.path, self._draft.identity if problem else None)
+        if problem:
+            raise CheckpointError(problem) from error
+
+    def _note(self, rank: int) -> Path:
+        return self._draft.notes / str(rank)
+
+    def _say(self, **news: Any) -> None:
+        """A rank that can't even do this falls silent, which the others notice."""
+        with self._lock, contextlib.suppress(OSError):
+            self._said.update(news, beat=self._said["beat"] + 1)
+            with open(self._note(self._team.rank), "r+b") as file:
+                file.write(json.dumps(self._said).encode().ljust(_NOTE_BYTES))
+
+    @contextlib.contextmanager
+    def _beating(self) -> Iterator[None]:
+        stop = threading.Event()
+
+        def beat() -> None:
+            while not stop.wait(SILENCE_SECONDS / 20):
+                self._say()
+
+        thread = threading.Thread(target=beat, name="composable_fsdp heartbeat", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+    def _hear(self, ranks: list[int], key: str) -> list[Report]:
+        return [self._hear_one(rank, key) for rank in ranks]
+
+    def _hear_one(self, rank: int, key: str) -> Report:
+        last, since, pause = None, time.monotonic(), 0.001
+        while time.monotonic() - since < SILENCE_SECONDS:
+            with contextlib.suppress(OSError, ValueError):  # a note may be caught half written
+                said = json.loads(self._note(rank).read_bytes())
+                if key in said:
+                    return dict(said[key])
+                if said["beat"] != last:
+                    last, since = said["beat"], time.monotonic()
+            if not os.path.isdir(self._draft.notes):
+                return {
+                    "problem": f"{self._draft.notes} was removed, as another save there would.",
+                    "gone": 1,
+                }
+            time.sleep(pause)
+            pause = min(2 * pause, 0.05)
+        return {"problem": f"It has given no sign of life for {SILENCE_SECONDS:.0f} s.", "gone": 1}

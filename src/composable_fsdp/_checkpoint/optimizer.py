@@ -1,0 +1,172 @@
+"""Optimizer state by parameter name, so that it fits any order, grouping of units or world size."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._errors import CheckpointError
+from .._tensor.sharded import ShardedTensor, wrap
+from . import values
+from .model import ModelState, listing, window_of
+from .reader import View
+
+Optimizers = Optimizer | Mapping[str, Optimizer] | None
+
+ONLY = "optimizer"
+"""The name of an optimizer that was given without one."""
+
+
+def by_name(optimizer: object) -> dict[str, Optimizer]:
+    if optimizer is None:
+        return {}
+    named: dict[Any, Any] = dict(optimizer) if isinstance(optimizer, Mapping) else {ONLY: optimizer}
+    for name, member in named.items():
+        if not isinstance(name, str) or not hasattr(member, "param_groups"):
+            raise CheckpointError(
+                "optimizer must be an optimizer, or a mapping of names to optimizers, but it has a "
+                f"{type(member if isinstance(name, str) else name).__name__}. Put other state in extra."
+            )
+    return named
+
+
+def _names(optimizer: Optimizer, model: ModelState, label: str) -> list[list[str]]:
+    names = {id(param): name for name, param in model.parameters.items()}
+    for index, group in enumerate(optimizer.param_groups):
+        if stray := [param for param in group["params"] if id(param) not in names]:
+            raise CheckpointError(
+                f"Group {index} of {label} has a parameter of shape {tuple(stray[0].shape)} that is not the "
+                "model's. To save several modules, pass them in one nn.ModuleDict."
+            )
+    return [[names[id(param)] for param in group["params"]] for group in optimizer.param_groups]
+
+
+def _classes(optimizer: Any) -> list[str]:
+    """Its class and that one's bases, seen through wrappers such as accelerate's."""
+    inner = vars(optimizer).get("optimizer") or vars(optimizer).get("optim")
+    if isinstance(inner, Optimizer):
+        return _classes(inner)
+    return [kind.__name__ for kind in type(optimizer).__mro__ if kind not in Optimizer.__mro__]
+
+
+def describe(
+    label: str, optimizer: Optimizer, model: ModelState, put: Callable[[Tensor | None], values.Put]
+) -> dict[str, Any]:
+    """`put` is told which parameter the tensors belong to."""
+    names, packed, where = (
+        _names(optimizer, model, label),
+        dict(optimizer.state_dict()),
+        f"optimizers/{label}",
+    )
+    groups, state = packed.pop("param_groups"), dict(packed.pop("state"))
+    numbered = zip(itertools.chain(*(g["params"] for g in groups)), itertools.chain(*names), strict=True)
+    described = {}
+    for number, name in numbered:
+        if number in state:
+            param = model.parameters[name]
+            encoded = values.encode(state.pop(number), f"{where}/{name}", put(param))
+            described[name] = {"dtype": values.dtype_name(param.dtype), "values": encoded}
+    options = [{k: v for k, v in group.items() if k not in ("params", "param_names")} for group in groups]
+    return {
+        "classes": _classes(optimizer),
+        "groups": [
+            {"params": members, "options": values.encode(chosen, f"{where}/groups/{index}", put(None))}
+            for index, (members, chosen) in enumerate(zip(names, options, strict=True))
+        ],
+        "state": described,
+        "other": values.encode({**packed, "state": state}, f"{where}/other", put(None)),
+    }
+
+
+@dataclass
+class Staged:
+    """State that is read and checked, and that the optimizer has not seen yet."""
+
+    optimizer: Optimizer
+    packed: dict[str, Any]
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+
+    def apply(self) -> None:
+        optimizer, state = self.optimizer, self.packed["state"]
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        optimizer.state.clear()  # before the new state takes its room on the device
+        optimizer.load_state_dict(self.packed)
+        for number, param in enumerate(params):
+            if number in state and param in optimizer.state:
+                optimizer.state[param] = _as_saved(optimizer.state[param], state[number])
+
+
+def _as_saved(loaded: Any, saved: Any) -> Any:
+    """Undo what `load_state_dict` does to state: it casts to the parameter's dtype, and garbles strings."""
+    if isinstance(loaded, Tensor) and isinstance(saved, Tensor):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if isinstance(loaded, dict) and isinstance(saved, dict):
+        return {key: _as_saved(item, saved[key]) if key in saved else item for key, item in loaded.items()}
+    if type(loaded) in (list, tuple) and type(saved) is type(loaded) and len(saved) == len(loaded):
+        return type(loaded)(map(_as_saved, loaded, saved))
+    return saved if isinstance(saved, str) else loaded
+
+
+def stage(
+    label: str,
+    optimizer: Optimizer,
+    model: ModelState,
+    view_for: Callable[[Tensor | None], View],
+    strict: bool,
+) -> Staged:
+    view, names = view_for(None), _names(optimizer, model, label)
+    saved, classes = view.state["optimizers"][label], _classes(optimizer)
+    if classes and saved["classes"] and not set(classes) & set(saved["classes"]):
+        raise CheckpointError(f"{label} was saved from {saved['classes'][0]}, but is {classes[0]} now.")
+    staged = Staged(optimizer, {**view.value(saved["other"]), "param_groups": []})
+    group_of = {name: index for index, group in enumerate(saved["groups"]) for name in group["params"]}
+    numbers = itertools.count()
+    for index, (group, members) in enumerate(zip(optimizer.param_groups, names, strict=True)):
+        sources = list(dict.fromkeys(group_of[name] for name in members if name in group_of))
+        if strict and len(sources) > 1:
+            raise CheckpointError(
+                f"Group {index} of {label} ({listing(members)}) was saved as several groups. Make the same "
+                "groups, or pass strict=False to give it the hyperparameters of the first."
+            )
+        if not members and index < len(saved["groups"]) and not saved["groups"][index]["params"]:
+            sources = [index]
+        options = {**group, "params": [next(numbers) for _ in members]}
+        for key, value in view.value(saved["groups"][sources[0]]["options"]).items() if sources else ():
+            on_device = isinstance(value, Tensor) and isinstance(group.get(key), Tensor)
+            options[key] = value.to(group[key].device) if on_device else value
+        staged.packed["param_groups"].append(options)
+        for number, name, param in zip(options["params"], members, group["params"], strict=True):
+            source = view_for(param)
+            if name not in group_of:
+                staged.missing.append(f"optimizers/{label}/{name}")
+            elif entry := source.state["optimizers"][label]["state"].get(name):
+                staged.packed["state"][number] = _read_state(entry, param, source)
+    known = set(itertools.chain(*names))
+    staged.unexpected = [f"optimizers/{label}/{name}" for name in group_of if name not in known]
+    return staged
+
+
+def _read_state(entry: dict[str, Any], param: Tensor, view: View) -> Any:
+    def get(reference: dict[str, Any]) -> Tensor:
+        saved = view.tensor(reference["tensor"])
+        # A plain scalar may be a count of steps, whatever the parameter's shape.
+        like_param = saved.shape == tuple(param.shape) and bool(param.ndim or reference.get("sharded"))
+        if not like_param:
+            tensor = saved.whole()
+        elif isinstance(param, ShardedTensor):
+            start, part = window_of(param)
+            tensor = saved.read(start, tuple(part.shape))
+        else:
+            # Fused optimizers walk a parameter and its state in the order of memory.
+            tensor = torch.empty_like(param, dtype=saved.dtype, device="cpu")
+            saved.read_into(0, tensor)
+        if values.dtype_name(saved.dtype) == entry["dtype"] and (like_param or saved.shape):
+            tensor = tensor.to(param.dtype)
+        return wrap(tensor, param._place) if like_param and isinstance(param, ShardedTensor) else tensor
+
+    return values.decode(entry["values"], get)

@@ -1,0 +1,160 @@
+"""`load_pretrained`."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from torch import nn
+
+from .._api import arguments
+from .._errors import CheckpointError
+from .._tensor.sharded import ShardedTensor
+from . import manifest
+from .manifest import Stored
+from .model import LoadResult, ModelState, listing, plain_name, refuse_keys
+from .reader import Saved, Source
+from .save import PathLike
+from .team import Team
+
+Rename = Callable[[str], str | None] | Mapping[str, str | None] | None
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def load_pretrained(
+    model: nn.Module, path: PathLike, *, strict: bool = True, rename: Rename = None
+) -> LoadResult:
+    """Read safetensors weights straight into the shards. All the model's ranks must call this.
+
+    Args:
+        model: Sharded or plain. If it came from the meta device, only what the files lack is initialised.
+        path: A safetensors file, an index of several, or a Hugging Face folder.
+        strict: Refuse missing and unexpected keys. Tied weights need to be there only once.
+        rename: A function or mapping from names in the files to names in the model. None drops a tensor.
+
+    Raises:
+        CheckpointError: On all ranks. Files, keys and shapes are checked before anything changes.
+    """
+    team = Team(model, "load_pretrained", only_reading=True)
+    with contextlib.ExitStack() as stack:
+        staged: list[tuple[LoadResult, Callable[[], None]]] = []
+
+        def stage() -> str:
+            state = ModelState(model, team)
+            paths, places = _find(manifest.path_of(path), Path(path).expanduser())
+            tensors = _tensors(stack.enter_context(contextlib.closing(Source(paths))), places)
+            offered = _renamed(tensors, _add_or_drop_prefix(state, tensors) if rename is None else rename)
+            missing, unexpected = state.match(offered)
+            unexpected = _without_leftovers(model, unexpected)
+            if arguments.flag("strict", strict):
+                refuse_keys(missing, unexpected, "Map names with rename. ")
+            staged.append(
+                (LoadResult(missing_keys=missing, unexpected_keys=unexpected), state.stage(offered))
+            )
+            shared = (
+                k for k, v in state.direct.items() if isinstance(v, ShardedTensor) and state.is_common(v)
+            )
+            return manifest.digest([key for key in shared if key in offered])
+
+        if len(set(team.ask(stage))) > 1:
+            raise CheckpointError("load_pretrained found different tensors on different ranks.")
+        result, write = staged[0]
+        team.do(write)
+    return result
+
+
+def _find(path: Path, given: Path) -> tuple[list[Path], dict[str, int] | None]:
+    """The files, and which of them has each tensor if an index says so.
+
+    Hugging Face's cache keeps links to files with other names, so those are taken as `given`.
+    """
+    if not path.exists():
+        raise CheckpointError(f"{path} does not exist. Give a local file or folder; nothing is downloaded.")
+    path = path if path.is_dir() else given.absolute()
+    if path.is_dir():
+        path = _choose_in(path)
+    if path.suffix.lower() != ".json":
+        return [path], None
+    try:
+        places = dict(json.loads(path.read_bytes())["weight_map"])
+        names = {name: PurePosixPath(name) for name in sorted(set(places.values()))}
+    except (ValueError, LookupError, TypeError) as error:
+        raise CheckpointError(f"{path} is corrupt, or is not an index with a weight_map: {error}") from error
+    if outside := [name for name, parsed in names.items() if parsed.is_absolute() or ".." in parsed.parts]:
+        raise CheckpointError(f"{path} names {outside[0]!r}, which is outside its folder.")
+    numbers = {name: number for number, name in enumerate(names)}
+    return [path.parent / name for name in names], {key: numbers[name] for key, name in places.items()}
+
+
+def _choose_in(folder: Path) -> Path:
+    names = sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith("."))
+    if manifest.NAME in names and any(map(manifest.DATA_FILE.fullmatch, names)):
+        raise CheckpointError(f"{folder} was written by save_checkpoint. Read it with load_checkpoint.")
+    indexes = [name for name in names if name.endswith(".safetensors.index.json")]
+    found = [name for name in (SINGLE, INDEX) if name in names][:1] or indexes
+    found = found or [name for name in names if name.endswith(".safetensors")]
+    if len(found) == 1:
+        return folder / found[0]
+    if found:
+        raise CheckpointError(f"{folder} has no {INDEX}, and several files: {listing(found)}. Name one.")
+    raise CheckpointError(
+        f"{folder} has no safetensors file. For pickled weights, use torch.load and load_full_state_dict."
+    )
+
+
+def _tensors(source: Source, places: dict[str, int] | None) -> dict[str, Saved]:
+    tensors = {}
+    for name, index in (dict.fromkeys(source.file(0).tensors, 0) if places is None else places).items():
+        file = source.file(index)
+        if (extent := file.tensors.get(name)) is None:
+            raise CheckpointError(f"The index places {name} in {file.path}, which lacks it.")
+        if extent.dtype is None:
+            raise CheckpointError(f"{name} in {file.path} has a dtype that can't be loaded.")
+        tensors[name] = Saved(
+            source, name, Stored(extent.dtype, extent.shape, (index,), math.prod(extent.shape))
+        )
+    return tensors
+
+
+def _renamed(tensors: dict[str, Saved], rename: Any) -> dict[str, Saved]:
+    if not isinstance(rename, Mapping) and not callable(rename):
+        raise arguments.wrong("rename", rename, "a function or a mapping of names")
+    renamed: dict[str, Saved] = {}
+    for name, saved in tensors.items():
+        key = rename.get(name, name) if isinstance(rename, Mapping) else rename(name)
+        if key is None:
+            continue
+        if not isinstance(key, str):
+            raise CheckpointError(f"rename gave {key!r} for {name}. It must give a name, or None.")
+        if (key := plain_name(key)) in renamed:
+            raise CheckpointError(f"Both {renamed[key].name} and {name} would be loaded into {key}.")
+        renamed[key] = saved
+    return renamed
+
+
+def _add_or_drop_prefix(state: ModelState, tensors: dict[str, Saved]) -> dict[str, str]:
+    """Hugging Face loads a bare model's weights into one with a head, and the reverse."""
+    prefix = getattr(state.model, "base_model_prefix", None)
+    if not prefix or not isinstance(prefix, str):
+        return {}
+    prefix += "."
+    in_model, in_files = (any(key.startswith(prefix) for key in keys) for keys in (state.values, tensors))
+    if in_model and not in_files:
+        return {name: prefix + name for name in tensors if name not in state.values}
+    return {name: name.removeprefix(prefix) for name in tensors} if in_files and not in_model else {}
+
+
+def _without_leftovers(model: nn.Module, keys: list[str]) -> list[str]:
+    """Older files hold buffers that the model now computes, or says it has no use for."""
+    computed = {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
+    patterns = [
+        pattern
+        for module in model.modules()
+        for pattern in getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    ]
+    patterns += [r"rotary_emb\.inv_freq$"] * any(name.endswith("rotary_emb.inv_freq") for name in computed)
+    return [key for key in keys if key not in computed and not any(re.search(p, key) for p in patterns)]

@@ -1,0 +1,141 @@
+"""`save_checkpoint`."""
+
+import os
+from concurrent.futures import Future
+from typing import Any, Literal, overload
+
+from torch import nn
+
+from .._api import arguments
+from .._errors import CheckpointError
+from . import manifest
+from .background import Background, wait_for_saves
+from .folder import Draft, sweep
+from .model import ModelState
+from .optimizer import Optimizers, by_name
+from .snapshot import Snapshot
+from .team import Team
+from .tensorfile import write_file
+
+PathLike = str | os.PathLike[str]
+
+
+@overload
+def save_checkpoint(
+    path: PathLike,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    extra: Any = None,
+    rank_extra: Any = None,
+    trainable_only: bool = False,
+    blocking: Literal[True] = True,
+) -> None: ...
+
+
+@overload
+def save_checkpoint(
+    path: PathLike,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    extra: Any = None,
+    rank_extra: Any = None,
+    trainable_only: bool = False,
+    blocking: Literal[False],
+) -> Future[None]: ...
+
+
+@overload
+def save_checkpoint(
+    path: PathLike,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    extra: Any = None,
+    rank_extra: Any = None,
+    trainable_only: bool = False,
+    blocking: bool,
+) -> Future[None] | None: ...
+
+
+def save_checkpoint(
+    path: PathLike,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    extra: Any = None,
+    rank_extra: Any = None,
+    trainable_only: bool = False,
+    blocking: bool = True,
+) -> Future[None] | None:
+    """Save to a folder that all ranks share. All of them must call this, and each writes its own part.
+
+    Whatever happens, `path` holds the whole old checkpoint or the whole new one.
+
+    Args:
+        path: A new or empty folder, or a checkpoint to replace.
+        model: Sharded, replicated or plain.
+        optimizer: One, or a mapping of names to several.
+        extra: The first rank's, such as the step and a scheduler's state dict. It comes back on all ranks.
+        rank_extra: Each rank's own, such as its place in the data.
+        trainable_only: Leave out frozen parameters.
+        blocking: If False, return a future once the state is copied to host memory.
+
+    Raises:
+        CheckpointError: On all ranks, with the rank that failed and the cause.
+    """
+    team = Team(model, "save_checkpoint")
+    team.prepare()
+
+    def look() -> tuple[Any, Snapshot]:
+        arguments.flag("blocking", blocking)
+        folder, snapshot = manifest.path_of(path), Snapshot(ModelState(model, team), team)
+        wait_for_saves(team.runtime, folder)
+        snapshot.take(by_name(optimizer), extra, rank_extra, arguments.flag("trainable_only", trainable_only))
+        return folder, snapshot
+
+    folder, snapshot = team.do(look)
+    snapshot.divide()
+
+    def begin() -> list[Any]:
+        draft = Draft.begin(folder)
+        return [draft.identity, draft.is_new, str(folder), blocking]
+
+    identity, is_new, first_path, first_blocks = team.from_first(begin)
+    draft = Draft(folder, identity, is_new)
+
+    def get_ready() -> Any:
+        draft.require_visible(first_path)
+        if blocking != first_blocks:
+            raise CheckpointError(f"blocking is {blocking} here, and {first_blocks} on the first rank.")
+        fields = {} if team.rank else snapshot.fields()
+        return snapshot.items(copy=not blocking), fields, None if blocking else Background(team, draft)
+
+    def write() -> tuple[int, str]:
+        try:
+            return write_file(draft.file_of(team.rank), items, checksums=True)
+        except OSError as error:
+            raise CheckpointError(f"Writing to {folder} failed: {error}") from error
+        finally:
+            items.clear()
+
+    def commit(written: list[Any]) -> None:
+        files = [
+            {"name": draft.file_of(rank).name, "bytes": size, "header_sha256": digest}
+            for rank, (size, digest) in enumerate(written)
+        ]
+        draft.commit(manifest.to_text({"id": identity, "world_size": team.size, "files": files, **fields}))
+
+    try:
+        items, fields, background = team.do(get_ready)
+        if background:
+            return background.start(write, commit)  # type: ignore[no-any-return]
+        written = team.ask(write)
+        team.from_first(lambda: commit(written))
+        team.from_first(lambda: sweep(folder))
+    except BaseException:
+        if team.rank == 0:
+            draft.abandon()
+        raise
+    return None

@@ -1,0 +1,235 @@
+"""State dicts of whole tensors, and of tensors cut by rows."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .._api import arguments
+from .._api.state_dict_hooks import as_dtensor, is_dtensor, part_in
+from .._errors import CheckpointError
+from .._layout import Cut
+from .._tensor.sharded import ShardedTensor
+from .._tensor.views import ShardedView
+from .._transport.network import Group
+from .._transport.solo import SoloTransport
+from .._transport.storage import part_of
+from .._transport.topology import Topology
+from . import values
+from .manifest import digest
+from .model import STATE_DICT_METADATA, LoadResult, ModelState, is_dense, plain_name, refuse_keys, window_of
+from .team import Team
+
+_CPU = torch.device("cpu")
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """Collective, after a meeting. It may be `tensor`'s own memory."""
+    if isinstance(tensor, ShardedTensor) and not isinstance(tensor, ShardedView):
+        part, place = tensor.to_local(), tensor._place
+        return part if place.cut.ranks == 1 else place.topology.whole(part, place.cut)
+    tensor = tensor.detach()
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def _like(state: ModelState, entries: Mapping[str, Any]) -> dict[str, Any]:
+    result = OrderedDict(entries)
+    if state.metadata is not None:
+        metadata = OrderedDict((plain_name(key), value) for key, value in state.metadata.items())
+        setattr(result, STATE_DICT_METADATA, metadata)
+    return result
+
+
+def _agree_on(team: Team, entries: Mapping[str, Any], state: ModelState) -> None:
+    keys = [key for key, value in entries.items() if isinstance(value, Tensor) and state.is_common(value)]
+    if len(set(team.ask(lambda: digest(keys)))) > 1:
+        raise CheckpointError(f"{team.api} was given different modules or keys on different ranks.")
+
+
+def full_state_dict(
+    model: nn.Module, *, rank0_only: bool = True, trainable_only: bool = False
+) -> dict[str, Any]:
+    """The plain model's state dict, as copies on the CPU. All the model's ranks must call this.
+
+    Tensors are gathered one at a time. Buffers and ignored parameters are the receiving rank's own.
+
+    Args:
+        model: A sharded model, or any part of one.
+        rank0_only: Only the first rank gets the state, and the others `{}`.
+        trainable_only: Only the parameters that require a gradient.
+    """
+    team = Team(model, "full_state_dict", only_reading=True)
+    team.prepare()
+
+    def look() -> ModelState:
+        arguments.flag("rank0_only", rank0_only)
+        arguments.flag("trainable_only", trainable_only)
+        return ModelState(model, team)
+
+    state = team.do(look)
+    entries = {
+        key: value
+        for key, value in state.values.items()
+        if not trainable_only or (isinstance(value, Tensor) and value.requires_grad)
+    }
+    _agree_on(team, entries, state)
+    keeps, copies, failures = team.rank == 0 or not rank0_only, dict[int, Any](), list[Exception]()
+    for value in {id(value): value for value in entries.values()}.values():
+        whole = _whole(value) if isinstance(value, Tensor) else value
+        if keeps and not failures:
+            try:
+                if not isinstance(value, Tensor):
+                    copies[id(value)] = copy.deepcopy(value)
+                else:
+                    fresh = isinstance(value, ShardedTensor) and value._place.cut.ranks > 1
+                    copies[id(value)] = whole.to(_CPU, copy=not fresh)
+            except Exception as error:  # the other ranks are still gathering, and must be served
+                failures.append(error)
+                copies.clear()
+
+    def report() -> None:
+        if failures:
+            raise failures[0]
+
+    team.do(report)
+    return _like(state, {key: copies[id(value)] for key, value in entries.items()}) if keeps else {}
+
+
+def _by_plain_name(state: object) -> dict[str, Any]:
+    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+        raise CheckpointError(f"state must map names to values, and is a {type(state).__name__}.")
+    return {plain_name(key): value for key, value in state.items()}
+
+
+def _spanning(team: Team) -> Topology:
+    """A topology of all the team's ranks, whose first is the team's."""
+    assert team.runtime is not None
+    slabs = (slab for unit in team.units if unit.runtime is team.runtime for slab in unit.handle.own)
+    found = next((slab.topologies[0] for slab in slabs), None)
+    if all(team.ask(lambda: found is not None and (found.rank == 0) == (team.rank == 0))) and found:
+        return found
+    group = Group(team.ranks, dist.group.WORLD if dist.is_initialized() and not team.units else None)
+    return Topology(team.runtime.network.transport(group, _CPU, "collectives"), SoloTransport(_CPU))
+
+
+def load_full_state_dict(
+    model: nn.Module, state: Mapping[str, Any] | None, *, strict: bool = True
+) -> LoadResult:
+    """Load the first rank's whole tensors, sending one at a time. All the model's ranks must call this.
+
+    Args:
+        model: Sharded or plain. If it came from the meta device, it need not be filled.
+        state: Only the first rank's is read, so the others may pass None.
+        strict: Refuse missing and unexpected keys. A wrong shape is always refused.
+    """
+    team = Team(model, "load_full_state_dict")
+    tensors: list[Tensor] = []
+    numbers: dict[int, int] = {}
+
+    def put(where: str, tensor: Tensor) -> Any:
+        if not is_dense(tensor) or tensor.is_meta:
+            kind = "on the meta device" if tensor.is_meta else f"a {type(tensor).__name__}"
+            raise CheckpointError(
+                f"{where} is {kind}, not a whole tensor. Shards go to load_sharded_state_dict."
+            )
+        if numbers.setdefault(id(tensor), len(tensors)) == len(tensors):
+            tensors.append(tensor)
+        return {
+            "tensor": numbers[id(tensor)],
+            "dtype": values.dtype_name(tensor.dtype),
+            "shape": tensor.shape,
+        }
+
+    def stand_in(reference: Any) -> Tensor:
+        return torch.empty(reference["shape"], dtype=values.dtype_named(reference["dtype"]), device="meta")
+
+    outline = dict(
+        team.from_first(lambda: [[k, values.encode(v, k, put)] for k, v in _by_plain_name(state).items()])
+    )
+
+    def check() -> tuple[ModelState, LoadResult]:
+        target = ModelState(model, team)
+        offered = {k: stand_in(v) if isinstance(v, dict) and "tensor" in v else v for k, v in outline.items()}
+        missing, unexpected = target.match(offered)
+        if arguments.flag("strict", strict):
+            refuse_keys(missing, unexpected)
+        return target, LoadResult(missing_keys=missing, unexpected_keys=unexpected)
+
+    target, result = team.do(check)
+    _agree_on(team, target.values, target)
+    topology = _spanning(team)
+
+    def receive(reference: Any) -> Tensor:
+        if team.rank == 0:
+            tensor = tensors[reference["tensor"]].detach().resolve_conj().resolve_neg()
+        else:
+            tensor = torch.empty_like(stand_in(reference), device=topology.device)
+        return topology.broadcast(tensor.reshape(-1)).view(tensor.shape)
+
+    written, others = [key for key in target.direct if key in outline], {}
+    unwanted = set.intersection(*map(set, team.ask(lambda: result.unexpected_keys)))
+    target.open_for_writing(written)
+    for key in (key for key in outline if key not in unwanted):
+        if key in target.direct:
+            whole, (start, part) = receive(outline[key]), window_of(target.direct[key])
+            part.copy_(whole.view(-1)[start : start + part.numel()].view(part.shape))
+        else:
+            others[key] = values.decode(
+                outline[key], lambda reference: receive(reference).to(_CPU, copy=True)
+            )
+    team.do(lambda: target.finish(written, others))
+    return result
+
+
+def sharded_state_dict(model: nn.Module) -> dict[str, Any]:
+    """The state dict with each sharded parameter as a DTensor cut by rows, as FSDP2 has it.
+
+    Parameters of flattened units, and scalars, are cut anew, so all the model's ranks must call this.
+    """
+    team = Team(model, "sharded_state_dict", only_reading=True)
+    state = team.do(lambda: ModelState(model, team))
+    _agree_on(team, state.values, state)
+    entries: dict[int, Any] = {}
+    for value in state.values.values():
+        if id(value) in entries:
+            continue
+        entry = value.detach() if isinstance(value, Tensor) else value
+        if isinstance(entry, ShardedTensor) and not isinstance(entry, ShardedView):
+            entry = as_dtensor(value, lambda value=value: _recut(value))  # type: ignore[misc]
+        entries[id(value)] = entry
+    return _like(state, {key: entries[id(value)] for key, value in state.values.items()})
+
+
+def _recut(tensor: ShardedTensor) -> Tensor:
+    whole, place = _whole(tensor), tensor._place
+    if not whole.ndim:
+        return whole
+    return part_of(whole, Cut.by_rows(place.cut.shape, place.cut.ranks), place.topology.shards.rank).clone()
+
+
+def load_sharded_state_dict(model: nn.Module, state: Mapping[str, Any], *, strict: bool = True) -> LoadResult:
+    """Load DTensors, shards or whole tensors. All the model's ranks must call this, each with its state.
+
+    What is not cut as the model is, is gathered and cut anew, one tensor at a time.
+    """
+    team = Team(model, "load_sharded_state_dict", only_reading=True)
+
+    def check() -> tuple[ModelState, dict[str, Any], LoadResult]:
+        target, offered = ModelState(model, team), _by_plain_name(state)
+        missing, unexpected = target.match(offered)
+        if arguments.flag("strict", strict):
+            refuse_keys(missing, unexpected)
+        return target, offered, LoadResult(missing_keys=missing, unexpected_keys=unexpected)
+
+    target, offered, result = team.do(check)
+    written = {key: tensor for key, tensor in target.direct.items() if key in offered}
+    _agree_on(team, written, target)
+    with torch.no_grad():
+        for key, tensor in written.items():
+            tensor.copy_(part_in(offered[key], tensor) if is_dtensor(offered[key]) else offered[key])
+    team.do(lambda: target.finish(written, {k: v for k, v in offered.items() if k not in target.direct}))
+    return result

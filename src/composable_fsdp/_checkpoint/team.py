@@ -1,0 +1,96 @@
+"""The ranks that save or load one model, and how they fail together."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .._api.training import units_of
+from .._errors import CheckpointError, ShardingError, name_ranks
+from .._runtime.runtime import Runtime, runtime_for
+
+T = TypeVar("T")
+Report = dict[str, Any]
+"""What one rank says of a step: a `value`, or a `problem`."""
+
+_MOST_CHARACTERS = 2000
+
+
+def attempt(work: Callable[[], Any]) -> tuple[Report, Exception | None]:
+    try:
+        return {"value": work()}, None
+    except Exception as error:
+        text = str(error) if isinstance(error, ShardingError) else f"{type(error).__name__}: {error}"
+        return {"problem": text[:_MOST_CHARACTERS]}, error
+
+
+def verdict(doing: str, ranks: Sequence[int], reports: Sequence[Report]) -> str | None:
+    """The first problem, with the ranks that had it."""
+    problems = {rank: said["problem"] for rank, said in zip(ranks, reports, strict=True) if "problem" in said}
+    if not problems:
+        return None
+    first = next(iter(problems.values()))
+    who = name_ranks(rank for rank, problem in problems.items() if problem == first)
+    return f"{doing} failed on {who}: {first}"
+
+
+class Team:
+    """The ranks of the model's widest unit. For a plain model, those of the default process group.
+
+    With `only_reading`, the ranks of a plain model have nothing to agree on, so any of them may come alone.
+    """
+
+    def __init__(self, model: nn.Module, api: str, *, only_reading: bool = False) -> None:
+        self.api, self.units = api, units_of(model, api)
+        self.runtimes = list(dict.fromkeys(unit.runtime for unit in self.units))
+        for runtime in self.runtimes:
+            runtime.recover()
+            if runtime.computing():
+                raise CheckpointError(f"{api} can't be used while the model runs forward or backward.")
+        self.runtime: Runtime | None = max(self.runtimes, key=lambda r: r.network.size, default=None)
+        if self.runtime is None:
+            self.rank = dist.get_rank() if dist.is_initialized() else 0
+            self.ranks: tuple[int, ...] = tuple(range(dist.get_world_size() if dist.is_initialized() else 1))
+            if not only_reading:
+                self.runtime = runtime_for(self.ranks, torch.device("cpu"), None)
+        else:
+            self.rank, self.ranks = self.runtime.network.rank, self.runtime.network.ranks
+        self.size = len(self.ranks)
+        if not all(set(runtime.network.ranks) <= set(self.ranks) for runtime in self.runtimes):
+            raise CheckpointError(
+                f"{api} needs one unit that spans all the model's ranks. Shard or replicate the root module."
+            )
+        for runtime in dict.fromkeys(filter(None, (self.runtime, *self.runtimes))):
+            runtime.meet(f"calling {api}")
+
+    def prepare(self) -> None:
+        """Give values to what came from the meta device, as any first use does."""
+        for root in dict.fromkeys(unit.root() for unit in self.units):
+            if root.needs_look:
+                root.prepare()
+        for runtime in self.runtimes:
+            runtime.meet(f"calling {self.api}")
+
+    def ask(self, work: Callable[[], Any]) -> list[Any]:
+        """All ranks' results of `work`, which must be JSON. If it raises on any rank, this does on all."""
+        report, error = attempt(work)
+        if self.runtime is None:
+            ranks, reports = [self.rank], [json.loads(json.dumps(report))]
+        else:
+            ranks, reports = list(self.ranks), self.runtime.network.channel.exchange(report)
+        if problem := verdict(self.api, ranks, reports):
+            raise CheckpointError(problem) from error
+        return [said["value"] for said in reports]
+
+    def do(self, work: Callable[[], T]) -> T:
+        """As `ask`, for a result that stays on its rank."""
+        results: list[T] = []
+        self.ask(lambda: results.append(work()))
+        return results[0]
+
+    def from_first(self, work: Callable[[], Any]) -> Any:
+        """As `ask`, for work that only the first rank does."""
+        return self.ask(lambda: None if self.rank else work())[0]

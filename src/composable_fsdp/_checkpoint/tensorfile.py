@@ -1,0 +1,275 @@
+"""Streams safetensors files in and out, with a checksum for each block.
+
+The safetensors library wants whole tensors in memory and can't check what it reads, and a rank needs
+neither: it moves byte ranges straight between a file and its own parts.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import json
+import math
+import os
+import queue
+import sys
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .._errors import CheckpointError
+from .._layout import Shape
+
+BLOCK = 1 << 20
+"""The bytes that one checksum covers. Part of the format."""
+CHUNK = 8 * BLOCK
+"""The most that is moved, cast or brought from a device at once."""
+
+_CODES = {
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    "bfloat16": "BF16",
+    "bool": "BOOL",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+CODES: dict[torch.dtype, str] = {getattr(torch, name): code for name, code in _CODES.items()}
+_DTYPES = {code: dtype for dtype, code in CODES.items()}
+_MOST_HEADER_BYTES = 100_000_000
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, which the view keeps alive."""
+    if sys.byteorder != "little":
+        raise CheckpointError("safetensors files are little-endian, and this machine is not.")
+    if not tensor.numel():
+        return memoryview(bytearray())
+    array = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    vars(array)["tensor"] = tensor
+    return memoryview(array).cast("B")
+
+
+def chunks_of(tensor: Tensor) -> Iterator[memoryview]:
+    """A tensor's bytes in row-major order, from any device."""
+    tensor = tensor.detach()
+    # On XLA each slice would be a program to compile.
+    flat = (tensor.cpu() if tensor.device.type == "xla" else tensor).reshape(-1)
+    step = CHUNK // flat.dtype.itemsize
+    for start in range(0, flat.numel(), step):
+        yield bytes_of(flat[start : start + step].cpu().resolve_conj().resolve_neg().contiguous())
+
+
+def is_shape(value: object) -> bool:
+    return isinstance(value, list) and all(type(size) is int and size >= 0 for size in value)
+
+
+@dataclass(frozen=True)
+class Item:
+    """A tensor to write. Its bytes are asked for when their turn comes."""
+
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+    chunks: Callable[[], Iterable[memoryview]]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def _header(items: Sequence[Item], metadata: dict[str, str]) -> bytes:
+    table: dict[str, object] = {"__metadata__": metadata}
+    offset = 0
+    for item in items:
+        code, shape = (CODES[item.dtype], item.shape) if item.dtype in CODES else ("U8", (item.nbytes,))
+        table[item.name] = {"dtype": code, "shape": shape, "data_offsets": [offset, offset + item.nbytes]}
+        offset += item.nbytes
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+class _Summer(threading.Thread):
+    """Takes the checksums of chunks while they are being written."""
+
+    def __init__(self) -> None:
+        super().__init__(name="composable_fsdp checksums", daemon=True)
+        self.chunks: queue.Queue[memoryview | None] = queue.Queue(1)
+        self.sums: list[int] = []
+
+    def run(self) -> None:
+        room = 0
+        while (chunk := self.chunks.get()) is not None:
+            while chunk:
+                if not room:
+                    self.sums.append(0)
+                    room = BLOCK
+                piece, chunk = chunk[:room], chunk[room:]
+                self.sums[-1] = zlib.crc32(piece, self.sums[-1])
+                room -= len(piece)
+
+
+def _batched(chunks: Iterable[memoryview]) -> Iterator[memoryview]:
+    """Small chunks are joined, to spare system calls and handovers between threads."""
+    small = bytearray()
+    for chunk in chunks:
+        large = len(chunk) >= BLOCK // 4
+        if not large:
+            small += chunk
+        if small and (large or len(small) >= BLOCK):
+            yield memoryview(small)
+            small = bytearray()
+        if large:
+            yield chunk
+    yield memoryview(small)
+
+
+def write_file(path: Path, items: Sequence[Item], *, checksums: bool) -> tuple[int, str]:
+    """Write a new file through to the disk. Returns its size and the SHA-256 of its header."""
+    items = sorted(items, key=lambda item: -item.dtype.itemsize)  # keeps every tensor aligned
+    total, metadata = sum(item.nbytes for item in items), {"format": "pt"}
+    if checksums:
+        metadata["crc32"] = "0" * 8 * -(-total // BLOCK)
+    header, summer = _header(items, metadata), _Summer()
+    with open(path, "xb") as file:
+        summer.start()
+        try:
+            written = flushed = file.write(header)
+            for chunk in _batched(chunk for item in items for chunk in item.chunks()):
+                if checksums:
+                    summer.chunks.put(chunk)
+                written += file.write(chunk)
+                if written - flushed >= CHUNK and hasattr(os, "posix_fadvise"):
+                    # Linux starts to write these pages now, which leaves little for fsync to wait for.
+                    with contextlib.suppress(OSError):
+                        os.posix_fadvise(file.fileno(), flushed, written - flushed, os.POSIX_FADV_DONTNEED)
+                    flushed = written
+        finally:
+            summer.chunks.put(None)
+            summer.join()
+        if written != len(header) + total:
+            raise CheckpointError(f"A tensor changed its size while {path} was written.")
+        if checksums:
+            header = _header(items, {**metadata, "crc32": "".join(f"{crc:08x}" for crc in summer.sums)})
+            file.seek(0)
+            file.write(header)
+        file.flush()
+        os.fsync(file.fileno())
+    return written, hashlib.sha256(header).hexdigest()
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where a tensor lies after the header. `dtype` is None for a code that torch lacks."""
+
+    dtype: torch.dtype | None
+    shape: Shape
+    start: int
+    stop: int
+
+
+class TensorFile:
+    """An open file. Given the size and header digest that it must have, it checks all that is read."""
+
+    def __init__(self, path: Path, expected: tuple[int, str] | None = None) -> None:
+        self.path, self._fd = path, -1
+        self._checked: set[int] = set()
+        self._sums = ""
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing.")
+        size = path.stat().st_size
+        if expected and size != expected[0]:
+            how = "truncated" if size < expected[0] else "corrupt"
+            raise CheckpointError(f"{path} is {how}: it has {size} bytes, and should have {expected[0]}.")
+        try:
+            self._read_header(size, expected)
+        except BaseException:
+            self.close()
+            raise
+
+    def _read_header(self, size: int, expected: tuple[int, str] | None) -> None:
+        prefix = os.pread(self._descriptor(), 8, 0)
+        length = int.from_bytes(prefix, "little")
+        if length > min(size - 8, _MOST_HEADER_BYTES):
+            if prefix == b"version ":
+                raise CheckpointError(f"{self.path} is a Git LFS pointer. Fetch it with `git lfs pull`.")
+            raise CheckpointError(f"{self.path} is truncated or corrupt, or is not a safetensors file.")
+        text = os.pread(self._descriptor(), length, 8)
+        if expected and hashlib.sha256(prefix + text).hexdigest() != expected[1]:
+            raise CheckpointError(f"{self.path} is corrupt: its header does not match its checksum.")
+        self._base, self.data_bytes = 8 + length, size - 8 - length
+        try:
+            table = json.loads(text)
+            metadata = table.pop("__metadata__", None)
+            self._sums = metadata["crc32"] if expected else ""
+            self.tensors = {name: self._extent(name, entry) for name, entry in table.items()}
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise CheckpointError(f"{self.path} is corrupt, or is not a safetensors file.") from error
+        if expected and len(self._sums) != 8 * -(-self.data_bytes // BLOCK):
+            raise CheckpointError(f"{self.path} is corrupt: it lacks checksums.")
+
+    def _extent(self, name: str, entry: dict[str, list[int]]) -> Extent:
+        dtype, shape, (start, stop) = _DTYPES.get(str(entry["dtype"])), entry["shape"], entry["data_offsets"]
+        if not is_shape(shape) or not is_shape([start, stop, stop - start]):
+            raise ValueError(name)
+        if dtype and stop - start != math.prod(shape) * dtype.itemsize:
+            raise ValueError(name)
+        if stop > self.data_bytes:
+            raise CheckpointError(f"{self.path} is truncated: it ends before {name} does.")
+        return Extent(dtype, tuple(shape), start, stop)
+
+    def _descriptor(self) -> int:
+        if self._fd < 0:
+            self._fd = os.open(self.path, os.O_RDONLY)
+        return self._fd
+
+    def close(self) -> None:
+        """It opens again if it is read."""
+        if self._fd >= 0:
+            os.close(self._fd)
+            self._fd = -1
+
+    def _fill(self, start: int, out: memoryview) -> None:
+        while out:
+            count = os.preadv(self._descriptor(), [out[:CHUNK]], self._base + start)
+            if not count:
+                raise CheckpointError(f"{self.path} was truncated while it was read.")
+            start, out = start + count, out[count:]
+
+    def read(self, start: int, out: memoryview) -> None:
+        """Fill `out` from `start` on. A block is checked where it lands, while the cache still holds it."""
+        while out:
+            block = start // BLOCK
+            length = BLOCK - start % BLOCK if self._sums and block not in self._checked else CHUNK
+            piece, out = out[:length], out[length:]
+            self._fill(start, piece)
+            if self._sums and len(piece) == BLOCK and not start % BLOCK:
+                self._compare(block, piece)
+            self.check(start, start + len(piece))
+            start += len(piece)
+
+    def check(self, start: int, stop: int) -> None:
+        """Check the blocks that hold this range, and keep nothing."""
+        scratch = None
+        for block in range(start // BLOCK, -(-stop // BLOCK)) if self._sums and stop > start else ():
+            if block not in self._checked:
+                scratch = scratch or bytes_of(torch.empty(BLOCK, dtype=torch.uint8, device="cpu"))
+                piece = scratch[: self.data_bytes - block * BLOCK]
+                self._fill(block * BLOCK, piece)
+                self._compare(block, piece)
+
+    def _compare(self, block: int, data: memoryview) -> None:
+        if f"{zlib.crc32(data):08x}" != self._sums[8 * block : 8 * block + 8]:
+            low, high = block * BLOCK, (block + 1) * BLOCK
+            names = [name for name, at in self.tensors.items() if at.start < high and at.stop > low]
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise CheckpointError(
+                f"{self.path} is corrupt: the block with {', '.join(names[:3])}{more} fails its checksum."
+            )
+        self._checked.add(block)

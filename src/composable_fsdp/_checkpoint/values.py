@@ -1,0 +1,125 @@
+"""Python values as JSON, and back, without running code. Every JSON object is a tag with its content."""
+
+import base64
+import math
+import sys
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import CheckpointError
+
+Put = Callable[[str, Tensor], Any]
+"""Takes a tensor and the place where it was found, and returns the JSON that stands for it."""
+
+_COLLECTIONS: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered_dict": OrderedDict, "dict": dict}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise CheckpointError(f"This version of torch has no dtype {name!r}.")
+    return dtype
+
+
+def encode(value: Any, where: str, put: Put) -> Any:
+    def each(items: Any) -> list[Any]:
+        return [encode(item, f"{where}/{index}", put) for index, item in enumerate(items)]
+
+    kind, numpy = type(value), sys.modules.get("numpy")
+    if value is None or kind in (bool, int, str):
+        return value
+    if kind is float:
+        return value if math.isfinite(value) else {"float": repr(value)}
+    if isinstance(value, Tensor):
+        if value.layout == torch.sparse_coo:
+            value = value.detach().coalesce()
+            return {"sparse": each([value.indices(), value.values(), list(value.shape)])}
+        return put(where, value)
+    if isinstance(value, list):
+        return each(value)
+    if isinstance(value, Mapping):
+        tag = next((tag for tag, known in _MAPPINGS.items() if isinstance(value, known)), "dict")
+        return {tag: [[encode(k, where, put), encode(v, f"{where}/{k}", put)] for k, v in value.items()]}
+    for tag, known in _COLLECTIONS.items():
+        if isinstance(value, known):
+            return {tag: each(sorted(value, key=repr) if isinstance(value, set | frozenset) else value)}
+    if numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufcSUmM":
+        data = torch.empty(value.nbytes, dtype=torch.uint8, device="cpu")
+        data.numpy()[:] = numpy.frombuffer(value.tobytes(), "u1")[: value.nbytes]
+        shape = list(value.shape) if isinstance(value, numpy.ndarray) else None
+        return {"numpy": [value.dtype.str, shape, put(where, data)]}
+    if kind in (bytes, bytearray):
+        return {kind.__name__: base64.b64encode(value).decode()}
+    if kind is complex:
+        return {"complex": each([value.real, value.imag])}
+    if kind is range:
+        return {"range": [value.start, value.stop, value.step]}
+    if kind is deque:
+        return {"deque": [each(value), value.maxlen]}
+    if kind is torch.dtype:
+        return {"dtype": dtype_name(value)}
+    if kind is torch.device or isinstance(value, PurePath):
+        return {"device" if kind is torch.device else "path": str(value)}
+    hint = "its state_dict()" if hasattr(value, "state_dict") else "numbers, strings, tensors and containers"
+    raise CheckpointError(
+        f"{where} is a {kind.__name__}, which only pickle could store. Save {hint} instead."
+    )
+
+
+def decode(value: Any, get: Callable[[Any], Tensor]) -> Any:
+    """`get` is given the JSON that `put` returned."""
+    if isinstance(value, list):
+        return [decode(item, get) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return get(value)
+    ((tag, content),) = value.items()
+    if tag not in _DECODERS:
+        raise CheckpointError(f"The checkpoint holds a value of the unknown kind {tag!r}.")
+    return _DECODERS[tag](decode(content, get))
+
+
+def tensor_name(value: Any) -> str | None:
+    """The name that `value` refers to, if it stands for one tensor."""
+    return value.get("tensor") if isinstance(value, dict) else None
+
+
+def _from_numpy(content: list[Any]) -> Any:
+    try:
+        import numpy
+    except ImportError as error:
+        raise CheckpointError("The checkpoint holds NumPy values. Install numpy to load it.") from error
+    dtype, shape, data = content
+    # `frombuffer` refuses dtypes that hold objects.
+    array = numpy.frombuffer(data.numpy(), dtype) if data.numel() else numpy.zeros(shape or 1, dtype)
+    return array[0] if shape is None else array.reshape(shape)
+
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    **_COLLECTIONS,
+    "dict": dict,
+    "ordered_dict": OrderedDict,
+    "counter": lambda pairs: Counter(dict(pairs)),
+    "float": float,
+    "bytes": base64.b64decode,
+    "bytearray": lambda text: bytearray(base64.b64decode(text)),
+    "complex": lambda parts: complex(*parts),
+    "range": lambda parts: range(*parts),
+    "deque": lambda parts: deque(*parts),
+    "dtype": dtype_named,
+    "device": torch.device,
+    "path": Path,
+    "numpy": _from_numpy,
+    "sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
+}
