@@ -1,5 +1,7 @@
 """Running a test's function on the ranks of a pool."""
 
+import functools
+import inspect
 import warnings
 from dataclasses import dataclass
 
@@ -25,3 +27,23 @@ class Ranks:
 
     def __repr__(self):
         return self.transport
+
+
+def on_ranks(function=None, *, world=2, fixture="ranks"):
+    """Makes a test whose body runs on every rank, once per transport. Its arguments are sent along."""
+    if function is None:
+        return functools.partial(on_ranks, world=world, fixture=fixture)
+    parameters = list(inspect.signature(function).parameters.values())
+
+    def test(**arguments):
+        run = arguments.pop(fixture)
+        run(function, *(arguments[parameter.name] for parameter in parameters), world=world)
+
+    test.__name__ = function.__name__
+    test.__signature__ = inspect.Signature(
+        [inspect.Parameter(fixture, inspect.Parameter.POSITIONAL_OR_KEYWORD), *parameters]
+    )
+    return test
+
+
+on_wire = functools.partial(on_ranks, fixture="wire")

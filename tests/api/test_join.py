@@ -1,0 +1,108 @@
+"""Inside `join`, ranks run different numbers of batches."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.models import Stack, backward, batch, by_block, loss_of
+from support.ranks import on_ranks
+from torch import nn
+
+from composable_fsdp import ShardingError, clip_grad_norm_, join, no_sync, replicate
+from composable_fsdp.testing import Twins
+
+
+def mixed(model):
+    replicate(model.blocks[0])
+    by_block()(model)
+
+
+CLIPS = {
+    "ours": lambda model: clip_grad_norm_(model, 0.3),
+    "torch": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.3),
+    "by value": lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.01),
+}
+
+
+def inputs(step, rank):
+    return torch.randn(4, 6, generator=torch.Generator().manual_seed(10 * step + rank))
+
+
+@pytest.mark.parametrize(
+    ("counts", "clip", "set_to_none"),
+    [((6, 8, 5), "ours", True), ((0, 1, 3), "torch", False), ((2, 2, 1), "by value", True)],
+    ids=str,
+)
+@pytest.mark.parametrize("shard", [by_block(), mixed, replicate], ids=["sharded", "mixed", "replicated"])
+@on_ranks(world=3)
+def test_finished_ranks_add_zeros_and_keep_their_shards_up_to_date(shard, counts, clip, set_to_none):
+    twins = Twins(lambda: Stack(2), shard, functools.partial(torch.optim.AdamW, lr=0.05, eps=1e-3))
+    schedulers = [torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5) for optimizer in twins.optimizers]
+
+    def step(index, losses):
+        model = list(twins)[index]
+        model.zero_grad(set_to_none)
+        losses(model).backward()
+        CLIPS[clip](model)
+        twins.optimizers[index].step()
+        schedulers[index].step()
+
+    for at in range(max(counts)):
+        step(0, lambda m, at=at: sum(loss_of(m(inputs(at, r))) for r in range(3) if at < counts[r]) / 3)
+    with join(twins.model):
+        for at in range(counts[twins.rank]):
+            step(1, lambda model, at=at: loss_of(model(inputs(at, twins.rank))))
+    twins.assert_same()
+    assert schedulers[1].state_dict() == schedulers[0].state_dict()
+    twins.train(backward, steps=2)
+
+
+@on_ranks
+def test_evaluation_and_decoding_of_different_lengths_end_before_the_users_collective():
+    twins = Twins(Stack, by_block())
+    for _ in range(2):
+        with join(twins.model), torch.no_grad():
+            want = got = batch()
+            for _ in range(1 + 5 * twins.rank):
+                want, got = twins.reference(want), twins.model(got)
+        dist.barrier()
+        torch.testing.assert_close(got, want)
+        twins.train(backward, steps=1)
+
+
+@on_ranks
+def test_accumulation_and_loss_scaling():
+    twins = Twins(Stack, by_block())
+    scaler = torch.amp.GradScaler("cpu", 4.0, growth_interval=1)
+    for at in range(4):
+        twins.reference.zero_grad()
+        sum(loss_of(twins.reference(inputs(at, rank))) for rank in range(2) if at < 1 + 3 * rank).backward()
+        twins.optimizers[0].step()
+    with join(twins.model):
+        for at in range(1 + 3 * twins.rank):
+            twins.model.zero_grad()
+            with no_sync(twins.model):
+                scaler.scale(loss_of(twins.model(inputs(at, twins.rank)))).backward()
+            scaler.scale(loss_of(twins.model(inputs(at, twins.rank)))).backward()
+            scaler.step(twins.optimizers[1])
+            scaler.update()
+    twins.assert_same()
+    assert scaler.get_scale() == 64
+
+
+@pytest.mark.parametrize("what", ["average", "edit", "gather"])
+@on_ranks
+def test_what_a_finished_rank_cannot_repeat_is_an_error_on_all(what):
+    model = by_block()(Stack())
+    average = torch.zeros_like(model.stem.weight)
+    actions = {
+        "average": lambda: average.lerp_(model.stem.weight, 0.1),
+        "edit": lambda: model.stem.weight.mul_(0.5),
+        "gather": model.stem.weight.full_tensor,
+    }
+    with pytest.raises(ShardingError, match="join"), join(model):
+        for _ in range(1 + dist.get_rank()):
+            backward(model)
+            with torch.no_grad():
+                actions[what]()
