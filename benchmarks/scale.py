@@ -2,7 +2,7 @@
 
 The model has next to no compute, so a step is the library's own work and the optimizer's. The fake group
 sends nothing, but loops over all ranks in each collective; that time is torch's stand-in for the network,
-and is taken out. Ranks that agree at set-up over a real network would add to the set-up time.
+and is taken out. Times are CPU time: waiting for real peers, at set-up too, would come on top.
 """
 
 import statistics
@@ -54,7 +54,7 @@ class Chain(Workload):
 
 
 class HostClock:
-    """Stands still while the fake group works."""
+    """The CPU time of this process, which stands still while the fake group works."""
 
     def __init__(self) -> None:
         self.collectives, self._stopped = 0, 0.0
@@ -63,13 +63,13 @@ class HostClock:
                 setattr(dist.ProcessGroup, name, self._uncounted(method))
 
     def ms(self) -> float:
-        return 1000 * (time.perf_counter() - self._stopped)
+        return 1000 * (time.process_time() - self._stopped)
 
     def _uncounted(self, method: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
-            start = time.perf_counter()
+            start = time.process_time()
             work = method(*args, **kwargs)
-            self._stopped += time.perf_counter() - start
+            self._stopped += time.process_time() - start
             self.collectives += 1
             return work
 
