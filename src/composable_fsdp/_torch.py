@@ -215,13 +215,36 @@ def forget_cached_weights(rnn: nn.RNNBase) -> None:
 
 
 def mark_managed(module: nn.Module) -> None:
-    """Hugging Face's `generate` reads this to keep all ranks decoding until the last is done."""
-    vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+    """Hugging Face's `generate` reads this to keep all ranks decoding until the last is done.
+
+    No other module gets the mark, because the speech encoders turn LayerDrop off when they see it.
+    """
+    if hasattr(type(module), "generate"):
+        vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+
+
+def hook_around_forward(module: nn.Module, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """Register a first pre-hook with keywords, and a hook that is always called.
+
+    The compiler guards on hooks' keys. torch's own are all different, so each block would be compiled anew.
+    """
+    key = -1
+    module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key] = before, True
+    cast(Any, module._forward_pre_hooks).move_to_end(key, last=False)
+    module._forward_hooks[key], module._forward_hooks_always_called[key] = after, True
 
 
 def never_compiled(fn: F) -> F:
     """`torch.compiler.disable`, without importing the compiler before it is needed."""
     return cast(F, _torch._disable_dynamo(fn))
+
+
+def untraced(fn: F) -> F:
+    """For what torch calls back while a compiled function runs. Unlike `never_compiled` it costs nothing."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
+    return fn
 
 
 def profiling() -> bool:

@@ -15,7 +15,7 @@ from .._runtime.unit import Unit
 from .._tensor.reductions import combine_norms
 from .._tensor.sharded import ShardedTensor
 from .._tensor.unreduced import Unreduced
-from .._torch import foreach_mul
+from .._torch import foreach_mul, never_compiled
 from . import arguments
 
 
@@ -42,6 +42,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
             unit.set_sync(True)
 
 
+@never_compiled
 @torch.no_grad()
 def clip_grad_norm_(
     model: nn.Module, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False

@@ -20,6 +20,7 @@ from .._torch import (
     in_backward,
     post_accumulate_hooks,
     running_node,
+    untraced,
     will_run,
 )
 from .labels import phase
@@ -95,6 +96,7 @@ class Backward:
         self._callback = weakref.ref(callback)
         after_backward(callback)
 
+    @untraced
     def _engine_is_done(self) -> None:
         outer = running_node()
         if outer is None:
@@ -106,6 +108,7 @@ class Backward:
         callback = self._callback()
         assert callback is not None
 
+        @untraced
         def defer(*gradients: object) -> None:
             hook.remove()
             after_backward(callback)

@@ -3,11 +3,10 @@
 import weakref
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from .._errors import ShardingError
-from .._torch import copy_forward_hooks, never_compiled, running_calls
+from .._torch import copy_forward_hooks, hook_around_forward, never_compiled, running_calls
 from .casting import cast_leading
 from .scope import DOOR
 
@@ -25,6 +24,8 @@ class Door:
     def __init__(self, unit: "Unit", module: nn.Module) -> None:
         self.unit, self.module = unit, weakref.ref(module)
         self._recursion, self._hooked = 0, False
+        self.is_opener = False
+        """`unit.opener is self`, as a flag: the compiler's guard on a flag holds for all like blocks."""
         self.cast_last_time = False
         """Whether inputs were cast. A recomputation, which has no outer unit to go by, does the same."""
 
@@ -36,19 +37,18 @@ class Door:
             self._hooked = True
             outer = module is self.unit.module()
             before, after = (self._enter, self._leave) if outer else (self._enter_inner, self._leave_inner)
-            module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
-            module.register_forward_hook(after, always_call=True)
+            hook_around_forward(module, before, after)
 
     def _enter_inner(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         unit = self.unit
-        if not torch.compiler.is_compiling() and (unit.opener is None or unit.opener is self):
+        if unit.opener is None or self.is_opener:
             return self._enter(module, args, kwargs)
         if unit.foreign_dtypes and unit.dtype and next(module.parameters(recurse=False), None) is not None:
             return cast_leading(args, unit.foreign_dtypes, unit.dtype), kwargs
         return None
 
     def _leave_inner(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if not torch.compiler.is_compiling() and self.unit.opener is self:
+        if self.is_opener:
             return self._leave(module, args, output)
         return None
 

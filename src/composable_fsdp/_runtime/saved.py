@@ -12,6 +12,7 @@ from .._torch import (
     push_saved_tensor_hooks,
     saved_tensor_hooks,
     saved_tensor_hooks_allowed,
+    untraced,
     version_of,
 )
 from .weights import CastWeight, Source, Weight
@@ -78,6 +79,7 @@ class _Packer:
     def __init__(self, outer: Hooks | None) -> None:
         self._outer = outer
 
+    @untraced
     def __call__(self, tensor: Tensor) -> Any:
         if saved := _as_saved_weight(tensor):
             return saved
@@ -86,6 +88,7 @@ class _Packer:
         # Hooks turn off autograd's own check of the version. An output that held itself would leak.
         return tensor.detach(), 0 if tensor.is_inference() else version_of(tensor)
 
+    @untraced
     def unpack(self, saved: Any) -> Tensor:
         if type(saved) is SavedWeight:
             return saved.unpack()

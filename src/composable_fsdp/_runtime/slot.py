@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._errors import ShardingError
 from .._tensor.parameter import ShardedParameter
-from .._torch import Node, accumulator, allow_any_grad_dtype
+from .._torch import Node, accumulator, allow_any_grad_dtype, untraced
 from .slab import Slab
 
 if TYPE_CHECKING:
@@ -119,6 +119,7 @@ class Slot:
             unit.parameter_changed(self)
 
 
+@untraced
 def _catch(ref: weakref.ref[Slot], grads: tuple[Tensor | None]) -> tuple[None] | None:
     slot = ref()
     param = slot.param() if slot else None

@@ -154,6 +154,7 @@ class Unit:
 
     def _start(self, door: Door) -> None:
         self.opener, self._forward = door, Forward(self.runtime, self.handle, self.batches)
+        door.is_opener = True
         self.runtime.active.append(self)
         self._forward.start()
         if dtype := self.settings.precision.buffer_dtype:
@@ -191,6 +192,8 @@ class Unit:
             active[-1].abandon()
         active.pop()
         forward, buffers = self._forward, self._cast_buffers
+        if self.opener is not None:
+            self.opener.is_opener = False
         self.opener = self._forward = self._cast_buffers = None
         if buffers:
             buffers.restore()

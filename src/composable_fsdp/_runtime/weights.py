@@ -13,6 +13,7 @@ from .._torch import (
     make_subclass,
     native_data,
     run_when_ready,
+    untraced,
     version_of,
     without_torch_function,
 )
@@ -45,6 +46,8 @@ class Weight(Tensor):
     slab_index: int
 
     __torch_function__ = NO_TORCH_FUNCTION
+    _is_param = True
+    """Makes it an instance of `nn.Parameter`, the only kind of subclass that a compiled graph accepts."""
 
     @property
     def data(self) -> Tensor:
@@ -117,6 +120,7 @@ class Gather(torch.autograd.Function):
         return tuple(weights)
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *grads
 

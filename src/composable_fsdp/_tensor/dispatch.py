@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._errors import ShardingError
-from .._torch import COMPOSITE, Op, in_module_cast, mutated_arguments, name_of, never_compiled
+from .._torch import COMPOSITE, Op, in_module_cast, mutated_arguments, name_of, never_compiled, untraced
 from . import factories, reductions
 from .elementwise import elementwise, foreach, is_model_code
 from .fallback import on_wholes
@@ -128,6 +128,7 @@ def _decompose(func: Op, args: Any, kwargs: Any) -> Any:
 
 
 @never_compiled
+@untraced
 def _dispatch(cls: type, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     if Unreduced in types:

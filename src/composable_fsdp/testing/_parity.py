@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import random
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -23,6 +25,19 @@ def whole(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return gathered.cpu()
+
+
+def _seed_everything(seed: int) -> None:
+    """Models draw from all three: wav2vec 2.0, for one, drops layers by numpy's numbers."""
+    torch.manual_seed(seed)
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+
+
+def _build_seeded(build: Callable[[], nn.Module]) -> nn.Module:
+    _seed_everything(0)
+    return build()
 
 
 def _sgd(params: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
@@ -53,7 +68,7 @@ class Twins:
         self.rank, self.world_size = (
             (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         )
-        self.reference, self.model = ((torch.manual_seed(0), build())[1] for _ in range(2))
+        self.reference, self.model = _build_seeded(build), _build_seeded(build)
         shard(self.model)
         self.optimizers = [
             optimizer([p for p in model.parameters() if p.is_floating_point() or p.is_complex()])
@@ -82,7 +97,7 @@ class Twins:
                     totals[index] = share if total is None else total + share
         for param, total in zip(params, totals, strict=True):
             param.grad = total
-        torch.manual_seed(self._seed(self.rank))
+        _seed_everything(self._seed(self.rank))
         return results[self.rank], work(self.model, self.rank)
 
     def step(self) -> None:
@@ -141,7 +156,7 @@ class Twins:
     def _as_rank(self, rank: int) -> Iterator[None]:
         for name, buffer in self.reference.named_buffers():
             buffer.data = self._buffers[rank].get(name, buffer).to(buffer.dtype)
-        torch.manual_seed(self._seed(rank))
+        _seed_everything(self._seed(rank))
         yield
         self._buffers[rank] = self._copy_buffers()
 
