@@ -183,6 +183,12 @@ def _callers_of(method: str) -> Iterator[object]:
         frame = frame.f_back
 
 
+def grad_scaler_would_refuse_float16() -> bool:
+    """Whether the caller was called by `GradScaler`, on its way to unscale gradients in place."""
+    frame = sys._getframe(2)
+    return frame.f_code.co_name == "_unscale_grads_" and not frame.f_locals.get("allow_fp16")
+
+
 def in_module_cast() -> bool:
     """Whether `module.to`, `module.half` or the like is running."""
     return any(True for _ in _callers_of("_apply"))
@@ -200,6 +206,11 @@ def copy_forward_hooks(original: nn.Module, twin: nn.Module, memo: dict[int, Any
 
 def submodules_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
+"""The attributes under which `torch.compile` and torch's checkpoint wrapper hold a module."""
+STATE_DICT_METADATA = "_metadata"
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:

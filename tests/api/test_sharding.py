@@ -64,7 +64,8 @@ def test_states_are_found_depth_first_and_share_one_runtime():
         fully_shard.state(model.stem) is fully_shard.state(model.blocks[2]) is replicate.state(model) is None
     )
     assert len(replicate.state(model.blocks[2])._handles) == 1
-    assert [len(state._handles) for state in _get_fsdp_states(copy.deepcopy(model))] == [2, 1, 1]
+    twin = copy.deepcopy(model)
+    assert [len(state._handles) for state in _get_fsdp_states(twin)] == [2, 1, 1]
 
 
 @on_ranks

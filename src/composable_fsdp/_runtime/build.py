@@ -63,6 +63,8 @@ def prepare(root: "Unit", *, rescan: bool) -> None:
         )
     _connect(surveys, {survey.unit for survey in surveys if _needs_handle(survey) or survey in changed})
     if seeded := dict.fromkeys(survey.unit.runtime for survey in surveys if survey.unit.unfilled.seed):
+        for runtime in seeded:
+            runtime.meet("starting to fill a model from the meta device")
         root.fill()
         for runtime in seeded:
             runtime.meet("filling a model from the meta device")

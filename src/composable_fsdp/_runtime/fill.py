@@ -5,8 +5,10 @@ keeps its part. So the weights depend on neither the world size nor the units, a
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 Init = Callable[[nn.Module], object]
 _order = itertools.count()
 _left_behind: list[Tensor] = []
+_generator_lock = threading.RLock()
+"""Ranks that are threads of one process, as on XLA, share the host's generator."""
 
 
 def _canary(dtype: torch.dtype) -> Any:
@@ -138,9 +142,14 @@ def fill(root: "Unit", wanted: Slot | None = None) -> None:
     if seeded and module is not None and (missing := _missing(units)):
         first = min(seeded, key=lambda unfilled: unfilled.seed[0] if unfilled.seed else 0)
         assert first.seed is not None
-        with root.runtime.while_filling(), _seeded(first.seed[1], first.device), _ordinary_mode():
+        with (
+            _generator_lock,
+            root.runtime.while_filling(),
+            _seeded(first.seed[1], first.device),
+            _ordinary_mode(),
+        ):
             root.runtime.before_write(root.name, 0)
-            _Filler(set(missing), first.device).visit(module, None)
+            _Filler(set(missing), first.device).visit(module, None, None)
     missing = _missing(units)
     if names := list(missing.values()) if wanted is None else [wanted.name] * wanted.unfilled:
         more = f" and {len(names) - 4} more" if len(names) > 4 else ""
@@ -182,27 +191,29 @@ class _Filler:
         self._filled: set[int] = set()
         self._seen: set[int] = set()
 
-    def visit(self, module: nn.Module, init: Init | None) -> None:
+    def visit(self, module: nn.Module, init: Init | None, family: Init | None) -> None:
+        """`family` is how the nearest Hugging Face model around `module` initialises its parts."""
         if id(module) in self._seen:
             return
         self._seen.add(id(module))
         if unit := unit_at(module):
             init = unit.settings.param_init_fn or init
+        if hasattr(module, "config"):
+            family = getattr(module, "_init_weights", family)
         for child in list(module.children()):
-            self.visit(child, init)
+            self.visit(child, init, family)
         own = _own_tensors(module)
         below = [entry for submodule in list(module.modules())[1:] for entry in _own_tensors(submodule)]
         reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-        if any(id(tensor) in self._missing for *_, tensor in own):
-            if init:
-                self._run(lambda: init(module), own, below, again=True)
-            elif reset:
-                self._run(reset, own, below, again=False)
-        elif reset and not init and not own and any(id(tensor) in self._missing for *_, tensor in below):
-            self._run(reset, own, below, again=False)
+        calls = [call for call in (reset, family and functools.partial(family, module)) if call]
+        if any(id(tensor) in self._missing for *_, tensor in own or below):
+            if init and own:
+                self._run([functools.partial(init, module)], own, below, again=True)
+            elif not init and calls:
+                self._run(calls, own, below, again=False)
 
-    def _run(self, call: Callable[[], object], own: list[Any], below: list[Any], *, again: bool) -> None:
-        """`call` gets blanks in place of the module's own tensors, and can't reach loaded ones below it."""
+    def _run(self, calls: list[Any], own: list[Any], below: list[Any], *, again: bool) -> None:
+        """The calls get blanks in place of the module's own tensors, and can't reach loaded ones below it."""
         blanks = {id(tensor): _like(tensor, _blank(tensor, self._device)) for *_, tensor in own}
         loaded = [entry for entry in below if id(entry[2]) not in self._missing]
         for holder, key, tensor in loaded:
@@ -211,7 +222,8 @@ class _Filler:
             holder[key] = blanks[id(tensor)]
         try:
             with self._device:
-                call()
+                for call in calls:
+                    call()
             results = [(tensor, holder.get(key)) for holder, key, tensor in own]
         finally:
             for holder, key, tensor in (*own, *loaded):

@@ -110,6 +110,8 @@ class Journal:
         writes = any(isinstance(target, ShardedTensor) for target in targets_of(func, args, kwargs))
         if not writes and (rule is on_wholes or is_model_code(tensors)):
             return
+        if isinstance(args[0], list) and not any(isinstance(value, list) for value in args[1:]):
+            args = [tensor for tensor in args[0] if isinstance(tensor, ShardedTensor)], *args[1:]
         try:
             entry = [
                 str(func),

@@ -64,6 +64,15 @@ def _convert(func: Op, args: Any, kwargs: Any) -> Any:
     return result
 
 
+def _put(func: Op, args: Any, kwargs: Any) -> Any:
+    """`tensor[mask] = number`, which Rprop uses, is elementwise."""
+    tensor, (mask, *more), value, *accumulate = args
+    is_mask = isinstance(mask, ShardedTensor) and mask.dtype == torch.bool and mask.shape == tensor.shape
+    if not is_mask or more or value.ndim or any(accumulate) or kwargs:
+        return on_wholes(func, args, kwargs)
+    return elementwise(torch.ops.aten.masked_fill_.Tensor, (tensor, mask, value), {})
+
+
 def _same_size(func: Op, args: Any, kwargs: Any) -> bool:
     return bool(args[0].shape == args[1].shape)
 
@@ -87,6 +96,7 @@ def _in_place_view(func: Op, args: Any, kwargs: Any) -> Any:
 _BY_NAME: dict[str, Rule] = {
     "clone": _convert,
     "_to_copy": _convert,
+    "index_put_": _put,
     "is_same_size": _same_size,
     "_has_compatible_shallow_copy_type": _always,
     "_foreach_norm": reductions.foreach_norms,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch import Unobserved, allow_foreach
+from .._torch import Unobserved, allow_foreach, grad_scaler_would_refuse_float16
 from .place import Place
 from .sharded import ShardedTensor, Upcast, wrap
 from .unreduced import Unreduced
@@ -70,6 +70,11 @@ class LowPrecisionParameter(ShardedParameter):
     @property
     def grad(self) -> Tensor | None:
         grad = self._grad_value
+        if grad is not None and grad.dtype == torch.float16 and grad_scaler_would_refuse_float16():
+            raise ShardingError(
+                f"GradScaler can't unscale the float16 gradient of {self._place.name}. "
+                "Set keep_low_precision_grads=False, or train in bfloat16, which needs no scaler."
+            )
         if self._place.ranks.stepping and type(grad) is ShardedTensor and grad.dtype != self.dtype:
             return Upcast.of(grad, self.dtype)
         return grad
