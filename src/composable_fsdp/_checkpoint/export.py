@@ -1,0 +1,174 @@
+"""Streams a checkpoint's weights into the files that other programs read."""
+
+import contextlib
+import functools
+import json
+import mmap
+import os
+import re
+import tempfile
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._errors import CheckpointError
+from .folder import make_parents, sync_folder
+from .pretrained import INDEX, SINGLE
+from .reader import Checkpoint, Saved
+from .tensorfile import BLOCK, CODES, Item, TensorFile, bytes_of, write_file
+from .values import dtype_name
+
+Counting = Callable[[Iterable[memoryview]], Iterable[memoryview]]
+"""Passes the output on, and may count it."""
+
+_CONFIG = "config.json"
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+class Export:
+    """The first rank's model state. Output is built under another name, and moved into place when whole."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None, *, replace: bool) -> None:
+        self._checkpoint, self._dtype, self._replace = checkpoint, dtype, replace
+        for rank in range(checkpoint.world_size):
+            checkpoint.file(rank)
+        self._state = checkpoint.first.model()
+        self.tensors = {key: value for key, value in self._state.items() if isinstance(value, Saved)}
+        self.others = {key: value for key, value in self._state.items() if key not in self.tensors}
+        differing = set(checkpoint.manifest["per_rank"])
+        self.per_rank = [key for key, saved in self.tensors.items() if saved.name in differing]
+        self.nbytes = sum(item.nbytes for item in self._items(iter))
+
+    def _items(self, counting: Counting) -> list[Item]:
+        """Tied weights are written under each name, since a reader may not know of the tie."""
+
+        def chunks(key: str, dtype: torch.dtype) -> Iterable[memoryview]:
+            return counting(_chunks(key, self.tensors[key], dtype))
+
+        items = []
+        for key, saved in self.tensors.items():
+            dtype = self._dtype if self._dtype and saved.dtype.is_floating_point else saved.dtype
+            items.append(Item(key, dtype, saved.shape, functools.partial(chunks, key, dtype)))
+        return items
+
+    def _portable_items(self, counting: Counting) -> list[Item]:
+        items = self._items(counting)
+        if odd := [item for item in items if item.dtype not in CODES or item.name == "__metadata__"]:
+            raise CheckpointError(f"safetensors can't hold {odd[0].name} ({odd[0].dtype}). Write a .pt file.")
+        return items
+
+    @contextlib.contextmanager
+    def _scratch(self, folder: Path, doomed: list[Path]) -> Iterator[Path]:
+        if own := [path for path in doomed if path in self._checkpoint.paths]:
+            raise CheckpointError(f"{own[0]} is part of the checkpoint. Write somewhere else.")
+        if doomed and not self._replace:
+            raise CheckpointError(f"{doomed[0]} already exists. Pass --force to replace it.")
+        make_parents(folder / "any")
+        with tempfile.TemporaryDirectory(prefix=".consolidating-", dir=folder) as name:
+            yield Path(name)
+        sync_folder(folder)
+
+    def to_file(self, out: Path, counting: Counting) -> None:
+        items = self._portable_items(counting)
+        with self._scratch(out.parent, [out] * out.exists()) as scratch:
+            write_file(scratch / SINGLE, items, checksums=False)
+            os.replace(scratch / SINGLE, out)
+
+    def to_torch(self, out: Path, counting: Counting) -> None:
+        """`torch.save` wants all tensors at once, so they are mapped from a file and never held."""
+        items = self._items(counting)
+        with self._scratch(out.parent, [out] * out.exists()) as scratch:
+            write_file(scratch / SINGLE, items, checksums=False)
+            mapped = _map(scratch / SINGLE, items)
+            first = {saved.name: key for key, saved in reversed(self.tensors.items())}
+            state = OrderedDict(
+                (key, mapped[first[value.name]] if key in mapped else value)
+                for key, value in self._state.items()
+            )
+            with open(scratch / "model.pt", "wb") as file:
+                torch.save(state, file)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(scratch / "model.pt", out)
+
+    def to_folder(self, out: Path, counting: Counting, most_bytes: int) -> None:
+        """Other files that are there, such as a tokenizer's or a configuration, stay as they are."""
+        if out.exists() and not out.is_dir():
+            raise CheckpointError(f"{out} is a file. To write one, end its name in .safetensors or .pt.")
+        if out == self._checkpoint.folder:
+            raise CheckpointError(f"{out} is the checkpoint itself. Write somewhere else.")
+        files = _divide(self._portable_items(counting), most_bytes)
+        index = {
+            "metadata": {"total_size": self.nbytes},
+            "weight_map": {item.name: name for name, items in files.items() for item in items},
+        }
+        old = sorted(path for path in out.iterdir() if _WEIGHTS.fullmatch(path.name)) if out.exists() else []
+        with self._scratch(out if out.exists() else out.parent, old) as scratch:
+            (built := scratch / "model").mkdir()
+            for name, items in files.items():
+                write_file(built / name, items, checksums=False)
+            _write_json(built / INDEX, index)
+            if self._checkpoint.manifest["config"] and not (out / _CONFIG).exists():
+                _write_json(built / _CONFIG, self._config())
+            sync_folder(built)
+            if not out.exists():
+                os.rename(built, out)
+                return
+            # The index goes first and comes last, so that no reader meets a mix of old and new files.
+            for path in sorted(old, key=lambda path: path.name != INDEX):
+                path.unlink()
+            for name in sorted(os.listdir(built), key=lambda name: name == INDEX):
+                os.replace(built / name, out / name)
+
+    def _config(self) -> dict[str, Any]:
+        config: dict[str, Any] = json.loads(self._checkpoint.manifest["config"])
+        if self._dtype:
+            config["torch_dtype" if "torch_dtype" in config else "dtype"] = dtype_name(self._dtype)
+        return config
+
+
+def _chunks(key: str, saved: Saved, dtype: torch.dtype) -> Iterator[memoryview]:
+    step = BLOCK // saved.dtype.itemsize
+    for start in range(0, saved.stored.numel, step):
+        piece = saved.read(start, (min(step, saved.stored.numel - start),))
+        cast = piece.to(dtype)
+        narrows = cast is not piece and torch.finfo(dtype).max < torch.finfo(saved.dtype).max / 2
+        if narrows and cast.isinf().any() and (cast.isinf() & piece.isfinite()).any():
+            raise CheckpointError(f"{key} has values that are too large for {dtype_name(dtype)}.")
+        yield bytes_of(cast)
+
+
+def _map(path: Path, items: list[Item]) -> dict[str, torch.Tensor]:
+    with contextlib.closing(TensorFile(path)) as table, open(path, "rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    data, tensors = memoryview(memory)[len(memory) - table.data_bytes :], {}
+    for item in items:
+        at = table.tensors[item.name]
+        flat = torch.frombuffer(data[at.start : at.stop], dtype=item.dtype) if item.nbytes else None
+        tensors[item.name] = (
+            torch.empty(item.shape, dtype=item.dtype) if flat is None else flat.view(item.shape)
+        )
+    return tensors
+
+
+def _divide(items: list[Item], most_bytes: int) -> dict[str, list[Item]]:
+    groups: list[list[Item]] = [[]]
+    filled = 0
+    for item in items:
+        if groups[-1] and filled + item.nbytes > most_bytes:
+            groups.append([])
+            filled = 0
+        groups[-1].append(item)
+        filled += item.nbytes
+    return {f"model-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
+
+
+def _write_json(path: Path, value: Any) -> None:
+    with open(path, "x", encoding="utf-8") as file:
+        json.dump(value, file, indent=2)
+        file.write("\n")
+        file.flush()
+        os.fsync(file.fileno())

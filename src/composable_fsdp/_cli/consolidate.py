@@ -1,0 +1,82 @@
+"""Join a checkpoint's shards into weights that any program can load.
+
+OUT is a .safetensors file, a .pt file, or a folder for Hugging Face's from_pretrained. It needs no ranks
+and no model code, and little memory.
+"""
+
+import argparse
+import contextlib
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+from .._checkpoint import manifest
+from .._checkpoint.export import Export
+from .._checkpoint.model import listing
+from .._checkpoint.reader import Checkpoint
+from .._errors import CheckpointError
+from ._progress import Progress, human_bytes, printable
+
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32", "f32", "float"), torch.float32),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16", "f16", "half"), torch.float16),
+    **dict.fromkeys(("float64", "fp64", "f64", "double"), torch.float64),
+}
+_OTHER_FORMATS = (".ckpt", ".gguf", ".h5", ".json", ".npz", ".onnx", ".pkl", ".safetensor", ".tar", ".zip")
+
+
+def _dtype(text: str) -> torch.dtype:
+    if (name := text.strip().lower().removeprefix("torch.")) not in _DTYPES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of float32, bfloat16, float16 and float64")
+    return _DTYPES[name]
+
+
+def _size(text: str) -> int:
+    if found := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower()):
+        number, prefix, binary = found.groups()
+        if size := int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " ")):
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GiB")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder that save_checkpoint wrote")
+    parser.add_argument("out", metavar="OUT", help="NAME.safetensors, NAME.pt, or a folder")
+    parser.add_argument("--dtype", type=_dtype, help="cast floating-point tensors, for example to bfloat16")
+    parser.add_argument(
+        "--max-shard-size", type=_size, default="5GB", metavar="SIZE", help="of a folder's files (5GB)"
+    )
+    parser.add_argument("--force", action="store_true", help="replace weights that are already at OUT")
+
+
+def run(args: argparse.Namespace) -> int:
+    out = manifest.path_of(args.out)
+    is_folder = out.is_dir() or args.out.endswith("/")
+    suffix = "" if is_folder else Path(args.out).suffix.lower()
+    if suffix in _OTHER_FORMATS:
+        raise CheckpointError(
+            f"Can't write a {suffix} file. OUT must be NAME.safetensors, NAME.pt or a folder."
+        )
+    pickled = suffix in (".pt", ".pth", ".bin")
+    with contextlib.closing(Checkpoint(args.checkpoint)) as checkpoint:
+        export = Export(checkpoint, args.dtype, replace=args.force)
+        with Progress("consolidating", export.nbytes) as progress:
+            if pickled:
+                export.to_torch(out, progress.counting)
+            elif suffix == ".safetensors":
+                export.to_file(out, progress.counting)
+            else:
+                export.to_folder(out, progress.counting, args.max_shard_size)
+    notes = {
+        "Left out, since only a .pt file can hold them": [] if pickled else list(export.others),
+        "Not in the checkpoint, which has only the trainable parameters": checkpoint.first.state["omitted"],
+        "Taken from rank 0, though the ranks' values differ": export.per_rank,
+    }
+    for note, names in notes.items():
+        if names:
+            print(f"{note}: {printable(listing(names))}.", file=sys.stderr)
+    print(f"Wrote {len(export.tensors)} tensors ({human_bytes(export.nbytes)}) to {printable(str(out))}")
+    return 0
