@@ -225,7 +225,7 @@ def test_another_world_size_gets_the_first_ranks_own_state_and_a_warning(wire, t
             UserWarning, match="size 2 .* at 3.*random state and rank_extra.*own.weight"
         ) as seen:
             result = load_checkpoint(tmp_path / "run", model)
-        assert seen[0].filename == __file__
+        assert seen[0].filename == make.__code__.co_filename
         assert (result.extra, result.rank_extra) == (7, None)
         assert torch.equal(torch.get_rng_state(), before)
         return full_state_dict(model, rank0_only=False)

@@ -1,19 +1,25 @@
 """Makes `state_dict` give DTensors, and `load_state_dict` take them. The first never communicates."""
 
+import contextlib
+import functools
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._layout import Cut
 from .._runtime.scope import unit_around
 from .._runtime.slot import slot_of
 from .._runtime.unit import Unit
 from .._tensor.sharded import ShardedTensor, wrap
-from .._torch import buffers_of, parameters_of
+from .._torch import buffers_of, never_compiled, parameters_of
+from .._transport.storage import part_of
+from .._tree import map_instances
 
 _HOOKED = "_fsdp_state_dict_hooks"
 _meshes: weakref.WeakKeyDictionary[object, dict[str, DeviceMesh | None]] = weakref.WeakKeyDictionary()
@@ -21,6 +27,7 @@ _meshes: weakref.WeakKeyDictionary[object, dict[str, DeviceMesh | None]] = weakr
 
 def add_state_dict_hooks(root: nn.Module) -> None:
     """Each module looks after its own tensors, with plain functions, which a deep copy can share."""
+    _hook_optimizers_when_they_step()
     for module in root.modules():
         has_tensors = parameters_of(module) or buffers_of(module)
         if has_tensors and unit_around(module) and _HOOKED not in vars(module):
@@ -36,7 +43,7 @@ def _after_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, met
             isinstance(param, ShardedTensor) and getattr(value, "__dict__", {}).get("_part") is param._part
         )
         if is_alias and value is not param:  # with keep_vars it is the parameter itself
-            state[prefix + name] = as_dtensor(param)
+            state[prefix + name] = as_dtensor(cast(ShardedTensor, value), param)
 
 
 def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
@@ -46,6 +53,29 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata
         value = state.get(prefix + name)
         if tensor is not None and is_dtensor(value) and cast(Tensor, value).shape == tensor.shape:
             state[prefix + name] = part_in(value, tensor)
+
+
+@never_compiled
+def add_optimizer_hook(optimizer: Optimizer, *_: Any) -> None:
+    if _HOOKED not in vars(optimizer):
+        vars(optimizer)[_HOOKED] = True
+        with contextlib.suppress(AttributeError):  # a wrapper has no hooks of its own
+            optimizer.register_state_dict_post_hook(_after_optimizer_state_dict)
+
+
+@functools.cache
+def _hook_optimizers_when_they_step() -> None:
+    register_optimizer_step_pre_hook(add_optimizer_hook)
+
+
+def _after_optimizer_state_dict(optimizer: Optimizer, packed: dict[str, Any]) -> None:
+    if not _dcp_wants_wholes():
+        return
+    for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
+        for param, number in zip(group["params"], numbered["params"], strict=True):
+            if number in packed["state"]:
+                convert = functools.partial(as_dtensor, param=param)
+                packed["state"][number] = map_instances(ShardedTensor, convert, dict(packed["state"][number]))
 
 
 def is_dtensor(value: object) -> bool:
@@ -72,28 +102,44 @@ def _mesh_of(unit: Unit, device_type: str) -> DeviceMesh | None:
     return DeviceMesh.from_group(shards.handle, device_type)
 
 
-def as_dtensor(param: ShardedTensor, recut: Callable[[], Tensor] | None = None) -> Tensor:
-    """A DTensor on the parameter's memory, or on what `recut` gives if that is not cut by rows.
+def _on_own_storage(part: Tensor) -> Tensor:
+    """The same memory, cut out of its slab. Otherwise `torch.save` would write the whole slab, or fail on
+    a DTensor at an offset, and safetensors would take neighbours for tied weights.
+    """
+    if not part.numel():
+        return part.new_empty(part.shape)
+    start = int(part.storage_offset()) * part.element_size()
+    storage: torch.UntypedStorage = part.untyped_storage()[start : start + part.nbytes]
+    return part.new_empty(0).set_(storage, 0, part.shape, part.stride())
+
+
+def as_dtensor(tensor: ShardedTensor, param: Tensor, *, recut: bool = False) -> Tensor:
+    """A DTensor on the memory of `param`'s alias or state. `recut` is collective, and cuts by rows anew.
 
     Our own type stays where there can be no DTensor, and where the parameter has no values yet:
     it fills itself when it is read, and not when it is overwritten.
     """
-    unit, cut, device_type = _unit_of(param), param._place.cut, param.device.type
+    unit, place, device_type = _unit_of(param), tensor._place, tensor.device.type
+    cut = place.cut
     by_rows = cut.ranks == 1 or (not cut.flat and bool(cut.shape))
-    unfilled = param._owner is not None and param._owner.unfilled
-    if unit is None or unfilled or param._place.topology.device.type == "xla" or not (by_rows or recut):
-        return param.detach()
+    unfilled = tensor._owner is not None and tensor._owner.unfilled
+    if unit is None or place.topology.device.type == "xla":
+        return tensor
+    if (unfilled or not (by_rows or recut)) and not _dcp_wants_wholes():
+        return tensor
     meshes = _meshes.setdefault(unit.state, {})
     if device_type not in meshes:
         meshes[device_type] = _mesh_of(unit, device_type)
     if (mesh := meshes[device_type]) is None:
-        return param.to_local() if cut.ranks == 1 else param.detach()
+        return _on_own_storage(tensor.to_local()) if cut.ranks == 1 else tensor
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     placements: list[Any] = [Replicate()] * mesh.ndim
     if cut.shape and unit.settings.shard_group.handle is not None:
         placements[-1] = Shard(0)
-    part = recut() if recut and not by_rows else param.to_local()
+    part = _on_own_storage(tensor.to_local()) if by_rows else tensor.full_tensor()
+    if cut.shape and not by_rows:
+        part = part_of(part, Cut.by_rows(cut.shape, cut.ranks), place.topology.shards.rank).clone()
     return DTensor.from_local(part, mesh, placements, shape=torch.Size(cut.shape), stride=cut.strides)
 
 
@@ -109,3 +155,14 @@ def part_in(value: Any, target: Tensor) -> Tensor:
             if mesh.mesh[tuple(mesh.get_coordinate()[:-1])].tolist() == ranks:
                 return wrap(value.to_local(), target._place)
     return cast(Tensor, value.full_tensor())
+
+
+def _dcp_wants_wholes() -> bool:
+    """Whether torch's `get_state_dict` is running with `full_state_dict=True`, and so on all ranks.
+
+    It gathers only DTensors, and would pass off one rank's part of any other type as the whole.
+    """
+    frame = sys._getframe().f_back
+    while frame is not None and frame.f_globals.get("__name__") != "torch.distributed.checkpoint.state_dict":
+        frame = frame.f_back
+    return frame is not None and bool(getattr(frame.f_locals.get("info"), "full_state_dict", False))

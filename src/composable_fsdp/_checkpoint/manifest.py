@@ -155,8 +155,8 @@ def _why_not_a_checkpoint(folder: Path) -> str:
     found, hint = sorted(os.listdir(folder)), ""
     if ".metadata" in found:
         hint = " torch.distributed.checkpoint wrote it: load it with that, into sharded_state_dict(model)."
-    elif any(name.endswith(".safetensors") and not DATA_FILE.fullmatch(name) for name in found):
-        hint = " Its safetensors files can be read with load_pretrained."
     elif inner := [name for name in found if os.path.isfile(folder / name / NAME) and name[0] != "."]:
         hint = f" Did you mean {folder / inner[-1]}?"
+    elif any(name.endswith(".safetensors") and not DATA_FILE.fullmatch(name) for name in found):
+        hint = " Its safetensors files can be read with load_pretrained."
     return f"{folder} is not a checkpoint: {NAME} is missing.{hint}"

@@ -12,11 +12,9 @@ from .._errors import CheckpointError
 from .._runtime.slot import slot_of
 from .._tensor.sharded import ShardedTensor
 from .._tensor.writes import before_write
+from .._torch import STATE_DICT_METADATA, WRAPPER_NAMES
 from .reader import Saved
 from .team import Team
-
-WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
-STATE_DICT_METADATA = "_metadata"
 
 
 @dataclass(frozen=True, kw_only=True)

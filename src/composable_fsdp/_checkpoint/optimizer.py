@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._api.state_dict_hooks import add_optimizer_hook
 from .._errors import CheckpointError
 from .._tensor.sharded import ShardedTensor, wrap
 from . import values
@@ -96,6 +97,7 @@ class Staged:
         params = [param for group in optimizer.param_groups for param in group["params"]]
         optimizer.state.clear()  # before the new state takes its room on the device
         optimizer.load_state_dict(self.packed)
+        add_optimizer_hook(optimizer)
         for number, param in enumerate(params):
             if number in state and param in optimizer.state:
                 optimizer.state[param] = _as_saved(optimizer.state[param], state[number])
@@ -144,6 +146,8 @@ def stage(
             source = view_for(param)
             if name not in group_of:
                 staged.missing.append(f"optimizers/{label}/{name}")
+                if param in optimizer.state:
+                    staged.packed["state"][number] = optimizer.state[param]
             elif entry := source.state["optimizers"][label]["state"].get(name):
                 staged.packed["state"][number] = _read_state(entry, param, source)
     known = set(itertools.chain(*names))

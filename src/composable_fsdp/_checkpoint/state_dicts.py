@@ -12,16 +12,15 @@ from torch import Tensor, nn
 from .._api import arguments
 from .._api.state_dict_hooks import as_dtensor, is_dtensor, part_in
 from .._errors import CheckpointError
-from .._layout import Cut
 from .._tensor.sharded import ShardedTensor
 from .._tensor.views import ShardedView
+from .._torch import STATE_DICT_METADATA
 from .._transport.network import Group
 from .._transport.solo import SoloTransport
-from .._transport.storage import part_of
 from .._transport.topology import Topology
 from . import values
 from .manifest import digest
-from .model import STATE_DICT_METADATA, LoadResult, ModelState, is_dense, plain_name, refuse_keys, window_of
+from .model import LoadResult, ModelState, is_dense, plain_name, refuse_keys, window_of
 from .team import Team
 
 _CPU = torch.device("cpu")
@@ -199,16 +198,9 @@ def sharded_state_dict(model: nn.Module) -> dict[str, Any]:
             continue
         entry = value.detach() if isinstance(value, Tensor) else value
         if isinstance(entry, ShardedTensor) and not isinstance(entry, ShardedView):
-            entry = as_dtensor(value, lambda value=value: _recut(value))  # type: ignore[misc]
+            entry = as_dtensor(entry, value, recut=True)
         entries[id(value)] = entry
     return _like(state, {key: entries[id(value)] for key, value in state.values.items()})
-
-
-def _recut(tensor: ShardedTensor) -> Tensor:
-    whole, place = _whole(tensor), tensor._place
-    if not whole.ndim:
-        return whole
-    return part_of(whole, Cut.by_rows(place.cut.shape, place.cut.ranks), place.topology.shards.rank).clone()
 
 
 def load_sharded_state_dict(model: nn.Module, state: Mapping[str, Any], *, strict: bool = True) -> LoadResult:
