@@ -51,6 +51,11 @@ def tensor_holders(tensor: Tensor) -> int:
     return int(cast(Any, tensor)._use_count()) - 1
 
 
+def replay_view(view: Tensor, base: Tensor) -> Tensor:
+    """The same view of another base."""
+    return cast(Tensor, cast(Any, view)._view_func_unsafe(base))
+
+
 def become(tensor: Tensor, other: Tensor) -> None:
     """Turn `tensor` into `other`, keeping its identity, attributes and hooks.
 

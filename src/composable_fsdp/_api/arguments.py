@@ -170,7 +170,7 @@ def check_ranks(mesh: Any, process_group: Any) -> None:
             f"mesh has {mesh.ndim} dimensions named {mesh.mesh_dim_names}. A 2-D mesh must name them "
             "replicate and shard, or dp_replicate and dp_shard. Of a larger mesh, pass that slice."
         )
-    if mesh.get_coordinate() is None:
+    if mesh.device_type != "xla" and mesh.get_coordinate() is None:
         raise ShardingError(f"Rank {dist.get_rank()} is not in mesh. Call this only on its members.")
 
 
@@ -178,6 +178,10 @@ def groups_of(
     mesh: Any, process_group: Any, device: torch.device, *, shard: bool
 ) -> tuple[Group, Group, Group]:
     """The ranks that share shards with this one, those that hold its replicas, and all of them."""
+    if device.type == "xla":
+        from .._transport import xla_network
+
+        return xla_network.groups_of(mesh, process_group, shard=shard)
     if mesh is not None and mesh.ndim == 2:
         everyone = Group(tuple(sorted(mesh.mesh.flatten().tolist())))
         if shard:

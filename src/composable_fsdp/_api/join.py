@@ -25,6 +25,10 @@ def join(model: nn.Module) -> Iterator[None]:
     runtimes = [unit.runtime for unit in units if unit.runtime.network.size > 1]
     if len(set(runtimes)) > 1:
         raise ShardingError(f"join needs all units of {type(model).__name__} to span the same ranks.")
+    if runtimes and runtimes[0].network.lockstep:
+        raise ShardingError(
+            "join is not available on XLA. Pad the data so that all ranks have as many batches."
+        )
     if not runtimes or runtimes[0].journal:
         yield
         return

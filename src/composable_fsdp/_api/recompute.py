@@ -1,6 +1,7 @@
 """`checkpoint_module`."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 from .._errors import ShardingError
+from .._runtime.barriers import checkpoint_lazily, lazy_tensors
 from .._runtime.scope import unit_around
 from . import arguments
 from .install import naming
@@ -71,9 +73,11 @@ class Recomputed:
         assert module is not None
         run = functools.partial(_run, module, self.__wrapped__, list(kwargs))
         options: dict[str, Any] = {"context_fn": self._context_fn} if self._context_fn else {}
-        checkpoint = torch.utils.checkpoint.checkpoint
         # Tensors among the keyword arguments must be positional, for their device's random state to be kept.
-        return checkpoint(run, *args, *kwargs.values(), use_reentrant=False, **options)
+        values = (*args, *kwargs.values())
+        if "torch_xla" in sys.modules and lazy_tensors(values):
+            return checkpoint_lazily(run, values, options)
+        return torch.utils.checkpoint.checkpoint(run, *values, use_reentrant=False, **options)
 
     def __reduce__(self) -> Any:
         return Recomputed, (self._module(), self._forward, self._context_fn)

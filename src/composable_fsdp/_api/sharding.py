@@ -109,7 +109,8 @@ def fully_shard(
         }
         chosen, ignored = choose(module, policy), ignored_in(module, ignored_modules, ignored_params)
         shard = strategy is not ShardingStrategy.NO_SHARD
-        runtime, groups = _connect(module, options["device"], mesh, process_group, shard=shard)
+        refused = {"cpu_offload": offload}
+        runtime, groups = _connect(module, options["device"], mesh, process_group, refused, shard=shard)
         settings = Settings(
             api="fully_shard",
             strategy=strategy,
@@ -152,7 +153,8 @@ def replicate(
             "mean": arguments.is_mean(reduce_op),
         }
         ignored = ignored_in(module, ignored_modules, ignored_params)
-        runtime, groups = _connect(module, options["device"], mesh, process_group, shard=False)
+        refused = {"post_local_sgd": post_local_sgd is not None}
+        runtime, groups = _connect(module, options["device"], mesh, process_group, refused, shard=False)
         if post_local_sgd:
             options.update(
                 local_from=post_local_sgd.start_step, local_group=_local_group(post_local_sgd, runtime)
@@ -163,10 +165,19 @@ def replicate(
 
 
 def _connect(
-    module: nn.Module, device: torch.device | None, mesh: Any, process_group: Any, *, shard: bool
+    module: nn.Module,
+    device: torch.device | None,
+    mesh: Any,
+    process_group: Any,
+    not_on_xla: dict[str, bool],
+    *,
+    shard: bool,
 ) -> tuple[Runtime, dict[str, Any]]:
     transport_choice()
     device = compute_device(module, device)
+    for keyword, given in not_on_xla.items():
+        if given and device.type == "xla":
+            raise ShardingError(f"{keyword} is not available on XLA.")
     shard_group, replica_group, everyone = arguments.groups_of(mesh, process_group, device, shard=shard)
     runtime = runtime_for(everyone.ranks, device, everyone.handle)
     return runtime, {"shard_group": shard_group, "replica_group": replica_group}

@@ -203,6 +203,10 @@ def _connect(surveys: Sequence[Survey], new_handles: set["Unit"]) -> None:
         unit.gathers = any(child.gathers for child in unit.children) or any(
             slab.topologies[0].shards.size > 1 or slab.spec.offload for slab in unit.handle.slabs
         )
+        transports = (slab.topologies[0].shards for slab in unit.handle.slabs)
+        unit.lazy = next(
+            (transport for transport in transports if transport.lazy and transport.size > 1), None
+        )
         unit.needs_look = (
             unit.stale or bool(unit.unfilled.seed) or any(child.needs_look for child in unit.children)
         )

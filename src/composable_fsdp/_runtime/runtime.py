@@ -17,6 +17,7 @@ from .._transport.topology import Topology
 from .backward import Backward
 from .edits import Edits
 from .handle import Handle, Residents
+from .lockstep import LockstepSchedule
 from .plan import GATHER, MARK, READ, STACK
 from .schedule import MEET, REST, Schedule
 from .slab import Slab
@@ -35,7 +36,8 @@ class Runtime:
     def __init__(self, network: Network) -> None:
         self.network = network
         self.traffic = Traffic(network.watch, self._flags)
-        self.schedule = Schedule(network, self.traffic, self._segment_closed)
+        kind = LockstepSchedule if network.lockstep else Schedule
+        self.schedule = kind(network, self.traffic, self._segment_closed)
         self.backward = Backward(
             self.schedule, self.traffic, self._slab_is_done, self._unsynced_backward_is_done
         )
@@ -191,12 +193,20 @@ class Runtime:
 
 
 _runtimes: dict[object, Runtime] = {}
+_xla_runtimes: dict[torch.device, Runtime] = {}
 _world: weakref.ref[dist.ProcessGroup] | None = None
+_CONNECTING = "connecting to the other ranks, to shard a module"
 
 
 def runtime_for(ranks: Sequence[int], device: torch.device, group: dist.ProcessGroup | None) -> Runtime:
     """The runtime of these ranks. It lasts as long as the default process group, and serves all models."""
     global _world
+    if device.type == "xla":
+        from .._transport.xla_network import XlaNetwork
+
+        if device not in _xla_runtimes:
+            _xla_runtimes[device] = Runtime(XlaNetwork(ranks, None, _CONNECTING))
+        return _xla_runtimes[device]
     world = dist.group.WORLD if dist.is_initialized() else None
     if (_world is not None and _world() is None) or (_world and _world()) is not world:
         while _runtimes:
@@ -204,5 +214,5 @@ def runtime_for(ranks: Sequence[int], device: torch.device, group: dist.ProcessG
         _world = None if world is None else weakref.ref(world)
     key = tuple(sorted(ranks))
     if key not in _runtimes:
-        _runtimes[key] = Runtime(Network(key, group, "connecting to the other ranks, to shard a module"))
+        _runtimes[key] = Runtime(Network(key, group, _CONNECTING))
     return _runtimes[key]

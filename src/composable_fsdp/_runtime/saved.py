@@ -10,6 +10,7 @@ from .._torch import (
     base_of,
     in_functorch,
     push_saved_tensor_hooks,
+    replay_view,
     saved_tensor_hooks,
     saved_tensor_hooks_allowed,
     untraced,
@@ -35,7 +36,9 @@ class SavedWeight:
     def __init__(self, tensor: Tensor, base: Tensor, source: Source, index: int) -> None:
         self.source, self.index, self.dtype = source, index, tensor.dtype
         offset = tensor.storage_offset() - base.storage_offset()
-        self.geometry = None if tensor is base else (tensor.shape, tensor.stride(), offset)
+        self.geometry: Any = None if tensor is base else (tensor.shape, tensor.stride(), offset)
+        if self.geometry and tensor.is_xla:
+            self.geometry = tensor  # it has no true strides, and to hold it costs no memory
         param = source.handle.slabs[source.position].params[index]()
         self.version = None if param is None else version_of(param)
         wholes = source.handle.wholes
@@ -53,6 +56,8 @@ class SavedWeight:
             weight = weight.to(self.dtype)
         if self.geometry is None:
             return weight
+        if isinstance(self.geometry, Tensor):
+            return replay_view(self.geometry, weight)
         shape, strides, offset = self.geometry
         return weight.as_strided(shape, strides, weight.storage_offset() + offset)
 

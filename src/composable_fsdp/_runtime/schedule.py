@@ -31,7 +31,7 @@ FOLLOW = "follow"
 """A `MEET` in which joined ranks take part by doing what the others do."""
 JOINED: Op = ("joined",)
 
-_NEEDED, _SERVED, _FAKED = 1, 2, 4
+NEEDED, _SERVED, _FAKED = 1, 2, 4
 _WARY_SEGMENTS = 64
 
 
@@ -81,7 +81,7 @@ class Schedule:
                 while self._cursor < (stop if index is None else min(index, stop)):
                     self._step(plan, _SERVED)
                 if index is not None and index < stop:
-                    return self._step(plan, _NEEDED, payload)
+                    return self._step(plan, NEEDED, payload)
                 inside = stop < len(plan.ops)
             passing = inside and (index is not None or op[0] not in SERVABLE)
             asks = self._meet(MARK if passing else op)
@@ -95,7 +95,7 @@ class Schedule:
                     return results[op]
             elif MARK in asks:
                 if plan and inside:
-                    self._step(plan, _NEEDED if op == MARK else _SERVED)
+                    self._step(plan, NEEDED if op == MARK else _SERVED)
                 else:
                     self._improvise(MARK, op == MARK, None)
                 if op == MARK:
@@ -132,7 +132,7 @@ class Schedule:
 
     def _open_with(self, op: Op) -> bool:
         """Take up the plan that starts with `op`, if no rank has needed anything yet."""
-        if op[0] not in (*SERVABLE, STACK) or self._opening or any(flags & _NEEDED for flags in self._anyone):
+        if op[0] not in (*SERVABLE, STACK) or self._opening or any(flags & NEEDED for flags in self._anyone):
             return False
         self._begin(self._forecast.opening_with(op))
         self._opening = op
@@ -157,25 +157,23 @@ class Schedule:
 
     def _improvise(self, op: Op, needed: bool, payload: Any) -> Any:
         self._improvised = True
-        self._record(op, _NEEDED if needed else _SERVED)
+        self._record(op, NEEDED if needed else _SERVED)
         results = [] if op == MARK else self._traffic.send([op], [payload if needed else None])
         return results[0]() if results else None
 
     def _record(self, op: Op, role: int) -> None:
         self._log.append(op)
-        self._mine.append(role if role == _NEEDED or self._traffic.can_serve(op) else _FAKED)
+        self._mine.append(role if role == NEEDED or self._traffic.can_serve(op) else _FAKED)
 
     def _close(self, *, hard: bool) -> None:
-        trace = tuple(op for op, flags in zip(self._log, self._anyone, strict=True) if flags & _NEEDED)
+        trace = tuple(op for op, flags in zip(self._log, self._anyone, strict=True) if flags & NEEDED)
         self._wary -= 1
-        if _NEEDED | _SERVED in self._anyone:
+        if NEEDED | _SERVED in self._anyone:
             self._wary = _WARY_SEGMENTS
             if self._improvised:
                 trace = merge(
                     tuple(
-                        op
-                        for op, role in zip(self._log, bytes.fromhex(roles), strict=True)
-                        if role == _NEEDED
+                        op for op, role in zip(self._log, bytes.fromhex(roles), strict=True) if role == NEEDED
                     )
                     for roles in self._network.channel.exchange(self._mine.hex())
                 )
@@ -226,11 +224,11 @@ class Schedule:
 
     def _check_faked(self, start: int) -> None:
         for index in range(start, len(self._log)):
-            if self._anyone[index] & _NEEDED and self._anyone[index] & _FAKED:
+            if self._anyone[index] & NEEDED and self._anyone[index] & _FAKED:
                 doing = self._describe(self._log[index])
                 raise self._mismatch(
                     "The ranks did different things",
-                    self._network.channel.exchange(doing if self._mine[index] == _NEEDED else f"not {doing}"),
+                    self._network.channel.exchange(doing if self._mine[index] == NEEDED else f"not {doing}"),
                     "Every rank must make the same collective calls, and keep the model while others use it.",
                 )
 

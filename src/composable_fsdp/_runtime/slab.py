@@ -12,7 +12,7 @@ from .._tensor.parameter import ShardedParameter
 from .._tensor.sharded import ShardedTensor, wrap
 from .._tensor.unreduced import Unreduced
 from .._torch import Node, foreach_add
-from .._transport.storage import Shards, Whole, parts_of
+from .._transport.storage import Shards, Whole
 from .._transport.topology import Topology
 
 
@@ -119,7 +119,7 @@ class Slab:
             transport.copier.download(host, shard.to(self.grad_dtype))
             self._incoming.append(host)
         elif now and (grads := self._gradient_parts()):
-            foreach_add(grads, parts_of(shard, self.spec.layout, transport.rank))
+            foreach_add(grads, transport.split(shard, self.spec.layout))
         elif self._incoming:
             self._incoming[0].add_(shard)
         elif shard.dtype == self.grad_dtype:
@@ -150,7 +150,7 @@ class Slab:
         if self.spec.offload:
             transport.copier.finish()
         for shard in incoming:
-            for param, part in zip(params, parts_of(shard, self.spec.layout, transport.rank), strict=True):
+            for param, part in zip(params, transport.split(shard, self.spec.layout), strict=True):
                 if param is not None:
                     _accumulate(param, part)
         if differentiable:

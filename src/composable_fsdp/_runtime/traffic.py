@@ -85,7 +85,7 @@ class Traffic:
         transport = route.topologies[0].shards
         size = sum(spec.layout.whole_numel * spec.compute_dtype.itemsize for spec in route.specs)
         if not any(map(transport.gathers_in_background, route.specs)):
-            return Cost(transport, op[1], size, 0)
+            return Cost(transport, op[1], size, 0, (route.prefetch or 0) * transport.lazy)
         if route.prefetch is not None:
             return Cost(transport, op[1], size, 0, route.prefetch)
         return Cost(transport, op[1], size, transport.tuning.message_bytes, 1)
@@ -148,7 +148,7 @@ class Traffic:
         if shards.visible:
             whole = shards.visible.tensors[index]
         else:
-            whole = topology.whole(shards.parts[index], shards.spec.layout.cuts[index])
+            whole = topology.whole(shards.parts[index], shards.spec.layout.cuts[index], in_step=True)
         return lambda: whole
 
     def _stack(self, op: Op, tensor: Tensor | None) -> Callable[[], Tensor]:

@@ -3,15 +3,17 @@
 import contextlib
 import copy
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._torch import Node, forget_cached_weights, in_backward, running_calls
+from .._transport.base import Transport
 from .._tree import map_instances
 from . import build, fill
+from .barriers import anchored, guard_outputs
 from .casting import CastBuffers, cast_floats, cast_leading
 from .door import Door
 from .forward import Batch, Forward
@@ -20,6 +22,11 @@ from .scope import DOOR, unit_around
 from .slab import Accumulators
 from .slot import Slot, slot_of
 from .state import _State
+
+
+def _kind_of(tensor: Tensor) -> object:
+    """What stands in for the address of a lazy tensor."""
+    return tensor.dtype, tensor.shape
 
 
 class Unit:
@@ -44,13 +51,18 @@ class Unit:
         self.needs_look = False
         """Whether anything in this unit's tree may have to be set up before the next forward."""
         self.plain_units: list[weakref.ref[Unit]] = []
-        self.addresses: tuple[list[Tensor], list[int]] = [], []
+        self.addresses: tuple[list[Tensor], list[object]] = [], []
+        self._address_of: Callable[[Tensor], object] = (
+            _kind_of if self.runtime.network.lockstep else Tensor.data_ptr
+        )
         self.gathers = False
         """Whether any unit in this one's tree needs the other ranks in forward."""
         self.dtype: torch.dtype | None = None
         """The dtype in which floating-point parameters compute, if there is only one."""
         self.foreign_dtypes: frozenset[torch.dtype] = frozenset()
         """The other dtypes in which child units compute, and so return."""
+        self.lazy: Transport | None = None
+        """The transport that gathers this unit, if a compiler is between it and the device."""
         self.summoned = False
         self.sync = True
         self.opener: Door | None = None
@@ -96,7 +108,7 @@ class Unit:
 
     def check_plain_parameters(self) -> bool:
         """Catch up with casts and moves, which a plain parameter does not report. True if there was one."""
-        if list(map(Tensor.data_ptr, (param for param, _ in self.owned.values()))) == self.addresses[1]:
+        if list(map(self._address_of, (param for param, _ in self.owned.values()))) == self.addresses[1]:
             return False
         changed = False
         for slot in list(self.owned):
@@ -110,8 +122,9 @@ class Unit:
 
     def note_addresses(self) -> None:
         # The aliases keep the memory from being used again, so an equal address means no change.
-        aliases = [param.detach() for param, _ in self.owned.values()]
-        self.addresses = aliases, list(map(Tensor.data_ptr, aliases))
+        params = [param for param, _ in self.owned.values()]
+        aliases = [] if self.runtime.network.lockstep else [param.detach() for param in params]
+        self.addresses = aliases, list(map(self._address_of, params))
 
     def fill(self, wanted: Slot | None = None) -> None:
         """Give values to what is still on the meta device in this unit's tree."""
@@ -137,7 +150,11 @@ class Unit:
             args, kwargs = map_instances(
                 Tensor, lambda tensor: tensor.to(self.settings.device), (args, kwargs)
             )
-        self._start(door)
+        if self.lazy:
+            with anchored(self.lazy, (args, kwargs)):
+                self._start(door)
+        else:
+            self._start(door)
         return self._cast_inputs(door, outer, args, kwargs)
 
     @contextlib.contextmanager
@@ -176,6 +193,9 @@ class Unit:
         runtime, door, forward = self.runtime, self.opener, self._forward
         assert door is not None and forward is not None
         self.abandon()
+        if self.lazy and not in_backward():
+            reshards = any(batch.source and batch.source.reshards for batch in self.batches)
+            guard_outputs(output, runtime.residents, self.handle, reshards=reshards)
         if not runtime.active and self.gathers and not in_backward():
             runtime.forward_is_done(recorded=forward.recorded)
         dtype = self.settings.precision.output_dtype

@@ -75,7 +75,7 @@ class Place:
     def part_of(self, whole: Tensor) -> Tensor:
         return part_of(whole.expand(self.cut.shape), self.cut, self.topology.shards.rank)
 
-    def gather(self, part: Tensor, doing: str) -> Tensor:
+    def gather(self, part: Tensor, doing: str, *, in_step: bool) -> Tensor:
         if self.cut.ranks > 1:
             self.ranks.meet(doing)
-        return self.topology.whole(part, self.cut)
+        return self.topology.whole(part, self.cut, in_step=in_step)

@@ -35,12 +35,12 @@ class ShardedTensor(Tensor):
         """The whole, as a new plain tensor. All ranks must call this."""
         if self.requires_grad and torch.is_grad_enabled():
             return cast(Tensor, _FullTensor.apply(self))
-        return self._gather(f"gathering {self._place.name} with full_tensor()")
+        return self._gather(f"gathering {self._place.name} with full_tensor()", in_step=False)
 
-    def _gather(self, doing: str) -> Tensor:
+    def _gather(self, doing: str, *, in_step: bool = True) -> Tensor:
         self._require_values()
         with Unobserved():
-            return self._place.gather(self._part, doing)
+            return self._place.gather(self._part, doing, in_step=in_step)
 
     def _require_values(self) -> None:
         if self._owner is not None and self._owner.unfilled:

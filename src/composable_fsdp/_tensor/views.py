@@ -46,8 +46,8 @@ class ShardedView(ShardedTensor):
             f"A view of {self._place.name} has no local part. Take the view of .to_local() or .full_tensor()."
         )
 
-    def _gather(self, doing: str) -> Tensor:
-        return self.replay(self.source._gather(doing)).clone()
+    def _gather(self, doing: str, *, in_step: bool = True) -> Tensor:
+        return self.replay(self.source._gather(doing, in_step=in_step)).clone()
 
     def _alias(self) -> ShardedTensor:
         return ShardedView.of(self.source.data, self.steps, self.meta)  # type: ignore[arg-type]

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from .._layout import Layout
 from .offload import Copier
 from .packing import Gradients, pack_gradients, unpack_weights
 from .pool import Pool
@@ -66,6 +67,8 @@ class Transport(ABC):
     """Moves tensors among one group of ranks. All of them make the same calls in the same order."""
 
     name: str
+    lazy = False
+    """Whether work is traced and compiled, not run as it is called."""
     takes_short_rows = False
     """Whether `_reduce_scatter` accepts a source that lacks its trailing padding."""
 
@@ -73,6 +76,8 @@ class Transport(ABC):
         self.rank, self.size, self.device = rank, size, device
         self.tuning = Tuning.of(device.type)
         self.copier = Copier(device)
+        self.anchors: list[Tensor] = []
+        """What a lazy gather must not be moved ahead of."""
         self.scratch = Pool(device)
         """Gathered weights and messages."""
         self.results = Pool(device, exact=True)
@@ -147,6 +152,14 @@ class Transport(ABC):
         if tensor.numel():
             self._all_gather(out, tensor.to(self.device).contiguous().view(-1))()
         return out.view(self.size, *tensor.shape).to(tensor.device)
+
+    def stack_now(self, tensor: Tensor) -> Tensor:
+        """As `stack`, and carried out even if a rank never looks at the result, which may be on the host."""
+        return self.stack(tensor)
+
+    def split(self, shard: Tensor, layout: Layout) -> list[Tensor]:
+        """Each parameter's part of this rank's flat shard."""
+        return parts_of(shard, layout, self.rank)
 
     def release_memory(self) -> None:
         self.scratch.clear()

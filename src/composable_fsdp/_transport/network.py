@@ -33,6 +33,8 @@ class Group:
 
     ranks: tuple[int, ...]
     handle: dist.ProcessGroup | None = field(default=None, compare=False)
+    partition: tuple[tuple[int, ...], ...] = ()
+    """On XLA: all groups like this one, which a compiled collective must list."""
 
     @staticmethod
     def of(group: dist.ProcessGroup) -> "Group":
@@ -71,7 +73,7 @@ def transport_choice() -> str:
     return choice
 
 
-_connections: Counter[str] = Counter()
+_connections: Counter[tuple[str, int]] = Counter()
 
 
 class Network:
@@ -80,22 +82,37 @@ class Network:
     The library talks on groups of its own, so that the user's collectives can't pair up with its.
     """
 
+    lockstep = False
+    """Whether all ranks must ask for the same, because none can serve another."""
+
     def __init__(self, ranks: Sequence[int], timeout_from: dist.ProcessGroup | None, doing: str) -> None:
         self.ranks = tuple(ranks)
-        self.global_rank = Group.alone().ranks[0]
+        self.global_rank = self._own_rank()
         self.rank, self.size = self.ranks.index(self.global_rank), len(self.ranks)
-        self.simulated = self.size == 1 or dist.get_backend() == "fake"
+        self.simulated = self._is_simulated()
         self._transports: dict[object, Transport] = {}
         self._warned = False
         if self.simulated:
             self.watch, self.channel = Watch(self.global_rank, (), 0), Channel(self.size)
             return
-        self._timeout = timeout_of(timeout_from or dist.group.WORLD)  # type: ignore[arg-type]
+        self._timeout = self._timeout_of(timeout_from)
         # The watch needs a connection of its own: a store's client is locked while it waits for a key.
         store = cast(Any, self._store("watch", self.ranks)).clone()
         self.watch = Watch(self.global_rank, self.ranks, self._timeout.total_seconds(), store)
         self.watch.doing = doing
         self.channel = GlooChannel(self.gloo(self.ranks), self.watch)
+
+    def _own_rank(self) -> int:
+        return Group.alone().ranks[0]
+
+    def _is_simulated(self) -> bool:
+        return self.size == 1 or dist.get_backend() == "fake"
+
+    def _timeout_of(self, group: dist.ProcessGroup | None) -> datetime.timedelta:
+        return timeout_of(group or cast(dist.ProcessGroup, dist.group.WORLD))
+
+    def _root_store(self) -> dist.Store:
+        return default_store()
 
     def transport(self, group: Group, device: torch.device, choice: str | None = None) -> Transport:
         choice = choice or transport_choice()
@@ -161,8 +178,8 @@ class Network:
     def _store(self, purpose: str, ranks: Sequence[int]) -> dist.Store:
         members = hashlib.sha256(repr((self.ranks, tuple(ranks))).encode()).hexdigest()[:16]
         name = f"composable_fsdp/{_attempt()}/{members}/{purpose}"
-        _connections[name] += 1
-        return dist.PrefixStore(f"{name}/{_connections[name]}", default_store())
+        _connections[name, self.global_rank] += 1
+        return dist.PrefixStore(f"{name}/{_connections[name, self.global_rank]}", self._root_store())
 
 
 def _hang_up(backend: Any) -> None:

@@ -62,17 +62,18 @@ class Topology:
             reduction.advance()
         return reduction
 
-    def whole(self, part: Tensor, cut: Cut) -> Tensor:
-        """A new tensor made of all ranks' parts."""
+    def whole(self, part: Tensor, cut: Cut, *, in_step: bool = False) -> Tensor:
+        """A new tensor made of all ranks' parts. `in_step` lets a lazy device trace the gather."""
         if cut.ranks == 1:
             return part.clone(memory_format=torch.contiguous_format)
+        lengths = [stop - start for start, stop in map(cut.bounds, range(cut.ranks))] if cut.flat else []
+        stack = self.shards.stack if in_step else self.shards.stack_now
+        rows = stack(_padded(part, max(lengths) if cut.flat else cut.step))
         if cut.flat:
-            bounds = [cut.bounds(rank) for rank in range(cut.ranks)]
-            lengths = [stop - start for start, stop in bounds]
-            rows = self.shards.stack(_padded(part, max(lengths)))
-            return torch.cat([row[:n] for row, n in zip(rows, lengths, strict=True)]).view(cut.shape)
-        whole = self.shards.stack(_padded(part, cut.step)).view(-1)
-        return (whole if whole.numel() == cut.numel else whole[: cut.numel].clone()).view(cut.shape)
+            whole = torch.cat([row[:n] for row, n in zip(rows, lengths, strict=True)])
+        else:
+            whole = rows.view(-1) if rows.numel() == cut.numel else rows.view(-1)[: cut.numel].clone()
+        return whole.view(cut.shape).to(part.device)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """The first rank's `tensor`, on the compute device. `tensor` may be overwritten."""

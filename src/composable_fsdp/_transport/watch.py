@@ -22,14 +22,21 @@ from .._errors import RankMismatchError, name_ranks
 
 NOTICE_SECONDS = 30.0
 _LOG = "log"
+_IDLE_WORKER = "_worker", "concurrent.futures.thread"
 
 
 def _notice(text: str) -> None:
     print(f"composable_fsdp: {text}", file=sys.stderr, flush=True)
 
 
-def _main_thread_position() -> str:
-    stack = traceback.extract_stack(sys._current_frames().get(threading.main_thread().ident or 0))
+def _has_returned(thread: int) -> bool:
+    """Whether a rank that is a thread is done, or has raised. Its pool reports that only once all have."""
+    frame = sys._current_frames().get(thread)
+    return frame is None or (frame.f_code.co_name, frame.f_globals["__name__"]) == _IDLE_WORKER
+
+
+def _position_of(thread: int) -> str:
+    stack = traceback.extract_stack(sys._current_frames().get(thread))
     library = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(__file__))
     frame = next((frame for frame in reversed(stack) if not frame.filename.startswith(library)), stack[-1])
     return f"{frame.filename}:{frame.lineno} ({frame.line})"
@@ -48,6 +55,7 @@ class Watch:
         self._failure: str | None = None
         self._closers: list[Callable[[], None]] = []
         self._store = store
+        self._owner = threading.main_thread().ident or 0
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="composable_fsdp watch", daemon=True)
         if store is not None:
@@ -69,6 +77,10 @@ class Watch:
     def wait(self, work: Any) -> None:
         with self:
             work.wait()
+
+    def follow_this_thread(self) -> None:
+        """For a rank that is a thread: hang up when it ends, as a process would."""
+        self._owner = threading.get_ident()
 
     def on_close(self, closer: Callable[[], None]) -> None:
         self._closers.append(closer)
@@ -134,6 +146,8 @@ class Watch:
         posted = told = awaited_since = None
         answered = False
         while not self._stop.wait(self._period) and not self._failure:
+            if _has_returned(self._owner):
+                return self.close()
             since, now = self._since, time.monotonic()
             if posted is not None and posted != since:
                 posted = None
@@ -166,6 +180,6 @@ class Watch:
 
     def _tell_awaited(self, waiting: dict[int, str]) -> None:
         _notice(
-            f"rank {self._rank} is busy or blocked at {_main_thread_position()}, and is awaited by "
+            f"rank {self._rank} is busy or blocked at {_position_of(self._owner)}, and is awaited by "
             f"{name_ranks(waiting)} for {next(iter(waiting.values()))}."
         )

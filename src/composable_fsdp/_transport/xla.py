@@ -1,0 +1,199 @@
+"""The transport for torch_xla. Its collectives are traced into the step's one graph, and nothing is a view.
+
+Importing this module imports torch_xla, so only code that has met an XLA device does.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+from torch import Tensor
+
+from .._layout import Layout
+from .base import Pending, Reduced, Transport, Tuning, Wait, done
+from .packing import Gradients
+from .storage import Shards, Spec, Whole
+
+_LANE = 128
+"""TPU collectives are efficient on multiples of this many elements."""
+
+TUNING = Tuning(alone_bytes=1 << 20, message_bytes=0, shard_size_multiple=_LANE)
+
+
+def barrier(tensors: Sequence[Tensor]) -> None:
+    """In place. The compiler may neither merge what follows with what came before, nor start it earlier."""
+    if tensors := [tensor for tensor in tensors if tensor.device.type == "xla"]:
+        xm.optimization_barrier_(tensors)
+
+
+def random_state(device: torch.device) -> int:
+    return int(xm.get_rng_state(str(device)))
+
+
+@contextlib.contextmanager
+def at_random_state(device: torch.device, state: int) -> Iterator[None]:
+    before = random_state(device)
+    xm.set_rng_state(state, str(device))
+    try:
+        yield
+    finally:
+        xm.set_rng_state(before, str(device))
+
+
+def _padded(tensor: Tensor, numel: int) -> Tensor:
+    flat = tensor.reshape(-1)
+    return flat if flat.numel() == numel else F.pad(flat, (0, numel - flat.numel()))
+
+
+class _TracedWhole(Whole):
+    def __init__(self, flat: Tensor, layout: Layout, tensors: list[Tensor]) -> None:
+        super().__init__(flat, layout)
+        self.tensors = tensors
+
+    def is_aliased(self) -> bool:
+        return False
+
+
+class XlaTransport(Transport):
+    """`groups` divides all devices into groups like this one. `host` connects the same ranks on the CPU.
+
+    Note [Element 0]: torch_xla orders collectives by adding zero times the first element of one result
+    to the next input. An infinity there would spread, so every row of a message starts with zeros.
+    """
+
+    name = "xla"
+    lazy = True
+
+    def __init__(self, groups: Sequence[Sequence[int]], device: torch.device, host: Transport) -> None:
+        super().__init__(host.rank, host.size, device)
+        self.tuning, self._host = TUNING, host
+        self._options: dict[str, Any] = {"groups": [list(group) for group in groups], "pin_layout": False}
+        self._on_cpu_devices = xr.device_type() == "CPU"
+        if self._on_cpu_devices:
+            self._options["channel_id"] = 1  # without one the CPU runtime aborts
+
+    def gathers_in_background(self, spec: Spec) -> bool:
+        return False  # the compiler overlaps what it can
+
+    # Weights
+
+    def private_shards(self, spec: Spec) -> Shards:
+        shapes = (cut.part_shape(self.rank) for cut in spec.layout.cuts)
+        return Shards(spec, [torch.zeros(s, dtype=spec.dtype, device="cpu").to(self.device) for s in shapes])
+
+    def gather(self, slabs: Sequence[Shards]) -> Pending[list[Whole]]:
+        rows = [self._row(shards) for shards in slabs]
+        if self.size > 1:
+            barrier([*rows, *self.anchors])
+        wholes: list[Whole] = []
+        for shards, row in zip(slabs, rows, strict=True):
+            layout, matrix = shards.spec.layout, self._gather_rows(row)
+            tensors = [
+                piece.reshape(-1)[: cut.numel].reshape(cut.shape).clone()
+                for cut, piece in zip(layout.cuts, _columns(matrix, layout), strict=True)
+            ]
+            wholes.append(_TracedWhole(matrix, layout, tensors))
+        return Pending(wholes, [])
+
+    def _row(self, shards: Shards) -> Tensor:
+        layout = shards.spec.layout
+        parts = [part.to(shards.spec.compute_dtype) for part in shards.parts]
+        if layout.flat:
+            pieces = [part.reshape(-1) for part in parts]
+        else:
+            pieces = [_padded(part, cut.step) for part, cut in zip(parts, layout.cuts, strict=True)]
+        return _padded(torch.cat(pieces), layout.shard_numel)
+
+    # Gradients
+
+    def reduce(
+        self, specs: Sequence[Spec], gradients: Sequence[Gradients], scale: float, *, lasting: bool
+    ) -> Pending[Reduced]:
+        shards = [self._sum_rows(self._matrix(*slab), scale) for slab in zip(specs, gradients, strict=True)]
+        return Pending(Reduced(shards, shards), [])
+
+    def _matrix(self, spec: Spec, grads: Gradients) -> Tensor:
+        layout, dtype = spec.layout, spec.reduce_dtype
+        filled = [
+            torch.zeros(cut.numel, dtype=dtype, device=self.device) if grad is None else grad.to(dtype)
+            for cut, grad in zip(layout.cuts, grads, strict=True)
+        ]
+        if layout.flat:
+            vector = torch.cat([grad.reshape(-1) for grad in filled])
+            return _padded(vector, layout.whole_numel).view(self.size, layout.shard_numel)
+        columns = [
+            _padded(grad, self.size * cut.step).view(self.size, cut.step)
+            for cut, grad in zip(layout.cuts, filled, strict=True)
+        ]
+        return F.pad(torch.cat(columns, 1), (0, layout.shard_numel - sum(c.step for c in layout.cuts)))
+
+    def split(self, shard: Tensor, layout: Layout) -> list[Tensor]:
+        places = layout.places(self.rank)
+        return [shard[at : at + math.prod(shape)].reshape(shape).clone() for shape, _, at in places]
+
+    # Collectives
+
+    def _gather_rows(self, row: Tensor) -> Tensor:
+        if self.size == 1:
+            return row.unsqueeze(0)
+        wire = row.to(torch.int32) if row.dtype == torch.bool else row
+        message: Tensor = xm.all_gather(F.pad(wire, (_LANE, 0)).unsqueeze(0), 0, **self._options)
+        return message[:, _LANE:].to(row.dtype)
+
+    def _sum_rows(self, matrix: Tensor, scale: float) -> Tensor:
+        if matrix.dtype == torch.float16 and scale != 1:
+            matrix, scale = matrix * scale, 1.0  # the sum could overflow where the mean does not
+        if self.size == 1:
+            return (matrix[0] * scale).clone() if scale != 1 else matrix[0].clone()
+        row: Tensor = xm.reduce_scatter(
+            xm.REDUCE_SUM, F.pad(matrix, (_LANE, 0)), scale, 0, self.size, **self._options
+        )
+        return row[0, _LANE:].clone()
+
+    def _all_gather(self, out: Tensor, part: Tensor) -> Wait:
+        out.copy_(self._gather_rows(part).reshape(-1))
+        return done
+
+    def _reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Wait:
+        out.copy_(self._sum_rows(source.view(self.size, -1), scale))
+        return done
+
+    def all_reduce(self, tensor: Tensor, scale: float = 1.0) -> Wait:
+        if self._on_cpu_devices or self.size == 1:  # they have no all-reduce
+            width = -(-tensor.numel() // self.size)
+            mine = self._sum_rows(_padded(tensor, self.size * width).view(self.size, width), scale)
+            tensor.copy_(self._gather_rows(mine).reshape(-1)[: tensor.numel()])
+        else:
+            tensor.copy_(
+                xm.all_reduce(xm.REDUCE_SUM, F.pad(tensor, (_LANE, 0)), scale, **self._options)[_LANE:]
+            )
+        return done
+
+    # What is not part of a step goes through the host. If it were traced, a rank that alone looked at
+    # the result would run the collective alone.
+
+    def _to_host(self, tensor: Tensor) -> Tensor:
+        torch_xla.sync()
+        return tensor.cpu()
+
+    def stack_now(self, tensor: Tensor) -> Tensor:
+        return self._host.stack(self._to_host(tensor))
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        if self.size > 1:
+            self._host.broadcast(shared := self._to_host(tensor), source)
+            tensor.copy_(shared)
+
+
+def _columns(matrix: Tensor, layout: Layout) -> Iterator[Tensor]:
+    """For each parameter, a piece of the gathered rows that starts with its elements."""
+    vector = matrix.reshape(-1) if layout.flat else matrix
+    for cut, offset in zip(layout.cuts, layout.whole_offsets, strict=True):
+        start = offset // layout.ranks
+        yield vector[offset : offset + cut.numel] if layout.flat else matrix[:, start : start + cut.step]

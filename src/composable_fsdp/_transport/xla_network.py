@@ -1,0 +1,94 @@
+"""Finds and connects the ranks of a torch_xla job. They may be threads of one process."""
+
+import datetime
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch_xla.runtime as xr
+
+from .._errors import ShardingError
+from .._torch import default_store
+from .base import Transport
+from .gloo import GlooTransport
+from .network import Group, Network
+from .solo import SoloTransport
+from .xla import XlaTransport
+
+_TIMEOUT = datetime.timedelta(minutes=30)
+_stores: list[dist.Store] = []
+_stores_lock = threading.Lock()
+
+
+def _shared_store() -> dist.Store:
+    with _stores_lock:
+        if not _stores:
+            if xr.process_count() == 1:
+                _stores.append(dist.HashStore())
+            elif dist.is_initialized():
+                _stores.append(default_store())
+            else:
+                import torch_xla.distributed.xla_backend  # noqa: F401  registers the scheme
+
+                _stores.append(next(dist.rendezvous("xla://"))[0])
+        return _stores[0]
+
+
+def groups_of(mesh: Any, process_group: Any, *, shard: bool) -> tuple[Group, Group, Group]:
+    """The ranks that share shards with this one, those that hold its replicas, and all of them."""
+    if xr.is_spmd():
+        raise ShardingError(
+            "torch_xla is in SPMD mode, which has one rank. Start the ranks with torch_xla.launch."
+        )
+    rank, world = xr.global_ordinal(), list(range(xr.world_size()))
+    if process_group is not None and process_group.size() != len(world):
+        raise ShardingError(
+            "On XLA a process_group must hold all devices. Pass a 2-D mesh for hybrid sharding."
+        )
+    grid = torch.tensor(world, device="cpu") if mesh is None else mesh.mesh
+    if sorted(grid.flatten().tolist()) != world:
+        raise ShardingError(f"On XLA a mesh must hold each of the {len(world)} devices once.")
+    if not shard:
+        grid = torch.tensor(world, device="cpu").view(-1, 1)
+    elif grid.ndim == 1:
+        grid = grid.view(1, -1)
+    elif "shard" in mesh.mesh_dim_names[0]:
+        grid = grid.t()
+
+    def mine(groups: list[list[int]]) -> Group:
+        return Group(tuple(next(g for g in groups if rank in g)), partition=tuple(map(tuple, groups)))
+
+    return mine(grid.tolist()), mine(grid.t().tolist()), mine([world])
+
+
+class XlaNetwork(Network):
+    lockstep = True
+
+    def __init__(self, ranks: Sequence[int], timeout_from: dist.ProcessGroup | None, doing: str) -> None:
+        super().__init__(ranks, timeout_from, doing)
+        self.watch.follow_this_thread()
+
+    def _own_rank(self) -> int:
+        return int(xr.global_ordinal())
+
+    def _is_simulated(self) -> bool:
+        return self.size == 1
+
+    def _timeout_of(self, group: dist.ProcessGroup | None) -> datetime.timedelta:
+        return _TIMEOUT
+
+    def _root_store(self) -> dist.Store:
+        return _shared_store()
+
+    def transport(self, group: Group, device: torch.device, choice: str | None = None) -> Transport:
+        if device.type != "xla":
+            raise ShardingError(
+                f"A model on XLA can't have a unit on {device}. Pass device_id to every call."
+            )
+        if group not in self._transports:
+            alone, cpu = len(group.ranks) == 1, torch.device("cpu")
+            host = SoloTransport(cpu) if alone else GlooTransport(self.gloo(group.ranks), self.watch)
+            self._transports[group] = XlaTransport(group.partition, device, host)
+        return self._transports[group]

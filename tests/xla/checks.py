@@ -1,0 +1,223 @@
+"""What every XLA device runs. Devices are threads that share the host's generator, so none of this uses it."""
+
+import copy
+import functools
+import os
+import re
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_xla
+import torch_xla.debug.metrics as metrics
+import torch_xla.runtime as xr
+from support.models import Block, Stack, loss_of
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+import composable_fsdp as fsdp
+from composable_fsdp import MixedPrecision, ShardingError, ShardingStrategy, fully_shard, replicate
+
+everyone = threading.Barrier(int(os.environ.get("CPU_NUM_DEVICES", 1)))
+
+
+def build(depth=3):
+    model, generator = Stack(depth), torch.Generator().manual_seed(0)
+    model.head.weight = model.stem.weight
+    for param in model.parameters():
+        param.data = torch.randn(param.shape, generator=generator) / 3
+    return model
+
+
+def inputs(step, rank):
+    return torch.randn(4, 6, generator=torch.Generator().manual_seed(100 * step + rank))
+
+
+def by_block(model, **options):
+    return fully_shard(model, policy={Block}, device_id=torch_xla.device(), **options)
+
+
+def plain_step(model, step):
+    world = xr.world_size()
+    (sum(loss_of(model(inputs(step, rank))) for rank in range(world)) / world).backward()
+
+
+def device_step(model, step):
+    loss_of(model(inputs(step, xr.global_ordinal()).to(torch_xla.device()))).backward()
+
+
+def assert_same(model, reference, tolerance=1e-5):
+    got = fsdp.full_state_dict(model, rank0_only=False)
+    torch.testing.assert_close(dict(got), dict(reference.state_dict()), rtol=tolerance, atol=tolerance)
+
+
+def train(shard, steps=2, tolerance=1e-5, work=lambda model, backward, step: backward(model, step)):
+    reference, model = build(), build()
+    shard(model)
+    for twin, backward in ((reference, plain_step), (model, device_step)):
+        optimizer = torch.optim.SGD(twin.parameters(), lr=0.1, weight_decay=0.01)
+        for step in range(steps):
+            work(twin, backward, step)
+            optimizer.step()
+            optimizer.zero_grad()
+            torch_xla.sync()
+    assert_same(model, reference, tolerance)
+    return model, reference
+
+
+def check_zero3_by_policy_pads_shards_and_keeps_ties():
+    model, _ = train(by_block)
+    assert model.head.weight is model.stem.weight and model.stem.weight.device.type == "xla"
+    handles = fully_shard.state(model)._handles
+    assert {slab.spec.layout.shard_numel % 128 for handle in handles for slab in handle.own} == {0}
+
+
+def check_strategies_by_hand_beside_replicate():
+    def shard(model):
+        device = torch_xla.device()
+        replicate(model.blocks[0], device_id=device)
+        fully_shard(model.blocks[1], device_id=device, strategy=ShardingStrategy.SHARD_GRAD_OP)
+        fully_shard(model.blocks[2].up, device_id=device, strategy=ShardingStrategy.NO_SHARD)
+        fully_shard(model.blocks[2], device_id=device, flatten_parameters=True, shard_size_multiple=4)
+        fully_shard(model.stem, device_id=device)
+        fully_shard(model, device_id=device, sync_module_states=True)
+
+    train(shard)
+
+
+def check_hybrid_groups():
+    mesh = DeviceMesh("xla", torch.arange(xr.world_size()).view(2, -1), mesh_dim_names=("replicate", "shard"))
+    model, _ = train(functools.partial(by_block, mesh=mesh))
+    assert model.stem.weight.to_local().shape[0] == 6 // (xr.world_size() // 2)
+
+
+def check_bfloat16_with_prefetch():
+    precision = MixedPrecision(param_dtype=torch.bfloat16)
+    train(functools.partial(by_block, mixed_precision=precision, prefetch=1), tolerance=0.05)
+
+
+def check_accumulation_clipping_and_recomputation():
+    def work(model, backward, step):
+        with fsdp.no_sync(model):
+            backward(model, step)
+        backward(model, step + 10)
+        fsdp.clip_grad_norm_(model, 0.5)
+
+    train(lambda model: fsdp.checkpoint_module(by_block(model), policy={Block}), work=work)
+
+
+def check_weights_are_used_without_a_forward_and_summoned():
+    reference, model = build(1), by_block(build(1))
+    x = inputs(0, 0)
+    for twin in (reference, model):
+        loss_of(F.linear(x.to(twin.stem.weight.device), twin.blocks[0].up.weight)).backward()
+    torch.testing.assert_close(
+        model.blocks[0].up.weight.grad.full_tensor().cpu(), reference.blocks[0].up.weight.grad
+    )
+    for twin in (reference, model):
+        with fsdp.summon_full_params(twin), torch.no_grad():
+            twin.blocks[0].down.bias[1] = 5
+    assert_same(model, reference)
+
+
+def check_recomputation_takes_keywords_and_repeats_dropout():
+    class Noisy(nn.Linear):
+        def forward(self, x, *, scale):
+            return F.dropout(super().forward(x), 0.5).square() * scale
+
+    model = nn.Sequential(Noisy(6, 64))
+    nn.init.ones_(model[0].bias), nn.init.zeros_(model[0].weight)
+    fsdp.checkpoint_module(fully_shard(model[0], device_id=torch_xla.device(), reduce_op="sum"))
+    output = model[0](
+        torch.ones(1, 6, device=torch_xla.device()), scale=torch.ones((), device=torch_xla.device())
+    )
+    (gradient,) = torch.autograd.grad(output.sum(), [model[0].bias])
+    torch_xla.sync()
+    assert 0 < output.cpu().count_nonzero() < 64
+    torch.testing.assert_close(gradient.cpu(), 2 * output.detach().cpu()[0])
+
+
+def _hlo_of_a_step(model):
+    device_step(model, 0)
+    hlo = torch_xla._XLAC._get_xla_tensors_hlo([param.grad.to_local() for param in model.parameters()])
+    model.zero_grad()
+    torch_xla.sync()
+    return {
+        name: len(re.findall(rf" {name}\(", hlo)) for name in ("all-gather", "reduce-scatter", "opt-barrier")
+    }
+
+
+def check_the_graph_holds_the_gathers_and_barriers():
+    """Four units. Two of them, all but the root and the last, are gathered again."""
+    zero3 = _hlo_of_a_step(by_block(build()))
+    assert zero3 == {"all-gather": 4 + 2, "reduce-scatter": 4, "opt-barrier": 4 + 4 + 4}
+    assert _hlo_of_a_step(by_block(build(), strategy=ShardingStrategy.SHARD_GRAD_OP))["all-gather"] == 4
+    recomputed = _hlo_of_a_step(fsdp.checkpoint_module(by_block(build()), policy={Block}))
+    assert recomputed == {**zero3, "opt-barrier": zero3["opt-barrier"] + 3}
+
+
+def check_a_step_is_one_graph_that_is_compiled_once():
+    model = by_block(build(2))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    counts = []
+    for step in range(7):
+        device_step(model, step)
+        fsdp.clip_grad_norm_(model, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        torch_xla.sync()
+        everyone.wait()
+        counts.append([metrics.metric_data(name)[0] for name in ("CompileTime", "ExecuteTime")])
+        counts[-1].append((metrics.metric_data("TransferFromDeviceTime") or [0])[0])
+        everyone.wait()
+    assert [after - before for before, after in zip(counts[2], counts[6], strict=True)] == [
+        0,
+        4 * xr.world_size(),
+        0,
+    ]
+
+
+def check_an_infinity_does_not_spread_to_the_next_collective():
+    model = nn.Sequential(nn.Linear(6, 4, bias=False), nn.Linear(6, 4, bias=False))
+    nn.init.constant_(model[0].weight, torch.inf), nn.init.ones_(model[1].weight)
+    fully_shard(model, policy={nn.Linear}, device_id=torch_xla.device())
+    with torch.no_grad():
+        first, second = (layer(torch.ones(6, device=torch_xla.device())) for layer in model)
+    torch_xla.sync()
+    assert first.cpu().isinf().all() and second.cpu().tolist() == [6] * 4
+
+
+def check_a_model_from_the_meta_device_and_its_copy():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5))
+    fully_shard(model, device_id=torch_xla.device())
+    twin = copy.deepcopy(model)
+    outputs = [each(inputs(0, 0).to(torch_xla.device())) for each in (model, twin)]
+    torch_xla.sync()
+    assert outputs[0].cpu().isfinite().all() and torch.equal(outputs[0].cpu(), outputs[1].cpu())
+
+
+def check_what_xla_cannot_do_is_refused_by_name():
+    model = by_block(build())
+    with pytest.raises(ShardingError, match="Stack is already sharded"):
+        by_block(model)
+    with pytest.raises(ShardingError, match="cpu_offload is not available on XLA"):
+        by_block(build(), cpu_offload=True)
+    with pytest.raises(ShardingError, match="post_local_sgd is not available on XLA"):
+        replicate(build(), device_id=torch_xla.device(), post_local_sgd=fsdp.PostLocalSGD(start_step=1))
+    with pytest.raises(ShardingError, match="join is not available on XLA"), fsdp.join(model):
+        pass
+    with pytest.raises(fsdp.RankMismatchError, match=r"rank 0: gathering blocks\.0.*gathering blocks\.1"):
+        device_step(model.blocks[min(xr.global_ordinal(), 1)], 0) or device_step(model, 0)
+
+
+def check_checkpoints_go_both_ways():
+    """The test has saved `eager` from plain training, and will load `xla`."""
+    folder = os.environ["CHECKPOINTS"]
+    model = by_block(build(1))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
+    step = fsdp.load_checkpoint(f"{folder}/eager", model, optimizer, restore_rng=False).extra["step"]
+    loss_of(model(inputs(step, 0).to(torch_xla.device()))).backward()
+    optimizer.step()
+    fsdp.save_checkpoint(f"{folder}/xla", model, optimizer)
