@@ -1,0 +1,91 @@
+"""Searches for the smallest changes that make a job fit."""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .._options import ShardingStrategy
+from .job import Job
+from .study import Study
+
+_MOST_RANKS = 1 << 14
+_FIELDS = {"cpu_offload": "offload"}
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """`changes` holds the keywords to give `plan` instead, and `peak_bytes` is the peak with them."""
+
+    changes: dict[str, Any]
+    peak_bytes: int
+
+
+def alternatives(study: Study, job: Job, limit: int) -> list[Alternative]:
+    """First those on the same ranks, of which none has a change that it could do without. Then more ranks."""
+    if study.peak(job) <= limit:
+        return []
+    found: list[Alternative] = []
+    for changes in _combinations(study, job):
+        if not any(_includes(changes, other.changes) for other in found):
+            peak = study.peak(_changed(job, changes))
+            found += [Alternative(changes, peak)] * (peak <= limit)
+    sharded: dict[str, Any] = {"shard_group_size": None} if job.shard_group_size else {}
+    if job.strategy is not ShardingStrategy.FULL_SHARD:
+        sharded["strategy"] = ShardingStrategy.FULL_SHARD
+    bases = [sharded, {**sharded, "recompute": True}] if _could_recompute(study, job) else [sharded]
+    for base in bases:
+        if study.peak(_changed(job, base)) <= limit:
+            break
+        if more := _more_ranks(study, job, base, limit):
+            found.append(more)
+    return found
+
+
+def _could_recompute(study: Study, job: Job) -> bool:
+    return study.has_inputs and not job.recompute
+
+
+def _combinations(study: Study, job: Job) -> list[dict[str, Any]]:
+    """Fewest changes first, and among as many, those that cost the least speed."""
+    order = [ShardingStrategy.NO_SHARD, ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy.FULL_SHARD]
+    choices: dict[str, list[Any]] = {
+        "strategy": order[order.index(job.strategy) + 1 :] if job.world_size > 1 else [],
+        "shard_group_size": [None] * (job.shard_group_size not in (None, job.world_size)),
+        "recompute": [True] * _could_recompute(study, job),
+        "cpu_offload": [True] * (not job.offload and job.hardware.name != "cpu"),
+    }
+    return [
+        dict(zip(keys, values, strict=True))
+        for count in range(1, len(choices) + 1)
+        for keys in itertools.combinations(choices, count)
+        for values in itertools.product(*(choices[key] for key in keys))
+    ]
+
+
+def _includes(changes: dict[str, Any], other: dict[str, Any]) -> bool:
+    return other.items() <= changes.items()
+
+
+def _changed(job: Job, changes: dict[str, Any]) -> Job:
+    return replace(job, **{_FIELDS.get(key, key): value for key, value in changes.items()})
+
+
+def _more_ranks(study: Study, job: Job, base: dict[str, Any], limit: int) -> Alternative | None:
+    """The fewest doublings of the world that fit. Padding grows with it, so more is not always less."""
+    size = job.world_size
+    costs = study.costs(_changed(job, base))
+    if costs.memory.activations >= limit:
+        return None
+    stored = size * (costs.memory.parameters + costs.memory.optimizer)
+    before = costs.at_peak.total
+    while (size := 2 * size) <= _MOST_RANKS:
+        if stored / size > 1.1 * (limit - costs.memory.activations):
+            continue  # too small beyond doubt, so not worth a replay
+        changes = {**base, "world_size": size}
+        peak = study.peak(_changed(job, changes))
+        if peak <= limit:
+            return Alternative(changes, peak)
+        if peak >= before and size > 4:
+            return None
+        before = peak
+    return None

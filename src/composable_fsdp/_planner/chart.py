@@ -1,0 +1,73 @@
+"""Draws a plan's peak against the world size."""
+
+import io
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from .._errors import ShardingError
+from .._options import ShardingStrategy
+from .job import Job
+from .study import Study
+from .text import format_size
+
+_POINTS = 7
+
+
+def check_target(path: str | os.PathLike[str]) -> str:
+    """The format of `path`, if a chart can be written there."""
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+    except ImportError as error:
+        raise ShardingError("A plot needs matplotlib: pip install 'composable-fsdp[plot]'.") from error
+    target = Path(path)
+    kind = target.suffix[1:].lower()
+    if kind not in FigureCanvasBase.get_supported_filetypes():
+        raise ShardingError(f"{target} must end in an image format, such as .png, .svg or .pdf.")
+    if not target.parent.is_dir():
+        raise ShardingError(f"{target} can't be written: there is no folder {target.parent}.")
+    return kind
+
+
+def curves(study: Study, job: Job) -> dict[ShardingStrategy, dict[int, int]]:
+    """Each strategy's peak, at powers of two up to beyond the job's world size, and at that."""
+    step = job.shard_group_size or 1
+    groups = job.world_size // step
+    top = max(groups.bit_length() + 1, 4)
+    exponents = {round(top * point / (_POINTS - 1)) for point in range(_POINTS)}
+    sizes = sorted({job.world_size, *(step << exponent for exponent in exponents)})
+    return {
+        strategy: {size: study.peak(replace(job, strategy=strategy, world_size=size)) for size in sizes}
+        for strategy in ShardingStrategy
+    }
+
+
+def draw(study: Study, job: Job, path: str | os.PathLike[str], limit: int | None) -> None:
+    kind = check_target(path)
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes: Any = figure.subplots()
+    peaks = curves(study, job)
+    for (strategy, curve), marker in zip(peaks.items(), "os^", strict=True):
+        axes.loglog(list(curve), list(curve.values()), marker=marker, label=strategy.name)
+    ring = {"markersize": 14, "fillstyle": "none", "label": "this plan"}
+    axes.plot(job.world_size, study.peak(job), "ko", **ring)
+    if limit:
+        axes.axhline(limit, color="gray", linestyle="--", label=format_size(limit))
+    sizes = list(peaks[job.strategy])
+    axes.set_xticks(sizes, map(str, sizes))
+    axes.set_xticks([], minor=True)
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda size, _: format_size(size)))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.set_xlabel("World size")
+    axes.set_ylabel("Peak memory per rank" + ("" if study.has_inputs else ", without activations"))
+    axes.set_title(study.name, parse_math=False)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    image = io.BytesIO()  # a failure to draw must not spoil an existing file
+    figure.savefig(image, format=kind, dpi=150)
+    Path(path).write_bytes(image.getvalue())

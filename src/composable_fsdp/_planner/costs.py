@@ -1,0 +1,114 @@
+"""The figures of a plan, read off a replay."""
+
+from dataclasses import dataclass
+
+from .._runtime.handle import Handle
+from .events import Trace
+from .job import Job
+from .optimizers import optimizer_bytes
+from .replay import Replay
+from .skeleton import Skeleton
+from .wire import Sent
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitPlan:
+    """One unit.
+
+    Attributes:
+        name: The module's path, or the class of the root.
+        parameters: The elements that it stores. A tied parameter counts once, in the first unit.
+        padding: The elements that are added, over all ranks, to make the shards equal.
+        shard_bytes: What each rank stores of it.
+        gathered_bytes: What it takes while it computes.
+    """
+
+    name: str
+    parameters: int
+    padding: int
+    shard_bytes: int
+    gathered_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """Bytes of tensors on rank 0, which no other rank exceeds.
+
+    Attributes:
+        parameters: Its shards, with their padding.
+        gradients: The shards of the gradients.
+        optimizer: The optimizer's state.
+        optimizer_temporaries: What the optimizer's step allocates and frees.
+        module_buffers: The model's buffers, which are never sharded.
+        in_flight: Gathered weights, whole gradients that await their reduction, and messages.
+        activations: The inputs, and all that forward and backward compute from them.
+    """
+
+    parameters: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    optimizer_temporaries: int = 0
+    module_buffers: int = 0
+    in_flight: int = 0
+    activations: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    units: tuple[UnitPlan, ...]
+    memory: Memory
+    at_peak: Memory
+    peak_phase: str
+    host: Memory
+    traffic: Sent
+
+
+def costs_of(skeleton: Skeleton, trace: Trace, job: Job) -> Costs:
+    replay = Replay(skeleton, trace, job)
+    bones = [skeleton.bones[-1], *skeleton.bones[:-1]]
+    units = tuple(_unit(handle) for bone in bones if (handle := replay.handles[bone]).slabs)
+    trained = [replay.places[param] for param in replay.trained]
+    state, temporaries = optimizer_bytes(
+        job.optimizer,
+        [(slab.spec.layout.cuts[index].part_shape(0), slab.spec.dtype) for slab, index in trained],
+        foreach=job.hardware.fused_kernels and not job.offload,
+    )
+    slabs = {slab for slab, _ in trained}
+    gradients = sum(slab.spec.layout.shard_numel * slab.grad_dtype.itemsize for slab in slabs)
+    stored = {"parameters": sum(unit.shard_bytes for unit in units), "optimizer": state}
+    host = Memory()
+    if job.offload:
+        host = Memory(**stored, gradients=gradients, optimizer_temporaries=temporaries)
+        stored, gradients, temporaries = {}, 0, 0
+    replay.run(temporaries)
+    ledger = replay.ledger
+    stored["module_buffers"] = skeleton.buffer_bytes
+    most, at_peak = dict(ledger.most), dict(ledger.at_peak)
+    # A pool that keeps its blocks may have more of them than there are gradients. Those are buffers.
+    for sizes in (most, at_peak):
+        spare = max(sizes.get("gradients", 0) - gradients, 0)
+        sizes["gradients"] = sizes.get("gradients", 0) - spare
+        sizes["in_flight"] = sizes.get("in_flight", 0) + spare
+    return Costs(
+        units=units,
+        memory=Memory(**stored, **most),
+        at_peak=Memory(**stored, **at_peak),
+        peak_phase=ledger.peak_phase,
+        host=host,
+        traffic=replay.sent,
+    )
+
+
+def _unit(handle: Handle) -> UnitPlan:
+    own = [slab.spec for slab in handle.own]
+    return UnitPlan(
+        name=handle.name,
+        parameters=sum(spec.layout.numel for spec in own),
+        padding=sum(spec.layout.whole_numel - spec.layout.numel for spec in own),
+        shard_bytes=sum(spec.layout.shard_numel * spec.dtype.itemsize for spec in own),
+        gathered_bytes=sum(s.spec.layout.whole_numel * s.spec.compute_dtype.itemsize for s in handle.slabs),
+    )

@@ -1,0 +1,119 @@
+"""Hugging Face models from their configs, and batches for them. No weight is read and no hub code is run."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import ShardingError
+from .meter import META
+from .text import first_line
+
+_NAMES_CODE = ("attn_implementation", "experts_implementation", "kernel_config", "auto_map")
+"""Through such keys a config can name code on a hub, which transformers would fetch and run."""
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ShardingError("A Hugging Face model needs transformers: pip install transformers.") from error
+    return transformers
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ShardingError(f"{path} is not valid JSON: {first_line(error)}.") from error
+    if not isinstance(config, dict):
+        raise ShardingError(f"{path} must hold a JSON object, not a {type(config).__name__}.")
+    return config
+
+
+def fetch_config(name: str) -> dict[str, Any]:
+    transformers = _transformers()
+    try:
+        path = transformers.utils.cached_file(name, "config.json")
+    except Exception as error:
+        raise ShardingError(
+            f"{name} is no file or folder here, and its config can't be had from the hub: {first_line(error)}"
+        ) from error
+    return read_config(Path(path))
+
+
+def model_from(fields: dict[str, Any], source: str, attention: str | None) -> nn.Module:
+    transformers, kind = _transformers(), fields.get("model_type")
+    if not isinstance(kind, str):
+        raise ShardingError(f"{source} has no model_type, so it is not the config of a Hugging Face model.")
+    if kind not in transformers.CONFIG_MAPPING:
+        remedy = (
+            "needs code from its repository, which is never run" if "auto_map" in fields else "is unknown"
+        )
+        raise ShardingError(
+            f"{source}: model_type {kind!r} {remedy}. Upgrade transformers, or pass module:function."
+        )
+    if fields.get("quantization_config"):
+        raise ShardingError(f"{source} is a quantized model, whose parameters can't be sharded.")
+    try:
+        options = {"attn_implementation": attention} if attention else {}
+        config = transformers.CONFIG_MAPPING[kind].from_dict(_without_code(fields), **options)
+        for part in (config, config.get_text_config()):
+            part.use_cache = False
+        with torch.device(META):
+            model: nn.Module = _class_of(config)(config)
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300] or type(error).__name__
+        raise ShardingError(f"{source} does not describe a valid {kind} model: {reason}") from error
+    return model
+
+
+def _without_code(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {k: _without_code(v) for k, v in value.items() if not any(name in k for name in _NAMES_CODE)}
+
+
+def _class_of(config: Any) -> Any:
+    transformers = _transformers()
+    for name in config.architectures or ():
+        found = getattr(transformers, name, None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    first = "SEQ_TO_SEQ_CAUSAL_LM" if getattr(config, "is_encoder_decoder", False) else "MASKED_LM"
+    for head in (first, "CAUSAL_LM", "IMAGE_CLASSIFICATION"):
+        if type(config) in (mapping := getattr(transformers, f"MODEL_FOR_{head}_MAPPING")):
+            found = mapping[type(config)]
+            return found[0] if isinstance(found, tuple) else found
+    return transformers.MODEL_MAPPING[type(config)]
+
+
+def inputs_for(model: Any, batch: int, seq: int | None) -> dict[str, Tensor]:
+    """A batch with labels, so that the model's own loss is counted. Its tokens have no padding."""
+    name, config, kind = model.main_input_name, model.config, type(model).__name__
+    per_sample = kind.endswith(("ForSequenceClassification", "ForImageClassification"))
+    labels = {"labels": _tokens(batch)} if per_sample else {}
+    if name == "pixel_values":
+        size = seq or getattr(config, "image_size", None) or 224
+        shape = size if isinstance(size, list | tuple) else (size, size)
+        dtype = next(model.parameters()).dtype
+        pixels = torch.empty(batch, getattr(config, "num_channels", 3), *shape, dtype=dtype, device=META)
+        return {name: pixels, **labels}
+    if name != "input_ids":
+        raise ShardingError(
+            f"{kind} takes {name}, for which there is no standard batch. "
+            "Pass a module:function that returns the model and its inputs."
+        )
+    if seq is None:
+        raise ShardingError(f"{kind} takes text, so --batch needs --seq too.")
+    if model.can_generate() or kind.endswith(("ForMaskedLM", "ForTokenClassification")):
+        labels = {"labels": _tokens(batch, seq)}
+    elif getattr(config, "is_encoder_decoder", False):
+        labels["decoder_input_ids"] = _tokens(batch, seq)
+    return {name: _tokens(batch, seq), **labels}
+
+
+def _tokens(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.int64, device=META)

@@ -1,0 +1,86 @@
+"""The checked arguments of `plan`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .._options import MixedPrecision, ShardingStrategy
+from .._runtime.settings import Settings
+from .._transport.base import Tuning
+from .._transport.network import Group
+from .optimizers import Factory
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """All that the planner tells kinds of device apart by."""
+
+    name: str
+    tuning: Tuning
+    keeps_buffers: bool
+    """Whether the transport's pools hold on to their blocks."""
+    pairwise: bool
+    """Whether a reduction receives each peer's share into a buffer of its own, as it does on gloo."""
+    fused_kernels: bool
+    """Whether dropout and all attention are fused, and optimizers work on all tensors at once."""
+
+    @staticmethod
+    def of(device_type: str) -> "Hardware":
+        cpu = device_type == "cpu"
+        return Hardware(
+            name=device_type,
+            tuning=Tuning.of(device_type),
+            keeps_buffers=cpu,
+            pairwise=cpu,
+            fused_kernels=not cpu,
+        )
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's call of the model, and the way from its output to the loss."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    loss_fn: Callable[[Any], Tensor] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    world_size: int
+    shard_group_size: int | None
+    strategy: ShardingStrategy
+    precision: MixedPrecision
+    optimizer: str | Factory
+    recompute: bool
+    offload: bool
+    flatten: bool
+    multiple: int | None
+    prefetch: int | None
+    hardware: Hardware
+
+    @property
+    def shards(self) -> int:
+        if self.strategy is ShardingStrategy.NO_SHARD:
+            return 1
+        return self.shard_group_size or self.world_size
+
+    @property
+    def replicas(self) -> int:
+        return self.world_size // self.shards
+
+    def settings(self) -> Settings:
+        """What `fully_shard` would make of these arguments on rank 0."""
+        return Settings(
+            api="fully_shard",
+            strategy=self.strategy,
+            shard_group=Group(tuple(range(self.shards))),
+            replica_group=Group(tuple(range(0, self.world_size, self.shards))),
+            precision=self.precision,
+            offload=self.offload,
+            flatten=self.flatten,
+            multiple=self.multiple,
+            prefetch=self.prefetch,
+        )

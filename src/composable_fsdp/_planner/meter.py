@@ -1,0 +1,126 @@
+"""Runs operations on the meta device, quickly, and counts the bytes that their results would hold."""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch import DispatchMode, Op, mutated_arguments
+
+META = torch.device("meta")
+
+
+def storage_id(tensor: Tensor) -> int:
+    return id(tensor.untyped_storage())
+
+
+def on_free(tensor: Tensor, callback: Callable[[], object]) -> object:
+    """Call back once `tensor`'s memory has no user, for as long as the returned object is held."""
+    return weakref.ref(tensor.untyped_storage(), lambda _: callback())
+
+
+def blank_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=META)
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    """The tensors among an operation's arguments or results."""
+    if isinstance(value, Tensor):
+        return [value]
+    found = []
+    for item in value if isinstance(value, list | tuple) else ():
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, list | tuple):
+            found += tensors_of(item)
+    return found
+
+
+class Meter(DispatchMode):
+    """Counts memory that is allocated while it is active, under the `label` of that moment."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.label, self.live, self.peak = "", 0, 0
+        self.by_label: Counter[str] = Counter()
+        self._blocks: dict[int, tuple[int, str, object]] = {}
+        self._results: dict[object, Callable[[Any, Any], Any]] = {}
+
+    def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        inputs = tensors_of((*args, *kwargs.values()))
+        storages = list(map(storage_id, inputs))
+        result = self.run(func, args, kwargs, inputs, storages)
+        for output in tensors_of(result):
+            if storage_id(output) not in storages:
+                self.count(output)
+        return result
+
+    def count(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        key, size = id(storage), storage.nbytes()
+        if size and key not in self._blocks:
+            self._blocks[key] = size, self.label, on_free(tensor, functools.partial(self.forget, key))
+            self.by_label[self.label] += size
+            self.live += size
+            self.grew()
+
+    def grew(self) -> None:
+        self.peak = max(self.peak, self.live)
+
+    def forget(self, key: int) -> None:
+        if block := self._blocks.pop(key, None):
+            self.live -= block[0]
+            self.by_label[block[1]] -= block[0]
+
+    def run(self, func: Op, args: Any, kwargs: Any, inputs: list[Tensor], storages: list[int]) -> Any:
+        """Most meta kernels are slow Python, and a model repeats its layers. So results are remembered."""
+        if not _is_repeatable(func) or not inputs or not all(tensor.is_meta for tensor in inputs):
+            return func(*args, **kwargs)
+        key = func, _describe(args), _describe(list(kwargs.items()))
+        if repeat := self._results.get(key):
+            return repeat(args, kwargs)
+        result = func(*args, **kwargs)
+        unchanged = key == (func, _describe(args), _describe(list(kwargs.items())))
+        if unchanged and (repeat := _recipe(result, inputs, storages)):
+            self._results[key] = repeat
+        return result
+
+
+@functools.cache
+def _is_repeatable(func: Op) -> bool:
+    reshapes = torch.Tag.inplace_view in func.tags and mutated_arguments(func)
+    return not (func.is_view or reshapes or func.namespace != "aten")
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(map(_describe, value))
+    return type(value), value
+
+
+def _recipe(result: Any, inputs: list[Tensor], storages: list[int]) -> Callable[[Any, Any], Any] | None:
+    """A function that makes `result` again from like arguments, if there is one."""
+    if result is None:
+        return lambda args, kwargs: None
+    if isinstance(result, list | tuple):
+        parts, kind = [_recipe(item, inputs, storages) for item in result], type(result)
+        recipes = [part for part in parts if part]
+        if len(recipes) < len(parts):
+            return None
+        return lambda args, kwargs: kind([recipe(args, kwargs) for recipe in recipes])
+    if not isinstance(result, Tensor) or not result.is_meta:
+        return None
+    if storage_id(result) in storages:
+        places = [index for index, tensor in enumerate(inputs) if tensor is result]
+        if len(places) != 1:
+            return None
+        return lambda args, kwargs: tensors_of((*args, *kwargs.values()))[places[0]]
+    shape, strides, dtype = result.shape, result.stride(), result.dtype
+    return lambda args, kwargs: torch.empty_strided(shape, strides, dtype=dtype, device=META)

@@ -1,0 +1,156 @@
+"""`plan` and `Plan`."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._api import arguments
+from .._api.install import naming
+from .._api.policy import Policy
+from .._errors import ShardingError
+from .._options import CPUOffload, MixedPrecision, ShardingStrategy
+from . import advice, chart, report
+from .costs import Memory, UnitPlan
+from .job import Batch, Hardware, Job
+from .optimizers import Factory, optimizer_of
+from .skeleton import Skeleton
+from .study import Study
+from .text import parse_size
+from .wire import Sent
+
+_DEVICES = {"cuda": "cuda", "gpu": "cuda", "xpu": "xpu", "cpu": "cpu"}
+_MOST_RANKS = 1 << 20
+
+
+class Plan:
+    """What one training step costs each rank. `print` it for a table.
+
+    Attributes:
+        units: The units that have parameters, the root first.
+        memory: The most that each kind of tensor takes on the device. They don't all peak together.
+        at_peak: What each takes at the moment when their sum is largest.
+        peak_bytes: That sum.
+        peak_phase: `"forward"`, `"backward"` or `"optimizer step"`.
+        host: What `cpu_offload` keeps in host memory, for each rank.
+        traffic: The bytes that each rank sends.
+        notes: What had to be assumed.
+    """
+
+    def __init__(self, study: Study, job: Job) -> None:
+        self._study, self._job = study, job
+        costs = study.costs(job)
+        self.world_size, self.strategy = job.world_size, job.strategy
+        self.units: tuple[UnitPlan, ...] = costs.units
+        self.memory: Memory = costs.memory
+        self.at_peak: Memory = costs.at_peak
+        self.peak_bytes, self.peak_phase = costs.at_peak.total, costs.peak_phase
+        self.host: Memory = costs.host
+        self.traffic: Sent = costs.traffic
+        self.notes = tuple(study.trace(job).notes)
+
+    def fits(self, memory: int | float | str) -> bool:
+        """Whether the peak is within a device's `memory`: bytes, or a size such as `"80GB"`."""
+        return self.peak_bytes <= parse_size(memory)
+
+    def alternatives(self, memory: int | float | str) -> list[advice.Alternative]:
+        """The smallest changes after which the job would fit. There are none if it does, or nothing helps."""
+        return advice.alternatives(self._study, self._job, parse_size(memory))
+
+    def to_dict(self, memory: int | float | str | None = None) -> dict[str, Any]:
+        """All figures, ready for JSON. With `memory`, also whether it fits and what would."""
+        return report.as_dict(self._study, self._job, None if memory is None else parse_size(memory))
+
+    def table(self, memory: int | float | str | None = None) -> str:
+        """`to_dict` for a person to read."""
+        return report.as_table(self.to_dict(memory))
+
+    def plot(self, path: str | os.PathLike[str], memory: int | float | str | None = None) -> None:
+        """Draw the peak against the world size for each strategy. It needs matplotlib."""
+        chart.draw(self._study, self._job, path, None if memory is None else parse_size(memory))
+
+    def __str__(self) -> str:
+        return self.table()
+
+    def __repr__(self) -> str:
+        return f"Plan({self._study.name}, world_size={self.world_size}, peak_bytes={self.peak_bytes})"
+
+
+def plan(
+    model: nn.Module,
+    *,
+    world_size: int,
+    policy: Policy = "auto",
+    strategy: ShardingStrategy = ShardingStrategy.FULL_SHARD,
+    mixed_precision: MixedPrecision | None = None,
+    optimizer: str | Factory = "adamw",
+    example_inputs: Any = None,
+    loss_fn: Callable[[Any], Tensor] | None = None,
+    recompute: Policy | bool = False,
+    cpu_offload: CPUOffload | bool | None = None,
+    shard_group_size: int | None = None,
+    flatten_parameters: bool = False,
+    shard_size_multiple: int | None = None,
+    prefetch: int | None = None,
+    device: torch.device | str = "cuda",
+) -> Plan:
+    """Work out the memory and traffic of training `model` sharded, in this process and with no ranks.
+
+    The keywords that `fully_shard` also has mean the same here.
+
+    Args:
+        model: Not sharded yet, on any device, as a rule the meta device. It is not changed.
+        world_size: The number of ranks.
+        optimizer: A name such as `"adamw"`, `"adamw-fused"` or `"sgd"`, or a function of the parameters.
+        example_inputs: One rank's batch: a tensor, a tuple of arguments or a dict of keywords. Without
+            it, activations are not counted.
+        loss_fn: From the model's output to the loss. The default is the output's `loss`, or its mean.
+        recompute: Plan for `checkpoint_module` on each unit, or on what this policy matches.
+        shard_group_size: Hybrid sharding: shard over this many ranks, and replicate across such groups.
+        device: The kind of device to plan for, `"cuda"`, `"xpu"` or `"cpu"`. It need not be present.
+
+    Raises:
+        ShardingError: If an argument is wrong, or the model does not run on the meta device.
+    """
+    with naming("plan", model):
+        if type(world_size) is not int or not 1 <= world_size <= _MOST_RANKS:
+            raise arguments.wrong("world_size", world_size, f"an integer from 1 to {_MOST_RANKS}")
+        if arguments.count("shard_group_size", shard_group_size, 1) and world_size % (shard_group_size or 1):
+            raise ShardingError(f"shard_group_size {shard_group_size} must divide world_size {world_size}.")
+        kind = _DEVICES.get(str(device).lower().partition(":")[0])
+        if kind is None:
+            raise arguments.wrong("device", device, '"cuda", "xpu" or "cpu"')
+        job = Job(
+            world_size=world_size,
+            shard_group_size=shard_group_size,
+            strategy=arguments.strategy_of(strategy, None),
+            precision=arguments.precision_of(mixed_precision),
+            optimizer=optimizer_of(optimizer),
+            recompute=bool(recompute),
+            offload=arguments.offload_of(cpu_offload)[0],
+            flatten=arguments.flag("flatten_parameters", flatten_parameters),
+            multiple=arguments.count("shard_size_multiple", shard_size_multiple, 1),
+            prefetch=arguments.count("prefetch", prefetch, 0),
+            hardware=Hardware.of(kind),
+        )
+        if job.offload and kind == "cpu":
+            raise ShardingError("cpu_offload frees an accelerator's memory, and this plan is for the CPU.")
+        batch = _batch_of(example_inputs, loss_fn)
+        return Plan(Study(Skeleton(model, policy, recompute), batch), job)
+
+
+def _batch_of(inputs: Any, loss_fn: Callable[[Any], Tensor] | None) -> Batch | None:
+    if loss_fn is not None and (inputs is None or not callable(loss_fn)):
+        raise arguments.wrong("loss_fn", loss_fn, "a function of the output for example_inputs")
+    if inputs is None:
+        return None
+    if isinstance(inputs, Mapping):
+        return Batch((), dict(inputs), loss_fn)
+    if isinstance(inputs, tuple | list):
+        return Batch(tuple(inputs), {}, loss_fn)
+    if isinstance(inputs, Tensor) or dataclasses.is_dataclass(inputs):
+        return Batch((inputs,), {}, loss_fn)
+    raise arguments.wrong("example_inputs", inputs, "a tensor, a tuple of arguments or a dict of keywords")

@@ -1,0 +1,162 @@
+"""A plan as data, and that data as a table."""
+
+import enum
+import itertools
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from .advice import alternatives
+from .job import Job
+from .study import Study
+from .text import format_size
+
+_TIGHT = 0.9
+_ROWS = {
+    "parameters": "parameters",
+    "gradients": "gradients",
+    "optimizer": "optimizer state",
+    "optimizer_temporaries": "optimizer temporaries",
+    "module_buffers": "module buffers",
+    "in_flight": "buffers in flight",
+    "activations": "activations",
+}
+
+
+def as_dict(study: Study, job: Job, limit: int | None) -> dict[str, Any]:
+    costs, precision = study.costs(job), job.precision
+    unknown = {} if study.has_inputs else {"activations": None}
+    dtypes = {"param_dtype": precision.param_dtype, "reduce_dtype": precision.reduce_dtype}
+    data: dict[str, Any] = {
+        "model": study.name,
+        "parameters": sum(unit.parameters for unit in costs.units),
+        "world_size": job.world_size,
+        "shard_group_size": job.shards,
+        "device": job.hardware.name,
+        "strategy": job.strategy.name,
+        **{key: dtype and str(dtype).removeprefix("torch.") for key, dtype in dtypes.items()},
+        "optimizer": job.optimizer if isinstance(job.optimizer, str) else "custom",
+        "recompute": job.recompute,
+        "cpu_offload": job.offload,
+        "units": list(map(asdict, costs.units)),
+        "memory": asdict(costs.memory) | unknown,
+        "at_peak": asdict(costs.at_peak) | unknown,
+        "peak_bytes": costs.at_peak.total,
+        "peak_phase": costs.peak_phase,
+        "host": asdict(costs.host),
+        "traffic": asdict(costs.traffic) | {"total": costs.traffic.total},
+        "notes": list(study.trace(job).notes),
+    }
+    if limit is not None:
+        data["memory_limit"], data["fits"] = limit, costs.at_peak.total <= limit
+        data["alternatives"] = [
+            {
+                "changes": {k: v.name if isinstance(v, enum.Enum) else v for k, v in found.changes.items()},
+                "peak_bytes": found.peak_bytes,
+            }
+            for found in alternatives(study, job, limit)
+        ]
+    return data
+
+
+def as_table(data: dict[str, Any]) -> str:
+    sections = [
+        _heading(data),
+        _units(data["units"]),
+        _memory(data),
+        _traffic(data["traffic"]),
+        data["notes"],
+    ]
+    if "fits" in data:
+        sections.append(_verdict(data))
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _heading(data: dict[str, Any]) -> list[str]:
+    size, shards = data["world_size"], data["shard_group_size"]
+    options = [
+        data["strategy"] + (f" in groups of {shards}" if 1 < shards < size else ""),
+        data["param_dtype"] and f"computing in {data['param_dtype']}",
+        data["reduce_dtype"] and f"reducing in {data['reduce_dtype']}",
+        f"{data['optimizer']} optimizer",
+        data["recompute"] and "recomputation",
+        data["cpu_offload"] and "CPU offload",
+    ]
+    ranks = f"{size} {data['device']} rank{'s' * (size > 1)}"
+    return [
+        f"{data['model']}, {data['parameters']:,} parameters, on {ranks}",
+        ", ".join(filter(None, options)),
+    ]
+
+
+def _units(units: list[dict[str, Any]]) -> list[str]:
+    """Neighbours that are alike share a row."""
+    rows = [["Unit", "count", "parameters", "padding", "shard", "gathered"]]
+    for _, run in itertools.groupby(units, lambda unit: {**unit, "name": unit["name"].rpartition(".")[0]}):
+        first, *rest = run
+        name = first["name"] + (f" to {rest[-1]['name'].rpartition('.')[2]}" if rest else "")
+        counts = [f"{number:,}" for number in (1 + len(rest), first["parameters"], first["padding"])]
+        rows.append([name, *counts, format_size(first["shard_bytes"]), format_size(first["gathered_bytes"])])
+    return _columns(rows)
+
+
+def _memory(data: dict[str, Any]) -> list[str]:
+    columns = {"at most": data["memory"], "at the peak": data["at_peak"]}
+    if data["cpu_offload"]:
+        columns["on the host"] = data["host"]
+    rows = [["Memory per rank", *columns]]
+    for key, label in _ROWS.items():
+        sizes = [column[key] for column in columns.values()]
+        rows.append([label, *("unknown" if size is None else format_size(size) for size in sizes)])
+    totals = [format_size(sum(filter(None, column.values()))) for column in list(columns.values())[1:]]
+    return _columns([*rows, [f"peak, in {data['peak_phase']}", "", *totals]])
+
+
+def _traffic(traffic: dict[str, int]) -> list[str]:
+    labels = {
+        "gather": "gathering weights",
+        "reduce": "reducing gradients",
+        "all_reduce": "averaging replicas",
+    }
+    rows = [[label, format_size(traffic[key])] for key, label in labels.items() if traffic[key]]
+    total = [f"total, in {traffic['collectives']:,} collectives", format_size(traffic["total"])]
+    return _columns([["Sent per rank and step", ""], *rows, total])
+
+
+def _verdict(data: dict[str, Any]) -> list[str]:
+    limit, peak = data["memory_limit"], data["peak_bytes"]
+    if data["fits"]:
+        before = " before activations" if data["memory"]["activations"] is None else ""
+        lines = [f"It fits in {format_size(limit)}, with {format_size(limit - peak)} to spare{before}."]
+        if peak > _TIGHT * limit:
+            lines.append("That is tight: the driver, the collectives and fragmentation also take memory.")
+        return lines
+    verdict = f"It does not fit in {format_size(limit)}: it needs {format_size(peak - limit)} more."
+    if not data["alternatives"]:
+        return [
+            verdict,
+            "No strategy, recomputation, offload or world size would make it fit. "
+            "Try a smaller batch, a lower precision or smaller units.",
+        ]
+    rows = [
+        [", ".join(itertools.starmap(_change, found["changes"].items())), format_size(found["peak_bytes"])]
+        for found in data["alternatives"]
+    ]
+    return [verdict, "", *_columns([["It would fit with", "peak"], *rows])]
+
+
+def _change(key: str, value: Any) -> str:
+    return {
+        "strategy": f"{value}",
+        "shard_group_size": "sharding over all ranks",
+        "recompute": "recomputation",
+        "cpu_offload": "CPU offload",
+        "world_size": f"{value} ranks",
+    }[key]
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first row is the head. The first column is aligned left, and the others right."""
+    rows = [rows[0], *([f"  {first}", *rest] for first, *rest in rows[1:])]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["   ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows]

@@ -1,0 +1,31 @@
+"""One model and one batch, under as many jobs as the advice and the chart ask about."""
+
+from .costs import Costs, costs_of
+from .events import Trace, assumed_trace
+from .job import Batch, Job
+from .skeleton import Skeleton
+from .trace import trace
+
+
+class Study:
+    """Its jobs must share their precision and hardware."""
+
+    def __init__(self, skeleton: Skeleton, batch: Batch | None) -> None:
+        self.name, self.has_inputs = type(skeleton.model).__name__, batch is not None
+        self._skeleton, self._batch = skeleton, batch
+        self._traces: dict[bool, Trace] = {}
+        self._costs: dict[Job, Costs] = {}
+
+    def trace(self, job: Job) -> Trace:
+        if job.recompute not in self._traces:
+            skeleton, batch = self._skeleton, self._batch
+            self._traces[job.recompute] = trace(skeleton, batch, job) if batch else assumed_trace(skeleton)
+        return self._traces[job.recompute]
+
+    def costs(self, job: Job) -> Costs:
+        if job not in self._costs:
+            self._costs[job] = costs_of(self._skeleton, self.trace(job), job)
+        return self._costs[job]
+
+    def peak(self, job: Job) -> int:
+        return self.costs(job).at_peak.total

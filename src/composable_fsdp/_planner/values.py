@@ -1,0 +1,119 @@
+"""The values of small meta tensors, for models whose control flow reads them.
+
+Masks and positions follow from the inputs alone, and are computed on the CPU beside the meta tensors.
+What follows from the weights can't be known: choices such as a router's are drawn at random, and a
+number that is read is zero.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch import Op, mutated_arguments, name_of
+from .._tree import map_instances
+from .meter import META, on_free, storage_id, tensors_of
+
+_MOST_ELEMENTS = 1 << 22
+_CHOICES = {"argmax", "argmin", "max", "min", "multinomial", "sort", "topk"}
+_CPU = torch.device("cpu")
+
+GUESSED_NUMBER = "The forward reads a number that depends on the weights. It was taken to be zero."
+GUESSED_SHAPE = "The forward has shapes that depend on values. Choices such as a router's were drawn evenly."
+
+
+class Values:
+    def __init__(self) -> None:
+        self.notes: dict[str, None] = {}
+        self._known: dict[int, tuple[torch.UntypedStorage, object]] = {}
+        self._drawn = False
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """A meta tensor like `tensor`, with its values if it has any."""
+        blank = torch.empty_like(tensor, device=META, requires_grad=False)
+        if not tensor.is_meta:
+            self._keep(blank, tensor)
+        return blank
+
+    def run(self, func: Op, args: Any, kwargs: Any, storages: list[int], on_meta: Callable[[], Any]) -> Any:
+        known = all(key in self._known for key in storages)
+        if torch.Tag.data_dependent_output in func.tags or (storages and kwargs.get("device") == _CPU):
+            if not known:
+                self.notes[GUESSED_NUMBER] = None
+            return self._on_cpu(func, args, kwargs, torch.zeros)
+        if torch.Tag.dynamic_output_shape in func.tags:
+            try:
+                result = on_meta()
+            except (RuntimeError, NotImplementedError):
+                return self._with_shape_from_values(func, args, kwargs, known)
+        else:
+            result = on_meta()
+        if not func.is_view:
+            self._follow(func, args, kwargs, result, known)
+        return result
+
+    def _with_shape_from_values(self, func: Op, args: Any, kwargs: Any, known: bool) -> Any:
+        if self._drawn or not known:
+            self.notes[GUESSED_SHAPE] = None
+        if name_of(func) == "index":
+            # Only the mask has to be real. An unknown one selects everything, which costs the most.
+            masks = [
+                self._real(index, torch.ones) if index is not None and index.dtype == torch.bool else index
+                for index in args[1]
+            ]
+            places = [i for mask in masks for i in self._positions(mask)]
+            return func(args[0], places)
+        return map_instances(Tensor, self.stand_in, self._on_cpu(func, args, kwargs, torch.ones))
+
+    def _positions(self, index: Tensor | None) -> list[Tensor | None]:
+        if index is None or index.dtype != torch.bool:
+            return [index]
+        return [self.stand_in(column) for column in index.nonzero().unbind(1)]
+
+    def _follow(self, func: Op, args: Any, kwargs: Any, result: Any, known: bool) -> None:
+        name = name_of(func)
+        if known and "empty" not in name:
+            outputs = tensors_of(result)
+            if all(output.is_meta and output.numel() <= _MOST_ELEMENTS for output in outputs):
+                real = self._on_cpu(func, args, kwargs, torch.zeros)
+                for output, value in zip(outputs, tensors_of(real), strict=True):
+                    if storage_id(output) not in self._known:
+                        self._keep(output, value)
+                return
+        elif name in _CHOICES and args[0].is_floating_point() and args[0].numel() <= _MOST_ELEMENTS:
+            outputs = tensors_of(result)
+            if not outputs[-1].is_floating_point():
+                self._drawn = True
+                self._keep(outputs[-1], tensors_of(self._on_cpu(func, args, kwargs, torch.rand))[-1])
+        for index, keyword in _written(func):
+            for tensor in tensors_of(args[index] if index < len(args) else kwargs.get(keyword)):
+                self._known.pop(storage_id(tensor), None)
+
+    def _on_cpu(self, func: Op, args: Any, kwargs: Any, fill: Callable[..., Tensor]) -> Any:
+        args, kwargs = map_instances(Tensor, lambda tensor: self._real(tensor, fill), (args, kwargs))
+        return func(*args, **({**kwargs, "device": _CPU} if "device" in kwargs else kwargs))
+
+    def _real(self, tensor: Tensor, fill: Callable[..., Tensor]) -> Tensor:
+        if not tensor.is_meta:
+            return tensor
+        if entry := self._known.get(storage_id(tensor)):
+            return _view(entry[0], tensor)
+        if tensor.numel() > 16 * _MOST_ELEMENTS:
+            raise RuntimeError(f"it needs the values of a tensor of shape {tuple(tensor.shape)}")
+        return fill(tensor.shape, dtype=tensor.dtype, device=_CPU)
+
+    def _keep(self, tensor: Tensor, value: Tensor) -> None:
+        if tensor.numel() <= _MOST_ELEMENTS and tensor.shape == value.shape:
+            key, storage = storage_id(tensor), torch.UntypedStorage(tensor.untyped_storage().nbytes())
+            _view(storage, tensor).copy_(value.detach())
+            self._known[key] = storage, on_free(tensor, lambda: self._known.pop(key, None))
+
+
+_written = functools.cache(mutated_arguments)
+
+
+def _view(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
+    empty = torch.empty(0, dtype=like.dtype, device=_CPU)
+    return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
