@@ -18,6 +18,7 @@ from .._errors import ShardingError
 from .._options import MixedPrecision, ShardingStrategy
 from .._planner import chart, plan, sources
 from .._planner.optimizers import NAMED
+from .._planner.study import undisturbed
 from .._planner.text import parse_size
 
 T = TypeVar("T")
@@ -80,7 +81,8 @@ def run(args: argparse.Namespace) -> int:
     attention = _choice("--attention", args.attention, {"sdpa": "sdpa", "eager": "eager"})
     if args.plot is not None:
         chart.check_target(args.plot)
-    with contextlib.redirect_stdout(sys.stderr):  # what the model prints must not end up in the JSON
+    # What the model prints must not end up in the JSON.
+    with undisturbed(), contextlib.redirect_stdout(sys.stderr):
         model, inputs = sources.load(args.model, batch=batch, seq=seq, dtype=dtype, attention=attention)
         result = plan(
             model,

@@ -8,7 +8,7 @@ from .._options import ShardingStrategy
 from .job import Job
 from .study import Study
 
-_MOST_RANKS = 1 << 14
+_MOST_RANKS, _MOST_CPU_RANKS = 1 << 14, 1 << 8
 _FIELDS = {"cpu_offload": "offload"}
 
 
@@ -36,7 +36,8 @@ def alternatives(study: Study, job: Job, limit: int) -> list[Alternative]:
     for base in bases:
         if study.peak(_changed(job, base)) <= limit:
             break
-        if more := _more_ranks(study, job, base, limit):
+        more = _more_ranks(study, job, base, limit)
+        if more and not any(_includes(more.changes, other.changes) for other in found):
             found.append(more)
     return found
 
@@ -78,7 +79,7 @@ def _more_ranks(study: Study, job: Job, base: dict[str, Any], limit: int) -> Alt
         return None
     stored = size * (costs.memory.parameters + costs.memory.optimizer)
     before = costs.at_peak.total
-    while (size := 2 * size) <= _MOST_RANKS:
+    while (size := 2 * size) <= (_MOST_CPU_RANKS if job.hardware.pairwise else _MOST_RANKS):
         if stored / size > 1.1 * (limit - costs.memory.activations):
             continue  # too small beyond doubt, so not worth a replay
         changes = {**base, "world_size": size}

@@ -110,7 +110,7 @@ def inputs_for(model: Any, batch: int, seq: int | None) -> dict[str, Tensor]:
         raise ShardingError(f"{kind} takes text, so --batch needs --seq too.")
     if model.can_generate() or kind.endswith(("ForMaskedLM", "ForTokenClassification")):
         labels = {"labels": _tokens(batch, seq)}
-    elif getattr(config, "is_encoder_decoder", False):
+    if getattr(config, "is_encoder_decoder", False):
         labels["decoder_input_ids"] = _tokens(batch, seq)
     return {name: _tokens(batch, seq), **labels}
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._torch import DispatchMode, Op, mutated_arguments
 
 META = torch.device("meta")
+_SEQUENCES = (list, tuple)
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -32,10 +33,10 @@ def tensors_of(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     found = []
-    for item in value if isinstance(value, list | tuple) else ():
-        if isinstance(item, Tensor):
+    for item in value if isinstance(value, _SEQUENCES) else ():
+        if issubclass(kind := type(item), Tensor):
             found.append(item)
-        elif isinstance(item, list | tuple):
+        elif kind in _SEQUENCES:
             found += tensors_of(item)
     return found
 
@@ -44,7 +45,7 @@ class Meter(DispatchMode):
     """Counts memory that is allocated while it is active, under the `label` of that moment."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.label, self.live, self.peak = "", 0, 0
         self.by_label: Counter[str] = Counter()
         self._blocks: dict[int, tuple[int, str, object]] = {}
@@ -52,13 +53,21 @@ class Meter(DispatchMode):
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func.is_view:
+            self.use(args[0], storage_id(args[0]))
+            return func(*args, **kwargs)
         inputs = tensors_of((*args, *kwargs.values()))
-        storages = list(map(storage_id, inputs))
+        storages = [id(tensor.untyped_storage()) for tensor in inputs]
+        for tensor, key in zip(inputs, storages, strict=True):
+            self.use(tensor, key)
         result = self.run(func, args, kwargs, inputs, storages)
         for output in tensors_of(result):
             if storage_id(output) not in storages:
                 self.count(output)
         return result
+
+    def use(self, tensor: Tensor, key: int) -> None:
+        """An operation is about to read `tensor`, whose storage has the identity `key`."""
 
     def count(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -81,11 +90,11 @@ class Meter(DispatchMode):
         """Most meta kernels are slow Python, and a model repeats its layers. So results are remembered."""
         if not _is_repeatable(func) or not inputs or not all(tensor.is_meta for tensor in inputs):
             return func(*args, **kwargs)
-        key = func, _describe(args), _describe(list(kwargs.items()))
+        key = func, *kwargs, _describe((*args, *kwargs.values()))
         if repeat := self._results.get(key):
             return repeat(args, kwargs)
         result = func(*args, **kwargs)
-        unchanged = key == (func, _describe(args), _describe(list(kwargs.items())))
+        unchanged = key[-1] == _describe((*args, *kwargs.values()))
         if unchanged and (repeat := _recipe(result, inputs, storages)):
             self._results[key] = repeat
         return result
@@ -94,15 +103,19 @@ class Meter(DispatchMode):
 @functools.cache
 def _is_repeatable(func: Op) -> bool:
     reshapes = torch.Tag.inplace_view in func.tags and mutated_arguments(func)
-    return not (func.is_view or reshapes or func.namespace != "aten")
+    return not reshapes and func.namespace == "aten"
 
 
-def _describe(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype
-    if isinstance(value, list | tuple):
-        return tuple(map(_describe, value))
-    return type(value), value
+def _describe(values: Any) -> tuple[object, ...]:
+    described: list[object] = []
+    for value in values:
+        if (kind := type(value)) is list or kind is tuple:
+            described.append(_describe(value))
+        elif issubclass(kind, Tensor):
+            described.append((value.shape, value.stride(), value.dtype))
+        else:
+            described.append((kind, value))
+    return tuple(described)
 
 
 def _recipe(result: Any, inputs: list[Tensor], storages: list[int]) -> Callable[[Any, Any], Any] | None:

@@ -18,7 +18,7 @@ from .costs import Memory, UnitPlan
 from .job import Batch, Hardware, Job
 from .optimizers import Factory, optimizer_of
 from .skeleton import Skeleton
-from .study import Study
+from .study import Study, undisturbed
 from .text import parse_size
 from .wire import Sent
 
@@ -115,7 +115,7 @@ def plan(
     Raises:
         ShardingError: If an argument is wrong, or the model does not run on the meta device.
     """
-    with naming("plan", model):
+    with naming("plan", model), undisturbed():
         if type(world_size) is not int or not 1 <= world_size <= _MOST_RANKS:
             raise arguments.wrong("world_size", world_size, f"an integer from 1 to {_MOST_RANKS}")
         if arguments.count("shard_group_size", shard_group_size, 1) and world_size % (shard_group_size or 1):

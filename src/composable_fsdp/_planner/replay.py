@@ -33,20 +33,19 @@ class Ledger(Meter):
         self.restart()
 
     def restart(self) -> None:
-        self.peak, self.peak_phase, self._beside = -1, self.phase, Counter[str]()
-        self.at_peak, self.most = Counter[str](), Counter[str]()
+        self.peak, self.peak_phase, self._beside = -1, self.phase, dict[str, int]()
+        self.at_peak, self.most = dict[str, int](), Counter[str]()
 
     def beside(self, **sizes: int) -> None:
-        self._beside = Counter(sizes)
+        self._beside = sizes
         self.grew()
 
     def grew(self) -> None:
-        total = self.live
         for label, size in (*self.by_label.items(), *self._beside.items()):
             self.most[label] = max(self.most[label], size)
-        total += sum(self._beside.values())
+        total = self.live + sum(self._beside.values())
         if total > self.peak:
-            self.peak, self.peak_phase, self.at_peak = total, self.phase, self.by_label + self._beside
+            self.peak, self.peak_phase, self.at_peak = total, self.phase, {**self.by_label, **self._beside}
 
 
 class _Slab(Slab):
@@ -156,8 +155,9 @@ class Replay:
         self._ask, ledger = ask, self.ledger
         ledger.phase = "forward"
         for at, event in enumerate(self._events):
-            ledger.beside(activations=event.peak)
-            ledger.beside(activations=event.level)
+            if ask != self._list:
+                ledger.beside(activations=event.peak)
+                ledger.beside(activations=event.level)
             self._handle(event)
             for slab in self._completions.get(at, ()):
                 self._reduce(slab)

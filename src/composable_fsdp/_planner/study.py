@@ -1,10 +1,34 @@
 """One model and one batch, under as many jobs as the advice and the chart ask about."""
 
+import contextlib
+import gc
+from collections.abc import Iterator
+
+import torch
+
 from .costs import Costs, costs_of
 from .events import Trace, assumed_trace
 from .job import Batch, Job
 from .skeleton import Skeleton
 from .trace import trace
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """The figures must not depend on the caller's modes, on its random state, which is kept, or on when
+    the garbage collector happens to run. To pause that also saves a good part of the time.
+    """
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 class Study:
@@ -16,12 +40,14 @@ class Study:
         self._traces: dict[bool, Trace] = {}
         self._costs: dict[Job, Costs] = {}
 
+    @undisturbed()
     def trace(self, job: Job) -> Trace:
         if job.recompute not in self._traces:
             skeleton, batch = self._skeleton, self._batch
             self._traces[job.recompute] = trace(skeleton, batch, job) if batch else assumed_trace(skeleton)
         return self._traces[job.recompute]
 
+    @undisturbed()
     def costs(self, job: Job) -> Costs:
         if job not in self._costs:
             self._costs[job] = costs_of(self._skeleton, self.trace(job), job)

@@ -15,7 +15,7 @@ from .._options import MixedPrecision
 from .._runtime.casting import CastBuffers, cast_floats
 from .._runtime.scope import DOOR
 from .._runtime.storing import dtypes_of
-from .._torch import Op, Unobserved, in_backward, name_of, run_when_ready
+from .._torch import Op, Unobserved, in_backward, run_when_ready
 from .._tree import map_instances
 from .events import Call, Event, Kind, Trace
 from .job import Batch, Job
@@ -30,10 +30,6 @@ _READS = "Some parameters are used outside their unit's forward, so the traffic 
 def trace(skeleton: Skeleton, batch: Batch, job: Job) -> Trace:
     recorder = _Recorder(skeleton, job.precision)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        torch.default_generator.manual_seed(0)
         stack.enter_context(kernels_of_device(accelerator=job.hardware.fused_kernels))
         for module in skeleton.recomputed if job.recompute else ():
             if not isinstance(own := vars(module).get("forward"), Recomputed):
@@ -143,34 +139,31 @@ class _Recorder(Meter):
 
     # Operations
 
+    def use(self, tensor: Tensor, key: int) -> None:
+        if key in self._weights:
+            call, last = self._weights[key][0], self.events[-1]
+            if not call.recomputing and in_backward() and (last.kind, last.call) != (Kind.NEED, call):
+                self._record(Kind.NEED, call)
+        elif id(tensor) in self._resting:
+            self.notes[_READS] = None
+            self._record(Kind.READ, param=self._resting[id(tensor)])
+
     def run(self, func: Op, args: Any, kwargs: Any, inputs: list[Tensor], storages: list[int]) -> Any:
-        values = self._skeleton.values
-        on_meta = [tensor.is_meta for tensor in inputs]
+        values, on_meta = self._skeleton.values, [tensor.is_meta for tensor in inputs]
         if not any(on_meta) and kwargs.get("device") != META:
             return func(*args, **kwargs)
         if not all(on_meta):
             # A tensor made on the CPU during forward would be on the model's device in a real run.
             args, kwargs = map_instances(
-                Tensor, lambda t: t if t.is_meta else values.stand_in(t), (args, kwargs)
+                Tensor, lambda tensor: tensor if tensor.is_meta else values.stand_in(tensor), (args, kwargs)
             )
             inputs = tensors_of((*args, *kwargs.values()))
             storages = list(map(storage_id, inputs))
-        for tensor, key in zip(inputs, storages, strict=True):
-            if key in self._weights:
-                if not (call := self._weights[key][0]).recomputing and in_backward():
-                    self._record(Kind.NEED, call)
-            elif id(tensor) in self._resting:
-                self.notes[_READS] = None
-                self._record(Kind.READ, param=self._resting[id(tensor)])
-        if name_of(func) == "_grouped_mm":
-            # Its meta kernel insists on bfloat16, which the real ones do not.
-            low = [
-                blank_like(tensor, torch.bfloat16).as_strided(tensor.shape, tensor.stride())
-                for tensor in args[:2]
-            ]
-            return func(*low, *args[2:3]).to(args[0].dtype)
+        if func.__name__ == "_grouped_mm.default":
+            return _grouped_mm(*args)
+        remembered = super().run
         return values.run(
-            func, args, kwargs, storages, functools.partial(super().run, func, args, kwargs, inputs, storages)
+            func, args, kwargs, storages, lambda: remembered(func, args, kwargs, inputs, storages)
         )
 
     # Units
@@ -245,6 +238,12 @@ class _Recorder(Meter):
     def _accumulated(self, tensor: Tensor) -> None:
         self._gradient(None, self._resting[id(tensor)], tensor.grad)
         tensor.grad = None
+
+
+def _grouped_mm(left: Tensor, right: Tensor, offsets: Tensor | None = None, *rest: Any) -> Tensor:
+    """Experts' matrix products. The meta kernel insists on bfloat16, which the real ones do not."""
+    groups = {(2, 2): (len(offsets if offsets is not None else left),), (3, 3): left.shape[:1]}
+    return left.new_empty((*groups.get((left.ndim, right.ndim), ()), left.shape[-2], right.shape[-1]))
 
 
 def _token() -> Tensor:

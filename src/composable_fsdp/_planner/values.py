@@ -5,6 +5,7 @@ What follows from the weights can't be known: choices such as a router's are dra
 number that is read is zero.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -38,20 +39,19 @@ class Values:
         return blank
 
     def run(self, func: Op, args: Any, kwargs: Any, storages: list[int], on_meta: Callable[[], Any]) -> Any:
-        known = all(key in self._known for key in storages)
-        if torch.Tag.data_dependent_output in func.tags or (storages and kwargs.get("device") == _CPU):
+        known, (reads_number, shapes_by_values) = all(map(self._known.__contains__, storages)), _traits(func)
+        if reads_number or (storages and kwargs.get("device") == _CPU):
             if not known:
                 self.notes[GUESSED_NUMBER] = None
             return self._on_cpu(func, args, kwargs, torch.zeros)
-        if torch.Tag.dynamic_output_shape in func.tags:
+        if shapes_by_values:
             try:
                 result = on_meta()
             except (RuntimeError, NotImplementedError):
                 return self._with_shape_from_values(func, args, kwargs, known)
         else:
             result = on_meta()
-        if not func.is_view:
-            self._follow(func, args, kwargs, result, known)
+        self._follow(func, args, kwargs, result, known)
         return result
 
     def _with_shape_from_values(self, func: Op, args: Any, kwargs: Any, known: bool) -> Any:
@@ -73,15 +73,16 @@ class Values:
         return [self.stand_in(column) for column in index.nonzero().unbind(1)]
 
     def _follow(self, func: Op, args: Any, kwargs: Any, result: Any, known: bool) -> None:
-        name = name_of(func)
+        name = _name(func)
         if known and "empty" not in name:
             outputs = tensors_of(result)
             if all(output.is_meta and output.numel() <= _MOST_ELEMENTS for output in outputs):
-                real = self._on_cpu(func, args, kwargs, torch.zeros)
-                for output, value in zip(outputs, tensors_of(real), strict=True):
-                    if storage_id(output) not in self._known:
-                        self._keep(output, value)
-                return
+                with contextlib.suppress(NotImplementedError):  # the CPU lacks some of a GPU's kernels
+                    real = self._on_cpu(func, args, kwargs, torch.zeros)
+                    for output, value in zip(outputs, tensors_of(real), strict=True):
+                        if storage_id(output) not in self._known:
+                            self._keep(output, value)
+                    return
         elif name in _CHOICES and args[0].is_floating_point() and args[0].numel() <= _MOST_ELEMENTS:
             outputs = tensors_of(result)
             if not outputs[-1].is_floating_point():
@@ -111,7 +112,12 @@ class Values:
             self._known[key] = storage, on_free(tensor, lambda: self._known.pop(key, None))
 
 
-_written = functools.cache(mutated_arguments)
+_name, _written = functools.cache(name_of), functools.cache(mutated_arguments)
+
+
+@functools.cache
+def _traits(func: Op) -> tuple[bool, bool]:
+    return torch.Tag.data_dependent_output in func.tags, torch.Tag.dynamic_output_shape in func.tags
 
 
 def _view(storage: torch.UntypedStorage, like: Tensor) -> Tensor:

@@ -1,0 +1,210 @@
+import json
+import sys
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from composable_fsdp import MixedPrecision, ShardingStrategy
+from composable_fsdp._cli import main
+from composable_fsdp._planner import plan
+
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+LLAMA = {"model_type": "llama", "vocab_size": 100, "num_key_value_heads": 4, **SIZES}
+LLAMA_PARAMETERS = 2 * 100 * 32 + 32 + 2 * (4 * 32 * 32 + 3 * 32 * 64 + 2 * 32)
+
+SCRIPT = """
+import torch
+
+def bare():
+    print("building")
+    return torch.nn.Linear(100_000, 100_000, bias=False)
+
+def with_inputs(batch=2):
+    return torch.nn.Linear(1000, 1), torch.randn(batch, 1000)
+
+def broken():
+    raise ValueError("first line\\nsecond line")
+
+def number():
+    return 3
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "llama").mkdir()
+    (tmp_path / "llama/config.json").write_text(json.dumps(LLAMA))
+    (tmp_path / "planned_models.py").write_text(SCRIPT)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def hub(name, file):
+        if name != "someone/llama":
+            raise OSError("Repository not found.\nMore words.")
+        return tmp_path / "llama" / file
+
+    monkeypatch.setattr(transformers.utils, "cached_file", hub)
+    yield tmp_path
+    sys.modules.pop("planned_models", None)
+
+
+@pytest.fixture
+def data(capsys):
+    def run(line):
+        assert main(["plan", "--world-size", "4", "--json", *line.split()]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    def run(line):
+        assert main(["plan", "--world-size", "4", *line.split()]) == 1
+        output = capsys.readouterr()
+        assert output.out == ""
+        (message,) = (text for text in output.err.splitlines() if text != "building")
+        return message
+
+    return run
+
+
+def write_config(folder, **fields):
+    (folder / "other.json").write_text(json.dumps(fields))
+
+
+@pytest.mark.parametrize("model", ["llama", "llama/", "llama/config.json", "someone/llama"])
+def test_a_config_is_found_in_a_folder_a_file_or_the_hub(data, model):
+    found = data(model)
+    assert (found["model"], found["parameters"]) == ("LlamaForCausalLM", LLAMA_PARAMETERS)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_may_be_saved_on_windows(data, folder, encoding):
+    (folder / "other.json").write_text(json.dumps(LLAMA, indent=1), encoding=encoding, newline="\r\n")
+    assert data("other.json") == data("llama")
+
+
+@pytest.mark.parametrize("module", ["planned_models", "planned_models.py"])
+def test_a_function_builds_on_the_meta_device_and_gets_the_batch(data, module):
+    assert data(f"{module}:bare")["memory"]["parameters"] == 10**10
+    assert data(f"{module}:with_inputs --batch 1k")["memory"]["activations"] > 1024 * 1000 * 4
+
+
+def test_the_options_are_those_of_the_function(data):
+    config = transformers.LlamaConfig(**LLAMA, use_cache=False, attn_implementation="eager")
+    model, tokens = transformers.LlamaForCausalLM(config), torch.zeros(2, 16, dtype=torch.long)
+    expected = plan(
+        model,
+        world_size=4,
+        shard_group_size=2,
+        policy={type(model.model.layers[0].mlp), torch.nn.Embedding},
+        strategy=ShardingStrategy.SHARD_GRAD_OP,
+        mixed_precision=MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=torch.float32),
+        optimizer="sgd-momentum",
+        example_inputs={"input_ids": tokens, "labels": tokens},
+        recompute=True,
+        cpu_offload=True,
+        flatten_parameters=True,
+        prefetch=2,
+    )
+    assert expected.to_dict("1GiB") == data(
+        "llama --shard-group-size 2 --policy LlamaMLP,Embedding --strategy SHARD_GRAD_OP --precision bf16 "
+        "--reduce-dtype float32 --optimizer sgd-momentum --batch 2 --seq 16 --recompute --offload --flatten "
+        "--prefetch 2 --attention eager --memory 1GiB"
+    )
+    assert 2 * data("llama --dtype bf16")["memory"]["parameters"] == data("llama")["memory"]["parameters"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model_type": "bert", "vocab_size": 100, **SIZES},
+        {"model_type": "vit", "image_size": 32, **SIZES},
+        {**LLAMA, "model_type": "mixtral"},
+        {"model_type": "t5", "vocab_size": 100, "d_model": 32, "d_ff": 64, "num_layers": 2},
+    ],
+    ids=lambda fields: fields["model_type"],
+)
+def test_activations_grow_with_the_batch_and_every_parameter_is_trained(data, folder, fields):
+    write_config(folder, **fields)
+    small, large = (data(f"other.json --seq 32 --batch {batch}")["memory"] for batch in (64, 128))
+    assert large["activations"] == pytest.approx(2 * small["activations"], rel=0.1)
+    assert small["gradients"] == small["parameters"]
+
+
+def test_the_table_says_what_would_fit(data, capsys):
+    limit = data("llama --seq 8")["peak_bytes"] - 1
+    assert main(["plan", "llama", "-n", "4", "--seq", "8", "--memory", f"{limit} B"]) == 0
+    table = capsys.readouterr().out
+    for words in ("model.layers.0 to 1", "buffers in flight", "does not fit", "CPU offload", "8 ranks"):
+        assert words in table
+
+
+def test_the_plot_has_a_curve_for_each_strategy(data, folder):
+    data("planned_models:with_inputs --plot plot.SVG --memory 1MB")
+    drawing = (folder / "plot.SVG").read_text()
+    assert all(label in drawing for label in ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "1.00 MB"))
+    data("planned_models:bare --plot plot.png")
+    with Image.open(folder / "plot.png") as image:
+        assert image.format == "PNG"
+
+
+def test_code_beside_a_config_is_never_run(data, refusal, folder):
+    (folder / "llama/custom.py").write_text("open('ran', 'w').close()")
+    code = {"auto_map": {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}}
+    expected = data("llama --seq 8")
+    (folder / "llama/config.json").write_text(
+        json.dumps({**LLAMA, **code, "attn_implementation": "./custom"})
+    )
+    assert data("llama --seq 8") == expected
+    (folder / "llama/config.json").write_text(json.dumps({"model_type": "custom", **code}))
+    assert "never run" in refusal("llama")
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("missing.json", "no file or folder"),
+        ("./missing", "no file or folder"),
+        (".", "has no config.json"),
+        ("someone/else", "can't be had from the hub: Repository not found."),
+        ("planned_models.py", "Name the function"),
+        ("absent:build", "can't be imported"),
+        ("planned_models:absent", "no function or class named absent"),
+        ("planned_models:broken", "ValueError: first line"),
+        ("planned_models:number", "must return a module"),
+        ("planned_models:bare --batch 2", "must return the model and its inputs"),
+        ("planned_models:with_inputs --seq 2", "no argument named seq"),
+        ("llama --batch 2", "needs --seq"),
+        ("llama --batch 0", "--batch must be"),
+        ("llama --world-size many", "--world-size must be"),
+        ("llama --memory 80", "not a size"),
+        ("llama --strategy zero9", "--strategy must be"),
+        ("llama --policy Block", "has no 'Block'"),
+        ("llama --plot plot.txt", "image format"),
+        ("llama --plot nowhere/plot.png", "no folder"),
+    ],
+)
+def test_a_bad_argument_gets_one_line(refusal, line, message):
+    assert message in refusal(line)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "not valid JSON"),
+        ("[]", "must hold a JSON object"),
+        ("{}", "no model_type"),
+        ('{"model_type": "unheard"}', "is unknown"),
+        (json.dumps({**LLAMA, "hidden_size": "wide"}), "valid llama model"),
+        (json.dumps({**LLAMA, "hidden_size": -32}), "valid llama model"),
+        (json.dumps({**LLAMA, "quantization_config": {"bits": 4}}), "quantized"),
+    ],
+)
+def test_a_bad_config_gets_one_line(refusal, folder, text, message):
+    (folder / "other.json").write_text(text)
+    assert message in refusal("other.json")
