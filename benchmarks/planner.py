@@ -5,6 +5,7 @@ traffic is what is given to gloo. The exit status is 1 if a target is missed.
 """
 
 import argparse
+import contextlib
 import copy
 import functools
 import gc
@@ -139,13 +140,14 @@ def _train(model, inputs, options, keep_buffers):
     optimizer = torch.optim.AdamW(model.parameters())
     for pool in pools:
         pool.keeps = keep_buffers
+        pool.clear()  # blocks from before the profiler started would be used, and not counted
     try:
         for transport, counter in counters.items():
             transport._backend = counter
         for _ in range(3):
             optimizer.zero_grad()
             before = sum(counter.sent for counter in counters.values())
-            with torch.profiler.record_function("step"):
+            with only_memory_recorded("step"):
                 loss_of(model(**inputs)).backward()
                 optimizer.step()
         states = [
@@ -163,6 +165,17 @@ def _train(model, inputs, options, keep_buffers):
         for pool in pools:
             pool.keeps = True
             pool.clear()
+
+
+@contextlib.contextmanager
+def only_memory_recorded(name):
+    """A range in the profile, without the operations in it, which are slow to record."""
+    with torch.profiler.record_function(name):
+        torch.autograd._enable_record_function(False)
+        try:
+            yield
+        finally:
+            torch.autograd._enable_record_function(True)
 
 
 def loss_of(output):

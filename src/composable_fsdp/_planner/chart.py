@@ -67,7 +67,7 @@ def draw(study: Study, job: Job, path: str | os.PathLike[str], limit: int | None
     axes.set_ylabel("Peak memory per rank" + ("" if study.has_inputs else ", without activations"))
     axes.set_title(study.name, parse_math=False)
     axes.grid(alpha=0.3)
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize="small")
     image = io.BytesIO()  # a failure to draw must not spoil an existing file
     figure.savefig(image, format=kind, dpi=150)
     Path(path).write_bytes(image.getvalue())
