@@ -156,7 +156,7 @@ def parse_arguments():
     )
     parser.add_argument("--out", type=Path, default=Path("out/finetune"), help="default: %(default)s")
     parser.add_argument("--resume", action="store_true", help="go on from OUT/checkpoint, up to --steps")
-    parser.add_argument("--steps", type=int, default=40, help="in all (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=30, help="in all (default: %(default)s)")
     parser.add_argument("--save-every", type=int, default=20, help="steps (default: %(default)s)")
     parser.add_argument("--batch-size", type=int, default=2, help="for each rank (default: %(default)s)")
     parser.add_argument("--length", type=int, default=128, help="tokens a sequence (default: %(default)s)")
