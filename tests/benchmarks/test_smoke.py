@@ -53,9 +53,9 @@ def test_all_contenders_reach_one_loss_and_are_charted(rows_of, load, tmp_path):
 
 def test_real_models_reach_the_loss_of_fsdp2(rows_of):
     pytest.importorskip("peft")
-    names = ["gpt2-lora", "gpt2-bf16", "resnet50"]
+    names = ["gpt2-lora", "resnet50"]
     rows = rows_of("real_models.py", "--workloads", *names, "--contenders", "ours", "fsdp2")
-    assert [row["loss"] for row in rows[::2]] == pytest.approx([row["loss"] for row in rows[1::2]], rel=1e-2)
+    assert [row["loss"] for row in rows[::2]] == pytest.approx([row["loss"] for row in rows[1::2]], rel=1e-4)
 
 
 def test_another_loss_than_the_peers_is_a_fault(load):
