@@ -1,7 +1,9 @@
 """Fresh rank processes that a benchmark drives call by call, and watches from outside. Linux only."""
 
+import ctypes
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -18,6 +20,7 @@ import torch.distributed as dist
 MIB = 2**20
 PATIENCE = 600
 """Seconds that one call may take."""
+_PR_SET_PDEATHSIG = 1
 
 
 class RankError(Exception):
@@ -31,6 +34,7 @@ def kernel_mib(file: str, *fields: str) -> float:
 
 
 def _serve(pipe: Any, rank: int, world: int, backend: str, store: str, enter: Any) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # No rank outlives a killed benchmark.
     warnings.simplefilter("ignore")
     os.dup2(2, 1)  # Libraries chatter, and the standard output is for the table.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), GLOO_SOCKET_IFNAME="lo")
