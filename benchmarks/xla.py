@@ -162,9 +162,7 @@ def main():
     }
     print(f"{'':30} {'ms a step':>10} {'compile s':>10} {'temp KiB':>10} {'loss':>8}")
     for name, row in results.items():
-        print(
-            f"{name:30} {row['ms']:10.1f} {row['compile_s']:10.1f} {row['temporary_kib']:10.0f} {row['loss']:8.4f}"
-        )
+        print("{:30} {ms:10.1f} {compile_s:10.1f} {temporary_kib:10.0f} {loss:8.4f}".format(name, **row))
     if args.json:
         args.json.write_text(json.dumps(results, indent=2))
 

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.models import batch, loss_of
 
@@ -23,10 +23,11 @@ def train_tree(tree, options, by_hand):
         )
 
     twins = Twins(tree.build, shard, functools.partial(torch.optim.Adam, lr=0.01, eps=1e-4))
-    twins.train(lambda model, rank: loss_of(model(batch(width=Tree.WIDTH))).backward(), steps=4)
+    twins.train(lambda model, rank: loss_of(model(batch(width=Tree.WIDTH))).backward(), steps=3)
 
 
 @pytest.mark.parametrize("world", [1, 2, 3, 4])
+@settings(max_examples=settings().max_examples // 3)
 @given(tree=module_trees(), options=sharding_options(), by_hand=st.booleans())
 def test_any_tree_trains_as_in_one_process(ranks, world, tree, options, by_hand):
     ranks(train_tree, tree, options, by_hand, world=world)

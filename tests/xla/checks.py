@@ -1,4 +1,4 @@
-"""What every XLA device runs. Devices are threads that share the host's generator, so none of this uses it."""
+"""What every XLA device runs. Devices are threads that share the host's generator, so it is not used."""
 
 import copy
 import functools

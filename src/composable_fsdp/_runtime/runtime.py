@@ -53,6 +53,8 @@ class Runtime:
         self._topology_numbers: dict[object, int] = {}
         self._still_read = False
         """Whether some rank held an alias of gathered weights when all last met."""
+        self._writable = False
+        """Whether nothing has been gathered since the last write."""
         self._forwards = 0
         self._gathers_in_backward = False
 
@@ -105,13 +107,14 @@ class Runtime:
         a mix of old and new weights. The meeting at the end of backward rules that out for an optimizer
         step. Any other write that follows a gather gets a meeting of its own.
         """
-        self.recover()
-        if self.traffic.gathered or self._still_read or (self.edits and self.network.size == 1):
-            self.meet("changing parameters in place")
-            self._still_read = False
-        self.residents.clear(also_in_use=True)
-        for transport, _ in self._topologies:
-            transport.copier.finish()
+        if self.traffic.gathered or not self._writable:
+            self.recover()
+            if self.traffic.gathered or self._still_read or (self.edits and self.network.size == 1):
+                self.meet("changing parameters in place")
+            self.residents.clear(also_in_use=True)
+            for transport, _ in self._topologies:
+                transport.copier.finish()
+            self._still_read, self._writable = False, True
         if not self.filling:
             self.count_write(f"changing {name}", digest)
 
@@ -150,7 +153,7 @@ class Runtime:
         self.schedule.ask(REST if evaluating else MARK)
 
     def _gather(self, handle: Handle, purpose: str) -> list[Whole]:
-        transport = handle.slabs[0].topologies[0].shards
+        transport, self._writable = handle.slabs[0].topologies[0].shards, False
         if transport.size == 1 and not any(
             transport.gathers_in_background(slab.spec) for slab in handle.slabs
         ):
@@ -175,6 +178,7 @@ class Runtime:
 
     def _segment_closed(self, hard: bool) -> None:
         self.residents.clear()
+        self._writable = False
         if hard:
             self._forwards, self._gathers_in_backward = 0, False
             self._still_read = bool(self.traffic.flags & _ALIASED) and (

@@ -37,7 +37,7 @@ class SavedWeight:
         self.source, self.index, self.dtype = source, index, tensor.dtype
         offset = tensor.storage_offset() - base.storage_offset()
         self.geometry: Any = None if tensor is base else (tensor.shape, tensor.stride(), offset)
-        if self.geometry and tensor.is_xla:
+        if self.geometry and tensor.device.type == "xla":
             self.geometry = tensor  # it has no true strides, and to hold it costs no memory
         param = source.handle.slabs[source.position].params[index]()
         self.version = None if param is None else version_of(param)

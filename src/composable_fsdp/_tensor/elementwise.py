@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._torch import Op, name_of
 from .._tree import map_instances
-from .fallback import on_wholes, targets_of, tensors_in
+from .fallback import on_wholes, targets_of, tensors_in, writes_first_argument
 from .parameter import PART_HOLDERS
 from .pickled import SavedPart
 from .place import Place
@@ -36,6 +36,34 @@ def is_model_code(tensors: Iterable[Tensor]) -> bool:
 
 def elementwise(func: Op, args: Any, kwargs: Any) -> Any:
     """Runs on the parts, if they line up. In place, a whole operand is cut to fit."""
+    lead = args[0]
+    if type(lead) in PART_HOLDERS and (parts := _parts_alike(args, kwargs, lead._place)):
+        if writes_first_argument(func):
+            before_write((lead,), (*args, *kwargs.values()))
+            func(*parts, **kwargs)
+            return lead
+        if not is_model_code(value for value in args if isinstance(value, Tensor)):
+            result = func(*parts, **kwargs)
+            return wrap(result, lead._place) if type(result) is Tensor else tuple(wrap(r, lead._place) for r in result)
+    return _mixed(func, args, kwargs)
+
+
+def _parts_alike(args: Any, kwargs: Any, place: Place) -> list[Any] | None:
+    """The local arguments in the common case, an optimizer's: all tensors belong to one parameter."""
+    parts = []
+    for value in args:
+        if type(value) in PART_HOLDERS:
+            if value._place is not place or (value._owner is not None and value._owner.unfilled):
+                return None
+            parts.append(value._part)
+        elif isinstance(value, Tensor):
+            return None
+        else:
+            parts.append(value)
+    return None if kwargs and any(isinstance(value, Tensor) for value in kwargs.values()) else parts
+
+
+def _mixed(func: Op, args: Any, kwargs: Any) -> Any:
     tensors, targets = list(tensors_in(args, kwargs)), targets_of(func, args, kwargs)
     lead = targets[0] if targets else next(t for t in tensors if isinstance(t, ShardedTensor))
     if not isinstance(lead, ShardedTensor) or isinstance(lead, ShardedView):

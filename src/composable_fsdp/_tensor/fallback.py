@@ -27,6 +27,11 @@ def _mutated(func: Op) -> list[tuple[int, str]]:
     return mutated_arguments(func)
 
 
+@functools.cache
+def writes_first_argument(func: Op) -> bool:
+    return any(index == 0 for index, _ in _mutated(func))
+
+
 def targets_of(func: Op, args: Any, kwargs: Any) -> list[Tensor]:
     """The tensors that `func` writes to."""
     found = [args[index] if index < len(args) else kwargs.get(name) for index, name in _mutated(func)]

@@ -11,12 +11,15 @@ import os
 import secrets
 import select
 import socket
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
 import torch
+
+_CLOSE_ON_EXEC = 1
 
 Address = tuple[str, str]
 """A path under `/proc`, and what it must link to. On another host the path is something else."""
@@ -44,9 +47,13 @@ def _verified(address: Address) -> str:
 
 def create_segment(size: int) -> int:
     """A descriptor of `size` bytes of zeros, reserved now so that no later write can fail."""
-    if not hasattr(os, "memfd_create"):
+    # Through the C library, because conda's Python is built without `os.memfd_create`.
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None) if sys.platform == "linux" else None
+    if create is None:
         raise OSError("this system has no memfd_create")
-    fd = os.memfd_create(f"composable-fsdp-{secrets.token_hex(8)}")
+    fd: int = create(f"composable-fsdp-{secrets.token_hex(8)}".encode(), _CLOSE_ON_EXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
     try:
         os.fchmod(fd, 0o600)
         os.posix_fallocate(fd, 0, size)

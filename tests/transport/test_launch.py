@@ -1,0 +1,54 @@
+"""Jobs that torchrun starts, with no process group of the user's own."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import job
+
+
+def torchrun(*args, transport):
+    path = os.pathsep.join(filter(None, [str(Path(job.__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    env = {
+        **os.environ,
+        "PYTHONPATH": path,
+        "COMPOSABLE_FSDP_TRANSPORT": transport,
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    command = [sys.executable, "-m", "torch.distributed.run", *map(str, args)]
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def result_of(agents, folder):
+    try:
+        outputs = [agent.communicate(timeout=240)[0] for agent in agents]
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert [agent.returncode for agent in agents] == [0] * len(agents), "\n".join(outputs)
+    model, optimizer = job.build()
+    job.train(model, optimizer, range(2), range(job.STEPS))
+    result = torch.load(folder / "result.pt")
+    torch.testing.assert_close(result["weights"], dict(model.state_dict()))
+    return result
+
+
+def test_two_agents_as_on_two_hosts(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    common = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}", "-m", "support.job", tmp_path]
+    agents = [torchrun(f"--node-rank={node}", *common, transport="collectives") for node in range(2)]
+    assert result_of(agents, tmp_path)["transport"] == "collectives"
+
+
+@pytest.mark.parametrize(("choice", "transport"), [("auto", "shared-memory"), ("collectives", "collectives")])
+def test_a_restarted_job_resumes_to_the_same_weights(tmp_path, choice, transport):
+    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
+    result = result_of(
+        [torchrun(*options, "-m", "support.job", tmp_path, "--crash", transport=choice)], tmp_path
+    )
+    assert (result["start"], result["transport"]) == (3, transport)
