@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 
 import pytest
@@ -15,6 +16,7 @@ LLAMA = {"model_type": "llama", "vocab_size": 100, "num_key_value_heads": 4, **S
 LLAMA_PARAMETERS = 2 * 100 * 32 + 32 + 2 * (4 * 32 * 32 + 3 * 32 * 64 + 2 * 32)
 
 SCRIPT = """
+import os
 import torch
 
 def bare():
@@ -26,6 +28,10 @@ def with_inputs(batch=2):
 
 def broken():
     raise ValueError("first line\\nsecond line")
+
+def offline():
+    assert os.environ["USE_HUB_KERNELS"] == "NO"
+    return torch.nn.Linear(2, 2)
 
 def number():
     return 3
@@ -150,6 +156,12 @@ def test_the_plot_has_a_curve_for_each_strategy(data, folder):
     data("planned_models:bare --plot plot.png")
     with Image.open(folder / "plot.png") as image:
         assert image.format == "PNG"
+
+
+def test_transformers_may_not_fetch_kernels_meanwhile(data, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    assert data("planned_models:offline")["parameters"] == 6
+    assert os.environ["USE_HUB_KERNELS"] == "YES"
 
 
 def test_code_beside_a_config_is_never_run(data, refusal, folder):

@@ -16,7 +16,7 @@ from torch import nn
 from .._api.policy import Policy
 from .._errors import ShardingError
 from .._options import MixedPrecision, ShardingStrategy
-from .._planner import chart, plan, sources
+from .._planner import chart, hub, plan, sources
 from .._planner.optimizers import NAMED
 from .._planner.study import undisturbed
 from .._planner.text import parse_size
@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot is not None:
         chart.check_target(args.plot)
     # What the model prints must not end up in the JSON.
-    with undisturbed(), contextlib.redirect_stdout(sys.stderr):
+    with undisturbed(), hub.no_hub_kernels(), contextlib.redirect_stdout(sys.stderr):
         model, inputs = sources.load(args.model, batch=batch, seq=seq, dtype=dtype, attention=attention)
         result = plan(
             model,

@@ -1,6 +1,9 @@
 """Hugging Face models from their configs, and batches for them. No weight is read and no hub code is run."""
 
+import contextlib
 import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,18 @@ from .text import first_line
 
 _NAMES_CODE = ("attn_implementation", "experts_implementation", "kernel_config", "auto_map")
 """Through such keys a config can name code on a hub, which transformers would fetch and run."""
+
+
+@contextlib.contextmanager
+def no_hub_kernels() -> Iterator[None]:
+    """Where the `kernels` package is installed, some models fetch code as they are built or run."""
+    before, os.environ["USE_HUB_KERNELS"] = os.environ.get("USE_HUB_KERNELS"), "NO"
+    try:
+        yield
+    finally:
+        del os.environ["USE_HUB_KERNELS"]
+        if before is not None:
+            os.environ["USE_HUB_KERNELS"] = before
 
 
 def _transformers() -> Any:
