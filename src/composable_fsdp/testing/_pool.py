@@ -58,7 +58,7 @@ class RankPool:
         timeout: float = 120,
     ) -> list[T]:
         """Call `function(*args)` on every rank, with `env` set, and return the results in rank order."""
-        job = _dumps(function, (function, args, dict(env or {})))
+        job = _dumps((function, args, dict(env or {})))
         if not self._ranks:
             self._start()
         try:
@@ -70,12 +70,12 @@ class RankPool:
             raise
 
     def close(self) -> None:
-        for process, pipe in self._ranks:
+        while self._ranks:
+            process, pipe = self._ranks.pop()
             process.kill()
             process.join()
             process.close()
             pipe.close()
-        self._ranks = []
         self._cleanup.close()
 
     def __enter__(self) -> "RankPool":
@@ -88,7 +88,7 @@ class RankPool:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", __name__])
         folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ranks-"))
-        initializer = _dumps(self._initializer, self._initializer)
+        initializer = _dumps(self._initializer)
         for rank in range(self.world_size):
             ours, theirs = context.Pipe()
             args = rank, self.world_size, self._device_type, folder, initializer, theirs
@@ -116,12 +116,13 @@ class RankPool:
         return [results[rank] for rank in range(self.world_size)]
 
 
-def _dumps(function: object, value: object) -> bytes:
-    """A test module can't always be imported by name, so what is defined beside `function` goes by value."""
-    module = sys.modules.get(getattr(function, "__module__", None) or "")
-    by_value = module is not None and module.__name__.rpartition(".")[2].startswith(("test_", "conftest"))
-    if by_value or (module is not None and module.__name__.endswith("_test")):
-        cloudpickle.register_pickle_by_value(module)
+def _dumps(value: object) -> bytes:
+    """A rank can't always import a test module by its name, so what such a module defines goes by value."""
+    for name, module in list(sys.modules.items()):
+        last = name.rpartition(".")[2]
+        is_test = last.startswith(("test_", "conftest")) or last.endswith("_test")
+        if is_test and getattr(module, "__name__", None) == name:
+            cloudpickle.register_pickle_by_value(module)
     return bytes(cloudpickle.dumps(value))
 
 
