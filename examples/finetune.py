@@ -169,6 +169,7 @@ def parse_arguments():
 
 if __name__ == "__main__":
     args = parse_arguments()
+    sys.stdout.reconfigure(errors="replace")  # The sample may hold any character.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     args.device = torch.device("cpu")

@@ -19,6 +19,7 @@ from PIL import Image, ImageOps
 from torch import nn
 from torch.utils.data import Dataset
 
+RESNET_50 = (3, 4, 6, 3)
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 MEAN, DEVIATION = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 
@@ -41,9 +42,9 @@ class Bottleneck(nn.Module):
         return (self.shortcut(x) + self.widen(self.mix(self.narrow(x).relu()).relu())).relu()
 
 
-def resnet50(classes, width=64):
+def resnet(classes, width=64, stages=RESNET_50):
     layers, inputs = [convolve(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, padding=1)], width
-    for stage, blocks in enumerate([3, 4, 6, 3]):
+    for stage, blocks in enumerate(stages):
         for block in range(blocks):
             layers.append(Bottleneck(inputs, width << stage, stride=2 if stage and not block else 1))
             inputs = 4 * width << stage
@@ -137,6 +138,9 @@ if __name__ == "__main__":
     )
     parser.add_argument("--image-size", type=at_least(32), default=224, help="default: %(default)s")
     parser.add_argument("--width", type=at_least(1), default=64, help="of the first layer (default: 64)")
+    parser.add_argument(
+        "--stages", type=at_least(1), nargs="+", default=RESNET_50, help="blocks in each (default: 3 4 6 3)"
+    )
     args = parser.parse_args()
     args.epochs = args.epochs or (90 if args.data else 1)
     if args.data:
@@ -147,4 +151,5 @@ if __name__ == "__main__":
     else:
         classes, count = range(1000), args.fake_data
         datasets = [Noise(seeds, args.image_size) for seeds in (range(count), range(count, count * 5 // 4))]
-    run(Task(functools.partial(resnet50, len(classes), args.width), Bottleneck, optimizer, *datasets), args)
+    build = functools.partial(resnet, len(classes), args.width, args.stages)
+    run(Task(build, Bottleneck, optimizer, *datasets), args)

@@ -24,7 +24,21 @@ def folder(tmp_path):
 
 
 def test_two_ranks_learn_from_a_folder_and_the_plain_model_agrees(run_example, folder):
-    sizes = ["--image-size", 32, "--width", 8, "--batch-size", 4, "--epochs", 8, "--workers", 0]
+    sizes = [
+        "--image-size",
+        32,
+        "--width",
+        8,
+        "--stages",
+        1,
+        1,
+        "--batch-size",
+        4,
+        "--epochs",
+        8,
+        "--workers",
+        0,
+    ]
     options = ["--data", folder, "--out", folder / "out", "--flatten", "--recompute"]
     env = {"COMPOSABLE_FSDP_TRANSPORT": "collectives"}
     output = run_example("imagenet.py", *options, *sizes, ranks=2, env=env)
@@ -72,7 +86,7 @@ def test_held_out_images_that_are_not_sorted_into_classes_are_refused(import_exa
 
 
 def test_the_model_has_the_size_and_the_stride_of_resnet_50(import_example):
-    model = import_example("imagenet").resnet50(1000)
+    model = import_example("imagenet").resnet(1000)
     assert sum(param.numel() for param in model.parameters()) == 25_557_032
     assert model[:-3](torch.zeros(1, 3, 64, 64)).shape == (1, 2048, 2, 2)
 
