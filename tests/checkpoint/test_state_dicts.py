@@ -165,6 +165,18 @@ def test_each_rank_can_pickle_its_shards_and_load_them_without_a_gather(wire):
     wire(run)
 
 
+def test_another_ranks_pickled_shards_are_refused_on_all_ranks(wire, tmp_path):
+    def run():
+        model = made("flat", 1)
+        if dist.get_rank() == 0:
+            torch.save(model.state_dict(), tmp_path / "first.pt")
+        dist.barrier()
+        with pytest.raises(CheckpointError, match=r"on rank 1: .* not the part that rank 1 owns"):
+            load_sharded_state_dict(model, torch.load(tmp_path / "first.pt"))
+
+    wire(run)
+
+
 def test_a_full_state_dict_is_a_copy_that_keeps_ties():
     model = by_block(Everything(0))
     state = full_state_dict(model)

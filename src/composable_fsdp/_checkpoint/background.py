@@ -71,18 +71,17 @@ class Background:
                 (outcome,) = self._hear([0], "outcome")
                 self._say(leaving={})
                 problem = outcome.get("value") or verdict(team.api, team.ranks[:1], [outcome])
+                if "gone" not in outcome:
+                    self._hear([0], "nothing")  # until the first rank has tidied up, and its note is gone
             else:
                 reports = [report, *self._hear(list(range(1, team.size)), "report")]
                 if not (problem := verdict(team.api, team.ranks, reports)):
                     report, error = attempt(lambda: commit([said["value"] for said in reports]))
                     problem = verdict(team.api, team.ranks[:1], [report])
                 self._say(outcome={"value": problem})
-                self._hear(
-                    [rank for rank, said in enumerate(reports) if rank and "gone" not in said], "leaving"
-                )
-        if team.rank == 0:
-            shutil.rmtree(self._draft.notes, ignore_errors=True)
-            sweep(self._draft.path, self._draft.identity if problem else None)
+                self._hear([rank for rank in range(1, team.size) if "gone" not in reports[rank]], "leaving")
+                sweep(self._draft.path, self._draft.identity if problem else None)
+                shutil.rmtree(self._draft.notes, ignore_errors=True)
         if problem:
             raise CheckpointError(problem) from error
 
@@ -124,7 +123,7 @@ class Background:
                     return dict(said[key])
                 if said["beat"] != last:
                     last, since = said["beat"], time.monotonic()
-            if not os.path.isdir(self._draft.notes):
+            if not os.path.exists(self._note(rank)):
                 return {
                     "problem": f"{self._draft.notes} was removed, as another save there would.",
                     "gone": 1,

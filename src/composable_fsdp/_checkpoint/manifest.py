@@ -115,7 +115,6 @@ class NewerFormatError(CheckpointError):
 
 
 def read(folder: Path) -> dict[str, Any]:
-    """The manifest, with `tensors` as `Stored` objects."""
     path = folder / NAME
     if not path.is_file():
         raise CheckpointError(_why_not_a_checkpoint(folder))
@@ -141,7 +140,6 @@ def read(folder: Path) -> dict[str, Any]:
             raise CheckpointError(f"{path} is corrupt or was edited: it does not match its checksum.")
         if version != VERSION or len(fields["files"]) != fields["world_size"]:
             raise ValueError("version or world_size")
-        fields["tensors"] = tensors_from_json(fields, fields["world_size"])
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{path} is corrupt: a field is missing or wrong ({error}).") from error
     return fields

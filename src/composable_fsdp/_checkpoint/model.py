@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._api.state_dict_hooks import is_dtensor
 from .._errors import CheckpointError
 from .._runtime.slot import slot_of
 from .._tensor.sharded import ShardedTensor
@@ -79,6 +80,8 @@ class ModelState:
             if isinstance(value, Tensor) and (nn.parameter.is_lazy(value) or value.is_meta):
                 remedy = "Shard its module, or call to_empty" if value.is_meta else "Run one forward"
                 raise CheckpointError(f"{key} has no memory yet. {remedy} first.")
+            if id(value) in stored and is_dtensor(value):
+                raise CheckpointError(f"{key} is a DTensor. Use torch.distributed.checkpoint for this model.")
             if id(value) in stored and (isinstance(value, ShardedTensor) or is_dense(value)):
                 self.direct[key] = value
 

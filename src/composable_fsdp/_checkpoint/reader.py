@@ -127,12 +127,14 @@ class Checkpoint(Source):
             self.folder = self.folder.parent
         self.manifest = manifest.read(self.folder)
         self.world_size: int = self.manifest["world_size"]
-        files = self.manifest["files"]
-        super().__init__(
-            [self.folder / file["name"] for file in files],
-            [(file["bytes"], file["header_sha256"]) for file in files],
-        )
-        self.first = View(self, self.manifest["state"], self.manifest["tensors"])
+        try:
+            files = self.manifest["files"]
+            expected = [(file["bytes"], file["header_sha256"]) for file in files]
+            tensors = manifest.tensors_from_json(self.manifest, self.world_size)
+            self.first = View(self, self.manifest["state"], tensors)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise CheckpointError(f"{self.folder / manifest.NAME} has a missing or wrong {error}.") from error
+        super().__init__([self.folder / file["name"] for file in files], expected)
 
     def view_of(self, rank: int) -> tuple[View, dict[str, Any]]:
         """The first rank's view with `rank`'s differences laid over it, and `rank`'s record."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._api import arguments
 from .._api.state_dict_hooks import as_dtensor, is_dtensor, part_in
 from .._errors import CheckpointError
+from .._tensor.pickled import SavedPart
 from .._tensor.sharded import ShardedTensor
 from .._tensor.views import ShardedView
 from .._torch import STATE_DICT_METADATA
@@ -215,13 +216,22 @@ def load_sharded_state_dict(model: nn.Module, state: Mapping[str, Any], *, stric
         missing, unexpected = target.match(offered)
         if arguments.flag("strict", strict):
             refuse_keys(missing, unexpected)
+        for key, tensor in target.direct.items():
+            if key in offered and offered[key].is_meta:
+                raise CheckpointError(f"{key} is on the meta device, and has no values to load.")
+            if isinstance(saved := offered.get(key), SavedPart) and isinstance(tensor, ShardedTensor):
+                saved.part_for(tensor._place)  # refuses another rank's
         return target, offered, LoadResult(missing_keys=missing, unexpected_keys=unexpected)
 
     target, offered, result = team.do(check)
     written = {key: tensor for key, tensor in target.direct.items() if key in offered}
     _agree_on(team, written, target)
-    with torch.no_grad():
+
+    @torch.no_grad()
+    def write() -> None:
         for key, tensor in written.items():
             tensor.copy_(part_in(offered[key], tensor) if is_dtensor(offered[key]) else offered[key])
-    team.do(lambda: target.finish(written, {k: v for k, v in offered.items() if k not in target.direct}))
+        target.finish(written, {key: value for key, value in offered.items() if key not in written})
+
+    team.do(write)
     return result
