@@ -207,6 +207,12 @@ def test_a_full_state_that_does_not_fit_is_refused_on_all_ranks(wire):
     wire(run)
 
 
+def dcp_save(state, checkpoint_id):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.9's own writer
+        dcp.save(state, checkpoint_id=checkpoint_id)
+
+
 def test_a_model_from_the_meta_device_loads_without_being_filled(ranks, tmp_path):
     def run():
         def refuse(module):
@@ -214,7 +220,7 @@ def test_a_model_from_the_meta_device_loads_without_being_filled(ranks, tmp_path
 
         torch.manual_seed(0)
         plain, x = Stack(1), batch()
-        dcp.save(by_block(copy.deepcopy(plain)).state_dict(), checkpoint_id=tmp_path)
+        dcp_save(by_block(copy.deepcopy(plain)).state_dict(), checkpoint_id=tmp_path)
         for load in (
             lambda model: model.load_state_dict(plain.state_dict()),
             lambda model: load_full_state_dict(model, plain.state_dict()),
@@ -269,7 +275,7 @@ def through_dcp(path, sharder, saving):
         if saving:
             step()
         state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-        (dcp.save if saving else dcp.load)(state, checkpoint_id=path)
+        (dcp_save if saving else dcp.load)(state, checkpoint_id=path)
         if not saving:
             set_state_dict(
                 model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
