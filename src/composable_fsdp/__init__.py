@@ -17,6 +17,7 @@ from ._checkpoint import (
 )
 from ._errors import CheckpointError, RankMismatchError, ShardingError
 from ._options import CPUOffload, MixedPrecision, PostLocalSGD, ShardingStrategy
+from ._planner import Plan, plan
 from ._runtime.state import _FSDPState, _get_fsdp_states
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "CheckpointError",
     "LoadResult",
     "MixedPrecision",
+    "Plan",
     "PostLocalSGD",
     "RankMismatchError",
     "ShardingError",
@@ -40,6 +42,7 @@ __all__ = [
     "load_pretrained",
     "load_sharded_state_dict",
     "no_sync",
+    "plan",
     "replicate",
     "save_checkpoint",
     "sharded_state_dict",
