@@ -23,8 +23,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from composable_fsdp import MixedPrecision, ShardingStrategy, checkpoint_module, fully_shard
-from composable_fsdp._planner import plan
+from composable_fsdp import MixedPrecision, ShardingStrategy, checkpoint_module, fully_shard, plan
 from composable_fsdp._runtime.state import units_in
 from composable_fsdp.testing import RankPool
 

@@ -5,7 +5,7 @@ import copy
 import datetime
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -28,6 +28,7 @@ COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 make_subclass: Callable[..., Any] = Tensor._make_subclass
+use_count: Callable[[Tensor], int] = _C.TensorBase._use_count
 native_data: Any = _C.TensorBase.data
 native_grad: Any = _C.TensorBase.grad
 bump_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
@@ -48,7 +49,7 @@ def storage_holders(storage: torch.UntypedStorage) -> int:
 
 def tensor_holders(tensor: Tensor) -> int:
     """How many views and autograd nodes refer to `tensor`."""
-    return int(cast(Any, tensor)._use_count()) - 1
+    return use_count(tensor) - 1
 
 
 def replay_view(view: Tensor, base: Tensor) -> Tensor:
@@ -109,9 +110,12 @@ class Unobserved:
     Selective checkpointing, for one, expects the same operations in forward and in recomputation.
     """
 
+    __slots__ = ("_grad", "_guards")
+
     def __enter__(self) -> None:
         self._guards = guards = [_C._InferenceMode(False)] if torch.is_inference_mode_enabled() else []
-        guards.append(_C._DisableTorchDispatch())
+        if _C._len_torch_dispatch_stack():
+            guards.append(_C._DisableTorchDispatch())
         if in_functorch():
             guards.append(_C._DisableFuncTorch())
         self._grad = torch.is_grad_enabled()
@@ -120,8 +124,8 @@ class Unobserved:
         _C._set_grad_enabled(False)
 
     def __exit__(self, *error: object) -> None:
-        for guard in reversed(self._guards):
-            guard.__exit__(None, None, None)
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
         _C._set_grad_enabled(self._grad)
 
 
@@ -194,6 +198,17 @@ def grad_scaler_would_refuse_float16() -> bool:
     return frame.f_code.co_name == "_unscale_grads_" and not frame.f_locals.get("allow_fp16")
 
 
+def dcp_wants_wholes() -> bool:
+    """Whether torch's `get_state_dict` is running with `full_state_dict=True`, and so on all ranks.
+
+    It gathers only DTensors, and would pass off one rank's part of any other type as the whole.
+    """
+    frame = sys._getframe().f_back
+    while frame is not None and frame.f_globals.get("__name__") != "torch.distributed.checkpoint.state_dict":
+        frame = frame.f_back
+    return frame is not None and bool(getattr(frame.f_locals.get("info"), "full_state_dict", False))
+
+
 def in_module_cast() -> bool:
     """Whether `module.to`, `module.half` or the like is running."""
     return any(True for _ in _callers_of("_apply"))
@@ -244,10 +259,27 @@ def hook_around_forward(module: nn.Module, before: Callable[..., Any], after: Ca
 
     The compiler guards on hooks' keys. torch's own are all different, so each block would be compiled anew.
     """
-    key = -1
-    module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key] = before, True
-    cast(Any, module._forward_pre_hooks).move_to_end(key, last=False)
-    module._forward_hooks[key], module._forward_hooks_always_called[key] = after, True
+    module._forward_pre_hooks_with_kwargs[_HOOK_KEY] = module._forward_hooks_always_called[_HOOK_KEY] = True
+    put_hooks_back([(module._forward_pre_hooks, module._forward_hooks, before, after)])
+
+
+_HOOK_KEY = -1
+
+
+def take_hooks_out(modules: Iterable[nn.Module | None]) -> list[tuple[Any, ...]]:
+    """Remove the hooks of `hook_around_forward` for a while. A module with no hooks is called faster."""
+    taken = []
+    for module in modules:
+        if module is not None and _HOOK_KEY in (pre := module._forward_pre_hooks):
+            post = module._forward_hooks
+            taken.append((pre, post, pre.pop(_HOOK_KEY), post.pop(_HOOK_KEY)))
+    return taken
+
+
+def put_hooks_back(taken: Sequence[tuple[Any, ...]]) -> None:
+    for pre, post, before, after in taken:
+        pre[_HOOK_KEY], post[_HOOK_KEY] = before, after
+        pre.move_to_end(_HOOK_KEY, last=False)
 
 
 def never_compiled(fn: F) -> F:

@@ -7,9 +7,8 @@ import torch
 import transformers
 from PIL import Image
 
-from composable_fsdp import MixedPrecision, ShardingStrategy
+from composable_fsdp import MixedPrecision, ShardingStrategy, plan
 from composable_fsdp._cli import main
-from composable_fsdp._planner import plan
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA = {"model_type": "llama", "vocab_size": 100, "num_key_value_heads": 4, **SIZES}

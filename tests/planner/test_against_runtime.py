@@ -11,8 +11,7 @@ import torch.utils.checkpoint
 from support.models import Block, Flow, Stack
 from torch import nn
 
-from composable_fsdp import MixedPrecision, ShardingStrategy
-from composable_fsdp._planner import plan
+from composable_fsdp import MixedPrecision, ShardingStrategy, plan
 from composable_fsdp._planner.job import Hardware
 
 BENCHMARK = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/planner.py")))

@@ -8,8 +8,14 @@ import torch.distributed as dist
 from support.models import Block, Flow, Stack
 from torch import nn
 
-from composable_fsdp import MixedPrecision, ShardingError, ShardingStrategy, checkpoint_module, fully_shard
-from composable_fsdp._planner import plan
+from composable_fsdp import (
+    MixedPrecision,
+    ShardingError,
+    ShardingStrategy,
+    checkpoint_module,
+    fully_shard,
+    plan,
+)
 
 WIDTH, DEPTH = 64, 4
 LAYER = WIDTH * WIDTH * 4

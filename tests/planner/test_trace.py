@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support.models import Flow
 from torch import nn
 
-from composable_fsdp._planner import plan
+from composable_fsdp import plan
 
 MB = 1 << 20
 

@@ -19,6 +19,8 @@ from composable_fsdp import RankMismatchError, clip_grad_norm_, replicate
 from composable_fsdp._transport import watch
 from composable_fsdp.testing import RankError, RankPool, whole
 
+pytestmark = pytest.mark.slow
+
 
 def prepare_impatient_rank():
     prepare_rank()

@@ -138,13 +138,14 @@ def test_modules_that_derive_or_cache_their_weights(policy):
         twins.train(backward, steps=2)
 
 
+@pytest.mark.parametrize("shard", [by_block(), replicate], ids=["sharded", "replicated"])
 @on_ranks
-def test_a_parametrization_is_added_after_sharding():
+def test_a_parametrization_is_added_after_sharding(shard):
     class Doubled(nn.Module):
         def forward(self, weight):
             return 2 * weight
 
-    twins = Twins(Stack, by_block())
+    twins = Twins(Stack, shard)
     for model in twins:
         nn.utils.parametrize.register_parametrization(model.blocks[0].up, "weight", Doubled())
     twins.train(backward)

@@ -74,5 +74,6 @@ def by_name(*names, **options):
     def shard(model):
         for name in (*names, ""):
             fully_shard(model.get_submodule(name), **options)
+        return model
 
     return shard

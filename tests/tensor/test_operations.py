@@ -71,7 +71,7 @@ def test_elementwise_operations_and_printing_send_nothing():
     model, _ = model_and_wholes()
     with spy(model) as sent, torch.no_grad():
         for param in model:
-            assert all(hasattr(operation(param), "to_local") for operation in LOCAL)
+            assert all(hasattr(operation(param.clone()), "to_local") for operation in LOCAL)
             assert f"shape={tuple(param.shape)}" in f"{param} {param.data} {param[None]!r}"
         str(model)
     assert (sent.messages, sent.checks) == ([], 0)
@@ -113,3 +113,12 @@ def test_full_tensor_is_differentiable():
     model, wholes = model_and_wholes()
     (model[2].full_tensor().square().sum() * (1 + 2 * dist.get_rank())).backward()
     torch.testing.assert_close(whole(model[2].grad), 4 * wholes[2])
+
+
+@on_ranks
+def test_a_metric_from_a_parameter_and_each_ranks_own_number():
+    model, wholes = model_and_wholes()
+    mine = dist.get_rank() + 1.0
+    with torch.no_grad():
+        for metric in (lambda ts: mine * ts[0].exp(), lambda ts: (torch.tensor(mine) * ts[2]).sum()):
+            torch.testing.assert_close(metric(model), metric(wholes))

@@ -17,7 +17,7 @@ from .._runtime.scope import unit_around
 from .._runtime.slot import slot_of
 from .._runtime.unit import Unit
 from .._tensor.sharded import ShardedTensor, wrap
-from .._torch import buffers_of, never_compiled, parameters_of
+from .._torch import buffers_of, dcp_wants_wholes, never_compiled, parameters_of
 from .._transport.storage import part_of
 from .._tree import map_instances
 
@@ -69,7 +69,7 @@ def _hook_optimizers_when_they_step() -> None:
 
 
 def _after_optimizer_state_dict(optimizer: Optimizer, packed: dict[str, Any]) -> None:
-    if not _dcp_wants_wholes():
+    if not dcp_wants_wholes():
         return
     for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
         for param, number in zip(group["params"], numbered["params"], strict=True):
@@ -125,7 +125,7 @@ def as_dtensor(tensor: ShardedTensor, param: Tensor, *, recut: bool = False) -> 
     unfilled = tensor._owner is not None and tensor._owner.unfilled
     if unit is None or place.topology.device.type == "xla":
         return tensor
-    if (unfilled or not (by_rows or recut)) and not _dcp_wants_wholes():
+    if (unfilled or not (by_rows or recut)) and not dcp_wants_wholes():
         return tensor
     meshes = _meshes.setdefault(unit.state, {})
     if device_type not in meshes:
@@ -155,14 +155,3 @@ def part_in(value: Any, target: Tensor) -> Tensor:
             if mesh.mesh[tuple(mesh.get_coordinate()[:-1])].tolist() == ranks:
                 return wrap(value.to_local(), target._place)
     return cast(Tensor, value.full_tensor())
-
-
-def _dcp_wants_wholes() -> bool:
-    """Whether torch's `get_state_dict` is running with `full_state_dict=True`, and so on all ranks.
-
-    It gathers only DTensors, and would pass off one rank's part of any other type as the whole.
-    """
-    frame = sys._getframe().f_back
-    while frame is not None and frame.f_globals.get("__name__") != "torch.distributed.checkpoint.state_dict":
-        frame = frame.f_back
-    return frame is not None and bool(getattr(frame.f_locals.get("info"), "full_state_dict", False))

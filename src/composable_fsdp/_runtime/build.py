@@ -280,6 +280,9 @@ def _make_batches(survey: Survey) -> None:
 def _add_doors(unit: "Unit", scope: Scope) -> None:
     inner_hooks = not unit.settings.plain or unit.settings.precision.param_dtype is not None
     with_parameters = set(map(id, scope.with_parameters))
+    unit.inner_modules = [
+        weakref.ref(module) for module in scope.with_parameters if inner_hooks and module is not unit.module()
+    ]
     for path, module in scope.modules:
         if DOOR not in vars(module):
             Door(unit, module).install(hooks=not path or (inner_hooks and id(module) in with_parameters))
@@ -290,6 +293,7 @@ def _add_doors(unit: "Unit", scope: Scope) -> None:
 def _note_change(module: nn.Module, name: str, value: object) -> None:
     if (unit := unit_around(module)) and not unit.runtime.filling:
         unit.flag()
+        unit.addresses = [], []  # a parametrization gives its parameter a new node at the old address
 
 
 nn.modules.module.register_module_parameter_registration_hook(_note_change)

@@ -1,6 +1,9 @@
 """One running forward of a unit: its weights swapped in, and all that must be undone afterwards."""
 
 import contextlib
+import operator
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +12,7 @@ from torch import Tensor
 
 from .._options import ShardingStrategy
 from .._torch import (
+    gradient_hooks,
     in_autocast,
     in_backward,
     in_functorch,
@@ -16,6 +20,7 @@ from .._torch import (
     pop_saved_tensor_hooks,
     version_of,
 )
+from .._transport.kept import Kept
 from .._transport.storage import Whole
 from .handle import Handle
 from .labels import phase
@@ -36,6 +41,24 @@ class Batch:
     indices: list[int] = field(default_factory=list)
     params: list[Tensor] = field(default_factory=list)
     spots: list[tuple[dict[str, Any], str, int]] = field(default_factory=list)
+    kept: tuple[list[Any], Kept] | None = None
+    """The weights of a lasting whole, and the state of the parameters that they were made for."""
+
+    def weights(self, whole: Whole, *, record: bool, autocast: bool) -> Sequence[Tensor]:
+        assert self.source is not None
+        if not whole.lasting or autocast or not record:
+            return expose(self.source, whole, self.indices, self.params, record=record, autocast=autocast)
+        state = [*map(_requires_grad, self.params), *map(bool, map(gradient_hooks, self.params))]
+        if self.kept is None or self.kept[0] != state:
+            weights = Kept(expose(self.source, whole, self.indices, self.params, record=True, autocast=False))
+            self.kept, whole.kept = (
+                (state, weights),
+                [*(ref for ref in whole.kept if ref()), weakref.ref(weights)],
+            )
+        return self.kept[1]
+
+
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Forward:
@@ -76,7 +99,7 @@ class Forward:
             assert source is not None
             whole = wholes[source.position]
             intercept |= source.reshards
-            weights = expose(source, whole, batch.indices, batch.params, record=record, autocast=autocast)
+            weights = batch.weights(whole, record=record, autocast=autocast)
             self._swap(
                 batch, weights if whole.flat.dtype == batch.dtype else [w.to(batch.dtype) for w in weights]
             )
@@ -89,7 +112,7 @@ class Forward:
                 self._swap(batch, [param.to(batch.dtype) for param in batch.params])
             self._watched.append((batch, None, list(map(version_of, batch.params))))
 
-    def _swap(self, batch: Batch, weights: list[Any]) -> None:
+    def _swap(self, batch: Batch, weights: Sequence[Tensor]) -> None:
         params, swapped = batch.params, self._swapped
         for holder, key, at in batch.spots:
             if holder.get(key) is params[at]:  # `functional_call` puts its own tensors there
@@ -109,6 +132,7 @@ class Forward:
                 now = map(version_of, batch.params)
                 edited = {i for i, old, new in zip(batch.indices, versions, now, strict=True) if old != new}
             if edited:
+                batch.kept = None
                 self._runtime.edits.note(batch.slab, whole, edited)
         self._handle.users -= self._using
         self._swapped, self._watched = [], []

@@ -19,8 +19,9 @@ from .._tensor.fallback import on_wholes, targets_of, tensors_in
 from .._tensor.sharded import ShardedTensor
 from .._tensor.views import view
 from .._torch import Op
+from .gradients import stored_gradient
 from .schedule import FOLLOW
-from .slab import Slab, stored_gradient
+from .slab import Slab
 from .slot import slot_of
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .backward import END
+from .gradients import store_gradient
 from .journal import Journal, cannot_follow, identity_of
 from .norms import local_norm, sharded_norms
 from .optimizers import last_step_of
 from .schedule import JOINED
-from .slab import store_gradient
 from .slot import slot_of
 
 T = TypeVar("T")

@@ -2,18 +2,16 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._errors import ShardingError
-from .._tensor.parameter import ShardedParameter
-from .._tensor.sharded import ShardedTensor, wrap
+from .._tensor.sharded import ShardedTensor
 from .._tensor.unreduced import Unreduced
 from .._torch import Node, foreach_add
 from .._transport.storage import Shards, Whole
 from .._transport.topology import Topology
+from .gradients import GradientSet, accumulate, forbid_differentiation, store_gradient, stored_gradient
 
 
 class Accumulators(list[Node | None]):
@@ -22,17 +20,6 @@ class Accumulators(list[Node | None]):
     A node holds its parameter in C++, where the garbage collector can't follow. So only the unit holds
     these, and nothing that a parameter refers to.
     """
-
-
-def stored_gradient(param: Tensor) -> Tensor | None:
-    return param._grad_value if isinstance(param, ShardedParameter) else param.grad
-
-
-def store_gradient(param: Tensor, grad: Tensor | None) -> None:
-    if isinstance(param, ShardedParameter):
-        param._grad_value = grad
-    else:
-        param.grad = grad
 
 
 class Slab:
@@ -69,6 +56,8 @@ class Slab:
         self.used = 0
         """A bit for each parameter that some rank had a gradient for."""
         self._incoming: list[Tensor] = []
+        self._set: GradientSet | None = None
+        self._uses_set = len(params) > 1 and topologies[0].shards.results.keeps and not self.spec.offload
 
     @property
     def stage(self) -> int:
@@ -108,7 +97,7 @@ class Slab:
     def keeps_result(self) -> bool:
         """Whether the reduced shard itself will be `.grad`."""
         param, spec = self.params[0](), self.spec
-        in_place = spec.reduce_dtype == self.grad_dtype and not spec.offload
+        in_place = spec.reduce_dtype == self.grad_dtype and not spec.offload and not self._uses_set
         return in_place and param is not None and stored_gradient(param) is None
 
     def receive(self, shard: Tensor, *, now: bool) -> None:
@@ -122,10 +111,20 @@ class Slab:
             foreach_add(grads, transport.split(shard, self.spec.layout))
         elif self._incoming:
             self._incoming[0].add_(shard)
+        elif self._uses_set and (gradients := self._free_set()):
+            self._incoming.append(gradients.flat.copy_(shard))
         elif shard.dtype == self.grad_dtype:
             self._incoming.append(shard)
         else:
             self._incoming.append(transport.results.take(shard.numel(), self.grad_dtype).copy_(shard))
+
+    def _free_set(self) -> GradientSet | None:
+        if not (self._set and self._set.is_free()):
+            params, transport, self._set = [ref() for ref in self.params], self.topologies[0].shards, None
+            if all(param is not None for param in params):
+                flat = transport.results.take(self.spec.layout.shard_numel, self.grad_dtype)
+                self._set = GradientSet(flat, transport.split(flat, self.spec.layout), params)
+        return self._set
 
     def _gradient_parts(self) -> list[Tensor] | None:
         parts = []
@@ -150,45 +149,18 @@ class Slab:
         if self.spec.offload:
             transport.copier.finish()
         for shard in incoming:
+            if self._set and shard is self._set.flat:
+                self._set.deliver(params)
+                continue
             for param, part in zip(params, transport.split(shard, self.spec.layout), strict=True):
                 if param is not None:
-                    _accumulate(param, part)
+                    accumulate(param, part)
         if differentiable:
+            self._set = None
             for param, name in zip(params, self.names, strict=True):
                 if param is not None and (grad := stored_gradient(param)) is not None:
-                    _forbid_differentiation(grad, name)
+                    forbid_differentiation(grad, name)
         return [param for param in params if param is not None]
 
     def discard(self) -> None:
         self.used, self._incoming, self.differentiable = 0, [], False
-
-
-def _accumulate(param: Tensor, part: Tensor) -> None:
-    old = stored_gradient(param)
-    held = old if isinstance(old, Unreduced) else None
-    old = held.reduced if held is not None else old
-    if isinstance(old, ShardedTensor):
-        old._part.add_(part)
-        return
-    if old is not None:
-        old.add_(part)
-        return
-    if isinstance(param, ShardedParameter):
-        grad: Tensor = wrap(part, param._place)
-    else:
-        # Fused optimizers walk a parameter and its gradient in the order of memory.
-        grad = part.detach() if param.is_contiguous() else torch.empty_like(param).copy_(part)
-    if held is not None:
-        held.reduced = grad
-    else:
-        store_gradient(param, grad)
-
-
-def _forbid_differentiation(grad: Tensor, name: str) -> None:
-    def refuse(_: Any) -> None:
-        raise ShardingError(
-            f"{name}.grad is an average over the ranks, and can't be differentiated again. "
-            "Use torch.autograd.grad(loss, params, create_graph=True), which gives this rank's own gradients."
-        )
-
-    grad.requires_grad_().register_hook(refuse)

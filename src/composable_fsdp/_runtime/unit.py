@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import Node, forget_cached_weights, in_backward, running_calls
+from .._torch import Node, forget_cached_weights, in_backward, put_hooks_back, running_calls, take_hooks_out
 from .._transport.base import Transport
 from .._tree import map_instances
 from . import build, fill
@@ -66,6 +66,9 @@ class Unit:
         self.summoned = False
         self.sync = True
         self.opener: Door | None = None
+        self.inner_modules: list[weakref.ref[nn.Module]] = []
+        """Those with an inner door, whose hooks have nothing to do while this unit is open."""
+        self._idle_hooks: list[tuple[Any, ...]] = []
         self._forward: Forward | None = None
         self._cast_buffers: CastBuffers | None = None
         state._unit_refs.append(weakref.ref(self))
@@ -100,7 +103,7 @@ class Unit:
 
     def parameter_changed(self, slot: Slot) -> None:
         # A node remembers its parameter's shape, and gives way to a new one only when nothing holds it.
-        param, self.accumulators = self.owned[slot][0], []
+        param, self.accumulators, self.batches = self.owned[slot][0], [], []
         self.owned[slot] = param, None
         self.owned[slot] = param, slot.catch_gradients()
         self.stale = True
@@ -144,7 +147,8 @@ class Unit:
             for ref in self.plain_units:
                 if unit := ref():
                     unit.check_plain_parameters()
-        if self.needs_look or any(slab.retired for slab in self.handle.borrowed):
+        borrowed = self.handle.borrowed
+        if self.needs_look or (borrowed and any(slab.retired for slab in borrowed)):
             self.root().prepare()
         if outer is None and self.settings.device and self.settings.device.type != "cpu":
             args, kwargs = map_instances(
@@ -173,6 +177,8 @@ class Unit:
         self.opener, self._forward = door, Forward(self.runtime, self.handle, self.batches)
         door.is_opener = True
         self.runtime.active.append(self)
+        if not self.foreign_dtypes and door.module() is self.module():
+            self._idle_hooks = take_hooks_out(ref() for ref in self.inner_modules)
         self._forward.start()
         if dtype := self.settings.precision.buffer_dtype:
             self._cast_buffers = CastBuffers(self.buffers, dtype)
@@ -187,7 +193,9 @@ class Unit:
         if door.cast_last_time:
             return cast_floats((args, kwargs), self.dtype)  # type: ignore[no-any-return]
         parent = self.parent() if self.parent and door.module() is self.module() else self
-        return cast_leading(args, parent.foreign_dtypes, self.dtype) if parent else args, kwargs
+        if parent and parent.foreign_dtypes:
+            args = cast_leading(args, parent.foreign_dtypes, self.dtype)
+        return args, kwargs
 
     def close(self, output: Any) -> Any:
         runtime, door, forward = self.runtime, self.opener, self._forward
@@ -211,6 +219,8 @@ class Unit:
         while active[-1] is not self:
             active[-1].abandon()
         active.pop()
+        put_hooks_back(self._idle_hooks)
+        self._idle_hooks = []
         forward, buffers = self._forward, self._cast_buffers
         if self.opener is not None:
             self.opener.is_opener = False

@@ -146,14 +146,12 @@ def expose(
         if needs_grad and record:
             if gradient_hooks(param):
                 # Beside others it would get a call with no gradient when it is not used.
-                Gather.apply([weight], param)
+                run_when_ready(Gather.apply([weight], param)[0].grad_fn)
             else:
                 trainable.append(weight)
                 inputs.append(param)
     if trainable:
-        node = Gather.apply(trainable, *inputs)[0].grad_fn
-        if len(tensors) == 1:
-            run_when_ready(node)
+        run_when_ready(Gather.apply(trainable, *inputs)[0].grad_fn)
     return weights
 
 

@@ -14,7 +14,6 @@ from .fallback import on_wholes
 from .sharded import ShardedTensor, wrap
 from .unreduced import Unreduced
 from .views import ShardedView, view
-from .writes import assign_data
 
 Rule = Callable[[Op, Any, Any], Any]
 
@@ -84,9 +83,6 @@ def _always(func: Op, args: Any, kwargs: Any) -> bool:
 def _in_place_view(func: Op, args: Any, kwargs: Any) -> Any:
     if not isinstance(args[0], ShardedTensor):
         return on_wholes(func, args, kwargs)
-    if func is torch.ops.aten.set_.source_Tensor and args[0].shape == args[1].shape:
-        assign_data(*args)
-        return args[0]
     raise ShardingError(
         f"{func} would change the shape or the storage of {args[0]._place.name} in place, and it is sharded. "
         "Assign to its .data instead."

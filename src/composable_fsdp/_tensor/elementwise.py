@@ -34,6 +34,13 @@ def is_model_code(tensors: Iterable[Tensor]) -> bool:
     return False
 
 
+def _may_be_a_metric(tensors: list[Any], place: Place) -> bool:
+    """As `loss * temperature` under `no_grad` is. Its other operand differs between the ranks."""
+    if place.ranks.stepping or not any(getattr(tensor, "_owner", None) for tensor in tensors):
+        return False
+    return place.cut.numel == 1 or any(map(_is_number, tensors))
+
+
 def elementwise(func: Op, args: Any, kwargs: Any) -> Any:
     """Runs on the parts, if they line up. In place, a whole operand is cut to fit."""
     lead = args[0]
@@ -42,9 +49,14 @@ def elementwise(func: Op, args: Any, kwargs: Any) -> Any:
             before_write((lead,), (*args, *kwargs.values()))
             func(*parts, **kwargs)
             return lead
-        if not is_model_code(value for value in args if isinstance(value, Tensor)):
+        tensors = [value for value in args if isinstance(value, Tensor)]
+        if not is_model_code(tensors) and not _may_be_a_metric(tensors, lead._place):
             result = func(*parts, **kwargs)
-            return wrap(result, lead._place) if type(result) is Tensor else tuple(wrap(r, lead._place) for r in result)
+            return (
+                wrap(result, lead._place)
+                if type(result) is Tensor
+                else tuple(wrap(r, lead._place) for r in result)
+            )
     return _mixed(func, args, kwargs)
 
 
@@ -73,7 +85,8 @@ def _mixed(func: Op, args: Any, kwargs: Any) -> Any:
         local = all(_lines_up(t, place) or (not t.ndim and t is not lead and _is_step(func)) for t in targets)
         local = local and all(_lines_up(t, place) or _is_whole_operand(t, lead) for t in tensors)
     else:
-        local = all(_lines_up(t, place) or _is_number(t) for t in tensors) and not is_model_code(tensors)
+        local = all(_lines_up(t, place) or _is_number(t) for t in tensors)
+        local = local and not is_model_code(tensors) and not _may_be_a_metric(tensors, place)
     if not local:
         return on_wholes(func, args, kwargs)
     sharded = [target for target in targets if isinstance(target, ShardedTensor)]

@@ -1,6 +1,7 @@
 """The type that a user's `Parameter` is turned into."""
 
 import copy
+import operator
 from typing import Any, cast
 
 import torch
@@ -22,17 +23,11 @@ class ShardedParameter(ShardedTensor):
     _is_param = True
     _grad_value: Tensor | None = None
 
-    @property
-    def grad(self) -> Tensor | None:
-        return self._grad_value
-
-    @grad.setter
-    def grad(self, value: Tensor | None) -> None:
+    def _set_grad(self, value: Tensor | None = None) -> None:
         self._grad_value = None if value is None else self._as_gradient(value)
 
-    @grad.deleter
-    def grad(self) -> None:
-        self._grad_value = None
+    # Optimizers read this several times for each parameter, so the getter is not a Python function.
+    grad: Any = property(operator.attrgetter("_grad_value"), _set_grad, _set_grad)
 
     def _as_gradient(self, value: Tensor) -> Tensor:
         """A whole tensor is one rank's gradient, as `autograd.grad` gives it, so it is averaged."""
@@ -67,8 +62,7 @@ class ShardedParameter(ShardedTensor):
 class LowPrecisionParameter(ShardedParameter):
     """Keeps `.grad` in a low dtype. torch's optimizers refuse that, so they are shown a cast of it."""
 
-    @property
-    def grad(self) -> Tensor | None:
+    def _get_grad(self) -> Tensor | None:
         grad = self._grad_value
         if grad is not None and grad.dtype == torch.float16 and grad_scaler_would_refuse_float16():
             raise ShardingError(
@@ -79,9 +73,7 @@ class LowPrecisionParameter(ShardedParameter):
             return Upcast.of(grad, self.dtype)
         return grad
 
-    @grad.setter
-    def grad(self, value: Tensor | None) -> None:
-        self._grad_value = None if value is None else self._as_gradient(value)
+    grad: Any = property(_get_grad, ShardedParameter._set_grad, ShardedParameter._set_grad)
 
 
 PART_HOLDERS: frozenset[type] = frozenset({ShardedTensor, ShardedParameter, LowPrecisionParameter})

@@ -64,6 +64,12 @@ class ShardedTensor(Tensor):
 
         assign_data(self, value)
 
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) != 1 or not isinstance(args[0], Tensor):
+            return cast(Tensor, super().set_(*args, **kwargs))
+        self.data = args[0]
+        return self
+
     def data_ptr(self) -> int:
         if self._place.cut.ranks == 1:
             return self.to_local().data_ptr()

@@ -48,7 +48,9 @@ def _verified(address: Address) -> str:
 def create_segment(size: int) -> int:
     """A descriptor of `size` bytes of zeros, reserved now so that no later write can fail."""
     # Through the C library, because conda's Python is built without `os.memfd_create`.
-    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None) if sys.platform == "linux" else None
+    create = (
+        getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None) if sys.platform == "linux" else None
+    )
     if create is None:
         raise OSError("this system has no memfd_create")
     fd: int = create(f"composable-fsdp-{secrets.token_hex(8)}".encode(), _CLOSE_ON_EXEC)

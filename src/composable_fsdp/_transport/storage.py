@@ -1,5 +1,6 @@
 """The two states of a slab's weights: one rank's shards, and the gathered whole."""
 
+import weakref
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from .._layout import Cut, Layout
 from .._torch import storage_holders
+from .kept import Kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,8 @@ class Whole:
         self.flat, self.layout = flat, layout
         self.lasting = lasting
         """Whether this is the stored weights' own memory, which costs nothing to keep."""
+        self.kept: list[weakref.ref[Kept]] = []
+        """Aliases that units keep from one forward to the next."""
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -53,7 +57,9 @@ class Whole:
 
     def is_aliased(self) -> bool:
         """Whether a tensor outside this object still uses its memory."""
-        return storage_holders(self.flat.untyped_storage()) > 1 + len(vars(self).get("tensors", ()))
+        kept = [weights for ref in self.kept if (weights := ref())]
+        own = 1 + len(vars(self).get("tensors", ())) + sum(map(len, kept))
+        return storage_holders(self.flat.untyped_storage()) > own or any(map(Kept.is_shared, kept))
 
     def forget_edits(self) -> None:
         """Show the stored weights again, after this rank wrote to a lasting whole."""
