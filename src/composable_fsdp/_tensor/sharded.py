@@ -66,7 +66,7 @@ class ShardedTensor(Tensor):
 
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1 or not isinstance(args[0], Tensor):
-            return cast(Tensor, super().set_(*args, **kwargs))
+            return super().set_(*args, **kwargs)
         self.data = args[0]
         return self
 
