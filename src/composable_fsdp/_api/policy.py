@@ -1,8 +1,8 @@
 """Which submodules a policy chooses."""
 
 import inspect
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -52,54 +52,79 @@ def _predicate(policy: Any) -> Callable[[nn.Module], bool]:
     return lambda module: bool(policy(module))
 
 
+def _numel(params: Iterable[nn.Parameter]) -> int:
+    return sum(param.numel() for param in params if not nn.parameter.is_lazy(param))
+
+
 def _size(module: nn.Module) -> int:
-    return sum(param.numel() for param in module.parameters() if not nn.parameter.is_lazy(param))
+    return _numel(module.parameters())
 
 
 def _is_container(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict)
 
 
-def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost siblings of one class that have submodules, unless they are just stacks of blocks."""
-    by_class = defaultdict(list)
-    for child in module.children():
-        if _size(child) and not _is_container(child) and any(map(_size, child.children())):
-            by_class[type(child)].append(child)
-    is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
-    declared = set(getattr(module, "_no_split_modules", None) or ())
-    if named := [sub for sub in list(module.modules())[1:] if type(sub).__name__ in declared and _size(sub)]:
-        inner = {id(below) for block in named for below in list(block.modules())[1:]}
-        yield from (block for block in named if id(block) not in inner)
-        return
-    for child in module.children():
-        siblings = by_class.get(type(child), [])
-        repeated = child in siblings and (len(siblings) > 1 or isinstance(module, nn.ModuleList))
-        inside = [] if repeated and is_list and not _is_stage(child) else list(_repeated_blocks(child))
-        yield from inside or [child] * repeated
+def _is_list(module: nn.Module) -> bool:
+    return isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+
+
+def _shapes(module: nn.Module) -> list[tuple[int, ...]]:
+    return [tuple(param.shape) for param in module.parameters() if not nn.parameter.is_lazy(param)]
+
+
+def _matrices(module: nn.Module) -> int:
+    """A layer has one, with its bias and norm. A block has more."""
+    return 0 if _is_container(module) else sum(len(shape) > 1 for shape in _shapes(module))
+
+
+def _repeated_blocks(parent: nn.Module, *, in_stage: bool = False) -> Iterator[nn.Module]:
+    """The outermost blocks that repeat, and the like layers of plain stacks.
+
+    Embeddings and heads stay with the parent, whose forward often reads their weights or their dtype.
+    """
+    children = [child for child in parent.children() if _size(child)]
+    classes = Counter(map(type, children))
+    layouts = Counter(tuple(_shapes(child)) for child in children)
+    for child in children:
+        matrices, repeats = _matrices(child), classes[type(child)] > 1
+        listed = isinstance(parent, nn.ModuleList) or (in_stage and _is_list(parent))
+        if matrices > 1 and (repeats or listed):
+            has_equal = _is_list(parent) and not _is_list(child) and layouts[tuple(_shapes(child))] > 1
+            if has_equal or not _is_stage(child):
+                yield child
+            else:
+                yield from _repeated_blocks(child, in_stage=True)
+        elif matrices == 1 and repeats and _is_list(parent):
+            yield child
+        else:
+            yield from _repeated_blocks(child, in_stage=in_stage)
 
 
 def _is_stage(module: nn.Module) -> bool:
-    """Whether `module` is little more than one list of like blocks, as the stages of a ResNet are."""
-    children = [child for child in module.children() if _size(child)]
-    if len(children) == 1:
-        return _is_stage(children[0])
-    alike = len({type(child) for child in children}) == 1 and all(
-        any(map(_size, c.children())) for c in children
-    )
-    return isinstance(module, nn.Sequential | nn.ModuleList) and alike
+    """Whether `module` is mostly lists of like blocks, as a ResNet's stages and T5's two stacks are.
+
+    Experts don't count: each batch picks other ones, so they are best gathered with their block.
+    """
+    listed = set[nn.Parameter]()
+    for name, inner in module.named_modules():
+        if _is_list(inner) and "expert" not in name:
+            members = [member for member in inner.children() if _matrices(member)]
+            if len(set(map(type, members))) == 1 and all(_matrices(member) > 1 for member in members):
+                listed.update(inner.parameters())
+    tables = {sub.weight for sub in module.modules() if isinstance(sub, nn.Embedding)}
+    return 2 * _numel(listed) > _numel(set(module.parameters()) - tables)
 
 
 def _by_size(root: nn.Module) -> list[nn.Module]:
     """The innermost modules that hold a fair share of the parameters. The rest goes to their parents."""
-    least, chosen, seen = max(_size(root) // (2 * _UNITS_BY_SIZE), 1), [], set()
+    largest = max((_numel([param]) for param in root.parameters()), default=0)
+    least, chosen, seen = max(min(_size(root) // (2 * _UNITS_BY_SIZE), largest), 1), [], set()
 
     def unclaimed(module: nn.Module) -> int:
         if id(module) in seen:
             return 0
         seen.add(id(module))
-        own = sum(p.numel() for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
-        size = own + sum(map(unclaimed, module.children()))
+        size = _numel(module.parameters(recurse=False)) + sum(map(unclaimed, module.children()))
         if size < least or module is root or _is_container(module):
             return size
         chosen.append(module)
