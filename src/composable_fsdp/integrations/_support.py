@@ -1,0 +1,74 @@
+"""What the integrations share."""
+
+import contextlib
+import importlib.util
+import inspect
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from .._api.sharding import fully_shard
+from .._checkpoint import manifest
+from .._checkpoint.team import Team
+from .._errors import CheckpointError, ShardingError
+from .._tensor.sharded import ShardedTensor
+
+
+def require(library: str) -> None:
+    if importlib.util.find_spec(library) is None:
+        raise ModuleNotFoundError(
+            f"composable_fsdp.integrations.{library} needs {library}: pip install {library}", name=library
+        )
+
+
+def shard_options(given: object, **defaults: Any) -> dict[str, Any]:
+    """Keywords for a later `fully_shard`. A misspelt one is refused now, before a model is loaded."""
+    if not isinstance(given, Mapping):
+        raise ShardingError(f"The keywords of fully_shard must come as a dict, not a {type(given).__name__}.")
+    known = list(inspect.signature(fully_shard).parameters)[1:]
+    if unknown := [name for name in given if name not in known]:
+        raise ShardingError(f"fully_shard has no keyword {unknown[0]!r}. It takes: {', '.join(known)}.")
+    return {"policy": "auto", **defaults, **given}
+
+
+@contextlib.contextmanager
+def drafting(team: Team, path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
+    """The folder `path` and a hidden one in it, which the first rank makes and removes.
+
+    Files are written there first, so that a save that fails leaves the earlier one as it was.
+    """
+    folder = team.do(lambda: manifest.path_of(path))
+    with contextlib.ExitStack() as stack:
+
+        def begin() -> str:
+            if folder.is_file():
+                raise CheckpointError(f"{folder} is a file. Give a folder.")
+            folder.mkdir(parents=True, exist_ok=True)
+            return stack.enter_context(tempfile.TemporaryDirectory(prefix=".saving-", dir=folder))
+
+        yield folder, Path(team.from_first(begin))
+    team.do(lambda: None)
+
+
+def move_files(draft: Path, folder: Path) -> None:
+    for file in sorted(draft.rglob("*")):
+        target = folder / file.relative_to(draft)
+        if file.is_dir():
+            target.mkdir(exist_ok=True)
+        else:
+            file.replace(target)
+
+
+def gathered(tensors: Mapping[str, Tensor], *, keep: bool) -> dict[str, Tensor]:
+    """Whole CPU copies, fetched one at a time. A rank that only serves the others keeps none."""
+    wholes = {}
+    for key, tensor in tensors.items():
+        tensor = tensor.detach()
+        whole = tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
+        if keep:
+            wholes[key] = whole.to("cpu", copy=whole is tensor)
+    return wholes

@@ -1,0 +1,75 @@
+"""Save PEFT adapters of a sharded model. Training them and loading them need nothing special."""
+
+import contextlib
+import os
+import tempfile
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._checkpoint.model import ModelState
+from .._checkpoint.team import Team
+from .._errors import ShardingError
+from ._support import drafting, gathered, move_files, require
+
+require("peft")
+
+from peft import PeftModel, get_peft_model_state_dict  # noqa: E402
+
+__all__ = ["save_adapter"]
+
+
+def save_adapter(model: nn.Module, path: str | os.PathLike[str], **options: Any) -> None:
+    """Write the adapters in PEFT's format, gathering nothing of the frozen base. All ranks must call this.
+
+    Args:
+        model: A `PeftModel`, or a Hugging Face model after `add_adapter`.
+        path: The folder.
+        options: Keywords of the model's own `save_pretrained`, such as `selected_adapters`.
+    """
+    team = Team(model, "save_adapter")
+    tuned: Any = getattr(model, "_orig_mod", model)
+    if not isinstance(tuned, PeftModel) and not getattr(tuned, "_hf_peft_config_loaded", False):
+        raise ShardingError(f"save_adapter takes a PeftModel, and {type(model).__name__} is not one.")
+    team.prepare()
+    state = team.do(lambda: ModelState(tuned, team).values)
+    wanted = team.do(lambda: _adapter_tensors(tuned, state, options))
+    # PEFT looks through all the keys, so the rest is there, without values. Every rank runs its
+    # `save_pretrained`, which for prompt tuning calls a part of the model.
+    state = _without_values(state) | gathered(wanted, keep=True)
+    with drafting(team, path) as (folder, draft):
+        is_first = team.rank == 0
+        with contextlib.nullcontext(draft) if is_first else tempfile.TemporaryDirectory() as target:
+            team.do(
+                lambda: tuned.save_pretrained(
+                    str(target), state_dict=state, is_main_process=is_first, **options
+                )
+            )
+        team.from_first(lambda: move_files(draft, folder))
+
+
+def _without_values(state: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: torch.empty(value.shape, dtype=value.dtype, device="meta") if torch.is_tensor(value) else value
+        for key, value in state.items()
+    }
+
+
+def _adapter_tensors(model: Any, state: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Those with an adapter's name in theirs, and what else PEFT picks, such as resized embeddings."""
+    adapters = set(model.peft_config)
+    own = {key: value for key, value in state.items() if adapters.intersection(key.split("."))}
+    offered = _without_values(state) | {
+        key: torch.ones(value.shape, dtype=value.dtype) for key, value in own.items()
+    }
+    embeddings = options.get("save_embedding_layers", "auto")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the save itself gives them again
+        chosen = [
+            get_peft_model_state_dict(model, dict(offered), adapter, save_embedding_layers=embeddings)
+            for adapter in model.peft_config
+        ]
+    picked = {id(value) for tensors in chosen for value in tensors.values()}
+    return own | {key: value for key, value in state.items() if id(offered[key]) in picked}

@@ -1,0 +1,114 @@
+"""`save_pretrained`."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from ..._api import arguments
+from ..._checkpoint.model import ModelState, plain_name
+from ..._checkpoint.pretrained import INDEX, SINGLE
+from ..._checkpoint.team import Team
+from ..._errors import CheckpointError
+from ..._runtime.scope import unit_around
+from .._support import drafting, gathered, move_files
+
+_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+
+
+def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard_bytes: int = 2**31) -> None:
+    """Write a folder that transformers' `from_pretrained` loads. All ranks must call this.
+
+    The first rank gathers and writes one file at a time. A model with PEFT adapters saves only those.
+
+    Args:
+        model: Sharded or plain. For any other module than a Hugging Face one, only weights are written.
+        path: The folder. Weights that were saved there before are replaced once the new ones are written.
+        max_shard_bytes: The most that a file holds, unless one unit is larger.
+    """
+    team = Team(model, "save_pretrained")
+    model = getattr(model, "_orig_mod", model)
+    if has_adapters(model):
+        from ..peft import save_adapter
+
+        return save_adapter(model, path)
+    team.prepare()
+
+    def plan() -> list[dict[str, Tensor]]:
+        if type(max_shard_bytes) is not int or max_shard_bytes < 1:
+            raise arguments.wrong("max_shard_bytes", max_shard_bytes, "a positive integer")
+        return _split(model, _tensors_to_save(model, team), max_shard_bytes)
+
+    groups, places, sizes = team.do(plan), dict[str, str](), list[int]()
+    with drafting(team, path) as (folder, draft):
+
+        def write(name: str, tensors: dict[str, Tensor]) -> None:
+            if isinstance(model, PreTrainedModel):
+                tensors = revert_weight_conversion(model, tensors)
+            tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
+            save_file(tensors, draft / name, metadata={"format": "pt"})
+            places.update(dict.fromkeys(tensors, name))
+            sizes.extend(tensor.nbytes for tensor in tensors.values())
+
+        def finish() -> None:
+            if len(groups) > 1:
+                index = {"metadata": {"total_size": sum(sizes)}, "weight_map": places}
+                (draft / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+            if isinstance(model, PreTrainedModel):
+                _save_configs(model, draft)
+            stale = set(filter(_WEIGHT_FILE.fullmatch, os.listdir(folder))) - set(os.listdir(draft))
+            move_files(draft, folder)
+            for name in stale:
+                (folder / name).unlink()
+
+        for number, group in enumerate(groups, 1):
+            name = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else SINGLE
+            wholes = gathered(group, keep=team.rank == 0)
+            team.from_first(lambda: write(name, wholes))  # noqa: B023
+            wholes.clear()
+        team.from_first(finish)
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def _tensors_to_save(model: nn.Module, team: Team) -> dict[str, Tensor]:
+    state = ModelState(model, team).values
+    if other := [key for key, value in state.items() if not isinstance(value, Tensor)]:
+        raise CheckpointError(f"{other[0]} is not a tensor, so safetensors can't hold it.")
+    ties = getattr(model, "all_tied_weights_keys", {})
+    dropped = {target for target, source in ties.items() if state.get(target) is state.get(source)}
+    dropped.update(getattr(model, "_keys_to_ignore_on_save", None) or ())
+    return {key: tensor for key, tensor in state.items() if key not in dropped}
+
+
+def _split(model: nn.Module, tensors: dict[str, Tensor], most: int) -> list[dict[str, Tensor]]:
+    """A unit stays in one file, because transformers may have to fuse its tensors as it saves them."""
+    units = {plain_name(name): unit_around(sub) for name, sub in model.named_modules(remove_duplicate=False)}
+    by_unit: defaultdict[Any, dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        by_unit[units.get(key.rpartition(".")[0])][key] = tensor
+    groups, used = [dict[str, Tensor]()], 0
+    for members in by_unit.values():
+        size = sum(tensor.numel() * tensor.element_size() for tensor in members.values())
+        if used and used + size > most:
+            groups.append({})
+            used = 0
+        groups[-1].update(members)
+        used += size
+    return groups
+
+
+def _save_configs(model: PreTrainedModel, folder: Path) -> None:
+    model.config.dtype, model.config.architectures = model.dtype, [type(model).__name__]
+    model.config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)

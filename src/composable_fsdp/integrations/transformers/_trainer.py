@@ -1,0 +1,139 @@
+"""Hugging Face's `Trainer` on a sharded model."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, Seq2SeqTrainer, Trainer
+from transformers.trainer import TRAINING_ARGS_NAME
+
+from ..._api.sharding import fully_shard
+from ..._api.training import clip_grad_norm_
+from ..._checkpoint import load_checkpoint, save_checkpoint
+from ..._errors import ShardingError
+from ..._runtime.scope import unit_around
+from .._support import shard_options
+from ._loading import initialize, load_weights
+from ._saving import has_adapters, save_pretrained
+
+_SHARDED = "sharded"
+"""The folder, in each of the Trainer's checkpoints, that `save_checkpoint` writes."""
+
+
+class ShardedTrainer(Trainer):
+    """A `Trainer` that shards the model instead of wrapping it in `DistributedDataParallel`.
+
+    Each checkpoint is a folder that `from_pretrained` loads, and resumes at any world size.
+
+    Args:
+        sharding: Keywords of `fully_shard`, for a model that is not sharded yet. The defaults are
+            `policy="auto"`, the Trainer's device, and the first rank's weights.
+    """
+
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
+
+    def __init__(self, *args: Any, sharding: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        shard_options({} if sharding is None else sharding)
+        self._sharding = sharding
+        super().__init__(*args, **kwargs)
+        if self.model_init is None:
+            self._shard(self.model)
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        return self._shard(super().call_model_init(trial))
+
+    def _shard(self, model: nn.Module) -> nn.Module:
+        if unit_around(model):
+            if self._sharding:
+                raise ShardingError("The model is already sharded, so sharding would have no effect.")
+            return model
+        is_empty = all(param.is_meta for param in model.parameters())
+        defaults = {"device_id": self.args.device, "sync_module_states": not is_empty}
+        options = shard_options(self._sharding or {}, **defaults)
+        fully_shard(model, **options)
+        if is_empty and isinstance(model, PreTrainedModel) and not options.get("param_init_fn"):
+            initialize(model)
+        return model
+
+    def create_accelerator_and_postprocess(self) -> None:
+        if rivals := [
+            name for name in ("fsdp", "deepspeed", "parallelism_config") if getattr(self.args, name)
+        ]:
+            raise ShardingError(f"{type(self).__name__} does the sharding. Leave {rivals[0]} unset.")
+        if self.args.n_gpu > 1:
+            raise ShardingError("This process sees several GPUs. Start one process for each, with torchrun.")
+        super().create_accelerator_and_postprocess()
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            raise ShardingError(
+                f"{type(self).__name__} does the sharding. Turn off accelerate's FSDP and DeepSpeed."
+            )
+        # The Trainer makes its own Accelerator, so a subclass of that has no way in. In evaluation mode
+        # it still sets up autocast and compilation, but wraps nothing.
+        prepare = functools.partial(
+            self.accelerator.prepare_model, device_placement=False, evaluation_mode=True
+        )
+        self.accelerator.prepare_model = lambda model, *args, **kwargs: prepare(model)
+        self.accelerator.clip_grad_norm_ = self._clip
+
+    def _clip(self, parameters: object, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        self.accelerator.unscale_gradients()
+        return clip_grad_norm_(self.model, max_norm, norm_type)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """Sharding does this, a unit at a time."""
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """All ranks must call this."""
+        output_dir = str(self.args.output_dir) if output_dir is None else output_dir
+        save_pretrained(self.model, output_dir)
+        if self.args.should_save:
+            processor = self.processing_class
+            processor = getattr(self.data_collator, "tokenizer", None) if processor is None else processor
+            if processor is not None:
+                processor.save_pretrained(output_dir)
+            torch.save(self.args, os.path.join(output_dir, TRAINING_ARGS_NAME))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        save_checkpoint(
+            Path(output_dir, _SHARDED),
+            self.model,
+            self.optimizer.optimizer,
+            extra={"scheduler": self.lr_scheduler.state_dict()},
+            trainable_only=has_adapters(self.model),
+        )
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        # Our own weights are read later, in one pass with the optimizer's state.
+        if not Path(resume_from_checkpoint, _SHARDED).exists():
+            self._load_weights(resume_from_checkpoint)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not Path(checkpoint, _SHARDED).exists():
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        loaded = load_checkpoint(
+            Path(checkpoint, _SHARDED), self.model, self.optimizer.optimizer, restore_rng=False
+        )
+        self.lr_scheduler.load_state_dict(loaded.extra["scheduler"])
+
+    def _load_best_model(self) -> None:
+        # The first rank may still be deleting older checkpoints.
+        self.accelerator.wait_for_everyone()
+        self._load_weights(str(self.state.best_model_checkpoint))
+
+    def _load_weights(self, checkpoint: str) -> None:
+        if has_adapters(self.model):
+            super()._load_from_checkpoint(checkpoint)
+        else:
+            load_weights(self.model, Path(checkpoint), strict=True, api=type(self).__name__)
+
+
+class ShardedSeq2SeqTrainer(ShardedTrainer, Seq2SeqTrainer):
+    """A `ShardedTrainer` that can evaluate with `generate`."""

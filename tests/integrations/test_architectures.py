@@ -1,0 +1,79 @@
+"""Real architectures, held against one plain process."""
+
+import contextlib
+import functools
+import warnings
+
+import pytest
+import torch
+from integrations.architectures import ARCHITECTURES, tokens
+
+from composable_fsdp import MixedPrecision, fully_shard, join
+from composable_fsdp.testing import Twins
+
+shard = functools.partial(fully_shard, policy="auto")
+
+
+def train(name, reentrant=None):
+    architecture = ARCHITECTURES[name]
+
+    def build():
+        model = architecture.build()
+        if reentrant is not None:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", FutureWarning)  # newer releases have another name for it
+                model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+                assert model.is_gradient_checkpointing
+        return model
+
+    Twins(build, shard).train(lambda model, rank: model(**architecture.batch()).loss.backward())
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_trains_as_in_one_process(ranks, name):
+    ranks(train, name)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", ["gpt2", "t5", "mixtral"])
+def test_gradient_checkpointing_changes_nothing(ranks, name, reentrant):
+    ranks(train, name, reentrant)
+
+
+def compare_in_bfloat16(name):
+    architecture = ARCHITECTURES[name]
+    twins = Twins(
+        architecture.build,
+        functools.partial(shard, mixed_precision=MixedPrecision(param_dtype=torch.bfloat16)),
+    )
+    want, got = twins.run(lambda model, rank: model.eval()(**architecture.batch()).logits)
+    got.float().sum().backward()
+    assert got.dtype == torch.bfloat16
+    torch.testing.assert_close(got.float(), want, rtol=0, atol=0.03 * want.abs().max().item())
+
+
+@pytest.mark.parametrize("name", ["llama", "bert", "vit"])
+def test_computes_in_bfloat16(ranks, name):
+    ranks(compare_in_bfloat16, name)
+
+
+def generate(name, joined):
+    architecture = ARCHITECTURES[name]
+    twins = Twins(architecture.build, shard)
+
+    def decode(model, rank):
+        lengths = {"min_new_tokens": 2 + 3 * rank, "max_new_tokens": 2 + 3 * rank}
+        with join(model) if joined else contextlib.nullcontext():
+            options = {"synced_gpus": False} if joined else {}
+            prompts = [tokens() for _ in range(1 + rank * joined)]
+            return [model.eval().generate(prompt, **lengths, **options).tolist() for prompt in prompts]
+
+    want, got = twins.run(decode)
+    assert got == want
+    twins.train(lambda model, rank: model.train()(**architecture.batch()).loss.backward(), steps=1)
+
+
+@pytest.mark.parametrize("joined", [False, True])
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_ranks_generate_different_lengths(ranks, name, joined):
+    ranks(generate, name, joined)

@@ -1,0 +1,153 @@
+"""`ShardedTrainer`, held against the plain `Trainer`."""
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers as hf
+from integrations.architectures import ARCHITECTURES, tokens
+from integrations.launch import as_under_torchrun
+
+from composable_fsdp import ShardingError, fully_shard
+from composable_fsdp.integrations.transformers import ShardedSeq2SeqTrainer, ShardedTrainer
+from composable_fsdp.testing import whole
+
+LLAMA = ARCHITECTURES["llama"]
+
+
+def dataset(size):
+    torch.manual_seed(size)
+    return [{"input_ids": ids, "labels": ids} for ids in tokens(size)]
+
+
+def llama(lora=False):
+    torch.manual_seed(0)
+    model = LLAMA.build()
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM")) if lora else model
+
+
+def make(kind, folder, model, *, init=None, **changes):
+    as_under_torchrun()
+    settings = {
+        "use_cpu": True,
+        "disable_tqdm": True,
+        "max_steps": 4,
+        "per_device_train_batch_size": 4 // dist.get_world_size(),
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 0.02,
+        "adam_epsilon": 1e-4,
+        "weight_decay": 0.1,
+        "max_grad_norm": 0.01,
+        "logging_steps": 1,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "save_steps": 2,
+    }
+    arguments = hf.Seq2SeqTrainingArguments(folder, **settings | changes)
+    trainer = kind(model, arguments, train_dataset=dataset(24), eval_dataset=dataset(7), **init or {})
+    trainer.remove_callback(hf.PrinterCallback)
+    return trainer
+
+
+def outcome(trainer, resume=None):
+    trainer.train(resume and str(resume))
+    keys = ("loss", "grad_norm", "learning_rate", "eval_loss")
+    log = [{key: float(entry[key]) for key in keys if key in entry} for entry in trainer.state.log_history]
+    return {"log": log, "weights": {name: whole(param) for name, param in trainer.model.named_parameters()}}
+
+
+def assert_close(got, want, tolerance=1e-4):
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance / 10)
+
+
+def train_and_resume(folder, lora):
+    want = outcome(make(hf.Trainer, folder / "plain", llama(lora)))
+    assert all(entry["grad_norm"] > 0.01 for entry in want["log"] if "grad_norm" in entry)
+    trainer = make(ShardedTrainer, folder / "sharded", llama(lora))
+    assert_close(outcome(trainer), want)
+    assert trainer.model_wrapped is trainer.model and fully_shard.state(trainer.model)
+    for source in ("sharded", "plain"):
+        dist.barrier()
+        resumed = make(ShardedTrainer, folder / "resumed", llama(lora))
+        assert_close(outcome(resumed, folder / source / "checkpoint-2"), want)
+    return want
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_trains_clips_evaluates_saves_and_resumes_as_the_plain_trainer(ranks, tmp_path, lora):
+    want = ranks(train_and_resume, tmp_path, lora)[0]
+    last = tmp_path / "sharded" / "checkpoint-4"
+    saved = (
+        peft.PeftModel.from_pretrained(llama(), last) if lora else hf.LlamaForCausalLM.from_pretrained(last)
+    )
+    assert_close(dict(saved.named_parameters()), want["weights"])
+
+
+def test_resumes_at_another_world_size(wire, tmp_path):
+    want = wire(lambda: outcome(make(ShardedTrainer, tmp_path, llama())))[0]
+    (got,) = wire(
+        lambda: outcome(make(ShardedTrainer, tmp_path / "one", llama()), tmp_path / "checkpoint-2"), world=1
+    )
+    assert_close(got["weights"], want["weights"])
+
+
+def compare(folder, changes, tolerance):
+    plain, sharded = (
+        make(kind, folder / kind.__name__, llama(), **changes) for kind in (hf.Trainer, ShardedTrainer)
+    )
+    assert_close(outcome(sharded), outcome(plain), tolerance)
+    assert sharded.state.best_global_step == plain.state.best_global_step
+    return sharded.state.best_global_step
+
+
+def test_loads_the_best_model_at_the_end(wire, tmp_path):
+    changes = {"load_best_model_at_end": True, "greater_is_better": False, "save_only_model": True}
+    assert wire(compare, tmp_path, changes | {"save_total_limit": 1}, 1e-4) == [2, 2]
+
+
+def test_autocasts_and_recomputes_as_the_plain_trainer(wire, tmp_path):
+    wire(compare, tmp_path, {"bf16": True, "activation_checkpointing": True, "optim": "sgd"}, 1e-2)
+
+
+def predict(folder):
+    def build():
+        torch.manual_seed(0)
+        return ARCHITECTURES["t5"].build()
+
+    options = {"predict_with_generate": True, "generation_max_length": 5}
+    plain = make(hf.Seq2SeqTrainer, folder, build(), **options)
+    want = plain.predict(dataset(5)).predictions
+    sharded = make(ShardedSeq2SeqTrainer, folder, build(), **options)
+    assert want[:, 1:5].any()
+    assert sharded.predict(dataset(5)).predictions.tolist() == want.tolist()
+
+
+def test_evaluates_with_generate(wire, tmp_path):
+    wire(predict, tmp_path)
+
+
+def start_from_meta(folder):
+    def model_init():
+        with torch.device("meta"):
+            return LLAMA.build()
+
+    trainer = make(ShardedTrainer, folder, None, init={"model_init": model_init}, save_strategy="no")
+    assert outcome(trainer)["log"][0]["loss"] == pytest.approx(torch.tensor(37.0).log().item(), rel=0.02)
+    assert trainer.model.model.rotary_emb.inv_freq.equal(llama().model.rotary_emb.inv_freq)
+
+
+def test_a_model_init_may_build_on_the_meta_device(wire, tmp_path):
+    wire(start_from_meta, tmp_path)
+
+
+def refusals(folder):
+    with pytest.raises(ShardingError, match="Leave fsdp unset"):
+        make(ShardedTrainer, folder, llama(), fsdp=True)
+    with pytest.raises(ShardingError, match="no keyword 'polcy'"):
+        make(ShardedTrainer, folder, llama(), init={"sharding": {"polcy": "auto"}})
+    with pytest.raises(ShardingError, match="already sharded"):
+        make(ShardedTrainer, folder, fully_shard(llama()), init={"sharding": {"prefetch": 1}})
+
+
+def test_settings_that_would_be_ignored_are_refused(wire, tmp_path):
+    wire(refusals, tmp_path)
