@@ -147,7 +147,7 @@ class Runtime:
 
     def forward_is_done(self, *, recorded: bool) -> None:
         """An outermost forward has returned. `recorded` says whether a backward may follow."""
-        self._forwards += recorded
+        self._forwards += recorded or self._forwards > 0
         self._gathers_in_backward = True
         evaluating = not self._forwards or self._forwards > _FORWARDS_WITHOUT_BACKWARD
         self.schedule.ask(REST if evaluating else MARK)
@@ -184,9 +184,9 @@ class Runtime:
             self._still_read = bool(self.traffic.flags & _ALIASED) and (
                 self._still_read or self.traffic.gathered
             )
-            self.traffic.all_have_met()
             if self.journal:
                 self.journal.entries = []
+        self.traffic.segment_closed(hard=hard)
         if self.traffic.flags & _EDITED:
             self.edits.merge_all()
 

@@ -113,8 +113,9 @@ class Traffic:
             self._fenced.add(transport)
             transport.fence()
 
-    def all_have_met(self) -> None:
-        self.gathered = False
+    def segment_closed(self, *, hard: bool) -> None:
+        """Each segment fences anew, which also orders the writes that we don't see, through `to_local`."""
+        self.gathered &= not hard
         self._fenced.clear()
 
     def _gather(self, routes: list[Route], doing: str) -> list[Callable[[], Any]]:
