@@ -5,6 +5,7 @@ import copy
 import datetime
 import importlib
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -31,6 +32,8 @@ make_subclass: Callable[..., Any] = Tensor._make_subclass
 use_count: Callable[[Tensor], int] = _C.TensorBase._use_count
 native_data: Any = _C.TensorBase.data
 native_grad: Any = _C.TensorBase.grad
+native_grad_fn: Any = _C.TensorBase.grad_fn
+native_requires_grad: Any = _C.TensorBase.requires_grad
 bump_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
 chunk_cat: Callable[..., Tensor] = _torch._chunk_cat
 foreach_add: Callable[..., None] = _torch._foreach_add_
@@ -134,6 +137,8 @@ class Unobserved:
 graph_task: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Node | None] = _C._current_autograd_node
 will_run: Callable[[Node], bool] = _C._will_engine_execute_node
+accumulates_all: Callable[[], bool] = _torch.autograd._is_checkpoint_valid
+"""In a backward: false for `autograd.grad`, and for `backward(inputs=...)`."""
 in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 in_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 push_saved_tensor_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
@@ -198,6 +203,15 @@ def grad_scaler_would_refuse_float16() -> bool:
     return frame.f_code.co_name == "_unscale_grads_" and not frame.f_locals.get("allow_fp16")
 
 
+def optimizer_steps_running() -> int:
+    """More than one if a `step` has called that of its base class, or of an optimizer that it wraps."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(
+        frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        for frame in frames
+    )
+
+
 def dcp_wants_wholes() -> bool:
     """Whether torch's `get_state_dict` is running with `full_state_dict=True`, and so on all ranks.
 
@@ -224,21 +238,13 @@ def copy_forward_hooks(original: nn.Module, twin: nn.Module, memo: dict[int, Any
     vars(twin).update(copy.deepcopy(tables, memo))
 
 
-def submodules_of(module: nn.Module) -> dict[str, Any]:
-    return module._modules
-
+submodules_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 """The attributes under which `torch.compile` and torch's checkpoint wrapper hold a module."""
 STATE_DICT_METADATA = "_metadata"
-
-
-def parameters_of(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def buffers_of(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
 
 
 def forget_cached_weights(rnn: nn.RNNBase) -> None:

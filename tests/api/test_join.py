@@ -1,5 +1,6 @@
 """Inside `join`, ranks run different numbers of batches."""
 
+import copy
 import functools
 
 import pytest
@@ -9,8 +10,14 @@ from support.models import Stack, backward, batch, by_block, loss_of
 from support.ranks import on_ranks
 from torch import nn
 
-from composable_fsdp import ShardingError, clip_grad_norm_, join, no_sync, replicate
-from composable_fsdp.testing import Twins
+from composable_fsdp import (
+    ShardingError,
+    clip_grad_norm_,
+    join,
+    no_sync,
+    replicate,
+)
+from composable_fsdp.testing import Twins, whole
 
 
 def mixed(model):
@@ -106,3 +113,78 @@ def test_what_a_finished_rank_cannot_repeat_is_an_error_on_all(what):
             backward(model)
             with torch.no_grad():
                 actions[what]()
+
+
+def leftover_micro_batch(model, step, sharded):
+    last = step % 2
+    if step < 3 + 3 * dist.get_rank():
+        with no_sync(model) if sharded and not last else torch.enable_grad():
+            backward(model)
+    return last
+
+
+def hook_that_halves(model, step, sharded):
+    if not step:
+        for param in model.parameters():
+            param.register_post_accumulate_grad_hook(lambda param: (param.grad.mul_(0.5), None)[1])
+    if step < 3 + 3 * dist.get_rank():
+        backward(model)
+    return True
+
+
+@pytest.mark.parametrize("work", [leftover_micro_batch, hook_that_halves])
+@on_ranks
+def test_a_finished_rank_ends_with_the_weights_of_one_process(work):
+    torch.manual_seed(0)
+    plain = Stack()
+    model = by_block()(copy.deepcopy(plain))
+    torch.manual_seed(dist.get_rank())
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
+    for step in range(6):
+        if work(plain, step, False):
+            for param in plain.parameters():
+                param.grad = torch.zeros_like(param) if param.grad is None else param.grad / 2
+                dist.all_reduce(param.grad)
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.manual_seed(dist.get_rank())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with join(model):
+        for step in range(3 + 3 * dist.get_rank()):
+            if work(model, step, True):
+                optimizer.step()
+                optimizer.zero_grad()
+    torch.testing.assert_close([whole(param) for param in model.parameters()], list(plain.parameters()))
+
+
+class Derived(torch.optim.SGD):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+@on_ranks
+def test_a_step_that_calls_another_is_repeated_once_and_a_freeze_reaches_all_ranks():
+    results = []
+    for kind in (torch.optim.SGD, Derived):
+        torch.manual_seed(0)
+        model = by_block()(Stack())
+        optimizer = kind(model.parameters(), lr=0.1)
+        with join(model):
+            for step in range(1 + 2 * dist.get_rank()):
+                model.head.requires_grad_(step < 2)
+                backward(model)
+                optimizer.step()
+                optimizer.zero_grad()
+        assert not model.head.weight.requires_grad
+        results.append([whole(param) for param in model.parameters()])
+    torch.testing.assert_close(*results)
+
+
+@on_ranks
+def test_a_gradient_that_is_replaced_after_a_rank_has_finished_is_refused():
+    model = by_block()(Stack())
+    with pytest.raises(ShardingError, match=r"can't repeat an assignment to head\.bias\.grad"), join(model):
+        for _ in range(1 + dist.get_rank()):
+            model.zero_grad()
+            backward(model)
+            model.head.bias.grad = model.stem.bias.grad

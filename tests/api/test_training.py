@@ -234,3 +234,15 @@ def test_a_backward_under_summon_is_refused_and_an_error_restores_the_shards():
         backward(model)
     assert hasattr(model.stem.weight, "to_local")
     loss_of(model(batch())).backward()
+
+
+@on_ranks
+def test_a_step_that_summoning_would_undo_is_refused():
+    twins = Twins(Stack, by_block())
+    twins.run(backward)
+    with summon_full_params(twins.model), pytest.raises(ShardingError, match=r"stem\.weight is summoned"):
+        twins.optimizers[1].step()
+    twins.assert_same()
+    with summon_full_params(twins.model, writeback=False):
+        twins.step()
+    twins.assert_same()

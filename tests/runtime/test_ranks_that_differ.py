@@ -10,7 +10,13 @@ from support.ranks import on_ranks
 from support.spy import spy
 from torch import nn
 
-from composable_fsdp import RankMismatchError, ShardingStrategy, clip_grad_norm_, no_sync, replicate
+from composable_fsdp import (
+    RankMismatchError,
+    ShardingStrategy,
+    clip_grad_norm_,
+    no_sync,
+    replicate,
+)
 from composable_fsdp.testing import Twins, whole
 
 WAYS = {
@@ -150,3 +156,43 @@ def test_a_backward_that_fails_on_one_rank_is_named():
             loss_of(model(x)).backward()
         except ValueError:
             backward(model)
+
+
+@on_ranks
+def test_a_rank_may_use_no_trainable_unit():
+    def build():
+        return Flow(lambda self, x, rank: self.expert(x) if rank else x * 2, expert=Block())
+
+    twins = Twins(build, by_block())
+    twins.train(lambda model, rank: loss_of(model(batch().requires_grad_(), rank)).backward())
+
+
+def test_a_mismatch_that_is_found_inside_a_forward_reaches_the_caller(ranks):
+    def program():
+        model = by_block()(Stack())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with pytest.raises(RankMismatchError):
+            for step in range(8):
+                loss = loss_of(model(batch()))
+                if step != 5 or dist.get_rank() == 0:
+                    loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        dist.barrier()
+
+    ranks(program, timeout=20)
+
+
+def test_ranks_that_differ_may_have_a_collective_of_their_own_after_autograd_grad(ranks):
+    def program():
+        experts = nn.ModuleList(Block() for _ in range(3))
+        used = [0, 1, 2] if dist.get_rank() else [2]
+        model = by_block()(Flow(lambda self, x: sum(self.experts[i](x) for i in used), experts=experts))
+        for _ in range(3):
+            x = batch().requires_grad_()
+            (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+            dist.all_reduce(count := torch.ones(()))
+            (slope.square().sum() / count).backward()
+        return whole(experts[0].up.weight.grad).any()
+
+    assert all(ranks(program, timeout=30))

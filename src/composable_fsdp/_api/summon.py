@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from .._errors import RankMismatchError, ShardingError
 from .._runtime.edits import differs, merge
-from .._runtime.slot import slot_of
+from .._runtime.slot import Slot, slot_of
 from .._tensor.parameter import OWN_ATTRIBUTES, ShardedParameter
 from .._tensor.sharded import ShardedTensor, wrap
 from .._tensor.unreduced import Unreduced
 from .._tensor.writes import before_write
 from .._torch import forget_cached_weights, parameters_of
+from .._transport.topology import Topology
 from . import arguments
 from .training import units_of
 
@@ -27,6 +28,25 @@ class _Summoned:
     param: ShardedParameter
     spots: list[tuple[dict[str, Any], str]]
     whole: nn.Parameter | None = None
+
+
+@dataclass
+class _Replica:
+    """A replicated parameter is whole already, so it is edited in place, and a copy says what it was."""
+
+    slot: Slot
+    param: Tensor
+    topology: Topology
+    original: Tensor
+
+    def restore(self) -> None:
+        if differs(self.param.data, self.original).any():
+            self.param.data.copy_(self.original)
+
+    def merge(self) -> None:
+        exchange = self.slot.runtime.network.channel.exchange
+        if (merged := _merged(self.param.data, self.original, self.topology, exchange)) is not None:
+            self.param.data.copy_(merged)
 
 
 @contextlib.contextmanager
@@ -55,7 +75,9 @@ def summon_full_params(
         if root.needs_look:
             root.prepare()
     summoned = _find(model)
-    runtimes = dict.fromkeys(entry.param._place.ranks for entry in summoned)
+    replicas = _copy_replicas(model)
+    slots = [slot for entry in summoned if (slot := slot_of(entry.param))]
+    runtimes = dict.fromkeys(slot.runtime for slot in (*slots, *(replica.slot for replica in replicas)))
     for runtime in runtimes:
         runtime.meet(f"{_DOING} of {type(model).__name__}")
     for entry in summoned:
@@ -66,6 +88,8 @@ def summon_full_params(
     _show(model, summoned, whole=True)
     for unit in covered:
         unit.summoned = True
+    for slot in slots:
+        slot.summoned = writeback
     try:
         yield
     finally:
@@ -75,10 +99,17 @@ def summon_full_params(
         _show(model, summoned, whole=False)
         for unit in covered:
             unit.summoned = False
+        for slot in slots:
+            slot.summoned = False
+        for replica in replicas:
+            if not writeback or (rank0_only and replica.topology.rank):
+                replica.restore()
     if writeback:
         for runtime in runtimes:
             runtime.meet("writing back summoned parameters")
         _write_back(summoned, with_grads)
+        for replica in replicas:
+            replica.merge()
 
 
 def _find(model: nn.Module) -> list[_Summoned]:
@@ -88,6 +119,15 @@ def _find(model: nn.Module) -> list[_Summoned]:
             if isinstance(param, ShardedParameter):
                 found.setdefault(id(param), _Summoned(param, [])).spots.append((parameters_of(module), key))
     return list(found.values())
+
+
+def _copy_replicas(model: nn.Module) -> list[_Replica]:
+    slots = ((slot_of(param), param) for param in model.parameters() if type(param) is nn.Parameter)
+    return [
+        _Replica(slot, param, slot.slab.topologies[0], param.detach().clone())
+        for slot, param in slots
+        if slot and slot.slab
+    ]
 
 
 def _whole_of(tensor: ShardedTensor) -> Tensor:
@@ -155,8 +195,12 @@ def _write_back(summoned: list[_Summoned], with_grads: bool) -> None:
 def _merged_part(tensor: ShardedTensor, mine: Tensor | None, exchange: Any) -> Tensor | None:
     place, original = tensor._place, _whole_of(tensor)
     mine = original if mine is None else mine.detach().to(original.device, original.dtype)
+    merged = _merged(mine, original, place.topology, exchange)
+    return None if merged is None else place.part_of(merged)
+
+
+def _merged(mine: Tensor, original: Tensor, topology: Topology, exchange: Any) -> Tensor | None:
     if not any(exchange(bool(differs(mine, original).any()))):
         return None
-    first = place.topology.broadcast(mine.clone())
-    merged, _, _ = merge(mine, original, place.topology)
-    return place.part_of(torch.where(differs(first, original), first, merged))
+    first, changed = topology.broadcast(mine.clone()), topology.broadcast(differs(mine, original))
+    return torch.where(changed, first, merge(mine, original, topology)[0])

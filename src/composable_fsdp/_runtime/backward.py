@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._torch import (
     Unobserved,
+    accumulates_all,
     after_backward,
     graph_task,
     in_backward,
@@ -23,6 +24,7 @@ from .._torch import (
     untraced,
     will_run,
 )
+from .._tree import leaves
 from .labels import phase
 from .plan import REDUCE
 from .schedule import FOLLOW, MEET, Schedule
@@ -46,6 +48,7 @@ class Backward:
         self._schedule, self._traffic = schedule, traffic
         self._on_slab, self._on_unsynced = on_slab, on_unsynced
         self._callback: weakref.ref[Callable[[], None]] | None = None
+        self._watched_task = -1
         self._awaited: dict[tuple[Slab, int], int] = {}
         """How many more gradients each slab gets from each (nested) call of the engine."""
         self._postponed: list[tuple[dict[int, Any], dict[int, Any]]] = []
@@ -71,6 +74,29 @@ class Backward:
         else:
             self._awaited.pop(key, None)
             self._complete(slab)
+
+    def watch(self, output: Any, syncs: Callable[[], bool]) -> None:
+        """Meet the others after a backward through `output`, even if it reaches none of our parameters."""
+
+        @untraced
+        def started(gradients: object) -> None:
+            if not accumulates_all():
+                if self._watched_task != graph_task():
+                    self._watched_task = graph_task()
+                    after_backward(self._partial_backward_is_done)
+            elif syncs():
+                if self._callback is None or self._callback() is None:
+                    self._begin()
+                self._traffic.accumulating = True
+
+        for leaf in leaves(output):
+            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                leaf.grad_fn.register_prehook(started)
+
+    @untraced
+    def _partial_backward_is_done(self) -> None:
+        if not self._traffic.accumulating and running_node() is None:
+            self._on_unsynced()
 
     def _expected(self, slab: Slab) -> int:
         self._traffic.accumulating |= slab.sync
@@ -132,13 +158,19 @@ class Backward:
         if synced:
             self.deliver()
 
-    def deliver(self) -> None:
+    def take_held(self, slab: Slab) -> list[Tensor | None]:
+        self.holding.discard(slab)
+        return slab.take_gradients(with_held=True)
+
+    def deliver(self, *, call_hooks: bool = True) -> None:
         """Called on every rank once all have met at the end of backward."""
         slabs, self._traffic.reduced = self._traffic.reduced, {}
         with Unobserved():
             params = [
                 p for _, ref in sorted(slabs.items()) if (slab := ref()) and slab.used for p in slab.deliver()
             ]
+        if not call_hooks:
+            return
         self.delivering = True
         try:
             with torch.no_grad():

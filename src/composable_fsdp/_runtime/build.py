@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from .._torch import parameters_of
 from . import fill, storing
 from .handle import Handle
 from .scope import Claims, join_names, scan, unit_around
 from .slot import slot_of
 from .survey import Survey, agree, assign_owners, fill_device
+from .weights import Weight
 from .wiring import connect, needs_handle
 
 if TYPE_CHECKING:
@@ -78,7 +80,7 @@ def _set_up(surveys: Sequence[Survey], doing: str) -> None:
     runtime.residents.clear()
     drafts = storing.allocate(surveys)
     # Nothing below refuses, so the model may now be changed.
-    views = [view for survey in surveys for view in _views_of_parameters(survey)]
+    views = _views_of_parameters(surveys)
     unfilled = set(notes["meta"])
     seed = fill.take_seed(notes["seed"]) if notes.get("seed") else None
     blanks: dict[int, Tensor] = {}
@@ -126,20 +128,22 @@ def _place_whole_tensors(survey: Survey, unfilled: set[str], blanks: dict[int, T
         unit.unfilled.add_whole(spot, blanks, survey.device)
 
 
-def _views_of_parameters(survey: Survey) -> list[tuple[nn.Module, str, Tensor, bool, Any]]:
+def _views_of_parameters(surveys: Sequence[Survey]) -> list[tuple[nn.Module, str, Tensor, bool, Any]]:
     """Attributes such as `self.transposed = self.weight.t()`, which must follow their parameter."""
-    params = [spot.tensor for spot in survey.own if type(spot.tensor) is nn.Parameter]
-    if survey.unit.settings.plain or any(param.device.type in ("meta", "xla") for param in params):
-        return []
-    by_storage = {param.untyped_storage().data_ptr(): param for param in params if param.is_contiguous()}
+    params = [spot.tensor for survey in surveys if not survey.unit.settings.plain for spot in survey.own]
+    by_storage = {
+        param.untyped_storage().data_ptr(): param
+        for param in params
+        if type(param) is nn.Parameter and param.device.type not in ("meta", "xla") and param.is_contiguous()
+    }
     views: list[tuple[nn.Module, str, Tensor, bool, Any]] = []
-    for _, module in survey.scope.modules:
+    for module in (module for survey in surveys if by_storage for _, module in survey.scope.modules):
         for key, value in vars(module).items():
             if (
                 type(value) is Tensor
                 and value.layout == torch.strided
                 and value.numel()
-                and not value.is_meta
+                and value.device.type not in ("meta", "xla")
             ):
                 param = by_storage.get(value.untyped_storage().data_ptr())
                 if param is not None and param.dtype == value.dtype:
@@ -151,6 +155,12 @@ def _views_of_parameters(survey: Survey) -> list[tuple[nn.Module, str, Tensor, b
 
 
 def _note_change(module: nn.Module, name: str, value: object) -> None:
+    if isinstance(value, Weight):
+        holder, slot = parameters_of(module), slot_of(value._parameter())
+        if holder.get(name) is value:
+            return
+        for running in slot.runtime.active if slot else ():
+            running.adopt(holder, name, value)
     if (unit := unit_around(module)) and not unit.runtime.filling:
         unit.flag()
         unit.addresses = [], []  # a parametrization gives its parameter a new node at the old address

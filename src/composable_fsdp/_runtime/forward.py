@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._options import ShardingStrategy
 from .._torch import (
+    Unobserved,
     gradient_hooks,
     in_autocast,
     in_backward,
@@ -27,7 +28,8 @@ from .labels import phase
 from .runtime import Runtime
 from .saved import push_hooks
 from .slab import Slab
-from .weights import Source, edited_indices, expose
+from .unseen import checksum, edited_indices
+from .weights import Source, expose, inputs_of_running_node
 
 
 @dataclass
@@ -43,11 +45,26 @@ class Batch:
     spots: list[tuple[dict[str, Any], str, int]] = field(default_factory=list)
     kept: tuple[list[Any], Kept] | None = None
     """The weights of a lasting whole, and the state of the parameters that they were made for."""
+    checks: int = 2
+    """How many more forwards are checked for writes that torch does not count, as through numpy.
 
-    def weights(self, whole: Whole, *, record: bool, autocast: bool) -> Sequence[Tensor]:
+    Once there has been one, the count is negative and never runs out.
+    """
+
+    def weights(
+        self, whole: Whole, *, record: bool, autocast: bool, earlier: dict[int, Tensor] | None
+    ) -> Sequence[Tensor]:
         assert self.source is not None
-        if not whole.lasting or autocast or not record:
-            return expose(self.source, whole, self.indices, self.params, record=record, autocast=autocast)
+        if not whole.lasting or autocast or not record or earlier:
+            return expose(
+                self.source,
+                whole,
+                self.indices,
+                self.params,
+                record=record,
+                autocast=autocast,
+                earlier=earlier,
+            )
         state = [*map(_requires_grad, self.params), *map(bool, map(gradient_hooks, self.params))]
         if self.kept is None or self.kept[0] != state:
             weights = Kept(expose(self.source, whole, self.indices, self.params, record=True, autocast=False))
@@ -64,11 +81,17 @@ _requires_grad = operator.attrgetter("requires_grad")
 class Forward:
     def __init__(self, runtime: Runtime, handle: Handle, batches: list[Batch]) -> None:
         self.recorded = torch.is_grad_enabled()
+        self._mismatches = runtime.schedule.mismatches
         self._runtime, self._handle, self._batches = runtime, handle, batches
         self._swapped: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
         self._watched: list[tuple[Batch, Whole | None, list[int]]] = []
+        self._checksums: dict[Source, Tensor] = {}
         self._pushed = self._using = False
         self._label = phase("forward", [handle])
+
+    def has_failed_on_all_ranks(self) -> bool:
+        """If so, the others have left, and nothing more may be asked of them on the way out."""
+        return self._runtime.schedule.mismatches != self._mismatches
 
     def start(self) -> None:
         self._label.__enter__()
@@ -93,18 +116,40 @@ class Forward:
         self._using = True
         if purpose == "forward" and handle.strategy is ShardingStrategy.SHARD_GRAD_OP:
             handle.awaits_backward = True
+        earlier = inputs_of_running_node() if purpose == "backward" and self.recorded else {}
         intercept = autocast = self.recorded and in_autocast()
         for batch in self._batches:
             source = batch.source
             assert source is not None
             whole = wholes[source.position]
             intercept |= source.reshards
-            weights = batch.weights(whole, record=record, autocast=autocast)
+            weights = batch.weights(whole, record=record, autocast=autocast, earlier=earlier.get(source))
             self._swap(
                 batch, weights if whole.flat.dtype == batch.dtype else [w.to(batch.dtype) for w in weights]
             )
             self._watched.append((batch, whole, list(map(version_of, whole.tensors))))
+            source.renew = self._renew
+            if batch.checks and not self._runtime.network.lockstep:
+                batch.checks -= 1
+                self._checksums[source] = checksum(whole.flat)
         self._pushed = intercept and self.recorded and push_hooks()
+
+    def _renew(self, source: Source, index: int) -> None:
+        """Follow a parameter that this forward has frozen or thawed."""
+        batch, whole, _ = next(watched for watched in self._watched if watched[0].source is source)
+        assert whole is not None
+        param, record = batch.params[batch.indices.index(index)], not torch.is_inference_mode_enabled()
+        with torch.set_grad_enabled(record):
+            (new,) = expose(source, whole, [index], [param], record=record, autocast=False)
+        for holder, key, weight, original in list(self._swapped):
+            if original is param and holder.get(key) is weight:
+                holder[key] = new
+                self._swapped.append((holder, key, new, param))
+
+    def adopt(self, holder: dict[str, Any], key: str, weight: Tensor) -> None:
+        """Let a module keep one of this forward's weights, as `self.last = self.layer.weight` does."""
+        if param := [original for *_, swapped, original in self._swapped if swapped is weight]:
+            self._swapped.append((holder, key, weight, param[0]))
 
     def _swap_in_casts(self) -> None:
         for batch in self._batches:
@@ -127,7 +172,10 @@ class Forward:
                 holder[key] = param
         for batch, whole, versions in self._watched:
             if batch.source is not None and whole is not None:
+                batch.source.renew = None
                 edited = edited_indices(batch.source, whole, versions)
+                if self._checksums and not edited and self._was_edited_unseen(batch.source, whole):
+                    edited, batch.checks = set(batch.indices), -1
             else:
                 now = map(version_of, batch.params)
                 edited = {i for i, old, new in zip(batch.indices, versions, now, strict=True) if old != new}
@@ -137,3 +185,9 @@ class Forward:
         self._handle.users -= self._using
         self._swapped, self._watched = [], []
         self._label.__exit__(None, None, None)
+
+    def _was_edited_unseen(self, source: Source, whole: Whole) -> bool:
+        with Unobserved():
+            return source in self._checksums and not torch.equal(
+                self._checksums[source], checksum(whole.flat)
+            )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._errors import ShardingError
 from .._tensor.parameter import ShardedParameter
-from .._tensor.sharded import ShardedTensor, wrap
+from .._tensor.sharded import ShardedTensor, wrap_gradient
 from .._tensor.unreduced import Unreduced
 from .._torch import storage_holders
 from .._transport.kept import Kept
@@ -24,7 +24,7 @@ class GradientSet:
         else:
             self.parts = Kept((part.data for part in parts), references=1)
             self.grads = Kept(
-                wrap(part, param._place) for part, param in zip(self.parts, params, strict=True)
+                wrap_gradient(part, param._place) for part, param in zip(self.parts, params, strict=True)
             )
 
     def is_free(self) -> bool:
@@ -63,7 +63,7 @@ def accumulate(param: Tensor, part: Tensor) -> None:
         old.add_(part)
         return
     if isinstance(param, ShardedParameter):
-        grad: Tensor = wrap(part, param._place)
+        grad: Tensor = wrap_gradient(part, param._place)
     else:
         # Fused optimizers walk a parameter and its gradient in the order of memory.
         grad = part.detach() if param.is_contiguous() else torch.empty_like(param).copy_(part)

@@ -36,8 +36,10 @@ class Residents:
     forward is still there when backward begins, and the root is gathered once a step.
     """
 
-    def __init__(self, gather: Callable[[Handle, str], list[Whole]]) -> None:
-        self._gather = gather
+    def __init__(
+        self, gather: Callable[[Handle, str], list[Whole]], on_edit: Callable[[Slab, Whole, set[int]], None]
+    ) -> None:
+        self._gather, self._on_edit = gather, on_edit
         self._handles: list[weakref.ref[Handle]] = []
         self._waiting: weakref.WeakSet[Handle] = weakref.WeakSet()
         """Those that await their backward, kept apart so that they are not looked at for each gather."""
@@ -48,6 +50,8 @@ class Residents:
             self._evict(lambda other: other.users > 0 or other.number in handle.ancestors)
             wholes = self._gather(handle, purpose)
             for position, slab in enumerate(handle.slabs):
+                if slab.aliased:
+                    self._look_for_edits(slab)
                 if slab.edited:
                     wholes[position] = slab.edited
                 if slab.aliased:
@@ -73,6 +77,19 @@ class Residents:
             slab.aliased = [whole for whole in slab.aliased if whole.is_aliased()]
             if not slab.aliased:
                 self._aliased.discard(slab)
+
+    def note_edits(self) -> None:
+        """Find writes through aliases that have outlived their forward."""
+        for slab in self._aliased:
+            self._look_for_edits(slab)
+
+    def _look_for_edits(self, slab: Slab) -> None:
+        for whole in slab.aliased:
+            if indices := whole.take_edits():
+                self._on_edit(slab, whole, indices)
+
+    def has_earlier_aliases(self) -> bool:
+        return bool(self._aliased)
 
     def any_aliased(self) -> bool:
         """Whether autograd or user code holds on to gathered weights."""

@@ -121,13 +121,21 @@ class Journal:
             ]
         except UntoldError:
             entry = None
+        what = f"{func} on a sharded tensor"
         if entry and rule in _COLLECTIVE:
             if self._is_followed():
                 self._announce(f"running {func} on gradients", "operation", entry)
         elif self._is_followed() and not (entry and writes):
-            raise cannot_follow(f"{func} on a sharded tensor")
+            raise cannot_follow(what)
         else:
-            self.entries.append(entry if entry and writes else [str(func)])
+            self.entries.append(entry if entry and writes else [what])
+
+    def observe_assignment(self, name: str) -> None:
+        if self.paused or self.runtime.stepping or self.runtime.computing():
+            return
+        if self._is_followed():
+            raise cannot_follow(f"an assignment to {name}")
+        self.entries.append([f"an assignment to {name}"])
 
     # Words
 

@@ -4,7 +4,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,21 +12,25 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .._errors import ShardingError
 from .._tensor.parameter import ShardedParameter
 from .._tensor.sharded import ShardedTensor, wrap
 from .._tensor.writes import local_part
-from .._torch import never_compiled
+from .._torch import never_compiled, optimizer_steps_running
+from .replicas import Replicas
 from .runtime import Runtime
-from .slot import Slot, slot_of, slots_made
+from .slot import Slot, live_roots, slot_of, slots_made
 
 
 @dataclass
 class _Known:
     key: object
     slots: dict[Runtime, list[Slot]]
-    plain_units: list[Any]
+    replicas: Replicas
     last_step: int = 0
+    strays: set[int] = field(default_factory=set)
+    """The identities of parameters that no unit manages, until the next step has looked for them."""
+    common_groups: dict[int, None] = field(default_factory=dict)
+    """The groups with a parameter that is the same on all ranks."""
 
 
 _known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
@@ -45,17 +49,28 @@ def _look_at(optimizer: Optimizer) -> _Known:
     key = slots_made(), id(optimizer.state), [len(group["params"]) for group in optimizer.param_groups]
     known = _known.get(optimizer)
     if known is None or known.key != key:
-        known = _known[optimizer] = _Known(key, {}, [])
-        for group in optimizer.param_groups:
+        known = _known[optimizer] = _Known(key, {}, Replicas())
+        for number, group in enumerate(optimizer.param_groups):
             for param in group["params"]:
                 if slot := slot_of(param):
                     known.slots.setdefault(slot.runtime, []).append(slot)
+                    if not slot.slab or slot.slab.local_from is None:
+                        known.common_groups[number] = None
                     if not isinstance(param, ShardedParameter):
-                        known.plain_units.append(slot.unit)
+                        known.replicas.add(slot, param)
                     elif param in optimizer.state:
                         _shard_state(optimizer.state[param], param)
-        known.plain_units = list(dict.fromkeys(unit for unit in known.plain_units if unit()))
+                else:
+                    known.strays.add(id(param))
     return known
+
+
+def _take_on(strays: set[int]) -> None:
+    """What a model gained in its last forward, or past torch's hooks, has this rank's own gradient."""
+    for root in live_roots():
+        module = root.module()
+        if module is not None and not strays.isdisjoint(map(id, module.parameters())):
+            root.prepare()
 
 
 def _shard_state(state: dict[str, Any], param: ShardedParameter) -> None:
@@ -71,31 +86,36 @@ def _shard_state(state: dict[str, Any], param: ShardedParameter) -> None:
 @never_compiled
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     known = _look_at(optimizer)
+    if known.strays:
+        _take_on(known.strays)
+        known = _look_at(optimizer)
+        known.strays = set()
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    for ref in known.plain_units:
-        if (
-            (unit := ref())
-            and unit.check_plain_parameters()
-            and any(p.grad is not None for p, _ in unit.owned.values())
-        ):
-            raise ShardingError(
-                f"{unit.name} was cast or moved after replicate, and has not been called since, so its "
-                "gradients may not have been averaged. Call the module itself, not only its parts or methods."
-            )
+    known.replicas.refuse_unseen_casts()
+    if closure is None:
+        known.replicas.average_assigned_gradients()
+    known.replicas.compare_edits()
     for runtime, slots in known.slots.items():
         runtime.recover()
         if closure is None:
             _refuse_unreduced(runtime, slots)
-        if runtime.journal:
+        runtime.inner_steps = optimizer_steps_running() - 1 if runtime.stepping else 0
+        if runtime.journal and runtime.inner_steps <= 0:
             runtime.journal.announce_step(optimizer, closure)
         runtime.steps += 1
         known.last_step = runtime.steps
-        runtime.count_write(f"a step of {type(optimizer).__name__}", 1)
+        runtime.count_write(f"a step of {type(optimizer).__name__}", hash((1, *_settings(optimizer, known))))
         runtime.stepping = True
     if closure is None or not known.slots:
         return None
     kwargs = {**kwargs, "closure": functools.partial(_run_closure, optimizer, closure)}
     return (args[0], *args[2:]), kwargs
+
+
+def _settings(optimizer: Optimizer, known: _Known) -> list[float]:
+    """The learning rates that all ranks must share. Reading one from a device would make the host wait."""
+    rates = (optimizer.param_groups[index].get("lr") for index in known.common_groups)
+    return [float(lr) for lr in rates if isinstance(lr, float) or getattr(lr, "is_cpu", False)]
 
 
 def _refuse_unreduced(runtime: Runtime, slots: list[Slot]) -> None:
@@ -124,7 +144,12 @@ def _run_closure(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
 @never_compiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     known = _known.get(optimizer)
+    if known:
+        known.replicas.note_versions()
     for runtime, slots in known.slots.items() if known else ():
+        if runtime.inner_steps > 0:
+            runtime.inner_steps -= 1
+            continue
         runtime.stepping = False
         if runtime.weights_are_aliased and not runtime.backward.delivering:
             runtime.refresh_aliases(dict.fromkeys(slot.slab for slot in slots if slot.slab))

@@ -25,6 +25,7 @@ from .traffic import Traffic
 
 if TYPE_CHECKING:
     from .journal import Journal
+    from .slot import Slot
     from .unit import Unit
 
 _EDITED, _ALIASED = 1, 2
@@ -41,20 +42,24 @@ class Runtime:
         self.backward = Backward(
             self.schedule, self.traffic, self._slab_is_done, self._unsynced_backward_is_done
         )
-        self.residents = Residents(self._gather)
         self.edits = Edits(network.channel, self.traffic)
+        self.residents = Residents(self._gather, self.edits.note)
         self.active: list[Unit] = []
         """The units whose forward is running, outermost first."""
         self.handle_of: weakref.WeakKeyDictionary[Slab, weakref.ref[Handle]] = weakref.WeakKeyDictionary()
         self.journal: Journal | None = None
         self.stepping = self.filling = False
         self.steps = 0
+        self.inner_steps = 0
+        """How many optimizer steps are running inside the outermost."""
         self._topologies: dict[tuple[Transport, Transport], Topology] = {}
         self._topology_numbers: dict[object, int] = {}
         self._still_read = False
         """Whether some rank held an alias of gathered weights when all last met."""
         self._writable = False
         """Whether nothing has been gathered since the last write."""
+        self._outdated: list[Slab] = []
+        """Aliased slabs that the running forward has written to."""
         self._forwards = 0
         self._gathers_in_backward = False
 
@@ -102,13 +107,14 @@ class Runtime:
             whole = self.schedule.ask((READ, slab.number, index))
         return slab.edited.tensors[index].to(whole.device, whole.dtype) if slab.edited else whole
 
-    def before_write(self, name: str, digest: int) -> None:
+    def before_write(self, name: str, digest: int) -> bool:
         """Note [Writes wait for readers]: a rank that wrote while another still gathered would serve it
         a mix of old and new weights. The meeting at the end of backward rules that out for an optimizer
         step. Any other write that follows a gather gets a meeting of its own.
         """
         if self.traffic.gathered or not self._writable:
             self.recover()
+            self.residents.note_edits()
             if self.traffic.gathered or self._still_read or (self.edits and self.network.size == 1):
                 self.meet("changing parameters in place")
             self.residents.clear(also_in_use=True)
@@ -117,13 +123,34 @@ class Runtime:
             self._still_read, self._writable = False, True
         if not self.filling:
             self.count_write(f"changing {name}", digest)
+        return self.residents.has_earlier_aliases()
+
+    def before_gradient_write(self, name: str, digest: int) -> None:
+        if not self.stepping and not self.journal:  # a joined rank makes these writes one meeting later
+            self.count_write(f"changing {name}.grad", digest)
+
+    def after_write(self, owners: Sequence["Slot"]) -> None:
+        if self.stepping or self.filling or in_backward():
+            return
+        slabs = [owner.slab for owner in owners if owner.slab and owner.slab.aliased]
+        if self.active:
+            self._outdated += slabs
+        elif self.weights_are_aliased or (slabs and self.network.size == 1):
+            self.refresh_aliases(slabs)
 
     def refresh_aliases(self, slabs: Iterable[Slab]) -> None:
-        """Collective. Let the aliases of gathered weights that user code holds see an optimizer's step."""
+        """Collective. Let the gathered weights that autograd or user code holds see a write."""
+        self._gather_aliased(slabs)
+        self.schedule.ask(REST)
+
+    def _gather_aliased(self, slabs: Iterable[Slab]) -> None:
         stale = {slab: handle for slab in slabs if slab.aliased and (handle := self.handle_of[slab]())}
         for handle in dict.fromkeys(stale.values()):
             self.residents.acquire(handle, "an alias of its weights")
-        self.schedule.ask(REST)
+
+    def note_assignment(self, name: str) -> None:
+        if self.journal:
+            self.journal.observe_assignment(name)
 
     def count_write(self, what: str, digest: int) -> None:
         self.schedule.writes = (self.schedule.writes + digest) % 2**61
@@ -147,6 +174,9 @@ class Runtime:
 
     def forward_is_done(self, *, recorded: bool) -> None:
         """An outermost forward has returned. `recorded` says whether a backward may follow."""
+        if self._outdated:
+            outdated, self._outdated = self._outdated, []
+            self._gather_aliased(outdated)
         self._forwards += recorded or self._forwards > 0
         self._gathers_in_backward = True
         evaluating = not self._forwards or self._forwards > _FORWARDS_WITHOUT_BACKWARD
@@ -174,6 +204,7 @@ class Runtime:
     # Meetings
 
     def _flags(self) -> int:
+        self.residents.note_edits()
         return _EDITED * bool(self.edits) | _ALIASED * self.residents.any_aliased()
 
     def _segment_closed(self, hard: bool) -> None:

@@ -39,7 +39,7 @@ class SavedWeight:
         self.geometry: Any = None if tensor is base else (tensor.shape, tensor.stride(), offset)
         if self.geometry and tensor.device.type == "xla":
             self.geometry = tensor  # it has no true strides, and to hold it costs no memory
-        param = source.handle.slabs[source.position].params[index]()
+        param = source.parameter(index)
         self.version = None if param is None else version_of(param)
         wholes = source.handle.wholes
         self.whole = weakref.ref(wholes[source.position]) if wholes and type(base) is Weight else None
@@ -66,6 +66,8 @@ def _as_saved_weight(tensor: Tensor) -> SavedWeight | None:
     base = base_of(tensor)
     base = tensor if base is None else base
     if isinstance(base, Weight):
+        if tensor is not base and base.slab_index in base.source.assigned:
+            return None  # a view of other memory, which it keeps
         if tensor.dtype == base.dtype and (base.source.reshards or type(base) is CastWeight):
             return SavedWeight(tensor, base, base.source, base.slab_index)
     elif type(node := base.grad_fn).__name__ == "ToCopyBackward0" and node is not None:

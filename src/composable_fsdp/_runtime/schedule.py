@@ -40,6 +40,7 @@ class Schedule:
         self.writes = 0
         """A digest of this rank's changes to the weights. Ranks that meet must have made the same."""
         self.last_write = "nothing"
+        self.mismatches = 0
         self.note: Callable[[], Any] | None = None
         """What this rank tells joined ranks."""
         self.followed: tuple[int, Op, Any] | None = None
@@ -237,6 +238,7 @@ class Schedule:
         for rank, doing in zip(self._network.ranks, doings, strict=True):
             ranks[doing].append(rank)
         self.writes, self.followed = 0, None
+        self.mismatches += 1
         self.forget()
         self._traffic.discard()
         found = "; ".join(f"{name_ranks(who)}: {doing}" for doing, who in ranks.items())

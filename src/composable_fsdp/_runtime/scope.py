@@ -1,6 +1,7 @@
 """Finds what belongs to a unit: the modules below its own that no other unit has."""
 
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,11 @@ def unit_around(module: nn.Module) -> "Unit | None":
 def unit_at(module: nn.Module) -> "Unit | None":
     unit = unit_around(module)
     return unit if unit and unit.module() is module else None
+
+
+def count_entries(modules: Iterable[weakref.ref[nn.Module]]) -> int:
+    alive = [module for ref in modules if (module := ref()) is not None]
+    return sum(map(len, map(submodules_of, alive))) + sum(map(len, map(parameters_of, alive)))
 
 
 @dataclass(frozen=True)

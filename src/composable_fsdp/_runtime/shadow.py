@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .._tensor.unreduced import Unreduced
 from .backward import END
-from .gradients import store_gradient
+from .gradients import store_gradient, stored_gradient
 from .journal import Journal, cannot_follow, identity_of
 from .norms import local_norm, sharded_norms
 from .optimizers import last_step_of
@@ -34,31 +35,43 @@ class Shadow:
     def follow_to_the_end(self) -> None:
         journal, schedule = self._journal, self._runtime.schedule
         journal.paused = True
+        traffic, backward = self._runtime.traffic, self._runtime.backward
+        traffic.offer = backward.take_held
+        try:
+            own_entries = self._follow()
+        finally:
+            traffic.offer = None
+        backward.deliver(call_hooks=False)  # held gradients, if all had finished when they were sent
+        if schedule.followed:
+            self._settle(schedule.followed[0], own_entries)
+
+    def _follow(self) -> list[Any]:
+        """Returns what this rank has done since the last meeting but one."""
+        journal, schedule = self._journal, self._runtime.schedule
         while True:
             own_entries = journal.entries
             if schedule.ask(JOINED) == [JOINED]:
-                break
+                return own_entries
             assert schedule.followed is not None
             _, ask, note = schedule.followed
             self._catch_up(note, len(own_entries))
             if ask == END:
-                self._runtime.backward.deliver()
+                self._runtime.backward.deliver(call_hooks=False)  # what they do is in the journal
             else:
                 self._repeat(*note["action"])
-        if schedule.followed:
-            self._settle(schedule.followed[0], own_entries)
 
     def _catch_up(self, note: dict[str, Any], done: int) -> None:
         for entry in note["entries"][done:]:
             self._operate(entry)
         for number, index in note["absent"]:
-            if (param := self._journal.parameter(number, index)) is not None:
+            param = self._journal.parameter(number, index)
+            if param is not None and not isinstance(stored_gradient(param), Unreduced):
                 store_gradient(param, None)
 
     @torch.no_grad()
     def _operate(self, entry: list[Any]) -> None:
         if len(entry) == 1:
-            raise cannot_follow(f"{entry[0]} on a sharded tensor")
+            raise cannot_follow(entry[0])
         name, args, kwargs = entry
         func: Any = functools.reduce(getattr, name.split("."), torch.ops)
         self._scaled |= "unscale" in name
@@ -136,11 +149,23 @@ class Shadow:
             "entries": own_entries,
             "settings": [journal.settings_of(optimizer) for optimizer in optimizers],
             "schedulers": [journal.tell_all(vars(scheduler)) for scheduler in steering],
+            "trainable": [
+                [slab.number, index, param.requires_grad]
+                for slab in journal.slabs()
+                for index, ref in enumerate(slab.params)
+                if (param := ref()) is not None
+            ],
             "scalers": [scaler.state_dict() for scaler in scalers],
         }
         told = exchange(mine if leads else None)[leader]
         if not leads:
             self._catch_up(told, len(own_entries))
+            for number, index, trainable in told["trainable"]:
+                if (
+                    number in self._runtime.traffic.routes
+                    and (param := journal.parameter(number, index)) is not None
+                ):
+                    param.requires_grad_(trainable)
             for optimizer, settings in zip(optimizers, told["settings"], strict=True):
                 self._apply(optimizer, settings)
             for scheduler, state in zip(steering, told["schedulers"], strict=False):

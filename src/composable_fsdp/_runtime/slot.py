@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._errors import ShardingError
 from .._tensor.parameter import ShardedParameter
-from .._torch import Node, accumulator, allow_any_grad_dtype, untraced
+from .._torch import Node, accumulator, allow_any_grad_dtype, bump_versions, untraced
 from .slab import Slab
 
 if TYPE_CHECKING:
@@ -22,6 +22,12 @@ _made = 0
 def slots_made() -> int:
     """Changes whenever a parameter comes to be managed."""
     return _made
+
+
+def live_roots() -> list["Unit"]:
+    """The outermost units, in the order in which they were set up."""
+    units = dict.fromkeys(slot.unit() for slot in list(_slots.values()))
+    return list(dict.fromkeys(unit.root() for unit in units if unit))
 
 
 def slot_of(param: Tensor) -> "Slot | None":
@@ -37,7 +43,7 @@ class Slot:
         self.runtime = unit.runtime
         self.slab: Slab | None = None
         self.index = 0
-        self.unfilled = False
+        self.unfilled = self.summoned = False
         self.compute_dtype = param.dtype
         self.mirror: Tensor | None = None
         self._part: Tensor | None = None
@@ -102,6 +108,13 @@ class Slot:
             return param._gather(f"reading {self.name}")
         return self.runtime.read(self.slab, self.index)
 
+    def outdate(self) -> None:
+        if self.mirror is not None:
+            bump_versions([self.mirror])
+        for whole in self.slab.aliased if self.slab else ():
+            bump_versions([whole.tensors[self.index]])
+            whole.take_edits()
+
     def rebind(self, part: Tensor) -> None:
         old, self._part = self._part, part
         assert old is not None
@@ -119,6 +132,16 @@ class Slot:
             unit.parameter_changed(self)
 
 
+def note_gradients_by_hand(param: Tensor | None) -> None:
+    """See Note [Gradients by hand]. It holds for the whole model, of which a rank may use only a part."""
+    slot = None if param is None else slot_of(param)
+    if slot and (unit := slot.unit()) and isinstance(param, ShardedParameter) and not param._place.by_hand:
+        for member in unit.root().tree():
+            for other, _ in member.owned.values():
+                if isinstance(other, ShardedParameter):
+                    other._place.by_hand = True
+
+
 @untraced
 def _catch(ref: weakref.ref[Slot], grads: tuple[Tensor | None]) -> tuple[None] | None:
     slot = ref()
@@ -129,5 +152,5 @@ def _catch(ref: weakref.ref[Slot], grads: tuple[Tensor | None]) -> tuple[None] |
         raise ShardingError(
             f"{slot.name} was cast or moved between a forward and its backward. Run the forward again."
         )
-    slot.runtime.backward.arrive(slot.slab, slot.index, param, grads[0])
+    slot.runtime.backward.arrive(slot.slab, slot.index, param, grads[0] if param.requires_grad else None)
     return (None,)

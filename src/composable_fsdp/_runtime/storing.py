@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from .._errors import ShardingError
 from .._layout import Layout, Member, form_slabs
 from .._options import MixedPrecision
-from .._tensor.parameter import LowPrecisionParameter, ShardedParameter, make_parameter
+from .._tensor.parameter import LowPrecisionParameter, ShardedParameter, make_parameter, promote
 from .._tensor.place import Place
-from .._tensor.sharded import wrap
+from .._tensor.sharded import ShardedTensor, wrap
 from .._tensor.writes import local_part
 from .._torch import accumulator, become, native_data, tensor_holders
 from .._transport.base import Tuning
@@ -116,6 +116,9 @@ def store(draft: Draft, unfilled: set[str]) -> Slab:
     keep_low = settings.precision.keep_low_precision_grads
     for index, (spot, param) in enumerate(zip(draft.spots, params, strict=True)):
         name, slot, grad = draft.survey.name_of(spot), slot_of(param), param.grad
+        kind = LowPrecisionParameter if keep_low else ShardedParameter
+        if type(param) is ShardedTensor:
+            promote(param, kind)
         if not settings.plain:
             place = Place(spec.layout.cuts[index], topology, unit.runtime, name, settings.mean)
             if isinstance(param, ShardedParameter):
@@ -123,15 +126,10 @@ def store(draft: Draft, unfilled: set[str]) -> Slab:
             else:
                 if name not in unfilled:
                     _cut(param, draft.shards.parts[index], place, settings.sync_module_states)
-                _convert(
-                    param,
-                    draft.shards.parts[index],
-                    place,
-                    LowPrecisionParameter if keep_low else ShardedParameter,
-                )
+                _convert(param, draft.shards.parts[index], place, kind)
             param.grad = grad
         elif slot is None and name not in unfilled:
-            _replicate(param, topology)
+            _replicate(param, topology, settings.mean)
         if slot is None or slot.unit() is not unit:
             slot = unit.own(param, name)
             slot.unfilled = name in unfilled and not settings.plain
@@ -198,10 +196,12 @@ def _move(param: ShardedParameter, part: Tensor, place: Place) -> Tensor:
     return part
 
 
-def _replicate(param: Tensor, topology: Topology) -> None:
+def _replicate(param: Tensor, topology: Topology, mean: bool) -> None:
     if param.device != topology.device:
         moved = nn.Parameter(param.detach().to(topology.device), param.requires_grad)
         moved.grad = None if param.grad is None else param.grad.to(topology.device)
         become(param, moved)
     if topology.size > 1:
         param.detach().copy_(from_first_rank(param, topology))
+        if param.grad is not None:
+            param.grad = topology.combine(param.grad, mean=mean)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._errors import RankMismatchError, ShardingError
 from .._tensor.parameter import ShardedParameter
+from .._tensor.sharded import ShardedTensor
 from . import fill
 from .runtime import Runtime
 from .scope import Scope, Spot, join_names
@@ -63,7 +64,7 @@ def check(surveys: Sequence[Survey]) -> None:
 def _check_parameter(param: Tensor, name: str, runtime: Runtime) -> None:
     if isinstance(param, nn.UninitializedParameter):
         raise ShardingError(f"{name} is lazy and has no shape yet. Run one forward before sharding.")
-    if isinstance(param, ShardedParameter):
+    if isinstance(param, ShardedParameter) or type(param) is ShardedTensor:
         if param._place.ranks is not runtime:
             raise ShardingError(f"{name} is already sharded over other ranks.")
     elif type(param) is not nn.Parameter or param.is_quantized or param.layout != torch.strided:
@@ -92,6 +93,9 @@ def _check_overlaps(surveys: Sequence[Survey]) -> None:
     for survey in surveys:
         for spot in [] if survey.unit.settings.plain else survey.spots():
             tensor = spot.tensor
+            owner: Any = tensor._owner if type(tensor) is ShardedTensor else None
+            if owner and id(tensor) in params and id(owner.param()) in params:
+                raise _shared_memory(owner.name, survey.name_of(spot))
             dense = type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
             if dense and tensor.device.type not in ("meta", "xla") and tensor.numel():
                 last = sum(
@@ -101,10 +105,14 @@ def _check_overlaps(surveys: Sequence[Survey]) -> None:
                     spans.append((tensor.data_ptr(), tensor.nbytes, id(tensor), survey.name_of(spot)))
     for (start, size, first, name), (other, _, second, other_name) in itertools.pairwise(sorted(spans)):
         if other < start + size and first != second and {first, second} & params:
-            raise ShardingError(
-                f"{name} and {other_name} share memory but are different tensors, and sharding would part "
-                "them. Tie them by assigning the same Parameter to both, or clone one."
-            )
+            raise _shared_memory(name, other_name)
+
+
+def _shared_memory(name: str, other_name: str) -> ShardingError:
+    return ShardingError(
+        f"{name} and {other_name} share memory but are different tensors, and sharding would part "
+        "them. Tie them by assigning the same Parameter to both, or clone one."
+    )
 
 
 def _signature(surveys: Sequence[Survey]) -> dict[str, str]:

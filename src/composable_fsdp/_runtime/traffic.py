@@ -51,6 +51,8 @@ class Traffic:
         """The slabs whose results wait for the end of backward."""
         self.flags = 0
         """The OR of all ranks' `flags()` at the last meeting."""
+        self.offer: Callable[[Slab], list[Tensor | None]] | None = None
+        """The gradients that a rank adds to a reduction that it only serves."""
         self._watch, self._flags = watch, flags
         self._numbers = itertools.count()
         self._fenced: set[Transport] = set()
@@ -166,6 +168,8 @@ class Traffic:
 
     def _reduce(self, ops: Sequence[Op], routes: list[Route], payloads: Sequence[Any]) -> None:
         topology, specs = routes[0].topologies[ops[0][2]], [route.specs[0] for route in routes]
+        if offer := self.offer:
+            payloads = [offer(slab) if (slab := route.slabs[0]()) else None for route in routes]
         gradients = [
             grads or [None] * len(spec.layout.cuts) for grads, spec in zip(payloads, specs, strict=True)
         ]

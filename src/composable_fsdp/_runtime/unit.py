@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,7 +19,7 @@ from .casting import CastBuffers, cast_floats, cast_leading
 from .door import Door
 from .forward import Batch, Forward
 from .handle import Handle
-from .scope import DOOR, unit_around
+from .scope import DOOR, count_entries, unit_around
 from .slab import Accumulators
 from .slot import Slot, slot_of
 from .state import _State
@@ -27,6 +28,15 @@ from .state import _State
 def _kind_of(tensor: Tensor) -> object:
     """What stands in for the address of a lazy tensor."""
     return tensor.dtype, tensor.shape
+
+
+def _syncs(ref: weakref.ref["Unit"]) -> bool:
+    """Whether a backward through this unit's tree may reduce a gradient on some rank."""
+    unit = ref()
+    if unit is None:
+        return False
+    trains = unit.sync and any(param.requires_grad for param, _ in unit.owned.values())
+    return trains or any(_syncs(weakref.ref(child)) for child in unit.children)
 
 
 class Unit:
@@ -50,6 +60,9 @@ class Unit:
         """Whether the slabs must be made again, after a cast, a move or a deep copy."""
         self.needs_look = False
         """Whether anything in this unit's tree may have to be set up before the next forward."""
+        self.members: list[weakref.ref[nn.Module]] = []
+        self.entries = 0
+        """The modules in this unit's tree, and how many submodules and parameters they had."""
         self.plain_units: list[weakref.ref[Unit]] = []
         self.addresses: tuple[list[Tensor], list[object]] = [], []
         self._address_of: Callable[[Tensor], object] = (
@@ -144,6 +157,8 @@ class Unit:
         outer = runtime.active[-1] if runtime.active else None
         if outer is None and not in_backward():
             runtime.recover()
+            if count_entries(self.members) != self.entries:  # `ModuleList.insert` calls no hook
+                self.flag()
             for ref in self.plain_units:
                 if unit := ref():
                     unit.check_plain_parameters()
@@ -201,13 +216,21 @@ class Unit:
         runtime, door, forward = self.runtime, self.opener, self._forward
         assert door is not None and forward is not None
         self.abandon()
+        if forward.has_failed_on_all_ranks():
+            return None
         if self.lazy and not in_backward():
             reshards = any(batch.source and batch.source.reshards for batch in self.batches)
             guard_outputs(output, runtime.residents, self.handle, reshards=reshards)
         if not runtime.active and self.gathers and not in_backward():
             runtime.forward_is_done(recorded=forward.recorded)
+        if not runtime.active and forward.recorded and not runtime.network.lockstep and not in_backward():
+            runtime.backward.watch(output, functools.partial(_syncs, weakref.ref(self)))
         dtype = self.settings.precision.output_dtype
         return cast_floats(output, dtype) if dtype and door.module() is self.module() else None
+
+    def adopt(self, holder: dict[str, Any], key: str, weight: Tensor) -> None:
+        if self._forward:
+            self._forward.adopt(holder, key, weight)
 
     def is_abandoned(self) -> bool:
         """Whether the forward ended without its hook, as it does on `KeyboardInterrupt`."""

@@ -1,24 +1,31 @@
 """The plain tensors that stand in for a unit's parameters while its forward runs."""
 
-from collections.abc import Sequence
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._errors import ShardingError
 from .._torch import (
     NO_TORCH_FUNCTION,
+    accumulates_all,
     gradient_hooks,
     make_subclass,
     native_data,
+    native_grad_fn,
+    native_requires_grad,
     run_when_ready,
+    running_node,
     untraced,
-    version_of,
     without_torch_function,
 )
 from .._transport.storage import Whole
 from .handle import Handle, Residents
+from .slot import note_gradients_by_hand
 
 
 @dataclass(eq=False)
@@ -32,10 +39,16 @@ class Source:
     """Whether the whole is dropped after forward, so that autograd must not hold it."""
     aliases: list[tuple[int, Tensor]] = field(default_factory=list)
     """Handed out through `.data`. Each has a version counter of its own, and may be written to."""
-    assigned: set[int] = field(default_factory=set)
+    assigned: dict[int, "Weight"] = field(default_factory=dict)
+    """Those that `.data = ...` has pointed at other memory, until the forward ends."""
+    renew: Callable[["Source", int], None] | None = None
+    """While a forward runs: gives the modules a new weight for one parameter."""
 
     def whole(self) -> Whole:
         return self.residents.acquire(self.handle, "backward")[self.position]
+
+    def parameter(self, index: int) -> Tensor | None:
+        return self.handle.slabs[self.position].params[index]()
 
 
 class Weight(Tensor):
@@ -59,13 +72,45 @@ class Weight(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        native_data.__get__(self).copy_(value.detach())
-        self.source.assigned.add(self.slab_index)
+        if self.source.renew is None:
+            self._parameter().data = value
+        elif value.shape != self.shape:
+            name = self.source.handle.slabs[self.source.position].names[self.slab_index]
+            raise ShardingError(f"{name} is sharded, so its shape can't change in its unit's forward.")
+        else:
+            native_data.__set__(self, value)
+            self.source.assigned[self.slab_index] = self
 
     @property
     def grad(self) -> Tensor | None:  # type: ignore[override]
-        param = self.source.handle.slabs[self.source.position].params[self.slab_index]()
+        param = self.source.parameter(self.slab_index)
         return None if param is None else param.grad
+
+    @property
+    def grad_fn(self) -> None:  # type: ignore[override]
+        """Hidden, since a module refuses a parameter that has one."""
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        param = self._parameter()
+        if param.requires_grad != mode:
+            param.requires_grad_(mode)
+            if self.source.renew:
+                self.source.renew(self.source, self.slab_index)
+        return self
+
+    requires_grad: Any = property(native_requires_grad.__get__, requires_grad_)  # type: ignore[arg-type]
+
+    def register_hook(self, hook: Any) -> Any:
+        return self._parameter().register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        return self._parameter().register_post_accumulate_grad_hook(hook)
+
+    def _parameter(self) -> Tensor:
+        param = self.source.parameter(self.slab_index)
+        if param is None:
+            raise ShardingError(f"This weight is from {self.source.handle.name}, which no longer has it.")
+        return param
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
@@ -117,11 +162,15 @@ class Gather(torch.autograd.Function):
     def forward(ctx: Any, weights: list[Weight], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.origins = weights[0].source, [weight.slab_index for weight in weights]
+        ctx.weights = list(map(weakref.ref, weights))
         return tuple(weights)
 
     @staticmethod
     @untraced
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if not accumulates_all():
+            source, indices = ctx.origins
+            note_gradients_by_hand(source.parameter(indices[0]))
         return None, *grads
 
 
@@ -133,8 +182,12 @@ def expose(
     *,
     record: bool,
     autocast: bool,
+    earlier: dict[int, Tensor] | None = None,
 ) -> list[Weight]:
-    """Weights for some parameters of one slab. `record` ties them to the parameters in autograd."""
+    """Weights for some parameters of one slab.
+
+    `record` ties them to the parameters in autograd, by way of any `earlier` weights.
+    """
     tensors, weights = whole.tensors, []
     trainable, inputs = [], []
     for index, param in zip(indices, params, strict=True):
@@ -144,25 +197,39 @@ def expose(
         weight.source, weight.slab_index, weight.__dict__ = source, index, param.__dict__
         weights.append(weight)
         if needs_grad and record:
+            origin = earlier.get(index, param) if earlier else param
             if gradient_hooks(param):
                 # Beside others it would get a call with no gradient when it is not used.
-                run_when_ready(Gather.apply([weight], param)[0].grad_fn)
+                _tie([weight], [origin])
             else:
                 trainable.append(weight)
-                inputs.append(param)
+                inputs.append(origin)
     if trainable:
-        run_when_ready(Gather.apply(trainable, *inputs)[0].grad_fn)
+        _tie(trainable, inputs)
     return weights
 
 
-def edited_indices(source: Source, whole: Whole, versions: list[int]) -> set[int]:
-    """The parameters that were written to since the whole's tensors had `versions`."""
-    edited, source.assigned = source.assigned, set()
-    if (now := list(map(version_of, whole.tensors))) != versions:
-        edited.update(
-            index for index, pair in enumerate(zip(versions, now, strict=True)) if pair[0] != pair[1]
-        )
-    if source.aliases:
-        edited.update(index for index, alias in source.aliases if version_of(alias))
-        source.aliases.clear()
-    return edited
+def _tie(weights: list[Weight], params: Sequence[Tensor]) -> None:
+    run_when_ready(native_grad_fn.__get__(Gather.apply(weights, *params)[0]))
+
+
+def inputs_of_running_node() -> dict[Source, dict[int, Tensor]]:
+    """The weights that were given to the custom `Function` whose backward is running.
+
+    Adjoint methods and hand-written checkpointing call a module again, and ask `autograd.grad` for these.
+    """
+    node: Any = running_node()
+    found: dict[Source, dict[int, Tensor]] = {}
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        return found
+    edges = [(gather, output) for gather, output in node.next_functions if hasattr(gather, "origins")]
+    saved = {}
+    with contextlib.suppress(RuntimeError):  # under torch's own checkpoint they can be had only once
+        tensors = [tensor for tensor in node.saved_tensors if tensor is not None] if edges else []
+        saved = {(native_grad_fn.__get__(tensor), tensor.output_nr): tensor for tensor in tensors}
+    for gather, output in edges:
+        weight = saved.get((gather, output), gather.weights[output]())
+        if weight is not None:
+            source, indices = gather.origins
+            found.setdefault(source, {})[indices[output]] = weight
+    return found

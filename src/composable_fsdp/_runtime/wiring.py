@@ -13,7 +13,7 @@ from . import storing
 from .door import Door
 from .forward import Batch
 from .handle import Handle
-from .scope import DOOR, Scope
+from .scope import DOOR, Scope, count_entries
 from .slab import Slab
 from .slot import slot_of
 from .survey import Survey
@@ -42,6 +42,9 @@ def connect(surveys: Sequence[Survey], new_handles: set["Unit"]) -> None:
         ]
         if unit.settings.plain:
             unit.note_addresses()
+        unit.members = [weakref.ref(module) for _, module in scope.modules]
+        unit.members += [member for child in unit.children for member in child.members]
+        unit.entries = count_entries(unit.members)
         unit.plain_units = [plain for child in unit.children for plain in child.plain_units]
         unit.plain_units += [weakref.ref(unit)] * unit.settings.plain
         unit.gathers = any(child.gathers for child in unit.children) or any(

@@ -10,10 +10,11 @@ from .._errors import ShardingError
 from .._torch import COMPOSITE, Op, in_module_cast, mutated_arguments, name_of, never_compiled, untraced
 from . import factories, reductions
 from .elementwise import elementwise, foreach, is_model_code
-from .fallback import on_wholes
+from .fallback import on_wholes, users_collective
 from .sharded import ShardedTensor, wrap
 from .unreduced import Unreduced
 from .views import ShardedView, view
+from .writes import after_writes, written
 
 Rule = Callable[[Op, Any, Any], Any]
 
@@ -109,6 +110,8 @@ _BY_NAME: dict[str, Rule] = {
 @functools.cache
 def rule_for(func: Op) -> Rule:
     name = name_of(func)
+    if func.namespace == "c10d":
+        return users_collective
     if name in _BY_NAME:
         return _BY_NAME[name]
     if torch.Tag.inplace_view in func.tags:
@@ -141,7 +144,11 @@ def _dispatch(cls: type, func: Op, types: Any, args: Any = (), kwargs: Any = Non
         return NotImplemented
     for observer in observers:
         observer(func, args, kwargs)
-    return rule_for(func)(func, args, kwargs)
+    try:
+        return rule_for(func)(func, args, kwargs)
+    finally:
+        if written:
+            after_writes()
 
 
 ShardedTensor.__torch_dispatch__ = classmethod(_dispatch)  # type: ignore[assignment]

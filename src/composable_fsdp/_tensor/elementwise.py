@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import Op, name_of
+from .._torch import Op, bump_versions, name_of
 from .._tree import map_instances
+from .agreement import agreed
 from .fallback import on_wholes, targets_of, tensors_in, writes_first_argument
 from .parameter import PART_HOLDERS
 from .pickled import SavedPart
@@ -36,9 +37,12 @@ def is_model_code(tensors: Iterable[Tensor]) -> bool:
 
 def _may_be_a_metric(tensors: list[Any], place: Place) -> bool:
     """As `loss * temperature` under `no_grad` is. Its other operand differs between the ranks."""
-    if place.ranks.stepping or not any(getattr(tensor, "_owner", None) for tensor in tensors):
+    if place.ranks.stepping:
         return False
-    return place.cut.numel == 1 or any(map(_is_number, tensors))
+    has_number = any(map(_is_number, tensors))
+    if any(getattr(tensor, "_owner", None) for tensor in tensors):
+        return has_number or place.cut.numel == 1
+    return has_number and (place.cut.numel == 1 or place.ranks.computing())
 
 
 def elementwise(func: Op, args: Any, kwargs: Any) -> Any:
@@ -90,10 +94,14 @@ def _mixed(func: Op, args: Any, kwargs: Any) -> Any:
     if not local:
         return on_wholes(func, args, kwargs)
     sharded = [target for target in targets if isinstance(target, ShardedTensor)]
+    operands = {id(t): t for t in tensors}
+    if targets and not _is_step(func):
+        plain = [t for t in tensors if not isinstance(t, ShardedTensor | SavedPart)]
+        operands.update((id(t), agreed(t, lead)) for t in plain if t.ndim or not lead.ndim)
     before_write(sharded, (*args, *kwargs.values()), whole=name_of(func) in _OVERWRITES)
-    parts = {id(t): t if _is_number(t) else local_part(t, place) for t in tensors}
+    parts = {key: t if _is_number(t) else local_part(t, place) for key, t in operands.items()}
     if name_of(func) == "copy_" and _is_number(args[1]):
-        parts[id(args[1])] = args[1].expand(lead._part.shape)
+        parts[id(args[1])] = parts[id(args[1])].expand(lead._part.shape)
     local_args, local_kwargs = map_instances(Tensor, lambda t: parts[id(t)], (args, kwargs))
     result = func(*local_args, **local_kwargs)
     if not targets:
@@ -131,6 +139,9 @@ def _is_whole_operand(tensor: Tensor, lead: Tensor) -> bool:
 def foreach(func: Op, args: Any, kwargs: Any) -> Any:
     """Lists of tensors, as optimizers pass them. All entries that line up go through one call."""
     count = len(args[0])
+    if writes_first_argument(func) and not PART_HOLDERS.issuperset(map(type, args[0])):
+        # These kernels count their writes themselves, which they can't do from below autograd.
+        bump_versions([target for target in args[0] if not isinstance(target, ShardedTensor)])
     lists = [index for index, value in enumerate(args) if type(value) is list and len(value) == count]
     numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     if not all(map(_is_number, numbers)) or "out" in kwargs:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._torch import Op, name_of
+from .elementwise import is_model_code
 from .fallback import on_wholes, tensors_in
 from .sharded import ShardedTensor, wrap
 from .views import ShardedView
@@ -24,12 +25,15 @@ def like(func: Op, args: Any, kwargs: Any) -> Any:
     tensor, *rest = args
     kwargs = {key: value for key, value in kwargs.items() if key != "memory_format"}
     on_meta = kwargs.get("device") == torch.device("meta")
-    if isinstance(tensor, ShardedView) or on_meta or tensor._place.ranks.computing():
+    is_random = name_of(func).startswith("rand")
+    own_draw = is_random and is_model_code([tensor])
+    if isinstance(tensor, ShardedView) or on_meta or own_draw or tensor._place.ranks.computing():
         return func(_stand_in(tensor), *rest, **kwargs)
-    if name_of(func).startswith("rand"):
+    if is_random:
         return wrap(_draw(func, tensor, rest, kwargs).clone(), tensor._place)
     result = wrap(func(tensor._part, *rest, **kwargs), tensor._place)
     result._uninitialized = name_of(func) == "empty_like"
+    result._improvised = True
     return result
 
 

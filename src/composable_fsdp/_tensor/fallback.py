@@ -1,7 +1,7 @@
 """The rule for everything that has no other: gather, compute on wholes, and store what was changed."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._torch import Op, in_backward, mutated_arguments
 from .._tree import leaves, map_instances
+from .agreement import agreed
 from .sharded import ShardedTensor
 from .views import ShardedView, source_of
 from .writes import before_write, store
@@ -38,8 +39,25 @@ def targets_of(func: Op, args: Any, kwargs: Any) -> list[Tensor]:
     return list(tensors_in(found, {}))
 
 
+def users_collective(func: Op, args: Any, kwargs: Any) -> Any:
+    """`dist.all_reduce(param.grad)` and its kin. They end later, and don't say which tensors they write."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        for work in leaves(result):
+            if isinstance(work, torch.ScriptObject):
+                work.wait()
+        return result
+
+    return _on_wholes(func, run, args, kwargs, list(leaves((args, kwargs))), ())
+
+
 def on_wholes(func: Op, args: Any, kwargs: Any) -> Any:
-    targets = [tensor for tensor in targets_of(func, args, kwargs) if isinstance(tensor, ShardedTensor)]
+    return _on_wholes(func, func, args, kwargs, targets_of(func, args, kwargs), leaves((args, kwargs)))
+
+
+def _on_wholes(func: Op, run: Any, args: Any, kwargs: Any, targets: list[Any], numbers: Iterable[Any]) -> Any:
+    targets = [tensor for tensor in targets if isinstance(tensor, ShardedTensor)]
     written = {_identity(source_of(tensor)): source_of(tensor) for tensor in targets}
     dtypes = {t.dtype for t in tensors_in(args, kwargs) if not isinstance(t, ShardedTensor) and t.ndim}
     devices = {t.device for t in tensors_in(args, kwargs) if not isinstance(t, ShardedTensor) and t.ndim}
@@ -62,12 +80,13 @@ def on_wholes(func: Op, args: Any, kwargs: Any) -> Any:
 
     operands: list[Tensor] = []
     whole_args, whole_kwargs = map_instances(ShardedTensor, materialize, (args, kwargs))
-    result = func(*whole_args, **whole_kwargs)
+    result = run(*whole_args, **whole_kwargs)
     if not written:
         return result
-    before_write(list(written.values()), leaves((args, kwargs)))
-    for key, source in written.items():
-        store(source, source._place.part_of(wholes[key]))
+    parts = [source._place.part_of(agreed(wholes[key], source)) for key, source in written.items()]
+    before_write(list(written.values()), numbers)
+    for source, part in zip(written.values(), parts, strict=True):
+        store(source, part)
     return map_instances(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 

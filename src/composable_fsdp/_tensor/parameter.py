@@ -24,7 +24,11 @@ class ShardedParameter(ShardedTensor):
     _grad_value: Tensor | None = None
 
     def _set_grad(self, value: Tensor | None = None) -> None:
-        self._grad_value = None if value is None else self._as_gradient(value)
+        if value is not None and value is not self._grad_value:
+            self._place.ranks.note_assignment(f"{self._place.name}.grad")
+            value = self._as_gradient(value)
+            vars(value).update(_is_gradient=True, _improvised=False)
+        self._grad_value = value
 
     # Optimizers read this several times for each parameter, so the getter is not a Python function.
     grad: Any = property(operator.attrgetter("_grad_value"), _set_grad, _set_grad)
@@ -46,8 +50,7 @@ class ShardedParameter(ShardedTensor):
             if place.topology.size > 1:
                 place.ranks.meet(f"averaging the tensor that is assigned to {place.name}.grad")
             with Unobserved():
-                whole = place.topology.sum(value.to_dense().to(self.dtype))
-                whole = whole / place.topology.size if place.mean else whole
+                whole = place.topology.combine(value.to(self.dtype), mean=place.mean)
         return wrap(place.part_of(whole).to(self.device, copy=True), place)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
@@ -87,3 +90,11 @@ def make_parameter(
 ) -> ShardedParameter:
     with torch.inference_mode(False):
         return cast(ShardedParameter, wrap(part, place, kind).requires_grad_(requires_grad))
+
+
+def promote(tensor: ShardedTensor, kind: type[ShardedParameter]) -> None:
+    """Make a parameter of our own from `nn.Parameter(sharded)`, which is only a marked alias."""
+    tensor.grad = None
+    tensor._part, tensor._place = tensor.to_local().clone(), copy.copy(tensor._place)
+    tensor._owner, tensor._versioned, tensor._improvised = None, True, False
+    tensor.__class__ = kind

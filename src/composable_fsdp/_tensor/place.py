@@ -1,7 +1,8 @@
 """Where a sharded tensor lives, and what it needs from the layer above."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -28,8 +29,19 @@ class Ranks(Protocol):
     def stack(self, topology: Topology, tensor: Tensor, doing: str) -> Tensor:
         """The `tensor` of each rank that shares the shards. All of them must ask."""
 
-    def before_write(self, name: str, digest: int) -> None:
-        """Make it safe to change stored weights, and note the change, which all ranks must make."""
+    def before_write(self, name: str, digest: int) -> bool:
+        """Make it safe to change stored weights, and note the change, which all ranks must make.
+
+        Returns whether autograd or user code holds any gathered weights on this rank.
+        """
+
+    def before_gradient_write(self, name: str, digest: int) -> None: ...
+
+    def note_assignment(self, name: str) -> None:
+        """Something was assigned to a sharded tensor, which is no operation that could be observed."""
+
+    def after_write(self, owners: Sequence[Any]) -> None:
+        """Bring the gathered weights that autograd or user code holds up to date."""
 
 
 class Owner(Protocol):
@@ -37,9 +49,14 @@ class Owner(Protocol):
 
     unfilled: bool
     """Whether the parameter came from the meta device, and has no values yet."""
+    summoned: bool
+    """Whether a whole copy is out that will be written back."""
     compute_dtype: torch.dtype
     mirror: Tensor | None
     """The lasting whole that autograd may have saved, whose version must follow the parameter's."""
+
+    @property
+    def runtime(self) -> Ranks: ...
 
     def fill(self) -> None: ...
 
@@ -48,6 +65,9 @@ class Owner(Protocol):
 
     def read(self) -> Tensor:
         """The whole, which must not be written to. Other ranks need not ask."""
+
+    def outdate(self) -> None:
+        """Make a pending backward raise if it needs the values that the parameter had."""
 
     def rebind(self, part: Tensor) -> None:
         """Note the parameter's new part: an alias of the old, or one of another dtype, shape or device."""
@@ -63,6 +83,8 @@ class Place:
     name: str
     mean: bool = True
     """Whether the ranks' gradients are averaged, or summed."""
+    by_hand: bool = False
+    """Whether the program has taken this rank's own gradients, with `autograd.grad`."""
 
     def __eq__(self, other: object) -> bool:
         return (

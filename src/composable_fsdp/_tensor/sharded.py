@@ -23,6 +23,9 @@ class ShardedTensor(Tensor):
     """False for `.data`, whose writes autograd does not see."""
     _uninitialized = False
     """True for the result of `empty_like`, until it is written to."""
+    _is_gradient = False
+    _improvised = False
+    """True for the result of `zeros_like` and its kin, in which a program may collect its own values."""
 
     __torch_function__ = NO_TORCH_FUNCTION
 
@@ -49,6 +52,7 @@ class ShardedTensor(Tensor):
     def _alias(self) -> "ShardedTensor":
         alias = wrap(self._part, self._place)
         alias._owner, alias._versioned = self._owner, self._versioned
+        alias._is_gradient, alias._improvised = self._is_gradient, self._improvised
         return alias
 
     @property
@@ -79,7 +83,9 @@ class ShardedTensor(Tensor):
         )
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.full_tensor().numpy(force=force)
+        array = self.full_tensor().numpy(force=force)
+        array.flags.writeable = self._owner is None  # It is a copy, so an edit of a weight would be lost.
+        return array
 
     def tolist(self) -> Any:
         return self.full_tensor().tolist()
@@ -113,6 +119,12 @@ def wrap(part: Tensor, place: Place, kind: type[ShardedTensor] = ShardedTensor) 
     tensor: ShardedTensor = make_wrapper(kind, place.cut.shape, dtype=part.dtype, device=part.device)
     tensor._part, tensor._place = part, place
     return tensor
+
+
+def wrap_gradient(part: Tensor, place: Place) -> ShardedTensor:
+    grad = wrap(part, place)
+    grad._is_gradient = True
+    return grad
 
 
 class Upcast(ShardedTensor):

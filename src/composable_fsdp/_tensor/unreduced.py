@@ -51,6 +51,11 @@ class Unreduced(Tensor):
     def data(self) -> Tensor:  # type: ignore[override]
         return self
 
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value is not self:
+            raise self.refusal()
+
     def to_local(self) -> Tensor:
         raise self.refusal()
 

@@ -10,37 +10,64 @@ from torch import Tensor
 from .._errors import ShardingError
 from .._layout import Cut
 from .._torch import Unobserved, bump_versions, native_data
+from .agreement import agreed
 from .pickled import SavedPart
-from .place import Place
+from .place import Owner, Place
 from .sharded import ShardedTensor, Upcast, wrap
 from .views import ShardedView
 
+written: list[Owner] = []
+"""The parameters that the running operation writes to."""
+
 
 def before_write(
-    targets: Sequence[ShardedTensor], arguments: Iterable[Any] = (), *, whole: bool = False
+    targets: Sequence[ShardedTensor], arguments: Iterable[Any] | None = None, *, whole: bool = False
 ) -> None:
     """Announce a write. `whole` says that the old values don't matter.
 
-    The Python numbers among `arguments` go into a digest that the ranks compare, so that a learning
-    rate that differs between them is noticed.
+    `arguments` are those of the operation that writes, if one does. Their numbers go into a digest that
+    the ranks compare, so that a learning rate that differs between them is noticed.
     """
-    first, mirrors = None, []
+    owners, versioned = [], []
     for target in targets:
         owner = target._owner
         if owner is None:
             target._uninitialized = False
             continue
-        first = first if first is not None else target
+        if owner.summoned:
+            raise ShardingError(
+                f"{target._place.name} is summoned, and writing it back would undo this change. Take "
+                "optimizer steps outside summon_full_params, or pass writeback=False."
+            )
         if owner.unfilled:
             if whole:
                 owner.unfilled = False
             else:
                 owner.fill()
-        if owner.mirror is not None and target._versioned:
-            mirrors.append(owner.mirror)
-    if first is not None:
-        first._place.ranks.before_write(first._place.name, hash((len(targets), *_numbers(arguments))))
-        bump_versions(mirrors)
+        if not owners:
+            place = target._place
+        owners.append(owner)
+        if target._versioned:
+            versioned.append(owner)
+    if not owners:
+        if targets and targets[0]._is_gradient and not targets[0]._place.ranks.stepping:
+            place = targets[0]._place
+            place.ranks.before_gradient_write(place.name, hash((len(targets), *_numbers(arguments or ()))))
+        return
+    if place.ranks.before_write(place.name, hash((len(targets), *_numbers(arguments or ())))):
+        for owner in versioned:
+            owner.outdate()
+    else:
+        bump_versions([owner.mirror for owner in versioned if owner.mirror is not None])
+    if arguments is not None and not place.ranks.stepping:
+        written.extend(owners)
+
+
+def after_writes() -> None:
+    owners = written.copy()
+    written.clear()
+    for ranks in dict.fromkeys(owner.runtime for owner in owners):
+        ranks.after_write([owner for owner in owners if owner.runtime is ranks])
 
 
 def _numbers(arguments: Iterable[Any]) -> list[float]:
@@ -50,6 +77,8 @@ def _numbers(arguments: Iterable[Any]) -> list[float]:
             found.append(value)
         elif type(value) is list and value and type(value[0]) is float:
             found += value
+        elif type(value) is Tensor and not value.ndim and value.is_cpu and value.dtype == torch.int64:
+            found.append(value.item())  # a count
     return [number for number in found if number == number]  # NaN hashes by its address
 
 
@@ -86,13 +115,17 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
         raise ShardingError(f"{place.name} is sharded, and can't go back to the meta device.")
     if value.shape != tensor.shape:
         place = dataclasses.replace(place, cut=Cut.by_rows(tuple(value.shape), place.cut.ranks))
-    part = local_part(value, place)
+    place.ranks.note_assignment(f"the .data of {place.name}")
+    is_whole = not isinstance(value, SavedPart) and not hasattr(value, "full_tensor")
+    part = local_part(agreed(value, tensor) if is_whole else value, place)
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     if not is_parameter:
         tensor._owner = owner = None
     elif owner is not None and not getattr(value, "_uninitialized", False):
         owner.unfilled = False
         place.ranks.before_write(place.name, 1)
+        owner.outdate()
+        bump_versions([tensor])
     with Unobserved():
         if owner is not None and (value.shape, part.dtype, part.device) == (
             tensor.shape,

@@ -9,6 +9,7 @@ private page, just as a gathered copy would be private, and the runtime merges t
 
 import functools
 import itertools
+import mmap
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -82,9 +83,10 @@ class SharedMemoryTransport(VisibleTransport):
     # Weights
 
     def allocate(self, specs: Sequence[Spec]) -> list[Shards]:
-        sizes = [-(-spec.layout.whole_numel * spec.dtype.itemsize // _ALIGN) * _ALIGN for spec in specs]
+        page = mmap.PAGESIZE  # A private page must not hide the writes to another slab.
+        sizes = [-(-spec.layout.whole_numel * spec.dtype.itemsize // page) * page for spec in specs]
         *starts, total = itertools.accumulate(sizes, initial=0)
-        writable, readable = self._share(max(total, _ALIGN), [True, False])
+        writable, readable = self._share(max(total, page), [True, False])
         slabs = []
         for spec, start in zip(specs, starts, strict=True):
             layout, parts = spec.layout, []

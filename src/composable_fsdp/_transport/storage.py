@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._layout import Cut, Layout
-from .._torch import storage_holders
+from .._torch import Unobserved, storage_holders, version_of
 from .kept import Kept
 
 
@@ -45,15 +45,24 @@ class Whole:
         """Whether this is the stored weights' own memory, which costs nothing to keep."""
         self.kept: list[weakref.ref[Kept]] = []
         """Aliases that units keep from one forward to the next."""
+        self._versions: list[int] = []
 
     @cached_property
     def tensors(self) -> list[Tensor]:
         """The parameters. `.data` gives each a version counter of its own, as plain parameters have."""
         base = int(self.flat.storage_offset())
-        return [
-            self.flat.as_strided(cut.shape, cut.strides, base + offset).data
-            for cut, offset in zip(self.layout.cuts, self.layout.whole_offsets, strict=True)
-        ]
+        with Unobserved():
+            return [
+                self.flat.as_strided(cut.shape, cut.strides, base + offset).data
+                for cut, offset in zip(self.layout.cuts, self.layout.whole_offsets, strict=True)
+            ]
+
+    def take_edits(self) -> set[int]:
+        """The parameters that have been written to since the last call."""
+        old, self._versions = self._versions, list(map(version_of, self.tensors))
+        if not old or old == self._versions:
+            return set()
+        return {index for index, (a, b) in enumerate(zip(old, self._versions, strict=True)) if a != b}
 
     def is_aliased(self) -> bool:
         """Whether a tensor outside this object still uses its memory."""

@@ -91,6 +91,11 @@ class Topology:
             self.replicas.all_reduce(total.view(-1))()
         return total
 
+    def combine(self, grad: Tensor, *, mean: bool) -> Tensor:
+        """The mean or the sum of all ranks' own whole gradients, which no backward has reduced."""
+        total = self.sum(grad.detach().to_dense())
+        return total / self.size if mean else total
+
 
 def _padded(part: Tensor, numel: int) -> Tensor:
     flat = part.reshape(-1)

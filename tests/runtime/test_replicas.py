@@ -1,0 +1,51 @@
+"""Replicas that would drift apart are made equal, or named."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.models import WIDTH, Stack, backward
+from support.ranks import on_ranks
+
+from composable_fsdp import RankMismatchError, ShardingStrategy, fully_shard, replicate, summon_full_params
+from composable_fsdp.testing import Twins
+
+
+@on_ranks
+def test_replicas_with_different_learning_rates_are_named():
+    model = replicate(Stack())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1 * (1 + dist.get_rank()))
+    with pytest.raises(RankMismatchError):
+        for _ in range(3):
+            backward(model)
+            optimizer.step()
+
+
+@pytest.mark.parametrize("writeback", [False, True])
+@on_ranks
+def test_summon_full_params_treats_replicas_like_shards(writeback):
+    twins = Twins(Stack, replicate)
+    with summon_full_params(twins.model, writeback=writeback, rank0_only=True):
+        if dist.get_rank() == 0:
+            twins.model.head.weight.data.mul_(0.5)
+    twins.reference.head.weight.data.mul_(0.5 if writeback else 1)
+    twins.assert_same()
+
+
+@on_ranks
+def test_replicas_that_are_edited_differently_are_named():
+    model = replicate(Stack())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for seed in (0, 0, dist.get_rank()):
+        backward(model)
+        torch.manual_seed(seed)
+        model.head.reset_parameters()
+        optimizer.step()
+    with pytest.raises(RankMismatchError, match="have not made the same changes"):
+        backward(model)
+
+
+@on_ranks
+def test_a_whole_tensor_that_is_written_into_unsharded_parameters_is_the_first_ranks():
+    model = fully_shard(Stack(), strategy=ShardingStrategy.NO_SHARD)
+    model.head.bias.data.copy_(torch.full((WIDTH,), 3.0 + dist.get_rank()))
+    assert model.head.bias.to_local().tolist() == [3] * WIDTH
