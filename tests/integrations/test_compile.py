@@ -2,10 +2,10 @@
 
 import functools
 
-import pytest
 import torch
 from integrations.architectures import ARCHITECTURES
 from integrations.launch import allow_the_compilers_warnings
+from integrations.turns import in_turns
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -64,7 +64,7 @@ def compile_blocks(backend, recompute):
     assert compiles.frame_count == 2
 
 
-@pytest.mark.parametrize("recompute", [False, True])
+@in_turns("recompute", [False, True])
 def test_like_blocks_share_whole_graphs(ranks, recompute):
     ranks(compile_blocks, "aot_eager", recompute)
 
@@ -89,7 +89,7 @@ def compile_everything(with_backward):
     assert [count for count in linears_per_graph(compiles) if count] == [2, 2]
 
 
-@pytest.mark.parametrize("with_backward", [False, True])
+@in_turns("with_backward", [False, True])
 def test_a_whole_model_breaks_only_between_blocks(ranks, with_backward):
     ranks(compile_everything, with_backward)
 

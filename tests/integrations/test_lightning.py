@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from integrations.architectures import ARCHITECTURES, tokens
 from integrations.launch import as_under_torchrun
+from integrations.turns import in_turns
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader
@@ -96,7 +97,7 @@ def fit_and_resume(folder, kind):
     return want
 
 
-@pytest.mark.parametrize("kind", [LanguageModel, TwoOptimizers])
+@in_turns("kind", [LanguageModel, TwoOptimizers])
 def test_fits_saves_and_resumes_as_ddp_does(ranks, tmp_path, kind):
     want = ranks(fit_and_resume, tmp_path, kind)[0]
     assert (tmp_path / "folders" / "epoch=1.ckpt").is_dir()
@@ -110,8 +111,8 @@ def test_resumes_at_another_world_size(wire, tmp_path):
     assert_close(got, want)
 
 
-def validate(folder):
-    want = fit(ShardedStrategy(), folder)["loss"].item()
+def validate(folder, single_file):
+    want = fit(ShardedStrategy(single_file=single_file), folder)["loss"].item()
     trainer = make(ShardedStrategy(), folder / "unused")
     with trainer.init_module(empty_init=True):
         model = LanguageModel()
@@ -122,8 +123,9 @@ def validate(folder):
     assert len(fully_shard.state(model)._handles) == 3
 
 
-def test_validates_a_checkpoint_loaded_from_the_meta_device(ranks, tmp_path):
-    ranks(validate, tmp_path)
+@in_turns("single_file", [False, True])
+def test_validates_a_checkpoint_loaded_from_the_meta_device(ranks, tmp_path, single_file):
+    ranks(validate, tmp_path, single_file)
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])
