@@ -32,6 +32,12 @@ def offline():
     assert os.environ["USE_HUB_KERNELS"] == "NO"
     return torch.nn.Linear(2, 2)
 
+def convolution():
+    return torch.nn.Conv2d(4, 64, 1, bias=False), torch.randn(1, 4, 2, 2)
+
+def exits():
+    raise SystemExit(0)
+
 def number():
     return 3
 """
@@ -42,6 +48,7 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "llama").mkdir()
     (tmp_path / "llama/config.json").write_text(json.dumps(LLAMA))
     (tmp_path / "planned_models.py").write_text(SCRIPT)
+    (tmp_path / "script.py").write_text("raise SystemExit(2)")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
@@ -129,6 +136,7 @@ def test_the_options_are_those_of_the_function(data):
         {"model_type": "bert", "vocab_size": 100, **SIZES},
         {"model_type": "vit", "image_size": 32, **SIZES},
         {**LLAMA, "model_type": "mixtral"},
+        {**LLAMA, "architectures": ["LlamaForSequenceClassification"]},
         {"model_type": "t5", "vocab_size": 100, "d_model": 32, "d_ff": 64, "num_layers": 2},
     ],
     ids=lambda fields: fields["model_type"],
@@ -138,6 +146,32 @@ def test_activations_grow_with_the_batch_and_every_parameter_is_trained(data, fo
     small, large = (data(f"other.json --seq 32 --batch {batch}")["memory"] for batch in (64, 128))
     assert large["activations"] == pytest.approx(2 * small["activations"], rel=0.1)
     assert small["gradients"] == small["parameters"]
+
+
+def test_a_composite_model_has_its_head_and_is_stored_in_float32(data, folder):
+    published = {"torch_dtype": "bfloat16"}
+    vision = {"model_type": "clip_vision_model", **SIZES, **published}
+    write_config(folder, model_type="llava", text_config=LLAMA | published, vision_config=vision, **published)
+    found = data("other.json --seq 8 --world-size 1")
+    assert found["model"] == "LlavaForConditionalGeneration"
+    assert found["memory"]["parameters"] == 4 * found["parameters"]
+    assert "no gradient" in found["notes"][-1] and "vision_tower" in found["notes"][-1]
+
+
+def test_a_functions_inputs_follow_the_dtype_of_the_weights(data):
+    assert data("planned_models:convolution --dtype bf16")["memory"]["parameters"] == 4 * 64 * 2 // 4
+
+
+def test_a_size_that_a_config_leaves_to_the_default_is_named(folder, capsys):
+    write_config(folder, model_type="gpt2", n_embd=32, n_head=2, n_layers=2)
+    assert main(["plan", "other.json", "-n", "4"]) == 0
+    assert capsys.readouterr().err == "other.json has no n_layer, so it is taken to be 12.\n"
+
+
+def test_a_file_of_weights_is_not_read_as_a_config(refusal, folder):
+    with open(folder / "model.safetensors", "wb") as file:
+        file.truncate(1 << 26)
+    assert "too large for a config" in refusal("model.safetensors")
 
 
 def test_the_table_says_what_would_fit(data, capsys):
@@ -187,6 +221,10 @@ def test_code_beside_a_config_is_never_run(data, refusal, folder):
         ("absent:build", "can't be imported"),
         ("planned_models:absent", "no function or class named absent"),
         ("planned_models:broken", "ValueError: first line"),
+        ("planned_models:exits", "raised SystemExit"),
+        ("script.py:build", "exits as it is imported"),
+        ("llama --batch 999999999k --seq 999999999k", "no such batch"),
+        ("llama --plot plot.pgf", "image format"),
         ("planned_models:number", "must return a module"),
         ("planned_models:bare --batch 2", "must return the model and its inputs"),
         ("planned_models:with_inputs --seq 2", "no argument named seq"),
@@ -213,9 +251,12 @@ def test_a_bad_argument_gets_one_line(refusal, line, message):
         ('{"model_type": "unheard"}', "is unknown"),
         (json.dumps({**LLAMA, "hidden_size": "wide"}), "valid llama model"),
         (json.dumps({**LLAMA, "hidden_size": -32}), "valid llama model"),
+        (json.dumps({**LLAMA, "num_hidden_layers": -2}), "num_hidden_layers is -2"),
+        (json.dumps({**LLAMA, "vocab_size": 0}), "vocab_size is 0"),
+        (json.dumps({**LLAMA, "num_key_value_heads": 3}), "example inputs failed"),
         (json.dumps({**LLAMA, "quantization_config": {"bits": 4}}), "quantized"),
     ],
 )
 def test_a_bad_config_gets_one_line(refusal, folder, text, message):
     (folder / "other.json").write_text(text)
-    assert message in refusal("other.json")
+    assert message in refusal("other.json --seq 8")

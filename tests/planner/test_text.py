@@ -6,6 +6,8 @@ from composable_fsdp._planner.text import format_size, parse_size
 SIZES = {
     80 * 10**9: ["80GB", "80 gb", "80g", " 80 G\n", "80\u00a0GB", "0.08TB", "80,000,000,000 B", 80e9],
     80 << 30: ["80GiB", "80 GiB", "80Gi", "81920MiB", "80gib", 80 << 30],
+    24 * 10**9: ["24 gigabytes", "24 gigs", "24 GByte", "24 000 MB"],
+    24 << 30: ["24 gibibytes", "24\u202f576 MiB"],
     1_500_000: ["1.5MB", "1,5 MB", "1_500kB", "1.5e6 bytes"],
 }
 

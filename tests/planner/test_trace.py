@@ -87,3 +87,18 @@ def test_the_loss_function_counts():
         lambda self, x: self.layer(x), torch.empty(1, 8), loss_fn=lambda y: y.repeat(MB, 1).sum()
     )
     assert result.memory.activations >= 32 * MB
+
+
+def test_parameters_that_the_inputs_do_not_reach_are_named():
+    model = Flow(lambda self, x: self.text(x), text=nn.Linear(8, 8), vision=nn.Linear(8, 100))
+    (note,) = plan(model, world_size=2, example_inputs=torch.empty(1, 8)).notes
+    assert "900 trainable parameters, such as vision.weight" in note
+    model.vision.requires_grad_(False)
+    assert plan(model, world_size=2, example_inputs=torch.empty(1, 8)).notes == ()
+
+
+@pytest.mark.parametrize(("length", "notes"), [(16, 0), (17, 1)])
+def test_a_sequence_beyond_the_table_of_positions_is_noted(length, notes):
+    model = Flow(lambda self, x: x + self.at(torch.arange(len(x), device=x.device)), at=nn.Embedding(16, 8))
+    found = plan(model, world_size=2, example_inputs=torch.empty(length, 8)).notes
+    assert ["sequence too long" in note for note in found] == [True] * notes

@@ -1,5 +1,6 @@
 """Draws a plan's peak against the world size."""
 
+import importlib.util
 import io
 import os
 from dataclasses import replace
@@ -13,21 +14,19 @@ from .study import Study
 from .text import format_size
 
 _POINTS = 7
+_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
 
-def check_target(path: str | os.PathLike[str]) -> str:
-    """The format of `path`, if a chart can be written there."""
-    try:
-        from matplotlib.backend_bases import FigureCanvasBase
-    except ImportError as error:
-        raise ShardingError("A plot needs matplotlib: pip install 'composable-fsdp[plot]'.") from error
-    target = Path(path)
-    kind = target.suffix[1:].lower()
-    if kind not in FigureCanvasBase.get_supported_filetypes():
-        raise ShardingError(f"{target} must end in an image format, such as .png, .svg or .pdf.")
+def check_target(path: str | os.PathLike[str]) -> Path:
+    """`path`, if a chart can be written there."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ShardingError("A plot needs matplotlib: pip install 'composable-fsdp[plot]'.")
+    target = Path(os.path.expanduser(path))
+    if target.suffix.lower() not in _FORMATS:
+        raise ShardingError(f"{target} must end in an image format: {', '.join(_FORMATS)}.")
     if not target.parent.is_dir():
         raise ShardingError(f"{target} can't be written: there is no folder {target.parent}.")
-    return kind
+    return target
 
 
 def curves(study: Study, job: Job) -> dict[ShardingStrategy, dict[int, int]]:
@@ -44,7 +43,7 @@ def curves(study: Study, job: Job) -> dict[ShardingStrategy, dict[int, int]]:
 
 
 def draw(study: Study, job: Job, path: str | os.PathLike[str], limit: int | None) -> None:
-    kind = check_target(path)
+    target = check_target(path)
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
@@ -69,5 +68,5 @@ def draw(study: Study, job: Job, path: str | os.PathLike[str], limit: int | None
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize="small")
     image = io.BytesIO()  # a failure to draw must not spoil an existing file
-    figure.savefig(image, format=kind, dpi=150)
-    Path(path).write_bytes(image.getvalue())
+    figure.savefig(image, format=target.suffix[1:].lower(), dpi=150)
+    target.write_bytes(image.getvalue())

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from .text import first_line
 
 _NAMES_CODE = ("attn_implementation", "experts_implementation", "kernel_config", "auto_map")
 """Through such keys a config can name code on a hub, which transformers would fetch and run."""
+_MOST_CONFIG_BYTES = 1 << 25
+_SIZES = ("hidden_size", "num_hidden_layers")
 
 
 @contextlib.contextmanager
@@ -39,8 +42,12 @@ def _transformers() -> Any:
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        content = file.read(_MOST_CONFIG_BYTES + 1)
+    if len(content) > _MOST_CONFIG_BYTES:
+        raise ShardingError(f"{path} is too large for a config. Give config.json, or the folder that has it.")
     try:
-        config = json.loads(path.read_bytes())
+        config = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise ShardingError(f"{path} is not valid JSON: {first_line(error)}.") from error
     if not isinstance(config, dict):
@@ -75,14 +82,33 @@ def model_from(fields: dict[str, Any], source: str, attention: str | None) -> nn
     try:
         options = {"attn_implementation": attention} if attention else {}
         config = transformers.CONFIG_MAPPING[kind].from_dict(_without_code(fields), **options)
-        for part in (config, config.get_text_config()):
-            part.use_cache = False
+        _set_for_training(config)
+        _check_sizes(config)
         with torch.device(META):
             model: nn.Module = _class_of(config)(config)
     except Exception as error:
         reason = " ".join(str(error).split())[:300] or type(error).__name__
         raise ShardingError(f"{source} does not describe a valid {kind} model: {reason}") from error
+    for name in _SIZES:
+        key = config.attribute_map.get(name, name)
+        if name not in fields and key not in fields and isinstance(vars(config).get(key), int):
+            print(f"{source} has no {key}, so it is taken to be {vars(config)[key]}.", file=sys.stderr)
     return model
+
+
+def _set_for_training(config: Any) -> None:
+    """The parts of a composite model have configs of their own, and would be built in those dtypes."""
+    config.dtype, config.use_cache = torch.float32, False
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            _set_for_training(part)
+
+
+def _check_sizes(config: Any) -> None:
+    """transformers builds a model with these, though not the one that was meant."""
+    for name in (*_SIZES, "vocab_size"):
+        if isinstance(size := getattr(config.get_text_config(), name, None), int) and size < 1:
+            raise ValueError(f"{name} is {size}.")
 
 
 def _without_code(value: Any) -> Any:
@@ -98,7 +124,7 @@ def _class_of(config: Any) -> Any:
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
             return found
     first = "SEQ_TO_SEQ_CAUSAL_LM" if getattr(config, "is_encoder_decoder", False) else "MASKED_LM"
-    for head in (first, "CAUSAL_LM", "IMAGE_CLASSIFICATION"):
+    for head in (first, "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "IMAGE_CLASSIFICATION"):
         if type(config) in (mapping := getattr(transformers, f"MODEL_FOR_{head}_MAPPING")):
             found = mapping[type(config)]
             return found[0] if isinstance(found, tuple) else found
@@ -125,6 +151,8 @@ def inputs_for(model: Any, batch: int, seq: int | None) -> dict[str, Tensor]:
         raise ShardingError(f"{kind} takes text, so --batch needs --seq too.")
     if model.can_generate() or kind.endswith(("ForMaskedLM", "ForTokenClassification")):
         labels = {"labels": _tokens(batch, seq)}
+    if per_sample and getattr(config, "pad_token_id", 0) is None:
+        config.pad_token_id = 0  # a decoder classifies no batch without one
     if getattr(config, "is_encoder_decoder", False):
         labels["decoder_input_ids"] = _tokens(batch, seq)
     return {name: _tokens(batch, seq), **labels}

@@ -44,7 +44,8 @@ def kernels_of_device(*, accelerator: bool) -> Iterator[None]:
     ) -> Any:
         learns_mask = mask is not None and mask.requires_grad
         on_cpu = not dropout and not learns_mask and query.shape[-1] == value.shape[-1]
-        if query.ndim != 4 or not (accelerator or on_cpu):
+        # Shapes that don't go together take the plain path too, which says what is wrong with them.
+        if (query.ndim, key.ndim) != (4, 4) or query.shape[1] % key.shape[1] or not (accelerator or on_cpu):
             plain = aten.scaled_dot_product_attention.default.decompose
             return plain(query, key, value, mask, dropout, *args, **kwargs)
         if mask is not None and mask.dtype == torch.bool:

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._errors import ShardingError
+from .._tree import map_instances
 from . import hub
 from .meter import META
 from .text import first_line
@@ -45,10 +46,16 @@ def load(
     if dtype:
         for param in model.parameters():  # as loading in a dtype does, this leaves the buffers alone
             param.data = param.data.to(dtype) if param.is_floating_point() else param.data
+        inputs = map_instances(Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, inputs)
     if sizes and inputs is None:
         if not hasattr(model, "main_input_name"):
             raise ShardingError(f"To count activations, {source} must return the model and its inputs.")
-        inputs = hub.inputs_for(model, batch or 1, seq)
+        try:
+            inputs = hub.inputs_for(model, batch or 1, seq)
+        except ShardingError:
+            raise
+        except (RuntimeError, TypeError) as error:
+            raise ShardingError(f"There is no such batch for {source}: {first_line(error)}") from error
     return model, inputs
 
 
@@ -60,6 +67,10 @@ def _find(module: str, name: str) -> Callable[..., Any]:
         sys.path.insert(0, folder)
     try:
         names = runpy.run_path(file) if is_file else vars(importlib.import_module(module))
+    except SystemExit as error:
+        raise ShardingError(
+            f'{module} exits as it is imported. Put its script under if __name__ == "__main__".'
+        ) from error
     except Exception as error:
         raise ShardingError(f"{module} can't be imported: {first_line(error)}") from error
     first, *rest = name.split(".")
@@ -78,7 +89,7 @@ def _call(function: Callable[..., Any], source: str, sizes: dict[str, int | None
         given = {key: size for key, size in sizes.items() if size and key in wanted}
         with torch.device(META):
             result = function(**given)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ShardingError(f"{source} raised {type(error).__name__}: {first_line(error)}") from error
     model, inputs = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     if not isinstance(model, nn.Module):

@@ -6,8 +6,9 @@ import re
 from .._errors import ShardingError
 
 _PREFIXES = "kmgtp"
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)(e\+?\d{1,2})?\s*(?:([kmgtp])(i?)b?|b|bytes?)")
-_GROUPED = re.compile(r"\d{1,3}([,_ ])\d{3}(\1\d{3})+(?!\d)|\d+(_\d+)+")
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)(e\+?\d{1,2})?\s*(?:([kmgtp])(i?)(?:b|bytes?)?|b|bytes?)")
+_GROUPED = re.compile(r"\d{1,3}(?:(?:,\d{3}){2,}|(?: \d{3})+)(?!\d)|\d+(?:_\d+)+")
+_WORDS = re.compile(r"(kilo|mega|giga|tera|peta|gig(?=s?$))s?|(ki|me|gi|te|pe)bi")
 
 
 def parse_size(size: object) -> int:
@@ -16,6 +17,7 @@ def parse_size(size: object) -> int:
         number = float(size)
     else:
         text = " ".join(str(size).lower().split())
+        text = _WORDS.sub(lambda word: word[0][0] + ("i" if word[2] else ""), text)
         text = _GROUPED.sub(lambda digits: re.sub(r"\D", "", digits[0]), text)
         # A comma before one or two digits is a decimal comma. Before three it could be either kind.
         match = _SIZE.fullmatch(re.sub(r"^(\d+),(\d{1,2})(?!\d)", r"\1.\2", text))

@@ -46,7 +46,21 @@ def trace(skeleton: Skeleton, batch: Batch, job: Job) -> Trace:
                 f"A step on the example inputs failed on the meta device ({cause}). "
                 "Check the inputs, or plan without them."
             ) from error
-    return Trace(list(recorder.events), [*recorder.notes, *skeleton.values.notes])
+    events = list(recorder.events)
+    return Trace(events, [*recorder.notes, *skeleton.values.notes, *_unreached(skeleton, events)])
+
+
+def _unreached(skeleton: Skeleton, events: list[Event]) -> list[str]:
+    """A note on what other inputs would train too, as images would a model that was given only text."""
+    reached = {event.param for event in events if event.kind is Kind.GRADIENT}
+    params = skeleton.model.named_parameters()
+    sizes = {name: p.numel() for name, p in params if p.requires_grad and id(p) not in reached}
+    if not sizes:
+        return []
+    return [
+        f"These inputs give no gradient to {sum(sizes.values()):,} trainable parameters, such as "
+        f"{max(sizes, key=sizes.__getitem__)}, so no optimizer state is counted for them."
+    ]
 
 
 def _restore_forward(module: nn.Module, own: object) -> None:

@@ -23,6 +23,7 @@ _CPU = torch.device("cpu")
 
 GUESSED_NUMBER = "The forward reads a number that depends on the weights. It was taken to be zero."
 GUESSED_SHAPE = "The forward has shapes that depend on values. Choices such as a router's were drawn evenly."
+OUT_OF_RANGE = "An index lies outside an embedding, so a real step would fail. Is the sequence too long?"
 
 
 class Values:
@@ -74,6 +75,10 @@ class Values:
 
     def _follow(self, func: Op, args: Any, kwargs: Any, result: Any, known: bool) -> None:
         name = _name(func)
+        if name == "embedding" and storage_id(args[1]) in self._known:
+            indices = self._real(args[1], torch.zeros)
+            if ((indices < 0) | (indices >= len(args[0]))).any():
+                self.notes[OUT_OF_RANGE] = None
         if known and "empty" not in name:
             outputs = tensors_of(result)
             if all(output.is_meta and output.numel() <= _MOST_ELEMENTS for output in outputs):
