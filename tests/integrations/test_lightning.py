@@ -59,19 +59,19 @@ def loader():
     return DataLoader(data, batch_size=2 // dist.get_world_size(), sampler=sampler)
 
 
-def make(strategy, folder, *, manual=False, **options):
+def make(strategy, folder, *, manual=False, keep=None, **options):
     as_under_torchrun()
+    keep = keep or {"save_top_k": -1}
     automatic = {} if manual else {"gradient_clip_val": 0.05, "accumulate_grad_batches": 2}
     return L.Trainer(
         accelerator="cpu",
         devices=dist.get_world_size(),
         strategy=strategy,
-        max_epochs=2,
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        callbacks=[ModelCheckpoint(folder, "{epoch}", save_top_k=-1, enable_version_counter=False)],
-        **automatic | options,
+        callbacks=[ModelCheckpoint(folder, "{epoch}", **keep, enable_version_counter=False)],
+        **{"max_epochs": 2} | automatic | options,
     )
 
 
@@ -111,6 +111,23 @@ def test_resumes_at_another_world_size(wire, tmp_path):
     assert_close(got, want)
 
 
+class WithTeacher(LanguageModel):
+    def on_fit_start(self):
+        self.teacher = whole(self.temperature).clone()
+
+
+def resume_from_last(folder):
+    first, second, keep = WithTeacher(), WithTeacher(), {"save_top_k": 1, "save_last": True}
+    make(ShardedStrategy(), folder, keep=keep, max_epochs=1).fit(first, loader())
+    make(ShardedStrategy(), folder, keep=keep).fit(second, loader(), ckpt_path="last")
+    assert second.teacher == whole(first.temperature) != first.teacher
+
+
+def test_a_fit_starts_with_the_last_weights_and_removes_older_folders(wire, tmp_path):
+    wire(resume_from_last, tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["epoch=1.ckpt", "last.ckpt"]
+
+
 def validate(folder, single_file):
     want = fit(ShardedStrategy(single_file=single_file), folder)["loss"].item()
     trainer = make(ShardedStrategy(), folder / "unused")
@@ -145,7 +162,13 @@ def refusals(folder):
     save_checkpoint(folder / "other", LanguageModel())
     with pytest.raises(CheckpointError, match="not saved by Lightning"):
         fit(ShardedStrategy(), folder / "unused", folder / "other")
+    early = LanguageModel()
+    fully_shard(early.net, process_group=dist.new_subgroups(1)[0])
+    with pytest.raises(
+        ShardingError, match=r"world size 1, but the trainer's is 2\. Shard in configure_model"
+    ):
+        make(ShardedStrategy(), folder / "unused").fit(early, loader())
 
 
-def test_bad_options_and_foreign_checkpoints_are_refused(wire, tmp_path):
+def test_bad_options_foreign_checkpoints_and_other_ranks_are_refused(wire, tmp_path):
     wire(refusals, tmp_path)

@@ -109,3 +109,15 @@ def test_a_model_without_adapters_is_refused(tmp_path):
     with pytest.raises(ShardingError, match="LlamaForCausalLM is not one"):
         save_adapter(LLAMA.build(), tmp_path / "adapter")
     assert not (tmp_path / "adapter").exists()
+
+
+def save_injected(folder):
+    torch.manual_seed(0)
+    model = peft.inject_adapter_in_model(peft.LoraConfig(r=2), LLAMA.build())
+    want = {key: value.clone() for key, value in model.state_dict().items()}
+    save_pretrained(fully_shard(model, policy="auto"), folder)
+    torch.testing.assert_close(load_file(folder / "model.safetensors"), want, rtol=0, atol=0)
+
+
+def test_a_model_with_injected_layers_is_saved_whole_as_by_its_own_method(wire, tmp_path):
+    wire(save_injected, tmp_path)

@@ -180,3 +180,10 @@ def test_bad_arguments_are_named(wire, tmp_path, change, message):
             from_pretrained(**{"model_class": hf.AutoModelForCausalLM, "name_or_path": tmp_path} | change)
 
     wire(load)
+
+
+def test_nobody_is_asked_whether_to_run_the_code_that_a_config_names():
+    config = hf.LlamaConfig(**LLAMA.config, auto_map={"AutoModelForMaskedLM": "custom.Model"})
+    with mock.patch("builtins.input", return_value="n") as question, pytest.raises(ValueError):
+        from_config(hf.AutoModelForMaskedLM, config)
+    question.assert_not_called()

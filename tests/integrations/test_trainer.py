@@ -93,10 +93,10 @@ def test_resumes_at_another_world_size(wire, tmp_path):
 
 
 def compare(folder, changes, tolerance):
-    plain, sharded = (
-        make(kind, folder / kind.__name__, llama(), **changes) for kind in (hf.Trainer, ShardedTrainer)
-    )
-    assert_close(outcome(sharded), outcome(plain), tolerance)
+    plain = make(hf.Trainer, folder / "plain", llama(), **changes)
+    want = outcome(plain)  # before the next trainer is made, which is what seeds the generators
+    sharded = make(ShardedTrainer, folder / "sharded", llama(), **changes)
+    assert_close(outcome(sharded), want, tolerance)
     assert sharded.state.best_global_step == plain.state.best_global_step
     return sharded.state.best_global_step
 
@@ -106,8 +106,9 @@ def test_loads_the_best_model_at_the_end(wire, tmp_path):
     assert wire(compare, tmp_path, changes | {"save_total_limit": 1}, 1e-4) == [2, 2]
 
 
-def test_autocasts_and_recomputes_as_the_plain_trainer(wire, tmp_path):
-    wire(compare, tmp_path, {"bf16": True, "activation_checkpointing": True, "optim": "sgd"}, 1e-2)
+def test_autocasts_recomputes_and_draws_noise_as_the_plain_trainer(wire, tmp_path):
+    changes = {"bf16": True, "activation_checkpointing": True, "neftune_noise_alpha": 5, "optim": "sgd"}
+    wire(compare, tmp_path, changes | {"max_steps": 2}, 1e-2)
 
 
 def predict(folder):
@@ -148,6 +149,8 @@ def refusals(folder):
         make(ShardedTrainer, folder, llama(), init={"sharding": {"polcy": "auto"}})
     with pytest.raises(ShardingError, match="already sharded"):
         make(ShardedTrainer, folder, fully_shard(llama()), init={"sharding": {"prefetch": 1}})
+    with pytest.raises(ShardingError, match="world size 1, but the trainer's is 2"):
+        make(ShardedTrainer, folder, fully_shard(llama(), process_group=dist.new_subgroups(1)[0]))
 
 
 def test_settings_that_would_be_ignored_are_refused(wire, tmp_path):

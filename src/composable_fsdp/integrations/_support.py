@@ -4,14 +4,16 @@ import contextlib
 import importlib.util
 import inspect
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._api.sharding import fully_shard
+from .._api.training import units_of
 from .._checkpoint import manifest
 from .._checkpoint.team import Team
 from .._errors import CheckpointError, ShardingError
@@ -33,6 +35,25 @@ def shard_options(given: object, **defaults: Any) -> dict[str, Any]:
     if unknown := [name for name in given if name not in known]:
         raise ShardingError(f"fully_shard has no keyword {unknown[0]!r}. It takes: {', '.join(known)}.")
     return {"policy": "auto", **defaults, **given}
+
+
+def check_ranks(model: nn.Module, world_size: int, remedy: str) -> None:
+    """A trainer deals the data out to its own ranks. Were the model's others, they would train apart."""
+    sizes = {unit: unit.runtime.network.size for unit in units_of(model, "A trainer")}
+    widest = max(sizes.values())
+    for unit, size in sizes.items():
+        if size != world_size and size in (1, widest):
+            raise ShardingError(
+                f"{unit.name} is sharded at world size {size}, but the trainer's is {world_size}. {remedy}"
+            )
+
+
+def has_adapters(model: nn.Module) -> bool:
+    """Whether the model's own `save_pretrained` writes PEFT adapters in place of its weights."""
+    model, peft = getattr(model, "_orig_mod", model), sys.modules.get("peft")
+    return bool(
+        getattr(model, "_hf_peft_config_loaded", False) or (peft and isinstance(model, peft.PeftModel))
+    )
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from .._checkpoint import full_state_dict, load_checkpoint, save_checkpoint
 from .._errors import CheckpointError
 from .._runtime.scope import unit_around
 from .._tensor.sharded import ShardedTensor
-from ._support import gathered, require, shard_options
+from ._support import check_ranks, gathered, require, shard_options
 
 require("lightning")
 
@@ -89,6 +89,9 @@ class ShardedStrategy(DDPStrategy):
             has_values = not any(param.is_meta for param in module.parameters())
             defaults: dict[str, Any] = {"device_id": self.root_device, "sync_module_states": has_values}
             fully_shard(module, **defaults | self._options)
+        check_ranks(
+            module, self.world_size, "Shard in configure_model, once Lightning has started the ranks."
+        )
         _move_torchmetrics_to_device(module, self.root_device)
         _update_properties(module, device=self.root_device)
 
@@ -151,7 +154,8 @@ class ShardedStrategy(DDPStrategy):
         self.model_to_device()
         if _FOLDER not in checkpoint:
             super().load_model_state_dict(checkpoint, strict)
-        elif self._module.trainer.state.fn != TrainerFn.FITTING:  # else in one pass with the optimizers
+        else:
+            # A fit reads them again with the optimizers' state, but hooks such as on_fit_start come first.
             load_checkpoint(checkpoint[_FOLDER], self._module, strict=strict, restore_rng=False)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

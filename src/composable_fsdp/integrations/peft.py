@@ -12,11 +12,11 @@ from torch import nn
 from .._checkpoint.model import ModelState
 from .._checkpoint.team import Team
 from .._errors import ShardingError
-from ._support import drafting, gathered, move_files, require
+from ._support import drafting, gathered, has_adapters, move_files, require
 
 require("peft")
 
-from peft import PeftModel, get_peft_model_state_dict  # noqa: E402
+from peft import get_peft_model_state_dict  # noqa: E402
 
 __all__ = ["save_adapter"]
 
@@ -31,7 +31,7 @@ def save_adapter(model: nn.Module, path: str | os.PathLike[str], **options: Any)
     """
     team = Team(model, "save_adapter")
     tuned: Any = getattr(model, "_orig_mod", model)
-    if not isinstance(tuned, PeftModel) and not getattr(tuned, "_hf_peft_config_loaded", False):
+    if not has_adapters(tuned):
         raise ShardingError(f"save_adapter takes a PeftModel, and {type(model).__name__} is not one.")
     team.prepare()
     state = team.do(lambda: ModelState(tuned, team).values)

@@ -145,8 +145,10 @@ def _on_meta(model_class: Any, config: PreTrainedConfig, dtype: torch.dtype) -> 
         raise arguments.wrong("dtype", dtype, "a floating-point torch.dtype")
     if getattr(config, "quantization_config", None):
         raise ShardingError("The model is quantized, and quantized weights can't be sharded.")
+    # Unless it is told, an auto class asks at the terminal whether to run the code that a config names.
+    trust = {} if issubclass(model_class, PreTrainedModel) else {"trust_remote_code": False}
     with torch.device("meta"):
-        model: PreTrainedModel = build(copy.deepcopy(config), dtype=dtype)
+        model: PreTrainedModel = build(copy.deepcopy(config), dtype=dtype, **trust)
     if delicate := model._get_dtype_plan(dtype):
         pattern = build_glob_alternation(list(delicate))[0]
         for name, tensor in model.state_dict(keep_vars=True).items():

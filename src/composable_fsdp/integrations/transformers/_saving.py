@@ -18,7 +18,7 @@ from ..._checkpoint.pretrained import INDEX, SINGLE
 from ..._checkpoint.team import Team
 from ..._errors import CheckpointError
 from ..._runtime.scope import unit_around
-from .._support import drafting, gathered, move_files
+from .._support import drafting, gathered, has_adapters, move_files
 
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
@@ -74,10 +74,6 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard
             team.from_first(lambda: write(name, wholes))  # noqa: B023
             wholes.clear()
         team.from_first(finish)
-
-
-def has_adapters(model: nn.Module) -> bool:
-    return bool(getattr(model, "peft_config", None))
 
 
 def _tensors_to_save(model: nn.Module, team: Team) -> dict[str, Tensor]:

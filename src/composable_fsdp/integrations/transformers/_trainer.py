@@ -16,9 +16,9 @@ from ..._api.training import clip_grad_norm_
 from ..._checkpoint import load_checkpoint, save_checkpoint
 from ..._errors import ShardingError
 from ..._runtime.scope import unit_around
-from .._support import shard_options
+from .._support import check_ranks, has_adapters, shard_options
 from ._loading import initialize, load_weights
-from ._saving import has_adapters, save_pretrained
+from ._saving import save_pretrained
 
 _SHARDED = "sharded"
 """The folder, in each of the Trainer's checkpoints, that `save_checkpoint` writes."""
@@ -49,16 +49,17 @@ class ShardedTrainer(Trainer):
         return self._shard(super().call_model_init(trial))
 
     def _shard(self, model: nn.Module) -> nn.Module:
-        if unit_around(model):
-            if self._sharding:
-                raise ShardingError("The model is already sharded, so sharding would have no effect.")
-            return model
-        is_empty = all(param.is_meta for param in model.parameters())
-        defaults = {"device_id": self.args.device, "sync_module_states": not is_empty}
-        options = shard_options(self._sharding or {}, **defaults)
-        fully_shard(model, **options)
-        if is_empty and isinstance(model, PreTrainedModel) and not options.get("param_init_fn"):
-            initialize(model)
+        if not unit_around(model):
+            is_empty = all(param.is_meta for param in model.parameters())
+            defaults = {"device_id": self.args.device, "sync_module_states": not is_empty}
+            options = shard_options(self._sharding or {}, **defaults)
+            fully_shard(model, **options)
+            if is_empty and isinstance(model, PreTrainedModel) and not options.get("param_init_fn"):
+                initialize(model)
+        elif self._sharding:
+            raise ShardingError("The model is already sharded, so sharding would have no effect.")
+        remedy = "Make the TrainingArguments before the model, with use_cpu=True if there is no accelerator."
+        check_ranks(model, self.args.world_size, remedy)
         return model
 
     def create_accelerator_and_postprocess(self) -> None:
