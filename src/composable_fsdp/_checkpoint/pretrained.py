@@ -45,11 +45,11 @@ def load_pretrained(
 
         def stage() -> str:
             state = ModelState(model, team)
-            paths, places = _find(manifest.path_of(path), Path(path).expanduser())
-            tensors = _tensors(stack.enter_context(contextlib.closing(Source(paths))), places)
+            paths, places = find_files(manifest.path_of(path), Path(path).expanduser())
+            tensors = list_tensors(stack.enter_context(contextlib.closing(Source(paths))), places)
             offered = _renamed(tensors, _add_or_drop_prefix(state, tensors) if rename is None else rename)
             missing, unexpected = state.match(offered)
-            unexpected = _without_leftovers(model, unexpected)
+            unexpected = without_leftovers(model, unexpected)
             if arguments.flag("strict", strict):
                 refuse_keys(missing, unexpected, "Map names with rename. ")
             staged.append(
@@ -67,7 +67,7 @@ def load_pretrained(
     return result
 
 
-def _find(path: Path, given: Path) -> tuple[list[Path], dict[str, int] | None]:
+def find_files(path: Path, given: Path) -> tuple[list[Path], dict[str, int] | None]:
     """The files, and which of them has each tensor if an index says so.
 
     Hugging Face's cache keeps links to files with other names, so those are taken as `given`.
@@ -106,7 +106,8 @@ def _choose_in(folder: Path) -> Path:
     )
 
 
-def _tensors(source: Source, places: dict[str, int] | None) -> dict[str, Saved]:
+def list_tensors(source: Source, places: dict[str, int] | None) -> dict[str, Saved]:
+    """The tensors in the files that `find_files` found."""
     tensors = {}
     for name, index in (dict.fromkeys(source.file(0).tensors, 0) if places is None else places).items():
         file = source.file(index)
@@ -148,7 +149,7 @@ def _add_or_drop_prefix(state: ModelState, tensors: dict[str, Saved]) -> dict[st
     return {name: name.removeprefix(prefix) for name in tensors} if in_files and not in_model else {}
 
 
-def _without_leftovers(model: nn.Module, keys: list[str]) -> list[str]:
+def without_leftovers(model: nn.Module, keys: list[str]) -> list[str]:
     """Older files hold buffers that the model now computes, or says it has no use for."""
     computed = {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
     patterns = [

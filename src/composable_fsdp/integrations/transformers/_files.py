@@ -19,16 +19,16 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from ..._checkpoint.pretrained import _find, _tensors
+from ..._checkpoint.pretrained import find_files, list_tensors
 from ..._checkpoint.reader import Saved, Source
 
 
 class Files:
     def __init__(self, model: nn.Module, folder: Path) -> None:
         self._model = model
-        paths, places = _find(folder, folder)
+        paths, places = find_files(folder, folder)
         self._source = Source(paths)
-        tensors = _tensors(self._source, places)
+        tensors = list_tensors(self._source, places)
         self.direct: dict[str, Saved] = {}
         """What needs only a new name, by that name. Each rank reads just its part of these."""
         self._converters: dict[str, Any] = {}

@@ -17,7 +17,7 @@ from transformers.core_model_loading import build_glob_alternation
 from ..._api import arguments
 from ..._api.sharding import fully_shard
 from ..._checkpoint.model import ModelState, refuse_keys
-from ..._checkpoint.pretrained import _without_leftovers
+from ..._checkpoint.pretrained import without_leftovers
 from ..._checkpoint.team import Team
 from ..._errors import CheckpointError, ShardingError
 from .._support import shard_options
@@ -114,7 +114,7 @@ def load_weights(model: nn.Module, folder: Path, *, strict: bool, api: str) -> l
         optional = [*(getattr(model, "_keys_to_ignore_on_load_missing", None) or ())]
         optional += map(re.escape, getattr(model, "_keys_to_ignore_on_save", None) or ())
         missing = [key for key in missing if not any(re.search(pattern, key) for pattern in optional)]
-        team.do(lambda: refuse_keys(missing, _without_leftovers(model, unexpected)))
+        team.do(lambda: refuse_keys(missing, without_leftovers(model, unexpected)))
     return [key for key in loaded if key in state.direct]
 
 
