@@ -11,6 +11,18 @@ from composable_fsdp import full_state_dict, fully_shard, load_checkpoint, save_
 from composable_fsdp._checkpoint import manifest
 
 
+class Transposing(nn.Linear):
+    """Its state dict has a name and a layout of its own."""
+
+    def _save_to_state_dict(self, state, prefix, keep_vars):
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state[f"{prefix}kernel"] = state.pop(f"{prefix}weight").t()
+
+    def _load_from_state_dict(self, state, prefix, *args):
+        state[f"{prefix}weight"] = state.pop(f"{prefix}kernel").t()
+        super()._load_from_state_dict(state, prefix, *args)
+
+
 def whole(value):
     if isinstance(value, torch.Tensor):
         return (value.full_tensor() if hasattr(value, "full_tensor") else value).detach().clone()

@@ -8,7 +8,7 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from checkpoint.helpers import everything, same, train
+from checkpoint.helpers import Transposing, everything, same, train
 from support.models import Block, Stack, batch, loss_of
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -185,18 +185,6 @@ def test_one_rank_can_load_a_plain_model_alone(wire, tmp_path):
             same(plain.state_dict(), expected)
 
     wire(run)
-
-
-class Transposing(nn.Linear):
-    """Its state dict has a name and a layout of its own."""
-
-    def _save_to_state_dict(self, state, prefix, keep_vars):
-        super()._save_to_state_dict(state, prefix, keep_vars)
-        state[f"{prefix}kernel"] = state.pop(f"{prefix}weight").t()
-
-    def _load_from_state_dict(self, state, prefix, *args):
-        state[f"{prefix}weight"] = state.pop(f"{prefix}kernel").t()
-        super()._load_from_state_dict(state, prefix, *args)
 
 
 def test_a_modules_own_way_of_saving_is_followed(ranks, tmp_path):

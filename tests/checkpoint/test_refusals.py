@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from checkpoint.helpers import filled_with
+from checkpoint.helpers import Transposing, filled_with
 from support.models import Stack, backward
+from torch import nn
 from torch.testing import assert_close
 
 from composable_fsdp import (
@@ -17,6 +19,7 @@ from composable_fsdp import (
     full_state_dict,
     fully_shard,
     load_checkpoint,
+    load_full_state_dict,
     save_checkpoint,
 )
 from composable_fsdp._checkpoint import manifest
@@ -141,3 +144,64 @@ def test_bad_arguments_on_one_rank_are_raised_on_all(wire, tmp_path):
 
     wire(run)
     assert os.listdir(tmp_path) == []
+
+
+class Fails(nn.Linear):
+    """On the second rank, at the point that `when` names."""
+
+    when = None
+
+    def _fail(self, now):
+        if now == self.when and dist.get_rank() == 1:
+            raise ValueError(f"no {now}")
+
+    def get_extra_state(self):
+        self._fail("getting")
+        return object() if self.when == "pickle" and dist.get_rank() == 1 else 0
+
+    def set_extra_state(self, state):
+        self._fail("setting")
+
+
+class Digesting(nn.Linear):
+    def get_extra_state(self):
+        return self.weight.full_tensor().sum()
+
+    def set_extra_state(self, state):
+        assert state == self.weight.full_tensor().sum()
+
+
+def test_a_failure_on_one_rank_reaches_those_that_go_on_to_gather(ranks, tmp_path):
+    def run():
+        torch.manual_seed(0)
+        model = fully_shard(nn.Sequential(Fails(6, 6), Transposing(6, 6), Digesting(6, 6)))
+        save_checkpoint(tmp_path / "run", model)
+        state = full_state_dict(model, rank0_only=False)
+        save, load = (partial(call, tmp_path / "run", model) for call in (save_checkpoint, load_checkpoint))
+        for model[0].when, call in [
+            ("pickle", save),
+            ("getting", save),
+            ("getting", load),
+            ("getting", partial(full_state_dict, model)),
+            ("setting", load),
+            ("setting", partial(load_full_state_dict, model, state)),
+        ]:
+            with pytest.raises(CheckpointError, match=f"failed on rank 1: .*{model[0].when}"):
+                call()
+        model[0].when = None
+        load()
+        backward(model)
+        assert_close(full_state_dict(model, rank0_only=False), state)
+
+    ranks(run, timeout=20)
+
+
+def test_a_refusal_comes_before_any_gather_within_a_subgroup(wire, tmp_path):
+    def run():
+        expert = fully_shard(Transposing(6, 6), process_group=dist.new_subgroups(2)[0])
+        model = fully_shard(nn.Sequential(Fails(6, 6), expert))
+        model[0].when = "pickle"
+        with pytest.raises(CheckpointError, match=r"failed on rank 1: .*pickle"):
+            save_checkpoint(tmp_path / "run", model)
+
+    wire(run, world=4, timeout=60)

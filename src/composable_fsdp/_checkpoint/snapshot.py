@@ -40,6 +40,8 @@ class Snapshot:
         self._model, self._team = model, team
         self._pieces: dict[str, _Piece] = {}
         self._references: dict[tuple[int, str], tuple[Tensor, dict[str, Any]]] = {}
+        self._to_gather: list[str] = []
+        """What a hook has made of sharded tensors. It is gathered once no rank has refused its state."""
         self._groups: dict[object, tuple[int, ...]] = {}
         positions = {rank: index for index, rank in enumerate(team.ranks)}
         for param in model.parameters.values():
@@ -99,8 +101,9 @@ class Snapshot:
             )
         else:
             part = tensor.detach()
-            part = part.full_tensor() if hasattr(part, "full_tensor") else part
-            if not is_dense(part) or part.is_meta:
+            if hasattr(part, "full_tensor"):
+                self._to_gather.append(name)
+            elif not is_dense(part) or part.is_meta:
                 what = f"{type(part).__name__} of {part.dtype}, {part.layout} on {part.device}"
                 raise CheckpointError(f"{name} is a {what}, which has no plain values to save.")
             stored = Stored(part.dtype, tuple(part.shape), (self._team.rank,), part.numel())
@@ -117,6 +120,8 @@ class Snapshot:
         compared = self._of_kind(COMPARED)
 
         def summarize() -> list[Any]:
+            for name in self._to_gather:
+                self._pieces[name].part = self._pieces[name].part.full_tensor()  # type: ignore[attr-defined]
             if team.size > 1:
                 prints.update({name: _fingerprint(piece) for name, piece in compared.items()})
             digests = (manifest.digest(part)[:32] for part in (list(common.items()), self._state, prints))

@@ -1,4 +1,9 @@
-"""The ranks that save or load one model, and how they fail together."""
+"""The ranks that save or load one model, and how they fail together.
+
+Note [Meet, then report]: a step may run a module's hooks, and so gather or write weights. A rank that
+fails early never gets there. So each step ends in a meeting, which serves what the others still read,
+or else raises on them too. Only then are all ranks sure to be ready to exchange their reports.
+"""
 
 import json
 from collections.abc import Callable, Sequence
@@ -9,30 +14,35 @@ import torch.distributed as dist
 from torch import nn
 
 from .._api.training import units_of
-from .._errors import CheckpointError, ShardingError, name_ranks
+from .._errors import CheckpointError, RankMismatchError, ShardingError, name_ranks
 from .._runtime.runtime import Runtime, runtime_for
 
 T = TypeVar("T")
 Report = dict[str, Any]
-"""What one rank says of a step: a `value`, or a `problem`."""
+"""What one rank says of a step: a `value`, or a `problem` and whether that is a `mismatch`."""
 
 _MOST_CHARACTERS = 2000
+
+
+def _report_of(error: Exception) -> Report:
+    text = str(error) if isinstance(error, ShardingError) else f"{type(error).__name__}: {error}"
+    return {"problem": text[:_MOST_CHARACTERS], "mismatch": isinstance(error, RankMismatchError)}
 
 
 def attempt(work: Callable[[], Any]) -> tuple[Report, Exception | None]:
     try:
         return {"value": work()}, None
     except Exception as error:
-        text = str(error) if isinstance(error, ShardingError) else f"{type(error).__name__}: {error}"
-        return {"problem": text[:_MOST_CHARACTERS]}, error
+        return _report_of(error), error
 
 
 def verdict(doing: str, ranks: Sequence[int], reports: Sequence[Report]) -> str | None:
-    """The first problem, with the ranks that had it."""
+    """The first problem, with the ranks that had it. A mismatch may only follow from another problem."""
     problems = {rank: said["problem"] for rank, said in zip(ranks, reports, strict=True) if "problem" in said}
     if not problems:
         return None
-    first = next(iter(problems.values()))
+    causes = (said["problem"] for said in reports if "problem" in said and not said.get("mismatch"))
+    first = next(causes, next(iter(problems.values())))
     who = name_ranks(rank for rank, problem in problems.items() if problem == first)
     return f"{doing} failed on {who}: {first}"
 
@@ -80,6 +90,12 @@ class Team:
         if self.runtime is None:
             ranks, reports = [self.rank], [json.loads(json.dumps(report))]
         else:
+            doing = f"finishing a step of {self.api}"
+            try:
+                self.runtime.meet(doing)  # see Note [Meet, then report]
+            except RankMismatchError as mismatch:
+                report, error = (report, error) if error else (_report_of(mismatch), mismatch)
+                self.runtime.meet(doing)
             ranks, reports = list(self.ranks), self.runtime.network.channel.exchange(report)
         if problem := verdict(self.api, ranks, reports):
             raise CheckpointError(problem) from error
