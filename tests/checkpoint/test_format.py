@@ -3,8 +3,10 @@
 import hashlib
 import json
 import zlib
+from collections import Counter, OrderedDict, deque
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,11 +17,35 @@ from torch.testing import assert_close
 from composable_fsdp import full_state_dict, fully_shard, load_checkpoint, save_checkpoint
 
 KEPT = Path(__file__).parent / "format-1"
-EXTRA = {"step": 3, 5: (1.5, float("inf"), b"\x00"), "best": torch.tensor([1, 2])}
+PLAIN = {
+    "step": 3,
+    5: (1.5, float("inf"), b"\x00", None, True, "é", 2**70),
+    "kinds": [
+        *(OrderedDict(b=1, a=2), Counter("aab"), {1}, frozenset("a"), torch.Size([2]), deque([1], 3)),
+        *(bytearray(b"a"), 1j, range(1, 5, 2), torch.half, torch.device("cpu"), Path("a/b"), numpy.int16(7)),
+    ],
+}
+TENSORS = {
+    "best": torch.tensor([1, 2]),
+    "bytes only": torch.tensor([1 + 2j], dtype=torch.complex128),
+    "empty": torch.zeros(0, 2),
+    "array": numpy.arange(6.0).reshape(2, 3),
+    "sparse": torch.eye(2).to_sparse(),
+}
+
+
+class Noting(nn.Linear):
+    note = None
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
 
 
 def make():
-    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 3), nn.Linear(3, 3))
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 3), Noting(3, 3))
     model[3].weight = model[2].weight
     fully_shard(model[0], flatten_parameters=True, shard_size_multiple=1)
     return fully_shard(model), torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.25)
@@ -35,9 +61,11 @@ def write(path):
         param.detach().copy_(ramp(param))
         optimizer.state[param]["momentum_buffer"] = -param.detach()
     model[1].running_mean.fill_(dist.get_rank() + 1)
+    model[3].note = f"rank {dist.get_rank()}"
     optimizer.param_groups[0]["lr"] = 0.125
     torch.manual_seed(dist.get_rank())
-    save_checkpoint(path, model, optimizer, extra=EXTRA, rank_extra={"position": dist.get_rank() * 10})
+    own = {"position": torch.tensor(dist.get_rank() * 10)}
+    save_checkpoint(path, model, optimizer, extra=(PLAIN, TENSORS), rank_extra=own)
 
 
 @pytest.mark.parametrize("world", [1, 2, 3])
@@ -51,9 +79,9 @@ def test_a_checkpoint_of_format_1_loads(wire, world):
         else:
             with pytest.warns(UserWarning, match="world size 2"):
                 result = load_checkpoint(path, model, optimizer)
-        assert result.extra.pop("best").tolist() == [1, 2] and result.extra == {
-            k: EXTRA[k] for k in ("step", 5)
-        }
+        assert repr(result.extra[0]) == repr(PLAIN)
+        assert_close(result.extra[1], TENSORS, rtol=0, atol=0)
+        assert model[3].note == f"rank {rank}"
         state = full_state_dict(model, rank0_only=False)
         for name, param in model.named_parameters():
             assert_close(state[name], ramp(param))

@@ -178,7 +178,7 @@ def test_a_failure_on_one_rank_reaches_those_that_go_on_to_gather(ranks, tmp_pat
         save_checkpoint(tmp_path / "run", model)
         state = full_state_dict(model, rank0_only=False)
         save, load = (partial(call, tmp_path / "run", model) for call in (save_checkpoint, load_checkpoint))
-        for model[0].when, call in [
+        for when, call in [
             ("pickle", save),
             ("getting", save),
             ("getting", load),
@@ -186,7 +186,8 @@ def test_a_failure_on_one_rank_reaches_those_that_go_on_to_gather(ranks, tmp_pat
             ("setting", load),
             ("setting", partial(load_full_state_dict, model, state)),
         ]:
-            with pytest.raises(CheckpointError, match=f"failed on rank 1: .*{model[0].when}"):
+            model[0].when = when
+            with pytest.raises(CheckpointError, match=f"failed on rank 1: .*{when}"):
                 call()
         model[0].when = None
         load()
@@ -205,3 +206,12 @@ def test_a_refusal_comes_before_any_gather_within_a_subgroup(wire, tmp_path):
             save_checkpoint(tmp_path / "run", model)
 
     wire(run, world=4, timeout=60)
+
+
+def test_a_wrong_shape_behind_a_hook_is_refused_before_anything_changes(tmp_path):
+    save_checkpoint(tmp_path / "run", nn.Sequential(nn.Linear(2, 2), Transposing(3, 5)))
+    model = fully_shard(nn.Sequential(nn.Linear(2, 2), Transposing(4, 5)))
+    before = full_state_dict(model)
+    with pytest.raises(CheckpointError, match=r"1\.kernel has shape \(3, 5\), but \(4, 5\)"):
+        load_checkpoint(tmp_path / "run", model)
+    assert_close(full_state_dict(model), before)

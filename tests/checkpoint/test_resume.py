@@ -75,11 +75,15 @@ class Noisy(nn.Module):
         super().__init__()
         self.stack, self.norm, self.own = Stack(2), nn.BatchNorm1d(6), nn.Linear(6, 6)
         self.scale = nn.Parameter(torch.tensor(1.5))
+        self.register_buffer("offset", torch.full((6,), 0.5), persistent=False)
         self.calls = 0
+
+    def reset_parameters(self):
+        self.offset.uniform_().fill_(0.5)
 
     def forward(self, x):
         self.calls += dist.get_rank() + 1
-        x = x * self.scale + random.random() + numpy.random.rand() + self.calls / 100
+        x = x * self.scale + self.offset.to(x) + random.random() + numpy.random.rand() + self.calls / 100
         return self.own(nn.functional.dropout(self.norm(self.stack(x)), 0.3))
 
     def get_extra_state(self):
@@ -111,6 +115,25 @@ WAYS = {
     "subgroups": (4, experts_on_pairs),
     "plain": (2, lambda model: None),
 }
+
+
+class OnLocalParts(torch.optim.Optimizer):
+    """Its state is plain, and each rank's own."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    @torch.no_grad()
+    def step(self, closure):
+        torch.enable_grad()(closure)()
+        for param in self.param_groups[0]["params"]:
+            state, update = self.state[param], torch.zeros_like(param)
+            state["sum"] = state.get("sum", 0) + param.grad.to_local()
+            assert type(state["sum"]) is torch.Tensor
+            update.to_local().copy_(state["sum"])
+            param.sub_(update, alpha=0.01)
+
+
 OPTIMIZERS = {
     "adamw": torch.optim.AdamW,
     "fused": lambda params: torch.optim.Adam(params, fused=True),
@@ -118,13 +141,15 @@ OPTIMIZERS = {
     "adafactor": torch.optim.Adafactor,
     "sgd": lambda params: torch.optim.SGD(params, lr=0.1, momentum=0.9),
     "lbfgs": lambda params: torch.optim.LBFGS(params, lr=0.05, max_iter=2),
+    "local parts": OnLocalParts,
 }
 
 
-def resume(path, way, kind):
-    def start(seed):
+def resume(path, way, kind, device="cpu"):
+    def start(seed, device="cpu"):
         torch.manual_seed(seed)
-        model = Noisy()
+        with torch.device(device):
+            model = Noisy()
         WAYS[way][1](model)
         for seed_with in (torch.manual_seed, random.seed, numpy.random.seed):
             seed_with(10 * seed + dist.get_rank())
@@ -135,7 +160,7 @@ def resume(path, way, kind):
     save_checkpoint(path, model, optimizer)
     train(model, optimizer)
     expected = everything(model, optimizer)
-    model, optimizer = start(2)
+    model, optimizer = start(2, device)
     load_checkpoint(path, model, optimizer)
     train(model, optimizer)
     same(everything(model, optimizer), expected)
@@ -146,9 +171,14 @@ def test_a_resumed_run_continues_bit_for_bit(ranks, tmp_path, way):
     ranks(resume, tmp_path / "run", way, "adamw", world=WAYS[way][0])
 
 
+@pytest.mark.parametrize("way", ["blocks", "local", "hybrid"])
+def test_a_run_resumes_bit_for_bit_into_a_model_from_the_meta_device(wire, tmp_path, way):
+    wire(resume, tmp_path / "run", way, "adamw", "meta", world=WAYS[way][0])
+
+
 @pytest.mark.parametrize("kind", list(OPTIMIZERS)[1:])
-def test_every_kind_of_optimizer_state_resumes(ranks, tmp_path, kind):
-    ranks(resume, tmp_path / "run", "flat", kind)
+def test_every_kind_of_optimizer_state_resumes(wire, tmp_path, kind):
+    wire(resume, tmp_path / "run", "flat", kind)
 
 
 def test_what_is_equal_is_written_once_and_what_differs_per_rank(wire, tmp_path):
@@ -209,7 +239,8 @@ def test_replicas_that_had_parted_load_as_one_into_a_sharded_model(wire, tmp_pat
         save_checkpoint(tmp_path / "run", model, optimizer)
         sharded = fully_shard(Stack(1))
         resumed = torch.optim.Adam(sharded.parameters())
-        load_checkpoint(tmp_path / "run", sharded, resumed)
+        with pytest.warns(UserWarning, match=r"now share them.*values of stem\.weight"):
+            load_checkpoint(tmp_path / "run", sharded, resumed)
         return everything(model, optimizer), everything(sharded, resumed)
 
     (first, loaded), (second, _) = wire(run)

@@ -1,20 +1,22 @@
 """`load_checkpoint`."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from .._api import arguments
 from .._errors import CheckpointError
 from . import manifest, progress
 from . import optimizer as optimizers
 from .background import wait_for_saves
-from .model import LoadResult, ModelState, listing, plain_name, refuse_keys
+from .model import LoadResult, ModelState, listing, refuse_keys
 from .optimizer import Optimizers
-from .reader import Checkpoint, View
+from .reader import Checkpoint, Saved, View
 from .save import PathLike
 from .team import Team
 
@@ -56,15 +58,13 @@ def load_checkpoint(
                 f"load_checkpoint was given different {what} on rank {team.ranks[0]} and rank "
                 f"{team.ranks[odd[0]]}. All ranks must load the same."
             )
-        result, steps = team.do(
-            lambda: _stage(opened[0], ModelState(model, team), team, optimizer, strict, restore_rng)
+        state = team.do(lambda: ModelState(model, team))
+        result, steps, merged = team.do(
+            lambda: _stage(opened[0], state, team, optimizer, strict, restore_rng)
         )
-        if opened[0].world_size != team.size and (lost := _losses(opened[0], model, restore_rng)):
-            warnings.warn(
-                f"{opened[0].folder} was saved at world size {opened[0].world_size} and is loaded at "
-                f"{team.size}, so the ranks' own {' and '.join(lost)} can't be restored.",
-                stacklevel=2,
-            )
+        merged = list(dict.fromkeys(name for names in team.ask(lambda: merged) for name in names))
+        if loss := _loss(opened[0], state, team, optimizer, restore_rng, merged):
+            warnings.warn(loss, stacklevel=2)
         team.do(lambda: [step() for step in steps])
     return result
 
@@ -76,19 +76,28 @@ def _stage(
     optimizer: Optimizers,
     strict: bool,
     restore_rng: bool,
-) -> tuple[LoadResult, list[Callable[[], None]]]:
-    """Read or check everything, and return the steps that are left, which can't be refused."""
+) -> tuple[LoadResult, list[Callable[[], None]], list[str]]:
+    """Read or check everything. Returns the result, the steps that are left, which can't be refused, and
+    the parameters for which this rank gets another's values, since it shares them now.
+    """
     share = slice(team.rank, None, team.size) if team.runtime else slice(None)
     for index in range(checkpoint.world_size)[share]:
         checkpoint.file(index)  # so that a lost file is noticed even if nothing in it is needed
     first, same_size = checkpoint.first, checkpoint.world_size == team.size
     own, record = checkpoint.view_of(team.rank) if same_size else (first, None)
 
-    def view_for(tensor: Tensor | None) -> View:
-        return first if tensor is not None and model.is_common(tensor) else own
+    @functools.cache
+    def view_of(rank: int) -> View:
+        if not same_size or rank == 0:
+            return first
+        return own if rank == team.rank else checkpoint.view_of(rank)[0]
 
-    common = {key for key, tensor in model.direct.items() if model.is_common(tensor)}
-    offered = own.model(lambda key: key not in common) | first.model(common.__contains__)
+    holders = {key: model.first_holder(tensor) for key, tensor in model.direct.items()}
+    mine = own.model()
+    offered = {key: value for key, value in mine.items() if holders.get(key, team.rank) == team.rank}
+    for rank in set(holders.values()) - {team.rank}:
+        offered |= view_of(rank).model({key for key in holders if holders[key] == rank}.__contains__)
+    merged = [key for key in offered if key in mine and key in holders and _differ(offered[key], mine[key])]
     missing, unexpected = model.match(offered)
     omitted = set(own.state["omitted"])
     missing = [key for key in missing if key not in omitted]
@@ -104,7 +113,7 @@ def _stage(
                 )
             missing.append(f"optimizers/{label}")
             continue
-        staged = optimizers.stage(label, member, model, view_for, strict)
+        staged = optimizers.stage(label, member, model, own, view_of, strict)
         missing, unexpected = missing + staged.missing, unexpected + staged.unexpected
         steps.append(staged.apply)
     if strict:
@@ -119,14 +128,35 @@ def _stage(
         missing_keys=missing,
         unexpected_keys=unexpected,
     )
-    return result, steps
+    return result, steps, merged
 
 
-def _losses(checkpoint: Checkpoint, model: nn.Module, restore_rng: bool) -> list[str]:
-    """What does not come back at another world size."""
-    lost = ["random state"] * restore_rng + ["rank_extra"] * checkpoint.manifest["has_rank_extra"]
-    differing = set(checkpoint.manifest["per_rank"])
-    names = [plain_name(name) for name, _ in model.named_parameters()]
-    if names := [name for name in names if f"model/{name}" in differing]:
+def _differ(first: Any, second: Any) -> bool:
+    if not isinstance(first, Saved) or not isinstance(second, Saved) or first == second:
+        return False
+    return not torch.equal(first.whole(), second.whole())
+
+
+def _loss(
+    checkpoint: Checkpoint,
+    model: ModelState,
+    team: Team,
+    optimizer: Optimizers,
+    restore_rng: bool,
+    merged: list[str],
+) -> str | None:
+    """A warning about what the ranks had of their own and don't get back."""
+    if checkpoint.world_size == team.size:
+        why, lost, names = "has parameters that differ between ranks which now share them", [], merged
+    else:
+        why = f"was saved at world size {checkpoint.world_size} and is loaded at {team.size}"
+        lost = ["random state"] * restore_rng + ["rank_extra"] * checkpoint.manifest["has_rank_extra"]
+        differing = dict.fromkeys(checkpoint.manifest["per_rank"])
+        prefixes = tuple(f"optimizers/{label}/" for label in optimizers.by_name(optimizer))
+        names = [name for name in model.parameters if f"model/{name}" in differing]
+        names += [name for name in differing if name.startswith(prefixes)]
+    if names:
         lost.append(f"values of {listing(names)} (all get the first rank's)")
-    return lost
+    if not lost:
+        return None
+    return f"{checkpoint.folder} {why}, so the ranks' own {' and '.join(lost)} can't be restored."

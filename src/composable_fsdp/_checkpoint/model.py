@@ -10,12 +10,16 @@ from torch import Tensor, nn
 
 from .._api.state_dict_hooks import is_dtensor
 from .._errors import CheckpointError
+from .._runtime.runtime import Runtime
 from .._runtime.slot import slot_of
 from .._tensor.sharded import ShardedTensor
 from .._tensor.writes import before_write
 from .._torch import STATE_DICT_METADATA, WRAPPER_NAMES
 from .reader import Saved
 from .team import Team
+
+EXTRA_STATE = "_extra_state"
+"""The key of what `get_extra_state` returns, which may have any shape."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,9 +91,13 @@ class ModelState:
 
     def is_common(self, tensor: Tensor) -> bool:
         """Whether the runtime keeps `tensor` one and the same for all ranks. Anything else may differ."""
-        slot = slot_of(tensor)
-        unit = slot.unit() if slot else None
-        return unit is not None and unit.runtime is self._team.runtime and unit.settings.local_from is None
+        runtime = _sharing(tensor)
+        return runtime is not None and runtime is self._team.runtime
+
+    def first_holder(self, tensor: Tensor) -> int:
+        """The first of the team's ranks for which the runtime keeps `tensor` the same as for this one."""
+        runtime = _sharing(tensor)
+        return self._team.ranks.index(runtime.network.ranks[0]) if runtime else self._team.rank
 
     def frozen(self) -> list[str]:
         return [k for k, v in self.values.items() if isinstance(v, nn.Parameter) and not v.requires_grad]
@@ -97,10 +105,13 @@ class ModelState:
     def match(self, offered: Mapping[str, Any]) -> tuple[list[str], list[str]]:
         """The missing and the unexpected keys. Raises if an offered tensor does not fit."""
         wrong = []
-        for key, target in self.direct.items():
+        for key, target in self.values.items():
             if key not in offered:
                 continue
             value = offered[key]
+            made_by_hook = isinstance(target, Tensor) and key.rpartition(".")[2] != EXTRA_STATE
+            if key not in self.direct and not (made_by_hook and isinstance(value, Tensor | Saved)):
+                continue
             if not isinstance(value, Tensor | Saved):
                 wrong.append(f"{key} is a {type(value).__name__}, but a tensor in the model")
             elif tuple(value.shape) != tuple(target.shape):
@@ -157,6 +168,13 @@ class ModelState:
             self.finish(direct, others)
 
         return write
+
+
+def _sharing(tensor: Tensor) -> Runtime | None:
+    """The runtime whose ranks train `tensor` together."""
+    slot = slot_of(tensor)
+    unit = slot.unit() if slot else None
+    return unit.runtime if unit is not None and unit.settings.local_from is None else None
 
 
 def _breadth(dtype: torch.dtype) -> int:

@@ -1,4 +1,10 @@
-"""Optimizer state by parameter name, so that it fits any order, grouping of units or world size."""
+"""Optimizer state by parameter name, so that it fits any order, grouping of units or world size.
+
+Note [State keeps its form]: the plain state of a sharded parameter may be made from `to_local()`, and
+on some rank have the whole parameter's shape by chance. So it is saved for each rank and stays plain.
+The runtime shards such state when it first sees an optimizer, and therefore gets to look before a save,
+and while the state is empty in a load.
+"""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -11,6 +17,7 @@ from torch.optim import Optimizer
 
 from .._api.state_dict_hooks import add_optimizer_hook
 from .._errors import CheckpointError
+from .._runtime.optimizers import managed_by
 from .._tensor.sharded import ShardedTensor, wrap
 from . import values
 from .model import ModelState, listing, window_of
@@ -41,23 +48,27 @@ def _names(optimizer: Optimizer, model: ModelState, label: str) -> list[list[str
         if stray := [param for param in group["params"] if id(param) not in names]:
             raise CheckpointError(
                 f"Group {index} of {label} has a parameter of shape {tuple(stray[0].shape)} that is not the "
-                "model's. To save several modules, pass them in one nn.ModuleDict."
+                "model's. To save several modules, pass them in one nn.ModuleDict. Inside "
+                "summon_full_params, leave the optimizer out."
             )
     return [[names[id(param)] for param in group["params"]] for group in optimizer.param_groups]
 
 
-def _classes(optimizer: Any) -> list[str]:
-    """Its class and that one's bases, seen through wrappers such as accelerate's."""
+def _layers(optimizer: Optimizer) -> list[Optimizer]:
+    """Wrappers such as accelerate's and post-local SGD's, and last the optimizer that they wrap."""
     inner = vars(optimizer).get("optimizer") or vars(optimizer).get("optim")
-    if isinstance(inner, Optimizer):
-        return _classes(inner)
-    return [kind.__name__ for kind in type(optimizer).__mro__ if kind not in Optimizer.__mro__]
+    return [optimizer, *(_layers(inner) if isinstance(inner, Optimizer) else ())]
+
+
+def _classes(optimizer: Optimizer) -> list[str]:
+    return [kind.__name__ for kind in type(_layers(optimizer)[-1]).__mro__ if kind not in Optimizer.__mro__]
 
 
 def describe(
     label: str, optimizer: Optimizer, model: ModelState, put: Callable[[Tensor | None], values.Put]
 ) -> dict[str, Any]:
     """`put` is told which parameter the tensors belong to."""
+    managed_by(_layers(optimizer)[-1])  # shards what the next step would: see Note [State keeps its form]
     names, packed, where = (
         _names(optimizer, model, label),
         dict(optimizer.state_dict()),
@@ -70,7 +81,11 @@ def describe(
         if number in state:
             param = model.parameters[name]
             encoded = values.encode(state.pop(number), f"{where}/{name}", put(param))
-            described[name] = {"dtype": values.dtype_name(param.dtype), "values": encoded}
+            described[name] = {
+                "dtype": values.dtype_name(param.dtype),
+                "sharded_from": model.first_holder(param) if isinstance(param, ShardedTensor) else None,
+                "values": encoded,
+            }
     options = [{k: v for k, v in group.items() if k not in ("params", "param_names")} for group in groups]
     return {
         "classes": _classes(optimizer),
@@ -95,12 +110,21 @@ class Staged:
     def apply(self) -> None:
         optimizer, state = self.optimizer, self.packed["state"]
         params = [param for group in optimizer.param_groups for param in group["params"]]
+        *wrappers, inner = _layers(optimizer)
+        groups = inner.param_groups
         optimizer.state.clear()  # before the new state takes its room on the device
         optimizer.load_state_dict(self.packed)
         add_optimizer_hook(optimizer)
+        for wrapper in wrappers:
+            if vars(wrapper).get("param_groups") is groups:  # or its scheduler would steer the old groups
+                wrapper.param_groups = inner.param_groups
+        loaded = dict(optimizer.state)
         for number, param in enumerate(params):
-            if number in state and param in optimizer.state:
-                optimizer.state[param] = _as_saved(optimizer.state[param], state[number])
+            if number in state and param in loaded:
+                loaded[param] = _as_saved(loaded[param], state[number])
+        optimizer.state.clear()
+        managed_by(inner)  # see Note [State keeps its form]
+        optimizer.state.update(loaded)
 
 
 def _as_saved(loaded: Any, saved: Any) -> Any:
@@ -118,10 +142,12 @@ def stage(
     label: str,
     optimizer: Optimizer,
     model: ModelState,
-    view_for: Callable[[Tensor | None], View],
+    view: View,
+    view_of: Callable[[int], View],
     strict: bool,
 ) -> Staged:
-    view, names = view_for(None), _names(optimizer, model, label)
+    """`view` is this rank's, and `view_of` gives another's."""
+    names = _names(optimizer, model, label)
     saved, classes = view.state["optimizers"][label], _classes(optimizer)
     if classes and saved["classes"] and not set(classes) & set(saved["classes"]):
         raise CheckpointError(f"{label} was saved from {saved['classes'][0]}, but is {classes[0]} now.")
@@ -143,13 +169,16 @@ def stage(
             options[key] = value.to(group[key].device) if on_device else value
         staged.packed["param_groups"].append(options)
         for number, name, param in zip(options["params"], members, group["params"], strict=True):
-            source = view_for(param)
+            first = model.first_holder(param)
+            is_own = name in saved["state"] and saved["state"][name]["sharded_from"] == first
+            source = view if is_own else view_of(first)
             if name not in group_of:
                 staged.missing.append(f"optimizers/{label}/{name}")
                 if param in optimizer.state:
                     staged.packed["state"][number] = optimizer.state[param]
             elif entry := source.state["optimizers"][label]["state"].get(name):
-                staged.packed["state"][number] = _read_state(entry, param, source)
+                state = _read_state(entry, param, source)
+                staged.packed["state"][number] = _cut_scalars(state, param) if options.get("fused") else state
     known = set(itertools.chain(*names))
     staged.unexpected = [f"optimizers/{label}/{name}" for name in group_of if name not in known]
     return staged
@@ -158,8 +187,9 @@ def stage(
 def _read_state(entry: dict[str, Any], param: Tensor, view: View) -> Any:
     def get(reference: dict[str, Any]) -> Tensor:
         saved = view.tensor(reference["tensor"])
-        # A plain scalar may be a count of steps, whatever the parameter's shape.
-        like_param = saved.shape == tuple(param.shape) and bool(param.ndim or reference.get("sharded"))
+        # See Note [State keeps its form]. A plain scalar may be a count of steps.
+        may_be_cut = reference.get("sharded") or (param.ndim and entry["sharded_from"] is None)
+        like_param = saved.shape == tuple(param.shape) and bool(may_be_cut)
         if not like_param:
             tensor = saved.whole()
         elif isinstance(param, ShardedTensor):
@@ -174,3 +204,14 @@ def _read_state(entry: dict[str, Any], param: Tensor, view: View) -> Any:
         return wrap(tensor, param._place) if like_param and isinstance(param, ShardedTensor) else tensor
 
     return values.decode(entry["values"], get)
+
+
+def _cut_scalars(state: Any, param: Tensor) -> Any:
+    """A fused step runs on local parts, so it needs a scalar's moments cut as the scalar is."""
+    if param.ndim or not isinstance(param, ShardedTensor) or not isinstance(state, dict):
+        return state
+    return state | {
+        key: wrap(param._place.part_of(value.to(param.dtype)).clone(), param._place)
+        for key, value in state.items()
+        if key != "step" and type(value) is Tensor and not value.ndim
+    }

@@ -63,7 +63,7 @@ class Snapshot:
             ],
             "omitted": list(omitted),
             "optimizers": {
-                label: optimizer.describe(label, member, model, self._put_for)
+                label: optimizer.describe(label, member, model, self._put_state_of)
                 for label, member in optimizers.items()
             },
             "backward_passes": progress.backward_passes(model),
@@ -80,6 +80,15 @@ class Snapshot:
     def _put_for(self, owner: Any) -> values.Put:
         common = isinstance(owner, Tensor) and self._model.is_common(owner)
         return functools.partial(self._put, COMMON if common else COMPARED)
+
+    def _put_state_of(self, param: Tensor | None) -> values.Put:
+        """See Note [State keeps its form]."""
+
+        def put(name: str, tensor: Tensor) -> Any:
+            by_hand = isinstance(param, ShardedTensor) and not isinstance(tensor, ShardedTensor)
+            return self._put_for(None if by_hand else param)(name, tensor)
+
+        return put
 
     def _put(self, kind: str, name: str, tensor: Tensor) -> dict[str, Any]:
         if known := self._references.get((id(tensor), kind)):
