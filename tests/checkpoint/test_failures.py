@@ -213,3 +213,19 @@ def test_a_write_that_stops_halfway_leaves_the_old_checkpoint(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert value_at(tmp_path / "run") == 1
     assert_tidy(tmp_path / "run")
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", manifest.NAME])
+def test_files_put_into_a_new_folder_during_a_background_save_stay(tmp_path, name):
+    path, release, batched = tmp_path / "run", threading.Event(), tensorfile._batched
+    with mock.patch.object(tensorfile, "_batched", lambda chunks: release.wait(60) and batched(chunks)):
+        future = save_checkpoint(path, filled_with(1), extra=1, blocking=False)
+        path.mkdir()
+        (path / name).write_text("{}")
+        release.set()
+        failure = future.exception()
+    if name == manifest.NAME:
+        assert isinstance(failure, CheckpointError) and os.listdir(path) == [name]
+    else:
+        assert failure is None and value_at(path) == 1 and len(os.listdir(path)) == 3
+    assert (path / name).read_text() == "{}" and os.listdir(tmp_path) == ["run"]

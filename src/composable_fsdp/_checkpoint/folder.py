@@ -168,8 +168,23 @@ class Draft:
         os.replace(self.pending, self.folder / manifest.NAME)
         sync_folder(self.folder)
         if self.is_new:
-            os.rename(self.folder, self.path)
+            try:
+                os.rename(self.folder, self.path)
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST) or (self.path / manifest.NAME).exists():
+                    raise
+                self._move_in()
             sync_folder(self.path.parent)
+
+    def _move_in(self) -> None:
+        """The program has made the folder meanwhile, for files of its own such as a tokenizer's."""
+        pending = self.path / self.pending.name
+        os.rename(self.folder / manifest.NAME, pending)
+        for name in os.listdir(self.folder):
+            os.rename(self.folder / name, self.path / name)
+        sync_folder(self.path)
+        os.replace(pending, self.path / manifest.NAME)
+        sync_folder(self.path)
 
     def abandon(self) -> None:
         sweep(self.path, self.identity)
