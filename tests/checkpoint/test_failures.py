@@ -229,3 +229,14 @@ def test_files_put_into_a_new_folder_during_a_background_save_stay(tmp_path, nam
     else:
         assert failure is None and value_at(path) == 1 and len(os.listdir(path)) == 3
     assert (path / name).read_text() == "{}" and os.listdir(tmp_path) == ["run"]
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_save_needs_no_new_thread(tmp_path, blocking):
+    model, other = nn.Linear(1024, 600), nn.Linear(1024, 600)
+    ending = RuntimeError("can't create new thread at interpreter shutdown")
+    with mock.patch.object(threading.Thread, "start", side_effect=ending):
+        future = save_checkpoint(tmp_path / "run", model, blocking=blocking)
+    assert blocking or future.result(0) is None
+    load_checkpoint(tmp_path / "run", other)
+    assert_close(other.state_dict(), model.state_dict())

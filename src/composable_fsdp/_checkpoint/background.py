@@ -19,6 +19,7 @@ from typing import Any
 from .._errors import CheckpointError
 from .folder import Draft, sweep
 from .team import Report, Team, attempt, verdict
+from .tensorfile import started
 
 SILENCE_SECONDS = 120.0
 """A rank whose note has not changed for this long is taken to be dead."""
@@ -47,10 +48,13 @@ class Background:
         future.set_running_or_notify_cancel()
         _running[future] = self._team.runtime, self._draft.path
         future.add_done_callback(_running.pop)
+        heart = contextlib.ExitStack()
+        heart.enter_context(self._beating())  # now, since the program may end before the thread runs
 
         def run() -> None:
             try:
-                self._run(write, commit)
+                with heart:
+                    self._run(write, commit)
             except BaseException as error:
                 if self._team.rank == 0 or not isinstance(error, CheckpointError):
                     print(f"composable_fsdp: in the background, {error}", file=sys.stderr, flush=True)
@@ -59,29 +63,29 @@ class Background:
                 future.set_result(None)
 
         # Not a daemon: a program that ends waits for its last checkpoint.
-        threading.Thread(target=run, name="composable_fsdp save", daemon=False).start()
+        if not started(threading.Thread(target=run, name="composable_fsdp save", daemon=False)):
+            run()
         return future
 
     def _run(self, write: Callable[[], Any], commit: Callable[[list[Any]], None]) -> None:
         team = self._team
-        with self._beating():
-            report, error = attempt(write)
-            if team.rank:
-                self._say(report=report)
-                (outcome,) = self._hear([0], "outcome")
-                self._say(leaving={})
-                problem = outcome.get("value") or verdict(team.api, team.ranks[:1], [outcome])
-                if "gone" not in outcome:
-                    self._hear([0], "nothing")  # until the first rank has tidied up, and its note is gone
-            else:
-                reports = [report, *self._hear(list(range(1, team.size)), "report")]
-                if not (problem := verdict(team.api, team.ranks, reports)):
-                    report, error = attempt(lambda: commit([said["value"] for said in reports]))
-                    problem = verdict(team.api, team.ranks[:1], [report])
-                self._say(outcome={"value": problem})
-                self._hear([rank for rank in range(1, team.size) if "gone" not in reports[rank]], "leaving")
-                sweep(self._draft.path, self._draft.identity if problem else None)
-                shutil.rmtree(self._draft.notes, ignore_errors=True)
+        report, error = attempt(write)
+        if team.rank:
+            self._say(report=report)
+            (outcome,) = self._hear([0], "outcome")
+            self._say(leaving={})
+            problem = outcome.get("value") or verdict(team.api, team.ranks[:1], [outcome])
+            if "gone" not in outcome:
+                self._hear([0], "nothing")  # until the first rank has tidied up, and its note is gone
+        else:
+            reports = [report, *self._hear(list(range(1, team.size)), "report")]
+            if not (problem := verdict(team.api, team.ranks, reports)):
+                report, error = attempt(lambda: commit([said["value"] for said in reports]))
+                problem = verdict(team.api, team.ranks[:1], [report])
+            self._say(outcome={"value": problem})
+            self._hear([rank for rank in range(1, team.size) if "gone" not in reports[rank]], "leaving")
+            sweep(self._draft.path, self._draft.identity if problem else None)
+            shutil.rmtree(self._draft.notes, ignore_errors=True)
         if problem:
             raise CheckpointError(problem) from error
 
@@ -104,12 +108,13 @@ class Background:
                 self._say()
 
         thread = threading.Thread(target=beat, name="composable_fsdp heartbeat", daemon=True)
-        thread.start()
+        beats = started(thread)
         try:
             yield
         finally:
             stop.set()
-            thread.join()
+            if beats:
+                thread.join()
 
     def _hear(self, ranks: list[int], key: str) -> list[Report]:
         return [self._hear_one(rank, key) for rank in ranks]

@@ -95,24 +95,47 @@ def _header(items: Sequence[Item], metadata: dict[str, str]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-class _Summer(threading.Thread):
+def started(thread: threading.Thread) -> bool:
+    """From 3.12 on, Python starts no thread in a program that is ending. Its last save must do without."""
+    try:
+        thread.start()
+    except RuntimeError:
+        return False
+    return True
+
+
+class _Summer:
     """Takes the checksums of chunks while they are being written."""
 
     def __init__(self) -> None:
-        super().__init__(name="composable_fsdp checksums", daemon=True)
-        self.chunks: queue.Queue[memoryview | None] = queue.Queue(1)
         self.sums: list[int] = []
+        self._room = 0
 
-    def run(self) -> None:
-        room = 0
-        while (chunk := self.chunks.get()) is not None:
-            while chunk:
-                if not room:
-                    self.sums.append(0)
-                    room = BLOCK
-                piece, chunk = chunk[:room], chunk[room:]
-                self.sums[-1] = zlib.crc32(piece, self.sums[-1])
-                room -= len(piece)
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Callable[[memoryview], None]]:
+        chunks: queue.Queue[memoryview | None] = queue.Queue(1)
+
+        def run() -> None:
+            while (chunk := chunks.get()) is not None:
+                self._add(chunk)
+
+        if not started(thread := threading.Thread(target=run, name="composable_fsdp checksums", daemon=True)):
+            yield self._add
+            return
+        try:
+            yield chunks.put
+        finally:
+            chunks.put(None)
+            thread.join()
+
+    def _add(self, chunk: memoryview) -> None:
+        while chunk:
+            if not self._room:
+                self.sums.append(0)
+                self._room = BLOCK
+            piece, chunk = chunk[: self._room], chunk[self._room :]
+            self.sums[-1] = zlib.crc32(piece, self.sums[-1])
+            self._room -= len(piece)
 
 
 def _batched(chunks: Iterable[memoryview]) -> Iterator[memoryview]:
@@ -138,21 +161,17 @@ def write_file(path: Path, items: Sequence[Item], *, checksums: bool) -> tuple[i
         metadata["crc32"] = "0" * 8 * -(-total // BLOCK)
     header, summer = _header(items, metadata), _Summer()
     with open(path, "xb") as file:
-        summer.start()
-        try:
+        with summer.running() as add_to_sums:
             written = flushed = file.write(header)
             for chunk in _batched(chunk for item in items for chunk in item.chunks()):
                 if checksums:
-                    summer.chunks.put(chunk)
+                    add_to_sums(chunk)
                 written += file.write(chunk)
                 if written - flushed >= CHUNK and hasattr(os, "posix_fadvise"):
                     # Linux starts to write these pages now, which leaves little for fsync to wait for.
                     with contextlib.suppress(OSError):
                         os.posix_fadvise(file.fileno(), flushed, written - flushed, os.POSIX_FADV_DONTNEED)
                     flushed = written
-        finally:
-            summer.chunks.put(None)
-            summer.join()
         if written != len(header) + total:
             raise CheckpointError(f"A tensor changed its size while {path} was written.")
         if checksums:
