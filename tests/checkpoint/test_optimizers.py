@@ -121,3 +121,16 @@ def test_ranks_that_come_to_share_a_module_get_the_state_of_the_first_of_them(wi
     saved, loaded = zip(*wire(run, world=4), strict=True)
     assert not torch.equal(saved[2][0]["1.bias"], saved[3][0]["1.bias"])
     same(loaded, (saved[0], saved[0], saved[2], saved[2]))
+
+
+def test_state_loaded_in_inference_mode_can_be_trained(tmp_path):
+    model = fully_shard(Stack(1))
+    optimizer = torch.optim.Adam(model.parameters())
+    train(model, optimizer)
+    save_checkpoint(tmp_path / "run", model, optimizer)
+    train(model, optimizer)
+    expected = everything(model, optimizer)
+    with torch.inference_mode():
+        load_checkpoint(tmp_path / "run", model, optimizer)
+    train(model, optimizer)
+    same(everything(model, optimizer), expected)

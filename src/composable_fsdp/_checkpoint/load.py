@@ -69,6 +69,7 @@ def load_checkpoint(
     return result
 
 
+@torch.inference_mode(False)  # or the optimizer could not update its state
 def _stage(
     checkpoint: Checkpoint,
     model: ModelState,

@@ -107,6 +107,7 @@ class Staged:
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
 
+    @torch.inference_mode(False)
     def apply(self) -> None:
         optimizer, state = self.optimizer, self.packed["state"]
         params = [param for group in optimizer.param_groups for param in group["params"]]
