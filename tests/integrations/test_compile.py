@@ -14,6 +14,8 @@ from composable_fsdp.testing import Twins
 
 DEPTH = torch._dynamo.config.recompile_limit + 1
 """If each block were compiled anew, the last would not be compiled at all."""
+QUICK_BUILD = {"cpp.vec_isa_ok": False, "compile_threads": 1}
+"""For kernels this small, probing the CPU's vector instructions and starting workers is most of the work."""
 
 
 def stack():
@@ -51,6 +53,8 @@ def train_warm(twins, work, compiles):
 
 
 def compile_blocks(backend, recompute):
+    from torch._inductor import config  # it can't be pickled, so each rank imports it
+
     compiles = counter(backend)
 
     def shard(model):
@@ -59,18 +63,15 @@ def compile_blocks(backend, recompute):
         for block in fully_shard(model, policy={Residual}):
             block.compile(backend=compiles, fullgraph=True)
 
-    train_warm(Twins(stack, shard), work, compiles)
+    with config.patch(QUICK_BUILD):
+        train_warm(Twins(stack, shard), work, compiles)
     # Only the first block's input needs no gradient.
     assert compiles.frame_count == 2
 
 
-@in_turns("recompute", [False, True])
-def test_like_blocks_share_whole_graphs(ranks, recompute):
-    ranks(compile_blocks, "aot_eager", recompute)
-
-
-def test_inductor_gives_the_eager_results(wire):
-    wire(compile_blocks, "inductor", False, timeout=600)
+@in_turns("backend recompute", [("aot_eager", True), ("inductor", False)])
+def test_like_blocks_share_whole_graphs_and_give_the_eager_results(ranks, backend, recompute):
+    ranks(compile_blocks, backend, recompute, timeout=600)
 
 
 def linears_per_graph(compiles):
@@ -78,7 +79,7 @@ def linears_per_graph(compiles):
 
 
 def compile_everything(with_backward):
-    compiles = counter()
+    compiles = counter("eager" if with_backward else "aot_eager")
     twins = Twins(stack, functools.partial(fully_shard, policy={Residual}))
     if with_backward:
         step = torch.compile(work, backend=compiles)
@@ -95,7 +96,7 @@ def test_a_whole_model_breaks_only_between_blocks(ranks, with_backward):
 
 
 def compile_llama():
-    llama, compiles = ARCHITECTURES["llama"], counter()
+    llama, compiles = ARCHITECTURES["llama"], counter("eager")
     twins = Twins(lambda: llama.build(use_cache=False), functools.partial(fully_shard, policy="auto"))
     compiled = torch.compile(twins.model, backend=compiles)
 

@@ -1,8 +1,8 @@
 """Each example runs, and what it saves has learnt to count."""
 
 import functools
+import importlib
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -12,6 +12,8 @@ import torch
 import transformers as hf
 from integrations.architectures import ARCHITECTURES
 from integrations.launch import allow_the_compilers_warnings, as_under_torchrun
+
+from composable_fsdp.testing import RankPool
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "integrations"
 
@@ -42,20 +44,15 @@ def test_the_example_of_a_users_test_passes():
     runpy.run_path(str(EXAMPLES / "test_my_model.py"))["test_my_model_trains_the_same_when_sharded"]()
 
 
-OPTIONAL = """
-import importlib, sys
-import composable_fsdp.integrations
-for name in ("transformers", "peft", "lightning"):
-    assert name not in sys.modules, name
-    sys.modules[name] = None
-    try:
-        importlib.import_module("composable_fsdp.integrations." + name)
-    except ModuleNotFoundError as error:
-        print(error)
-"""
+def import_without_the_libraries():
+    importlib.import_module("composable_fsdp.integrations")
+    for name in ("transformers", "peft", "lightning"):
+        assert name not in sys.modules
+        sys.modules[name] = None
+        with pytest.raises(ModuleNotFoundError, match=f"pip install {name}$"):
+            importlib.import_module(f"composable_fsdp.integrations.{name}")
 
 
 def test_the_libraries_are_optional():
-    result = subprocess.run([sys.executable, "-c", OPTIONAL], capture_output=True, text=True, check=True)
-    remedies = [line.rpartition(": ")[2] for line in result.stdout.splitlines()]
-    assert remedies == ["pip install transformers", "pip install peft", "pip install lightning"]
+    with RankPool(1) as fresh:
+        fresh.run(import_without_the_libraries)

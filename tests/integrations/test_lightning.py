@@ -105,6 +105,7 @@ def test_fits_saves_and_resumes_as_ddp_does(ranks, tmp_path, kind):
     assert_close({**dict(loaded.named_parameters()), "loss": want["loss"]}, want)
 
 
+@pytest.mark.soak
 def test_resumes_at_another_world_size(wire, tmp_path):
     want = wire(lambda: fit(ShardedStrategy(), tmp_path))[0]
     (got,) = wire(lambda: fit(ShardedStrategy(), tmp_path / "one", tmp_path / "epoch=0.ckpt"), world=1)

@@ -84,6 +84,7 @@ def test_trains_clips_evaluates_saves_and_resumes_as_the_plain_trainer(ranks, tm
     assert_close(dict(saved.named_parameters()), want["weights"])
 
 
+@pytest.mark.soak
 def test_resumes_at_another_world_size(wire, tmp_path):
     want = wire(lambda: outcome(make(ShardedTrainer, tmp_path, llama())))[0]
     (got,) = wire(

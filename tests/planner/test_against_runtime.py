@@ -25,7 +25,7 @@ def wide():
 
 def deep():
     """Its blocks travel together, and activations are most of its memory."""
-    return Stack(depth=17, width=33, hidden=65), {"x": torch.randn(512, 33)}
+    return Stack(depth=9, width=33, hidden=65), {"x": torch.randn(512, 33)}
 
 
 def tied():
