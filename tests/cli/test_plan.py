@@ -249,6 +249,7 @@ def test_a_bad_argument_gets_one_line(refusal, line, message):
         ("[]", "must hold a JSON object"),
         ("{}", "no model_type"),
         ('{"model_type": "unheard"}', "is unknown"),
+        ('{"model_type": " LLaMA"}', "the nearest is 'llama'"),
         (json.dumps({**LLAMA, "hidden_size": "wide"}), "valid llama model"),
         (json.dumps({**LLAMA, "hidden_size": -32}), "valid llama model"),
         (json.dumps({**LLAMA, "num_hidden_layers": -2}), "num_hidden_layers is -2"),

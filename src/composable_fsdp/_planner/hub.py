@@ -1,6 +1,7 @@
 """Hugging Face models from their configs, and batches for them. No weight is read and no hub code is run."""
 
 import contextlib
+import difflib
 import json
 import os
 import sys
@@ -71,11 +72,12 @@ def model_from(fields: dict[str, Any], source: str, attention: str | None) -> nn
     if not isinstance(kind, str):
         raise ShardingError(f"{source} has no model_type, so it is not the config of a Hugging Face model.")
     if kind not in transformers.CONFIG_MAPPING:
-        remedy = (
-            "needs code from its repository, which is never run" if "auto_map" in fields else "is unknown"
-        )
+        near = difflib.get_close_matches(kind.strip().lower(), transformers.CONFIG_MAPPING.keys(), 1, 0.8)
+        problem = f"is unknown (the nearest is {near[0]!r})" if near else "is unknown"
+        if "auto_map" in fields:
+            problem = "needs code from its repository, which is never run"
         raise ShardingError(
-            f"{source}: model_type {kind!r} {remedy}. Upgrade transformers, or pass module:function."
+            f"{source}: model_type {kind!r} {problem}. Upgrade transformers, or pass module:function."
         )
     if fields.get("quantization_config"):
         raise ShardingError(f"{source} is a quantized model, whose parameters can't be sharded.")
