@@ -116,3 +116,16 @@ def test_a_bad_option_is_named(option, capsys):
     with pytest.raises(SystemExit):
         consolidate("run", "out", *option)
     assert f"{option[1]!r} is not" in capsys.readouterr().err
+
+
+def test_what_other_ranks_had_of_their_own_is_named(wire, tmp_path, capsys):
+    def run():
+        rank = torch.distributed.get_rank()
+        model = torch.nn.ModuleDict({f"expert{rank}": torch.nn.Linear(2, 2, bias=False)})
+        model.register_buffer("count", torch.tensor(rank))
+        save_checkpoint(tmp_path / "run", model)
+
+    wire(run)
+    assert consolidate(tmp_path / "run", tmp_path / "out.safetensors") == 0
+    notes = capsys.readouterr().err
+    assert "rank 0 does not have them: expert1.weight." in notes and "values differ: count" in notes

@@ -38,7 +38,10 @@ class Export:
         self._state = checkpoint.first.model()
         self.tensors = {key: value for key, value in self._state.items() if isinstance(value, Saved)}
         self.others = {key: value for key, value in self._state.items() if key not in self.tensors}
-        differing = set(checkpoint.manifest["per_rank"])
+        differing = dict.fromkeys(checkpoint.manifest["per_rank"])
+        lacking = (name for name in differing if name not in checkpoint.first.tensors)
+        self.elsewhere = [name.removeprefix("model/") for name in lacking if name.startswith("model/")]
+        """What only other ranks have, such as their own experts."""
         self.per_rank = [key for key, saved in self.tensors.items() if saved.name in differing]
         self.nbytes = sum(item.nbytes for item in self._items(iter))
 

@@ -73,6 +73,7 @@ def run(args: argparse.Namespace) -> int:
     notes = {
         "Left out, since only a .pt file can hold them": [] if pickled else list(export.others),
         "Not in the checkpoint, which has only the trainable parameters": checkpoint.first.state["omitted"],
+        "Left out, since rank 0 does not have them": export.elsewhere,
         "Taken from rank 0, though the ranks' values differ": export.per_rank,
     }
     for note, names in notes.items():
