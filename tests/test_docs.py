@@ -2,12 +2,15 @@ import os
 import re
 
 import pytest
+from integrations.launch import allow_the_compilers_warnings, as_under_torchrun
 from support.docs import PAGES, ROOT, code_of
 
 import composable_fsdp
 
 
 def execute(code, name, folder):
+    as_under_torchrun()
+    allow_the_compilers_warnings()
     before = os.getcwd()
     os.chdir(folder)
     try:

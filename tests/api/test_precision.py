@@ -253,11 +253,29 @@ def test_offloaded_shards_are_not_the_memory_that_computes():
     def flow(m, x):
         part = stored.to_local()
         assert not 0 <= part.data_ptr() - m.a.weight.data_ptr() < m.a.weight.nbytes
-        m.a.weight.detach().numpy()[:] = 0  # a write that nothing can notice
+        if next(forwards) == 3:
+            m.a.weight.detach().numpy()[:] = 0  # a write that nothing notices, after the first forwards
         return m.a(x)
 
     model = fully_shard(Flow(flow, a=linear()), cpu_offload=True)
-    stored = model.a.weight
+    stored, forwards = model.a.weight, iter(range(4))
     before = whole(stored)
-    backward(model)
+    for _ in range(4):
+        backward(model)
     assert torch.equal(whole(stored), before)
+
+
+@on_ranks
+def test_a_forward_casts_a_router_back_to_float32():
+    def flow(m, x):
+        m.router = m.router.to(torch.float32)
+        scores = m.router(x.float())
+        assert scores.dtype == torch.float32
+        return m.expert(x) * scores
+
+    precision = MixedPrecision(param_dtype=torch.bfloat16)
+    twins = Twins(
+        lambda: Flow(flow, router=linear(), expert=linear()),
+        lambda m: fully_shard(m, mixed_precision=precision),
+    )
+    twins.train(backward, rtol=0.05, atol=0.01)

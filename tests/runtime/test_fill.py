@@ -7,7 +7,7 @@ from support.models import Block, Stack, backward, batch, by_block, by_name, lin
 from support.ranks import on_ranks
 from torch import nn
 
-from composable_fsdp import ShardingError, fully_shard, replicate
+from composable_fsdp import ShardingError, fully_shard, load_checkpoint, replicate, save_checkpoint
 from composable_fsdp.testing import whole
 
 
@@ -125,3 +125,18 @@ def test_filling_leaves_loaded_weights_and_the_generator_alone():
 def test_two_models_from_one_seed_differ():
     first, second = (fully_shard(model) for model in on_meta(lambda: (linear(), linear())))
     assert not set(whole(first.weight).flatten().tolist()) & set(whole(second.weight).flatten().tolist())
+
+
+@pytest.mark.parametrize("way", ["state dict", "checkpoint"])
+@on_ranks
+def test_a_loaded_buffer_may_hold_nan(way, tmp_path):
+    saved = fully_shard(nn.BatchNorm1d(3))
+    saved.running_mean.copy_(torch.tensor([1, torch.nan, 2]))
+    model = fully_shard(nn.BatchNorm1d(3, device="meta")).eval()
+    if way == "checkpoint":
+        save_checkpoint(tmp_path / "saved", saved)
+        load_checkpoint(tmp_path / "saved", model)
+    else:
+        model.load_state_dict(saved.state_dict())
+    model(torch.ones(2, 3))
+    torch.testing.assert_close(model.running_mean, saved.running_mean, equal_nan=True)

@@ -71,7 +71,8 @@ def test_elementwise_operations_and_printing_send_nothing():
     model, _ = model_and_wholes()
     with spy(model) as sent, torch.no_grad():
         for param in model:
-            assert all(hasattr(operation(param.clone()), "to_local") for operation in LOCAL)
+            if param.numel() != 1:  # which, times a rank's own loss, is a metric
+                assert all(hasattr(operation(param.clone()), "to_local") for operation in LOCAL)
             assert f"shape={tuple(param.shape)}" in f"{param} {param.data} {param[None]!r}"
         str(model)
     assert (sent.messages, sent.checks) == ([], 0)

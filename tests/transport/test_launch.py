@@ -4,11 +4,16 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from support import job
+
+from composable_fsdp import ShardingError, fully_shard
+from composable_fsdp.testing import RankPool
 
 
 def torchrun(*args, transport):
@@ -52,3 +57,17 @@ def test_a_restarted_job_resumes_to_the_same_weights(tmp_path, choice, transport
         [torchrun(*options, "-m", "support.job", tmp_path, "--crash", transport=choice)], tmp_path
     )
     assert (result["start"], result["transport"]) == (3, transport)
+
+
+def test_a_child_that_was_sharded_before_the_ranks_started_is_refused():
+    def program(folder):
+        rank = dist.get_rank()
+        dist.destroy_process_group()
+        del os.environ["RANK"], os.environ["WORLD_SIZE"]
+        model = torch.nn.Sequential(fully_shard(torch.nn.Linear(2, 2)), torch.nn.Linear(2, 2))
+        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+        with pytest.raises(ShardingError, match="0 was sharded before the present process group"):
+            fully_shard(model)
+
+    with RankPool(2) as pool, tempfile.TemporaryDirectory() as folder:
+        pool.run(program, folder)

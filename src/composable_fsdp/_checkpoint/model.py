@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._api.state_dict_hooks import is_dtensor
 from .._errors import CheckpointError
+from .._runtime.fill import note_loaded
 from .._runtime.runtime import Runtime
 from .._runtime.slot import slot_of
 from .._tensor.sharded import ShardedTensor
@@ -130,6 +131,8 @@ class ModelState:
         for key in keys:
             if isinstance(tensor := self.direct.get(key), ShardedTensor):
                 targets[tensor._place.ranks].append(tensor)
+            elif tensor is not None:
+                note_loaded(tensor)
         for tensors in targets.values():
             before_write(tensors, whole=True)
 

@@ -171,7 +171,7 @@ def stage(
         staged.packed["param_groups"].append(options)
         for number, name, param in zip(options["params"], members, group["params"], strict=True):
             first = model.first_holder(param)
-            is_own = name in saved["state"] and saved["state"][name]["sharded_from"] == first
+            is_own = name in saved["state"] and saved["state"][name].get("sharded_from") == first
             source = view if is_own else view_of(first)
             if name not in group_of:
                 staged.missing.append(f"optimizers/{label}/{name}")
@@ -189,7 +189,7 @@ def _read_state(entry: dict[str, Any], param: Tensor, view: View) -> Any:
     def get(reference: dict[str, Any]) -> Tensor:
         saved = view.tensor(reference["tensor"])
         # See Note [State keeps its form]. A plain scalar may be a count of steps.
-        may_be_cut = reference.get("sharded") or (param.ndim and entry["sharded_from"] is None)
+        may_be_cut = reference.get("sharded") or (param.ndim and entry.get("sharded_from") is None)
         like_param = saved.shape == tuple(param.shape) and bool(may_be_cut)
         if not like_param:
             tensor = saved.whole()

@@ -69,7 +69,8 @@ class Replay:
                 for size in (job.shards, job.replicas)
             )
         )
-        self._traffic, self._residents = Traffic(Watch(0, (), 0), lambda: 0), Residents(self._gather)
+        self._traffic = Traffic(Watch(0, (), 0), lambda: 0)
+        self._residents = Residents(self._gather, on_edit=lambda *_: None)
         self._owners: dict[Slab, Handle] = {}
         self._ask: Callable[[Op, Any], Any] = self._list
         self._ops: list[Op] = []

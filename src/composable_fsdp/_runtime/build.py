@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from .._errors import ShardingError
 from .._torch import parameters_of
 from . import fill, storing
 from .handle import Handle
@@ -43,6 +44,11 @@ def install(root: "Unit", claims: Claims) -> None:
     """Collective. Set up the new units of `claims`. If it raises, the model is as it was."""
     surveys = survey_tree(root, claims)
     new = set(claims.units.values())
+    if stale := next((survey for survey in surveys if survey.unit.runtime.retired), None):
+        raise ShardingError(
+            f"{stale.path} was sharded before the present process group was started, so its ranks would "
+            "train apart. Start the group first."
+        )
     _set_up([survey for survey in surveys if survey.unit in new], f"calling {root.settings.api}")
     connect(surveys, new)
 

@@ -44,7 +44,7 @@ def _blank(like: Tensor, device: torch.device) -> Tensor:
 
 def _is_blank(tensor: Tensor, original: Tensor) -> bool:
     """Whether anything is left of the canary. Small integers could be it by chance, so all must be."""
-    if not tensor.numel():
+    if not tensor.numel() or (isinstance(tensor, _BlankBuffer) and tensor.loaded):
         return False
     if tensor.is_meta or tensor.is_floating_point() or tensor.is_complex():
         return tensor.is_meta or bool(tensor.isnan().any())
@@ -56,10 +56,20 @@ def _is_blank(tensor: Tensor, original: Tensor) -> bool:
 class _BlankBuffer(Tensor):
     """Stays blank through `module.to_empty`, which would otherwise put garbage in its place."""
 
+    loaded = False
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = NO_TORCH_FUNCTION(func, types, args, kwargs or {})
+        if func is Tensor.copy_ and type(args[1]) is not cls:
+            note_loaded(args[0])
         return _blank(result, result.device).as_subclass(cls) if func is torch.empty_like else result
+
+
+def note_loaded(tensor: Tensor) -> None:
+    """A buffer is about to be overwritten whole, with values that may look like the canary."""
+    if isinstance(tensor, _BlankBuffer):
+        tensor.loaded = True
 
 
 @dataclass
@@ -161,6 +171,7 @@ def fill(root: "Unit", wanted: Slot | None = None) -> None:
         for unit in units:
             for spot, _ in unit.unfilled.whole:
                 if isinstance(buffer := spot.holder.get(spot.key), _BlankBuffer):
+                    vars(buffer).pop("loaded", None)
                     buffer.__class__ = Tensor  # type: ignore[assignment]
             unit.unfilled = Unfilled()
 

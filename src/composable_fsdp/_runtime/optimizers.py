@@ -114,7 +114,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 def _settings(optimizer: Optimizer, known: _Known) -> list[float]:
     """The learning rates that all ranks must share. Reading one from a device would make the host wait."""
-    rates = (optimizer.param_groups[index].get("lr") for index in known.common_groups)
+    rates = (optimizer.param_groups[index].get("lr", 0) for index in known.common_groups)
     return [float(lr) for lr in rates if isinstance(lr, float) or getattr(lr, "is_cpu", False)]
 
 

@@ -49,6 +49,8 @@ class Runtime:
         self.handle_of: weakref.WeakKeyDictionary[Slab, weakref.ref[Handle]] = weakref.WeakKeyDictionary()
         self.journal: Journal | None = None
         self.stepping = self.filling = False
+        self.retired = False
+        """Whether the default process group has changed since this was made."""
         self.steps = 0
         self.inner_steps = 0
         """How many optimizer steps are running inside the outermost."""
@@ -245,7 +247,9 @@ def runtime_for(ranks: Sequence[int], device: torch.device, group: dist.ProcessG
     world = dist.group.WORLD if dist.is_initialized() else None
     if (_world is not None and _world() is None) or (_world and _world()) is not world:
         while _runtimes:
-            _runtimes.popitem()[1].network.close()
+            runtime = _runtimes.popitem()[1]
+            runtime.retired = True
+            runtime.network.close()
         _world = None if world is None else weakref.ref(world)
     key = tuple(sorted(ranks))
     if key not in _runtimes:

@@ -34,8 +34,10 @@ def _store_assigned(source: Source, whole: Whole) -> set[int]:
                 for at, alias in source.aliases:
                     if at == index and _same_memory(alias, target):
                         alias.data = alias.clone()  # as in plain torch, it keeps the old values
-                target.copy_(value.clone())
-                stored.add(index)
+                is_cast = value.dtype != target.dtype and torch.equal(value.to(target.dtype), target)
+                if not is_cast:
+                    target.copy_(value.clone())
+                    stored.add(index)
             native_data.__set__(weight, target)
     return stored
 

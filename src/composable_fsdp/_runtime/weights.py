@@ -72,6 +72,8 @@ class Weight(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        if value is self:
+            return
         if self.source.renew is None:
             self._parameter().data = value
         elif value.shape != self.shape:

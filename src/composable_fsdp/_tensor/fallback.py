@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -46,7 +46,7 @@ def users_collective(func: Op, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         for work in leaves(result):
             if isinstance(work, torch.ScriptObject):
-                work.wait()
+                cast(Any, work).wait()
         return result
 
     return _on_wholes(func, run, args, kwargs, list(leaves((args, kwargs))), ())

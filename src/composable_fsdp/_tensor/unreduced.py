@@ -48,7 +48,7 @@ class Unreduced(Tensor):
         return None if isinstance(args[0], list) else args[0]
 
     @property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def data(self) -> Tensor:
         return self
 
     @data.setter

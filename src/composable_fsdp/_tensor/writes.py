@@ -28,7 +28,8 @@ def before_write(
     `arguments` are those of the operation that writes, if one does. Their numbers go into a digest that
     the ranks compare, so that a learning rate that differs between them is noticed.
     """
-    owners, versioned = [], []
+    owners: list[Owner] = []
+    versioned = []
     for target in targets:
         owner = target._owner
         if owner is None:
