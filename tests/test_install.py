@@ -32,7 +32,7 @@ def link_installed(name, site):
             link_installed(requirement.name, site)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
 def test_the_readme_and_the_commands_run_after_an_install(tmp_path, source):
     clone, home = tmp_path / "clone", tmp_path / "env"
     shutil.copytree(ROOT / "src", clone / "src", ignore=shutil.ignore_patterns("*.egg-info", "__pycache__"))

@@ -2,12 +2,13 @@
 
 import copy
 import functools
+import gc
 
 import pytest
 import torch
 import torch.distributed as dist
 from support.models import Stack, backward, batch, by_block, loss_of
-from support.ranks import on_ranks
+from support.ranks import on_ranks, on_wire
 from torch import nn
 
 from composable_fsdp import (
@@ -188,3 +189,19 @@ def test_a_gradient_that_is_replaced_after_a_rank_has_finished_is_refused():
             model.zero_grad()
             backward(model)
             model.head.bias.grad = model.stem.bias.grad
+
+
+@on_wire
+def test_join_does_not_depend_on_the_garbage_collector():
+    other = replicate(Stack())
+    if dist.get_rank():
+        del other
+    twins = Twins(Stack, by_block())
+    gc.freeze()
+    (loss_of(twins.reference(inputs(0, 1))) / 2).backward()
+    twins.optimizers[0].step()
+    with join(twins.model):
+        if twins.rank:
+            loss_of(twins.model(inputs(0, 1))).backward()
+            twins.optimizers[1].step()
+    twins.assert_same()

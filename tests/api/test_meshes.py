@@ -7,12 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.models import Stack, backward, batch, by_block, loss_of
-from support.ranks import on_ranks, on_wire
+from support.ranks import on_ranks, on_wire, square_mesh
 from support.spy import spy
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as hook
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
-from torch.distributed.device_mesh import init_device_mesh
 
 from composable_fsdp import (
     PostLocalSGD,
@@ -34,7 +33,7 @@ def gathered(tensor):
 @pytest.mark.parametrize("names", [("replicate", "shard"), ("dp_shard", "dp_replicate")])
 @on_ranks(world=4)
 def test_hybrid_sharding_shards_within_and_replicates_across(names):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=names)
+    mesh = square_mesh(names)
     twins = Twins(lambda: Stack(2), by_block(mesh=mesh))
     for _ in range(4):
         twins.zero_grad()
@@ -51,7 +50,7 @@ def test_hybrid_sharding_shards_within_and_replicates_across(names):
 
 @on_ranks(world=4)
 def test_replicas_start_equal_and_stay_so_through_a_random_fill():
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    mesh = square_mesh()
     for shard in (replicate, by_block(mesh=mesh), by_block(strategy=ShardingStrategy.NO_SHARD)):
         torch.manual_seed(dist.get_rank())
         model = Stack(1)
@@ -66,7 +65,7 @@ def test_replicas_start_equal_and_stay_so_through_a_random_fill():
 @on_wire(world=4)
 def test_a_mesh_with_other_names_is_refused():
     with pytest.raises(ShardingError, match=r"named \('dp', 'tp'\)"):
-        fully_shard(Stack(), mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")))
+        fully_shard(Stack(), mesh=square_mesh(("dp", "tp")))
 
 
 @on_ranks(world=3)

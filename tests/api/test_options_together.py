@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.models import batch, loss_of
+from support.ranks import square_mesh
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 
 from composable_fsdp import (
     MixedPrecision,
@@ -39,7 +39,7 @@ unit_ways = st.tuples(st.none() | sharding_options(), st.booleans())
 def train(tree, ways, precision, loop, world):
     mesh = None
     if loop["hybrid"] and world == 4:
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+        mesh = square_mesh()
     common = {"mesh": mesh, "mixed_precision": precision, "reduce_op": "sum" if loop["sum"] else "mean"}
 
     def shard(model):

@@ -85,6 +85,13 @@ def test_the_peak_of_meta_initialisation_includes_the_ranks_share(rows_of):
     assert all(row["peak_mib"] > 0.8 * row["model_mib"] / 2 for row in rows)
 
 
+@pytest.mark.soak
+def test_both_checkpoint_formats_bring_the_state_back(rows_of, tmp_path):
+    rows = rows_of("checkpoint.py", "--folder", tmp_path)
+    assert [row["contender"] for row in rows] == ["ours", "fsdp2"]
+    assert all(row["save_s"] > 0 and row["cold_s"] > 0 for row in rows)
+
+
 def test_no_model_fits_a_budget_of_one_mib(rows_of, load):
     (row,) = rows_of("largest.py", "--contenders", "ours")
     assert row["layers"] == 0

@@ -10,8 +10,8 @@ from checkpoint.helpers import everything, same, train
 from hypothesis import given
 from hypothesis import strategies as st
 from support.models import Block, Stack, batch
+from support.ranks import square_mesh
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 
 from composable_fsdp import (
     MixedPrecision,
@@ -94,7 +94,7 @@ class Noisy(nn.Module):
 
 
 def hybrid(model):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    mesh = square_mesh()
     fully_shard(model, policy={Block}, mesh=mesh)
 
 

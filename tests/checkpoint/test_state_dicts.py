@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 from support.models import Block, Stack, batch, loss_of
+from support.ranks import square_mesh
 from support.spy import spy
 from torch import nn
 from torch.distributed import fsdp
@@ -56,7 +57,7 @@ class Everything(nn.Module):
 
 
 def grid():
-    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    return square_mesh()
 
 
 def by_block(model, **options):

@@ -5,9 +5,9 @@ import functools
 import itertools
 import warnings
 
+import pytest
 import torch
 from integrations.architectures import ARCHITECTURES, tokens
-from integrations.turns import in_turns
 
 from composable_fsdp import MixedPrecision, fully_shard, join
 from composable_fsdp.testing import Twins
@@ -30,12 +30,12 @@ def train(name, reentrant=None):
     Twins(build, shard).train(lambda model, rank: model(**architecture.batch()).loss.backward())
 
 
-@in_turns("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", ARCHITECTURES)
 def test_trains_as_in_one_process(ranks, name):
     ranks(train, name)
 
 
-@in_turns("reentrant name", itertools.product([False, True], ["gpt2", "t5", "mixtral"]))
+@pytest.mark.parametrize(("reentrant", "name"), itertools.product([False, True], ["gpt2", "t5", "mixtral"]))
 def test_gradient_checkpointing_changes_nothing(ranks, name, reentrant):
     ranks(train, name, reentrant)
 
@@ -52,7 +52,7 @@ def compare_in_bfloat16(name):
     torch.testing.assert_close(got.float(), want, rtol=0, atol=0.03 * want.abs().max().item())
 
 
-@in_turns("name", ["llama", "bert", "vit"])
+@pytest.mark.parametrize("name", ["llama", "bert", "vit"])
 def test_computes_in_bfloat16(ranks, name):
     ranks(compare_in_bfloat16, name)
 
@@ -73,6 +73,6 @@ def generate(name, joined):
     twins.train(lambda model, rank: model.train()(**architecture.batch()).loss.backward(), steps=1)
 
 
-@in_turns("name joined", [("llama", False), ("t5", False), ("t5", True), ("llama", True)])
+@pytest.mark.parametrize(("name", "joined"), [("llama", False), ("t5", False), ("t5", True), ("llama", True)])
 def test_ranks_generate_different_lengths(ranks, name, joined):
     ranks(generate, name, joined)

@@ -2,10 +2,10 @@
 
 import functools
 
+import pytest
 import torch
 from integrations.architectures import ARCHITECTURES
 from integrations.launch import allow_the_compilers_warnings
-from integrations.turns import in_turns
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -69,7 +69,7 @@ def compile_blocks(backend, recompute):
     assert compiles.frame_count == 2
 
 
-@in_turns("backend recompute", [("aot_eager", True), ("inductor", False)])
+@pytest.mark.parametrize(("backend", "recompute"), [("aot_eager", True), ("inductor", False)])
 def test_like_blocks_share_whole_graphs_and_give_the_eager_results(ranks, backend, recompute):
     ranks(compile_blocks, backend, recompute, timeout=600)
 
@@ -90,7 +90,7 @@ def compile_everything(with_backward):
     assert [count for count in linears_per_graph(compiles) if count] == [2, 2]
 
 
-@in_turns("with_backward", [False, True])
+@pytest.mark.parametrize("with_backward", [False, True])
 def test_a_whole_model_breaks_only_between_blocks(ranks, with_backward):
     ranks(compile_everything, with_backward)
 

@@ -6,7 +6,6 @@ import torch
 import torch.distributed as dist
 from integrations.architectures import ARCHITECTURES, tokens
 from integrations.launch import as_under_torchrun
-from integrations.turns import in_turns
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader
@@ -97,7 +96,7 @@ def fit_and_resume(folder, kind):
     return want
 
 
-@in_turns("kind", [LanguageModel, TwoOptimizers])
+@pytest.mark.parametrize("kind", [LanguageModel, TwoOptimizers])
 def test_fits_saves_and_resumes_as_ddp_does(ranks, tmp_path, kind):
     want = ranks(fit_and_resume, tmp_path, kind)[0]
     assert (tmp_path / "folders" / "epoch=1.ckpt").is_dir()
@@ -141,7 +140,7 @@ def validate(folder, single_file):
     assert len(fully_shard.state(model)._handles) == 3
 
 
-@in_turns("single_file", [False, True])
+@pytest.mark.parametrize("single_file", [False, True])
 def test_validates_a_checkpoint_loaded_from_the_meta_device(ranks, tmp_path, single_file):
     ranks(validate, tmp_path, single_file)
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers as hf
 from integrations.architectures import ARCHITECTURES, tokens
-from integrations.turns import in_turns
 from safetensors.torch import load_file
 
 from composable_fsdp import ShardingError, fully_shard
@@ -45,7 +44,7 @@ def train_and_save(method, folder):
         twins.reference.save_pretrained(folder / "plain")
 
 
-@in_turns("method", CONFIGS)
+@pytest.mark.parametrize("method", CONFIGS)
 def test_an_adapter_trains_and_saves_as_in_one_process(ranks, method, tmp_path):
     ranks(train_and_save, method, tmp_path)
     got, want = (tmp_path / kind for kind in ("sharded", "plain"))
@@ -79,7 +78,7 @@ def adapt_after_sharding(folder, wrapped):
     torch.testing.assert_close(hf.AutoModelForCausalLM.from_pretrained(folder / "merged")(ids).logits, want)
 
 
-@in_turns("wrapped", [True, False])
+@pytest.mark.parametrize("wrapped", [True, False])
 def test_adapters_are_added_loaded_and_merged_after_sharding(ranks, tmp_path, wrapped):
     LLAMA.build().save_pretrained(tmp_path / "base")
     ranks(adapt_after_sharding, tmp_path, wrapped)

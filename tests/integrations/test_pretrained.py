@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 from integrations.architectures import ARCHITECTURES
-from integrations.turns import in_turns
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -41,7 +40,7 @@ def round_trip(name, source, target):
     assert_equal(model, kind.from_pretrained(target))
 
 
-@in_turns("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", ARCHITECTURES)
 def test_loads_and_saves_as_transformers_does(ranks, name, tmp_path):
     ARCHITECTURES[name].build().save_pretrained(tmp_path / "in", max_shard_size=8000)
     ranks(round_trip, name, tmp_path / "in", tmp_path / "out")

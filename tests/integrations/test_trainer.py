@@ -7,7 +7,6 @@ import torch.distributed as dist
 import transformers as hf
 from integrations.architectures import ARCHITECTURES, tokens
 from integrations.launch import as_under_torchrun
-from integrations.turns import in_turns
 
 from composable_fsdp import ShardingError, fully_shard
 from composable_fsdp.integrations.transformers import ShardedSeq2SeqTrainer, ShardedTrainer
@@ -74,7 +73,7 @@ def train_and_resume(folder, lora):
     return want
 
 
-@in_turns("lora", [False, True])
+@pytest.mark.parametrize("lora", [False, True])
 def test_trains_clips_evaluates_saves_and_resumes_as_the_plain_trainer(ranks, tmp_path, lora):
     want = ranks(train_and_resume, tmp_path, lora)[0]
     last = tmp_path / "sharded" / "checkpoint-4"

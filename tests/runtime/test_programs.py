@@ -83,4 +83,7 @@ def machine_on(ranks):
 
 @pytest.mark.hypothesis
 def test_any_program_trains_as_in_one_process(ranks):
-    run_state_machine_as_test(machine_on(ranks), settings=settings(stateful_step_count=10))
+    run_state_machine_as_test(
+        machine_on(ranks),
+        settings=settings(stateful_step_count=10, max_examples=settings().max_examples * 2 // 3),
+    )

@@ -91,11 +91,12 @@ class Team:
             ranks, reports = [self.rank], [json.loads(json.dumps(report))]
         else:
             doing = f"finishing a step of {self.api}"
-            try:
-                self.runtime.meet(doing)  # see Note [Meet, then report]
-            except RankMismatchError as mismatch:
-                report, error = (report, error) if error else (_report_of(mismatch), mismatch)
-                self.runtime.meet(doing)
+            while True:  # `load_state_dict` notes an error and goes on, so there may be several
+                try:
+                    self.runtime.meet(doing)  # see Note [Meet, then report]
+                    break
+                except RankMismatchError as mismatch:
+                    report, error = (report, error) if error else (_report_of(mismatch), mismatch)
             ranks, reports = list(self.ranks), self.runtime.network.channel.exchange(report)
         if problem := verdict(self.api, ranks, reports):
             raise CheckpointError(problem) from error

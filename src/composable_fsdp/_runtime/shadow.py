@@ -23,7 +23,13 @@ T = TypeVar("T")
 
 def _all_live(kind: type[T]) -> list[T]:
     """`join` is given only the model, and a rank with no batch at all has never shown its optimizer."""
-    return [found for found in gc.get_objects() if issubclass(type(found), kind)]
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    gc.collect()  # What is left of the garbage differs between the ranks.
+    live = [found for found in gc.get_objects() if issubclass(type(found), kind)]
+    if frozen:
+        gc.freeze()
+    return live
 
 
 class Shadow:
@@ -177,18 +183,18 @@ class Shadow:
 
     def _copy_replicas(self, leader: int, optimizers: list[Optimizer]) -> None:
         """What happens to a plain parameter's gradient can't be observed, so the results are sent instead."""
-        for slab in self._journal.slabs():
-            replicas = slab.topologies[0].replicas
-            if slab.shards.parts or slab.local_from is not None or replicas.size == 1:
+        params = {id(p): p for o in optimizers for group in o.param_groups for p in group["params"]}
+        for param in params.values():
+            slab = slot.slab if (slot := slot_of(param)) and slot.runtime is self._runtime else None
+            if slab is None or slab.shards.parts or slab.local_from is not None:
                 continue
-            for param in filter(lambda param: param is not None, (ref() for ref in slab.params)):
-                assert param is not None
-                states = [value for o in optimizers for value in o.state.get(param, {}).values()]
-                for tensor in (param, param.grad, *states):
-                    if isinstance(tensor, Tensor) and tensor.numel():
-                        shared = tensor.detach().to(replicas.device).contiguous()
-                        replicas.broadcast(shared, leader)
-                        tensor.detach().copy_(shared)
+            replicas = slab.topologies[0].replicas
+            states = [value for o in optimizers for value in o.state.get(param, {}).values()]
+            for tensor in (param, param.grad, *states):
+                if isinstance(tensor, Tensor) and tensor.numel():
+                    shared = tensor.detach().to(replicas.device).contiguous()
+                    replicas.broadcast(shared, leader)
+                    tensor.detach().copy_(shared)
 
 
 def _is_set_up(optimizer: Optimizer) -> bool:
