@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from integrations.architectures import ARCHITECTURES
 from torch import nn
 
 from composable_fsdp._api.policy import choose
@@ -40,16 +39,20 @@ BLOCKS = {
 }
 
 
+def build(name, **changes):
+    architecture = pytest.importorskip("integrations.architectures").ARCHITECTURES[name]
+    with torch.device("meta"):
+        return architecture.build(**changes)
+
+
 @pytest.mark.parametrize("name", BLOCKS)
 def test_finds_the_blocks_of_real_architectures(name):
-    with torch.device("meta"):
-        assert chosen(ARCHITECTURES[name].build()) == BLOCKS[name]
+    assert chosen(build(name)) == BLOCKS[name]
 
 
 def test_a_large_vocabulary_or_a_single_layer_changes_nothing():
-    with torch.device("meta"):
-        assert chosen(ARCHITECTURES["t5"].build(vocab_size=50_000)) == BLOCKS["t5"]
-        assert chosen(ARCHITECTURES["llama"].build(num_hidden_layers=1)) == ["model.layers.0"]
+    assert chosen(build("t5", vocab_size=50_000)) == BLOCKS["t5"]
+    assert chosen(build("llama", num_hidden_layers=1)) == ["model.layers.0"]
 
 
 def test_finds_the_layers_of_torchs_transformer():

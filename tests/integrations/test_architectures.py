@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import warnings
 
 import pytest
@@ -35,7 +34,8 @@ def test_trains_as_in_one_process(ranks, name):
     ranks(train, name)
 
 
-@pytest.mark.parametrize(("reentrant", "name"), itertools.product([False, True], ["gpt2", "t5", "mixtral"]))
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", ["gpt2", "t5", "mixtral"])
 def test_gradient_checkpointing_changes_nothing(ranks, name, reentrant):
     ranks(train, name, reentrant)
 
