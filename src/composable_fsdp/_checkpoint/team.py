@@ -75,6 +75,7 @@ class Team:
             )
         for runtime in dict.fromkeys(filter(None, (self.runtime, *self.runtimes))):
             runtime.meet(f"calling {api}")
+            runtime.network.run_traced_work()
 
     def prepare(self) -> None:
         """Give values to what came from the meta device, as any first use does."""
@@ -83,6 +84,7 @@ class Team:
                 root.prepare()
         for runtime in self.runtimes:
             runtime.meet(f"calling {self.api}")
+            runtime.network.run_traced_work()
 
     def ask(self, work: Callable[[], Any]) -> list[Any]:
         """All ranks' results of `work`, which must be JSON. If it raises on any rank, this does on all."""

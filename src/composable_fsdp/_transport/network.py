@@ -166,6 +166,9 @@ class Network:
             )
         return first, second
 
+    def run_traced_work(self) -> None:
+        """Collective. Call it before the ranks read different tensors from a lazy device."""
+
     def release_memory(self) -> None:
         for transport in list(self._transports.values()):
             transport.release_memory()

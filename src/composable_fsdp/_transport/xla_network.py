@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch_xla
 import torch_xla.runtime as xr
 
 from .._errors import ShardingError
@@ -69,6 +70,9 @@ class XlaNetwork(Network):
     def __init__(self, ranks: Sequence[int], timeout_from: dist.ProcessGroup | None, doing: str) -> None:
         super().__init__(ranks, timeout_from, doing)
         self.watch.follow_this_thread()
+
+    def run_traced_work(self) -> None:
+        torch_xla.sync()  # Each read would run the collectives behind it, which the others may not.
 
     def _own_rank(self) -> int:
         return int(xr.global_ordinal())
