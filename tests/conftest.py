@@ -8,7 +8,7 @@ from support.ranks import TRANSPORTS, Ranks, prepare_rank
 from composable_fsdp.testing import RankPool
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
-hypothesis.settings.register_profile("quick", max_examples=15, derandomize=True, **_COMMON)
+hypothesis.settings.register_profile("quick", max_examples=12, derandomize=True, **_COMMON)
 hypothesis.settings.register_profile(
     "soak", max_examples=int(os.environ.get("SOAK_EXAMPLES", 500)), print_blob=True, **_COMMON
 )

@@ -51,6 +51,7 @@ def test_all_contenders_reach_one_loss_and_are_charted(rows_of, load, tmp_path):
     assert [bar.get_width() for bar in memory.patches] == [row["mib"] for row in rows]
 
 
+@pytest.mark.soak
 def test_real_models_reach_the_loss_of_fsdp2(rows_of):
     pytest.importorskip("peft")
     names = ["gpt2-lora", "resnet50"]

@@ -52,6 +52,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(finetune, six_st
     torch.testing.assert_close(weights_in(tmp_path), weights_in(six_steps[0]))
 
 
+@pytest.mark.soak
 def test_it_takes_the_users_model_and_text_in_one_process(finetune, six_steps, tmp_path):
     (tmp_path / "my text.txt").write_text("Grüße aus Köln. " * 40, encoding="utf-8")
     own = ["--model", six_steps[0] / "model", "--text", tmp_path / "my text.txt"]

@@ -46,6 +46,7 @@ def test_two_ranks_learn_from_a_folder_and_the_plain_model_agrees(run_example, f
     assert "scores the same" in output
 
 
+@pytest.mark.soak
 def test_one_process_trains_one_unit_on_fake_data(run_example, tmp_path):
     sizes = ["--image-size", 32, "--width", 4, "--batch-size", 4, "--workers", 1, "--no-nested"]
     assert "scores the same" in run_example("imagenet.py", "--fake-data", 8, "--out", tmp_path, *sizes)

@@ -108,6 +108,7 @@ def compile_llama():
     assert [count for count in linears_per_graph(compiles) if count] == [7, 1]
 
 
+@pytest.mark.soak
 def test_a_compiled_llama_has_one_graph_for_its_blocks(wire):
     wire(compile_llama)
 

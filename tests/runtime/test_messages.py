@@ -143,7 +143,7 @@ def test_few_units_are_gathered_at_any_point_of_backward():
     assert all(handle.wholes is None for handle in handles)
 
 
-@on_ranks
+@on_ranks(world=4)  # On two ranks, libraries keep models of their tests alive, and aliases of their weights.
 def test_the_checks_cost_one_message_a_step():
     def clipped(model):
         backward(model)

@@ -23,9 +23,9 @@ T = TypeVar("T")
 
 def _all_live(kind: type[T]) -> list[T]:
     """`join` is given only the model, and a rank with no batch at all has never shown its optimizer."""
+    gc.collect()  # What is left of the garbage differs between the ranks.
     frozen = gc.get_freeze_count()
     gc.unfreeze()
-    gc.collect()  # What is left of the garbage differs between the ranks.
     live = [found for found in gc.get_objects() if issubclass(type(found), kind)]
     if frozen:
         gc.freeze()
