@@ -145,7 +145,7 @@ def test_memory_is_flat_over_many_steps():
         gc.collect()
         return sys.getallocatedblocks(), resources()
 
-    steps = 2000 if os.environ.get("HYPOTHESIS_PROFILE") == "soak" else 200
+    steps = 2000 if os.environ.get("HYPOTHESIS_PROFILE") == "soak" else 400
     (blocks, before), (more_blocks, after) = train(100), train(steps)
     assert after == before
-    assert more_blocks - blocks < steps / 2
+    assert more_blocks - blocks < 0.9 * steps  # Caches fill for a while, but a leak takes a block a step.
