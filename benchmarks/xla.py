@@ -66,7 +66,7 @@ def shard(contender, model, block, mesh):
     if mesh is not None:
         from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
-        return SpmdFullyShardedDataParallel(model, mesh, auto_wrap_policy=policy)
+        return SpmdFullyShardedDataParallel(model, mesh=mesh, auto_wrap_policy=policy)
     from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 
     if os.environ["PJRT_DEVICE"] == "CPU":  # its collectives abort without these
