@@ -23,7 +23,8 @@ from .storage import Shards, Spec, Whole
 _LANE = 128
 """TPU collectives are efficient on multiples of this many elements."""
 
-TUNING = Tuning(alone_bytes=1 << 20, message_bytes=0, shard_size_multiple=_LANE)
+TUNING = Tuning(alone_bytes=1 << 16, message_bytes=0, shard_size_multiple=_LANE)
+"""Matrices travel alone: the compiler reads a bias again in backward, which keeps all its message alive."""
 
 
 def barrier(tensors: Sequence[Tensor]) -> None:
@@ -93,7 +94,7 @@ class XlaTransport(Transport):
             barrier([*rows, *self.anchors])
         wholes: list[Whole] = []
         for shards, row in zip(slabs, rows, strict=True):
-            layout, matrix = shards.spec.layout, self._gather_rows(row)
+            layout, matrix = shards.spec.layout, self._gather_message_rows(row)
             tensors = [
                 piece.reshape(-1)[: cut.numel].reshape(cut.shape).clone()
                 for cut, piece in zip(layout.cuts, _columns(matrix, layout), strict=True)
@@ -108,7 +109,21 @@ class XlaTransport(Transport):
             pieces = [part.reshape(-1) for part in parts]
         else:
             pieces = [_padded(part, cut.step) for part, cut in zip(parts, layout.cuts, strict=True)]
-        return _padded(torch.cat(pieces), layout.shard_numel)
+        padding = layout.shard_numel - sum(piece.numel() for piece in pieces)
+        tail = [pieces[0].new_zeros(padding)] if padding else []
+        return torch.cat([self._lane(shards.spec.compute_dtype), *pieces, *tail])
+
+    def _lane(self, dtype: torch.dtype) -> Tensor:
+        """The zeros that start a row.
+
+        The CPU's compiler drops barriers before it orders the work, and would start all gathers at once.
+        So there the zeros are computed from an anchor, in a way that a NaN can't spoil.
+        """
+        anchors = [anchor for anchor in self.anchors if anchor.is_floating_point() and anchor.numel()]
+        if not (self._on_cpu_devices and anchors):
+            return torch.zeros(_LANE, dtype=dtype, device=self.device)
+        first = anchors[0].reshape(-1)[:1]
+        return ((first > 1) & (first * first < 1)).to(dtype).expand(_LANE)
 
     # Gradients
 
@@ -140,10 +155,14 @@ class XlaTransport(Transport):
     # Collectives
 
     def _gather_rows(self, row: Tensor) -> Tensor:
+        return self._gather_message_rows(F.pad(row, (_LANE, 0)))
+
+    def _gather_message_rows(self, row: Tensor) -> Tensor:
+        """`row` starts with a lane of zeros, and the result does not."""
         if self.size == 1:
-            return row.unsqueeze(0)
+            return row[_LANE:].unsqueeze(0)
         wire = row.to(torch.int32) if row.dtype == torch.bool else row
-        message: Tensor = xm.all_gather(F.pad(wire, (_LANE, 0)).unsqueeze(0), 0, **self._options)
+        message: Tensor = xm.all_gather(wire.unsqueeze(0), 0, **self._options)
         return message[:, _LANE:].to(row.dtype)
 
     def _sum_rows(self, matrix: Tensor, scale: float) -> Tensor:
