@@ -107,6 +107,19 @@ class Layout:
         """Whether the whole is just the ranks' shards one after another, so that no copy sorts it."""
         return len(self.widths) == 1
 
+    @cached_property
+    def pieces(self) -> tuple[list[int], list[tuple[int, Shape]]]:
+        """The lengths that split the whole into parameters and padding, and which piece each parameter is."""
+        sizes: list[int] = []
+        places = []
+        for cut, gap in zip(
+            self.cuts, itertools.pairwise([*self.whole_offsets, self.whole_numel]), strict=True
+        ):
+            places.append((len(sizes), cut.shape))
+            padding = gap[1] - gap[0] - cut.numel
+            sizes += [cut.numel, padding] if padding else [cut.numel]
+        return sizes, places
+
     def places(self, rank: int) -> list[tuple[Shape, Shape, int]]:
         """The shape, strides and offset of each of `rank`'s parts in its shard."""
         if rank not in self._places:

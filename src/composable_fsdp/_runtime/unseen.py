@@ -12,9 +12,9 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 def edited_indices(source: Source, whole: Whole, versions: list[int]) -> set[int]:
     """The parameters that were written to since the whole's tensors had `versions`."""
-    whole.take_edits()
     edited = _store_assigned(source, whole) if source.assigned else set()
-    if (now := list(map(version_of, whole.tensors))) != versions:
+    whole.versions = now = list(map(version_of, whole.tensors))
+    if now != versions:
         edited.update(
             index for index, pair in enumerate(zip(versions, now, strict=True)) if pair[0] != pair[1]
         )

@@ -1,5 +1,7 @@
 """Copies between parameters and messages. A message is a matrix with one row for each rank."""
 
+import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -11,10 +13,32 @@ from .._torch import chunk_cat
 Gradients = Sequence[Tensor | None]
 """A slab's whole gradients on one rank. `None` counts as zeros."""
 
+_FEW, _SHORTEST_BLOCK = 1 << 20, 16
+"""Up to this many elements, in blocks at least this long, a table sorts faster than views of columns."""
+
+
+@functools.lru_cache(maxsize=32)
+def _orders(ranks: int, widths: tuple[tuple[int, ...], ...]) -> tuple[int, list[Tensor]]:
+    """A block size, and for each slab the blocks of the message that make up its whole."""
+    columns = [width for slab in widths for width in slab]
+    block = math.gcd(*columns)
+    if block < _SHORTEST_BLOCK or not all(widths):
+        return block, []
+    numbers = torch.arange(ranks * sum(columns) // block, dtype=torch.int32, device="cpu").view(ranks, -1)
+    pieces = iter(numbers.split([width // block for width in columns], dim=1))
+    return block, [torch.cat([next(pieces).reshape(-1) for _ in slab]) for slab in widths]
+
 
 def unpack_weights(message: Tensor, layouts: Sequence[Layout], wholes: Sequence[Tensor]) -> None:
-    """Sort gathered shards into flat wholes, with one kernel."""
+    """Sort gathered shards into flat wholes."""
     ranks = layouts[0].ranks
+    if message.is_cpu and message.numel() <= _FEW:
+        block, orders = _orders(ranks, tuple(tuple(layout.widths) for layout in layouts))
+        if orders:
+            blocks = message.view(-1, block)
+            for order, whole in zip(orders, wholes, strict=True):
+                torch.index_select(blocks, 0, order, out=whole.view(-1, block))
+            return
     widths, columns = [], []
     for layout, whole in zip(layouts, wholes, strict=True):
         offset = int(whole.storage_offset())

@@ -45,24 +45,23 @@ class Whole:
         """Whether this is the stored weights' own memory, which costs nothing to keep."""
         self.kept: list[weakref.ref[Kept]] = []
         """Aliases that units keep from one forward to the next."""
-        self._versions: list[int] = []
+        self.versions: list[int] = []
+        """Those of `tensors` when they were last looked at."""
 
     @cached_property
     def tensors(self) -> list[Tensor]:
-        """The parameters. `.data` gives each a version counter of its own, as plain parameters have."""
-        base = int(self.flat.storage_offset())
+        """The parameters. They are no views, so each has a version counter of its own, as plain ones have."""
+        sizes, places = self.layout.pieces
         with Unobserved():
-            return [
-                self.flat.as_strided(cut.shape, cut.strides, base + offset).data
-                for cut, offset in zip(self.layout.cuts, self.layout.whole_offsets, strict=True)
-            ]
+            pieces = self.flat.unsafe_split_with_sizes(sizes)
+            return [pieces[at] if len(shape) == 1 else pieces[at].view(shape).data for at, shape in places]
 
     def take_edits(self) -> set[int]:
         """The parameters that have been written to since the last call."""
-        old, self._versions = self._versions, list(map(version_of, self.tensors))
-        if not old or old == self._versions:
+        old, self.versions = self.versions, list(map(version_of, self.tensors))
+        if not old or old == self.versions:
             return set()
-        return {index for index, (a, b) in enumerate(zip(old, self._versions, strict=True)) if a != b}
+        return {index for index, (a, b) in enumerate(zip(old, self.versions, strict=True)) if a != b}
 
     def is_aliased(self) -> bool:
         """Whether a tensor outside this object still uses its memory."""
