@@ -279,3 +279,19 @@ def test_a_forward_casts_a_router_back_to_float32():
         lambda m: fully_shard(m, mixed_precision=precision),
     )
     twins.train(backward, rtol=0.05, atol=0.01)
+
+
+@pytest.mark.parametrize("around", [replicate, fully_shard])
+@on_ranks
+def test_a_weight_that_is_tied_to_another_units_replica_is_cast(around):
+    def build():
+        model = Flow(lambda m, x: m.b(m.a(x)), a=linear(), b=linear())
+        model.b.weight = model.a.weight
+        return model
+
+    def shard(model):
+        precision = MixedPrecision(param_dtype=torch.float64)
+        replicate(model.a, mixed_precision=precision)
+        around(model, mixed_precision=precision)
+
+    Twins(build, shard).train(backward)

@@ -95,11 +95,12 @@ class Forward:
 
     def start(self) -> None:
         self._label.__enter__()
+        if plain := [batch for batch in self._batches if batch.source is None]:
+            self._swap_in_casts(plain)
+            self._batches = [batch for batch in self._batches if batch.source is not None]
         if not self._batches:
             return
-        if self._batches[0].source is None:
-            self._swap_in_casts()
-        elif self.recorded and not in_functorch():
+        if self.recorded and not in_functorch():
             self._swap_in_weights(True)
         else:
             # Code under `no_grad` may turn gradients on again, and then expects the weights to have them.
@@ -151,8 +152,8 @@ class Forward:
         if param := [original for *_, swapped, original in self._swapped if swapped is weight]:
             self._swapped.append((holder, key, weight, param[0]))
 
-    def _swap_in_casts(self) -> None:
-        for batch in self._batches:
+    def _swap_in_casts(self, batches: list[Batch]) -> None:
+        for batch in batches:
             if batch.dtype != batch.slab.spec.dtype:
                 self._swap(batch, [param.to(batch.dtype) for param in batch.params])
             self._watched.append((batch, None, list(map(version_of, batch.params))))

@@ -103,15 +103,16 @@ def _make_batches(survey: Survey) -> None:
     seen: dict[int, int] = {}
     for spot in survey.scope.parameters:
         slot = slot_of(spot.tensor)
-        if slot is None or slot.slab is None or slot.slab not in positions:
+        if slot is None or slot.slab is None:
             continue
-        slab, spec = slot.slab, slot.slab.spec
+        slab, spec, plain = slot.slab, slot.slab.spec, not slot.slab.shards.parts
+        # A weight that is tied to another unit's replica needs no gather, but it does need this one's cast.
+        if slab not in positions and not (plain and settings.precision.param_dtype):
+            continue
         if slab not in batches:
             in_place = slab.shards.visible and spec.compute_dtype == spec.dtype and not spec.offload
             reshards = not in_place and settings.strategy is not ShardingStrategy.SHARD_GRAD_OP
-            source = (
-                None if settings.plain else Source(unit.runtime.residents, handle, positions[slab], reshards)
-            )
+            source = None if plain else Source(unit.runtime.residents, handle, positions[slab], reshards)
             batches[slab] = Batch(
                 slab, source, storing.dtypes_of(spec.dtype, spot.in_norm, settings.precision)[0]
             )
