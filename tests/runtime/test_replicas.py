@@ -35,13 +35,18 @@ def test_summon_full_params_treats_replicas_like_shards(writeback):
 def test_replicas_that_are_edited_differently_are_named():
     model = replicate(Stack())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for seed in (0, 0, dist.get_rank()):
+
+    def step(seed):
         backward(model)
         torch.manual_seed(seed)
         model.head.reset_parameters()
         optimizer.step()
+
+    for _ in range(3):
+        step(0)
     with pytest.raises(RankMismatchError, match="have not made the same changes"):
-        backward(model)
+        for _ in range(2):
+            step(dist.get_rank())
 
 
 @on_ranks
