@@ -24,7 +24,7 @@ OPTIMIZERS = {
     "adamw": functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-3, fused=True),
     "rmsprop": functools.partial(torch.optim.RMSprop, lr=0.003, eps=1e-2, foreach=True),
 }
-now = types.SimpleNamespace(twins=None, delay=0)
+now = types.SimpleNamespace(twins=None, delay=0, cast=False)
 
 
 class Model(nn.Module):
@@ -123,7 +123,7 @@ def start(owners, root, tied, optimizer):
             elif owner != "parent":
                 fully_shard(module, **owner)
 
-    now.twins = Twins(lambda: Model(tied), shard, OPTIMIZERS[optimizer])
+    now.twins, now.cast = Twins(lambda: Model(tied), shard, OPTIMIZERS[optimizer]), False
 
 
 def _be_late(delays):
@@ -148,6 +148,9 @@ def train(work, routes, delays, clip, times):
 
 
 def evaluate(mode, counts, routes, delays):
+    if now.cast:  # The first forward after a cast sets the model up again, which takes all ranks.
+        counts, now.cast = [count or 1 for count in counts], False
+
     def work(model, rank):
         with MODES[mode]():
             return [loss(model, routes[rank]).item() for _ in range(counts[rank] or mode == "no backward")]
@@ -160,6 +163,7 @@ def evaluate(mode, counts, routes, delays):
 
 
 def change(name, block, delays):
+    now.cast |= name == "cast"
     _be_late(delays)
     for model in now.twins:
         with torch.no_grad():
