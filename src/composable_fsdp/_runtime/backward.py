@@ -54,8 +54,7 @@ class Backward:
         self._postponed: list[tuple[dict[int, Any], dict[int, Any]]] = []
 
     def arrive(self, slab: Slab, index: int, param: Tensor, grad: Tensor | None) -> None:
-        if self._callback is None or self._callback() is None:
-            self._begin()
+        self._begin()
         if hooks := post_accumulate_hooks(param):
             # autograd is about to call them, and `.grad` is not there yet.
             self._postponed.append((hooks, dict(hooks)))
@@ -85,8 +84,7 @@ class Backward:
                     self._watched_task = graph_task()
                     after_backward(self._partial_backward_is_done)
             elif syncs():
-                if self._callback is None or self._callback() is None:
-                    self._begin()
+                self._begin()
                 self._traffic.accumulating = True
 
         for leaf in leaves(output):
@@ -117,6 +115,8 @@ class Backward:
             self._schedule.ask((REDUCE, slab.number, slab.stage), grads)
 
     def _begin(self) -> None:
+        if self._callback is not None and self._callback() is not None:
+            return
         self.recover()
         callback = functools.partial(self._engine_is_done)
         self._callback = weakref.ref(callback)

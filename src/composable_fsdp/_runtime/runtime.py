@@ -128,11 +128,11 @@ class Runtime:
         return self.residents.has_earlier_aliases()
 
     def before_gradient_write(self, name: str, digest: int) -> None:
-        if not self.stepping and not self.journal:  # a joined rank makes these writes one meeting later
+        if not self.journal:  # a joined rank makes these writes one meeting later
             self.count_write(f"changing {name}.grad", digest)
 
     def after_write(self, owners: Sequence["Slot"]) -> None:
-        if self.stepping or self.filling or in_backward():
+        if self.filling or in_backward():
             return
         slabs = [owner.slab for owner in owners if owner.slab and owner.slab.aliased]
         if self.active:

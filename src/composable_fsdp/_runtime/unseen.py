@@ -13,11 +13,8 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 def edited_indices(source: Source, whole: Whole, versions: list[int]) -> set[int]:
     """The parameters that were written to since the whole's tensors had `versions`."""
     edited = _store_assigned(source, whole) if source.assigned else set()
-    whole.versions = now = list(map(version_of, whole.tensors))
-    if now != versions:
-        edited.update(
-            index for index, pair in enumerate(zip(versions, now, strict=True)) if pair[0] != pair[1]
-        )
+    whole.versions = versions
+    edited |= whole.take_edits()
     if source.aliases:
         edited.update(index for index, alias in source.aliases if version_of(alias))
         source.aliases.clear()

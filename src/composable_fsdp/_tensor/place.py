@@ -35,13 +35,14 @@ class Ranks(Protocol):
         Returns whether autograd or user code holds any gathered weights on this rank.
         """
 
-    def before_gradient_write(self, name: str, digest: int) -> None: ...
+    def before_gradient_write(self, name: str, digest: int) -> None:
+        """Note a change to a gradient outside an optimizer's step, which all ranks must make."""
 
     def note_assignment(self, name: str) -> None:
         """Something was assigned to a sharded tensor, which is no operation that could be observed."""
 
     def after_write(self, owners: Sequence[Any]) -> None:
-        """Bring the gathered weights that autograd or user code holds up to date."""
+        """Bring the gathered weights that autograd or user code holds up to date, outside a step."""
 
 
 class Owner(Protocol):
