@@ -196,3 +196,21 @@ def test_ranks_that_differ_may_have_a_collective_of_their_own_after_autograd_gra
         return whole(experts[0].up.weight.grad).any()
 
     assert all(ranks(program, timeout=30))
+
+
+@pytest.mark.parametrize("found_in", ["forward", "backward"])
+@on_ranks
+def test_ranks_go_on_together_wherever_a_mismatch_found_them(found_in):
+    """With no plan for `model` yet, rank 0 meets the other halfway through its pass."""
+    other, model = by_block()(Stack()), by_block()(Stack())
+    backward(other)
+    loss = loss_of(model(batch()))
+    with pytest.raises(RankMismatchError):
+        if dist.get_rank():
+            other.stem.weight.grad.mul_(2)
+            clip_grad_norm_(other, 1.0)
+        elif found_in == "forward":
+            model(batch())
+        else:
+            loss.backward()
+    Twins(Stack, by_block()).train(backward, steps=2)

@@ -197,6 +197,8 @@ class Traffic:
                     slab.receive(shard, now=self.accumulating)
 
     def discard(self) -> None:
+        """Drop a backward's results. All ranks do so at one meeting, so none owes the others another."""
+        self.accumulating = False
         for ref in self.reduced.values():
             if slab := ref():
                 slab.discard()
