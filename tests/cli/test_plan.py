@@ -168,6 +168,13 @@ def test_a_size_that_a_config_leaves_to_the_default_is_named(folder, capsys):
     assert capsys.readouterr().err == "other.json has no n_layer, so it is taken to be 12.\n"
 
 
+def test_a_size_that_a_config_misspells_is_named(folder, capsys):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    write_config(folder, model_type="llama", intermediate_sise=64, transformers_version="5.0.0", **sizes)
+    assert main(["plan", "other.json", "-n", "4"]) == 0
+    assert capsys.readouterr().err == "other.json has no intermediate_size, so it is taken to be 11008.\n"
+
+
 def test_a_file_of_weights_is_not_read_as_a_config(refusal, folder):
     with open(folder / "model.safetensors", "wb") as file:
         file.truncate(1 << 26)

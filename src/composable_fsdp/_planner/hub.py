@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import inspect
 import json
 import os
 import sys
@@ -91,11 +92,18 @@ def model_from(fields: dict[str, Any], source: str, attention: str | None) -> nn
     except Exception as error:
         reason = " ".join(str(error).split())[:300] or type(error).__name__
         raise ShardingError(f"{source} does not describe a valid {kind} model: {reason}") from error
-    for name in _SIZES:
-        key = config.attribute_map.get(name, name)
-        if name not in fields and key not in fields and isinstance(vars(config).get(key), int):
-            print(f"{source} has no {key}, so it is taken to be {vars(config)[key]}.", file=sys.stderr)
+    for key in _left_to_default(config, fields):
+        print(f"{source} has no {key}, so it is taken to be {vars(config)[key]}.", file=sys.stderr)
     return model
+
+
+def _left_to_default(config: Any, fields: dict[str, Any]) -> list[str]:
+    """The main sizes that the file lacks, and those that it seems to misspell: any key is accepted."""
+    given = {config.attribute_map.get(name, name) for name in fields}
+    missing = [key for key, value in vars(config).items() if isinstance(value, int) and key not in given]
+    unknown = given - set(inspect.signature(type(config)).parameters)
+    meant = {near for name in unknown for near in difflib.get_close_matches(name.lower(), missing, 1, 0.85)}
+    return [key for key in missing if key in meant or key in (config.attribute_map.get(n, n) for n in _SIZES)]
 
 
 def _set_for_training(config: Any) -> None:
