@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -193,6 +194,26 @@ def test_a_failure_on_one_rank_reaches_those_that_go_on_to_gather(ranks, tmp_pat
         load()
         backward(model)
         assert_close(full_state_dict(model, rank0_only=False), state)
+
+    ranks(run, timeout=20)
+
+
+def test_a_rank_with_no_room_for_a_whole_tensor_is_named_on_all(ranks):
+    def no_room_for_weights(tensor, real=torch.empty_like, **options):
+        if tensor.is_floating_point():
+            raise torch.OutOfMemoryError("no room")
+        return real(tensor, **options)
+
+    def run():
+        model = fully_shard(Stack())
+        state = full_state_dict(model)
+        with (
+            mock.patch("torch.empty_like", no_room_for_weights),
+            pytest.raises(CheckpointError, match="failed on rank 1: OutOfMemoryError: no room"),
+        ):
+            load_full_state_dict(model, state)
+        load_full_state_dict(model, state)
+        assert_close(full_state_dict(model), state)
 
     ranks(run, timeout=20)
 

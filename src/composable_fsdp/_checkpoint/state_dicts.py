@@ -163,12 +163,19 @@ def load_full_state_dict(
     _agree_on(team, target.values, target)
     topology = _spanning(team)
 
+    def room_for(reference: Any) -> Tensor:
+        if team.rank:
+            return torch.empty_like(stand_in(reference), device=topology.device)
+        tensor: Tensor = tensors[reference["tensor"]]
+        return tensor.detach().resolve_conj().resolve_neg().to(topology.device).contiguous()
+
     def receive(reference: Any) -> Tensor:
-        if team.rank == 0:
-            tensor = tensors[reference["tensor"]].detach().resolve_conj().resolve_neg()
-        else:
-            tensor = torch.empty_like(stand_in(reference), device=topology.device)
-        return topology.broadcast(tensor.reshape(-1)).view(tensor.shape)
+        tensor = team.do(lambda: room_for(reference))  # a rank that is out of memory must not be awaited
+        return topology.broadcast(tensor.view(-1)).view(tensor.shape)
+
+    def keep(reference: Any) -> Tensor:
+        tensor = receive(reference)
+        return team.do(lambda: tensor.to(_CPU, copy=True))
 
     written, others = [key for key in target.direct if key in outline], {}
     unwanted = set.intersection(*map(set, team.ask(lambda: result.unexpected_keys)))
@@ -178,9 +185,7 @@ def load_full_state_dict(
             whole, (start, part) = receive(outline[key]), window_of(target.direct[key])
             part.copy_(whole.view(-1)[start : start + part.numel()].view(part.shape))
         else:
-            others[key] = values.decode(
-                outline[key], lambda reference: receive(reference).to(_CPU, copy=True)
-            )
+            others[key] = values.decode(outline[key], keep)
     team.do(lambda: target.finish(written, others))
     return result
 
