@@ -1,9 +1,8 @@
 """Optimizer state by parameter name, so that it fits any order, grouping of units or world size.
 
-Note [State keeps its form]: the plain state of a sharded parameter may be made from `to_local()`, and
-on some rank have the whole parameter's shape by chance. So it is saved for each rank and stays plain.
-The runtime shards such state when it first sees an optimizer, and therefore gets to look before a save,
-and while the state is empty in a load.
+The plain state of a sharded parameter is saved for each rank and stays plain: see Note [State keeps its
+form]. The runtime therefore gets its one look at an optimizer before a save, and while the state is
+empty in a load.
 """
 
 import itertools

@@ -23,7 +23,9 @@ from .slot import Slot, live_roots, slot_of, slots_made
 
 @dataclass
 class _Known:
-    key: object
+    key: tuple[object, ...]
+    groups: list[dict[str, Any]]
+    """Loading a state dict replaces this list."""
     slots: dict[Runtime, list[Slot]]
     replicas: Replicas
     last_step: int = 0
@@ -31,6 +33,8 @@ class _Known:
     """The identities of parameters that no unit manages, until the next step has looked for them."""
     common_groups: dict[int, None] = field(default_factory=dict)
     """The groups with a parameter that is the same on all ranks."""
+    settled: set[int] = field(default_factory=set)
+    """The identities of the parameters whose state has its lasting form."""
 
 
 _known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
@@ -46,11 +50,12 @@ def last_step_of(optimizer: Optimizer) -> int:
 
 
 def _look_at(optimizer: Optimizer) -> _Known:
-    key = slots_made(), id(optimizer.state), [len(group["params"]) for group in optimizer.param_groups]
-    known = _known.get(optimizer)
-    if known is None or known.key != key:
-        known = _known[optimizer] = _Known(key, {}, Replicas())
-        for number, group in enumerate(optimizer.param_groups):
+    groups, known = optimizer.param_groups, _known.get(optimizer)
+    key = id(optimizer.state), slots_made(), [len(group["params"]) for group in groups]
+    if known is None or known.key != key or known.groups is not groups:
+        settled = known.settled if known and known.groups is groups and known.key[0] == key[0] else set()
+        known = _known[optimizer] = _Known(key, groups, {}, Replicas(), settled=settled)
+        for number, group in enumerate(groups):
             for param in group["params"]:
                 if slot := slot_of(param):
                     known.slots.setdefault(slot.runtime, []).append(slot)
@@ -58,8 +63,9 @@ def _look_at(optimizer: Optimizer) -> _Known:
                         known.common_groups[number] = None
                     if not isinstance(param, ShardedParameter):
                         known.replicas.add(slot, param)
-                    elif param in optimizer.state:
-                        _shard_state(optimizer.state[param], param)
+                    elif id(param) not in settled:
+                        settled.add(id(param))
+                        _shard_state(optimizer.state.get(param, {}), param)
                 else:
                     known.strays.add(id(param))
     return known
@@ -74,7 +80,11 @@ def _take_on(strays: set[int]) -> None:
 
 
 def _shard_state(state: dict[str, Any], param: ShardedParameter) -> None:
-    """State that was made before sharding, or loaded, is whole or a saved part."""
+    """State that was made before sharding, or loaded, is whole or a saved part.
+
+    Note [State keeps its form]: state that is made later may come from `to_local()`, and on some rank
+    have the whole parameter's shape by chance. So each parameter's state is looked at only once.
+    """
     for key, value in state.items():
         whole = (
             isinstance(value, Tensor) and not isinstance(value, ShardedTensor) and value.shape == param.shape
