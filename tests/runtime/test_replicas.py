@@ -3,10 +3,17 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support.models import WIDTH, Stack, backward
+from support.models import WIDTH, Stack, backward, batch
 from support.ranks import on_ranks
 
-from composable_fsdp import RankMismatchError, ShardingStrategy, fully_shard, replicate, summon_full_params
+from composable_fsdp import (
+    RankMismatchError,
+    ShardingError,
+    ShardingStrategy,
+    fully_shard,
+    replicate,
+    summon_full_params,
+)
 from composable_fsdp.testing import Twins
 
 
@@ -54,3 +61,12 @@ def test_a_whole_tensor_that_is_written_into_unsharded_parameters_is_the_first_r
     model = fully_shard(Stack(), strategy=ShardingStrategy.NO_SHARD)
     model.head.bias.data.copy_(torch.full((WIDTH,), 3.0 + dist.get_rank()))
     assert model.head.bias.to_local().tolist() == [3] * WIDTH
+
+
+@on_ranks
+def test_gradients_that_a_cast_hid_are_refused_whichever_optimizer_steps_first():
+    model = replicate(Stack()).double()
+    idle = torch.optim.SGD(model.stem.parameters())
+    torch.nn.functional.linear(batch().double(), model.head.weight).sum().backward()
+    with pytest.raises(ShardingError, match="cast or moved after replicate"):
+        idle.step()

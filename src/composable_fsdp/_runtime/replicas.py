@@ -41,8 +41,9 @@ class Replicas:
             members.params.append(param)
 
     def refuse_unseen_casts(self) -> None:
-        for unit, members in list(self._members.items()):
-            if unit.check_plain_parameters() and any(param.grad is not None for param in members.params):
+        """A cast is noticed only once, so the unit's parameters in other optimizers count too."""
+        for unit in list(self._members):
+            if unit.check_plain_parameters() and any(p.grad is not None for p, _ in unit.owned.values()):
                 raise ShardingError(
                     f"{unit.name} was cast or moved after replicate, and has not been called since, so its "
                     "gradients may not have been averaged. Call the module itself, not only its parts or "
