@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,13 +29,12 @@ def _kind_of(tensor: Tensor) -> object:
     return tensor.dtype, tensor.shape
 
 
-def _syncs(ref: weakref.ref["Unit"]) -> bool:
+def _syncs(unit: "Unit | None") -> bool:
     """Whether a backward through this unit's tree may reduce a gradient on some rank."""
-    unit = ref()
     if unit is None:
         return False
     trains = unit.sync and any(param.requires_grad for param, _ in unit.owned.values())
-    return trains or any(_syncs(weakref.ref(child)) for child in unit.children)
+    return trains or any(map(_syncs, unit.children))
 
 
 class Unit:
@@ -224,7 +222,8 @@ class Unit:
         if not runtime.active and self.gathers and not in_backward():
             runtime.forward_is_done(recorded=forward.recorded)
         if not runtime.active and forward.recorded and not runtime.network.lockstep and not in_backward():
-            runtime.backward.watch(output, functools.partial(_syncs, weakref.ref(self)))
+            ref = weakref.ref(self)
+            runtime.backward.watch(output, lambda: _syncs(ref()))
         dtype = self.settings.precision.output_dtype
         return cast_floats(output, dtype) if dtype and door.module() is self.module() else None
 

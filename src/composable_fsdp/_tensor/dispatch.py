@@ -147,7 +147,7 @@ def _dispatch(cls: type, func: Op, types: Any, args: Any = (), kwargs: Any = Non
     try:
         return rule_for(func)(func, args, kwargs)
     finally:
-        if written:
+        if written.owners:
             after_writes()
 
 

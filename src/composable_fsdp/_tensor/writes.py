@@ -1,6 +1,7 @@
 """What must happen around any write to a sharded tensor, and `tensor.data = value`."""
 
 import dataclasses
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,8 +17,14 @@ from .place import Owner, Place
 from .sharded import ShardedTensor, Upcast, wrap
 from .views import ShardedView
 
-written: list[Owner] = []
-"""The parameters that the running operation writes to."""
+
+class _Written(threading.local):
+    """The parameters that the running operation writes to. XLA's devices may be threads of one process."""
+
+    owners: Sequence[Owner] = ()
+
+
+written = _Written()
 
 
 def before_write(
@@ -61,12 +68,11 @@ def before_write(
     else:
         bump_versions([owner.mirror for owner in versioned if owner.mirror is not None])
     if arguments is not None and not place.ranks.stepping:
-        written.extend(owners)
+        written.owners = [*written.owners, *owners]
 
 
 def after_writes() -> None:
-    owners = written.copy()
-    written.clear()
+    owners, written.owners = written.owners, ()
     for ranks in dict.fromkeys(owner.runtime for owner in owners):
         ranks.after_write([owner for owner in owners if owner.runtime is ranks])
 
