@@ -19,7 +19,7 @@ from composable_fsdp import (
     replicate,
 )
 from composable_fsdp._runtime.state import units_in
-from composable_fsdp._torch import storage_holders
+from composable_fsdp._torch.tensors import storage_holders
 
 BLOCKS = [f"blocks.{index}" for index in range(3)]
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from .._errors import ShardingError
 from .._options import CPUOffload, MixedPrecision, ShardingStrategy
-from .._torch import BatchNorm
+from .._torch.modules import BatchNorm
 from .._transport.network import Group, default_group
 
 T = TypeVar("T")

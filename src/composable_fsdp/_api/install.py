@@ -14,7 +14,7 @@ from .._runtime.scope import IGNORED, IGNORED_PARAMS, Claims, unit_around, unit_
 from .._runtime.slot import slot_of
 from .._runtime.state import _State
 from .._runtime.unit import Unit
-from .._torch import parameters_of
+from .._torch.modules import parameters_of
 from . import arguments
 from .state_dict_hooks import add_state_dict_hooks
 

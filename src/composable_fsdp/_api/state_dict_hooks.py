@@ -17,7 +17,7 @@ from .._runtime.scope import unit_around
 from .._runtime.slot import slot_of
 from .._runtime.unit import Unit
 from .._tensor.sharded import ShardedTensor, wrap
-from .._torch import buffers_of, dcp_wants_wholes, never_compiled, parameters_of
+from .._torch.modules import buffers_of, dcp_wants_wholes, never_compiled, parameters_of
 from .._transport.storage import part_of
 from .._tree import map_instances
 

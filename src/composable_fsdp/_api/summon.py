@@ -15,7 +15,7 @@ from .._tensor.parameter import OWN_ATTRIBUTES, ShardedParameter
 from .._tensor.sharded import ShardedTensor, wrap
 from .._tensor.unreduced import Unreduced
 from .._tensor.writes import before_write
-from .._torch import forget_cached_weights, parameters_of
+from .._torch.modules import forget_cached_weights, parameters_of
 from .._transport.topology import Topology
 from . import arguments
 from .training import units_of

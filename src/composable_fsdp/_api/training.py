@@ -15,7 +15,8 @@ from .._runtime.unit import Unit
 from .._tensor.reductions import combine_norms
 from .._tensor.sharded import ShardedTensor
 from .._tensor.unreduced import Unreduced
-from .._torch import foreach_mul, never_compiled
+from .._torch.modules import never_compiled
+from .._torch.tensors import foreach_mul
 from . import arguments
 
 

@@ -15,7 +15,7 @@ from .._runtime.runtime import Runtime
 from .._runtime.slot import slot_of
 from .._tensor.sharded import ShardedTensor
 from .._tensor.writes import before_write
-from .._torch import STATE_DICT_METADATA, WRAPPER_NAMES
+from .._torch.modules import STATE_DICT_METADATA, WRAPPER_NAMES
 from .reader import Saved
 from .team import Team
 

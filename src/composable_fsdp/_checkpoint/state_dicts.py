@@ -15,7 +15,7 @@ from .._errors import CheckpointError
 from .._tensor.pickled import SavedPart
 from .._tensor.sharded import ShardedTensor
 from .._tensor.views import ShardedView
-from .._torch import STATE_DICT_METADATA
+from .._torch.modules import STATE_DICT_METADATA
 from .._transport.network import Group
 from .._transport.solo import SoloTransport
 from .._transport.topology import Topology

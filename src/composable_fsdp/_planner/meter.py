@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import DispatchMode, Op, mutated_arguments
+from .._torch.tensors import DispatchMode, Op, mutated_arguments
 
 META = torch.device("meta")
 _SEQUENCES = (list, tuple)

@@ -15,7 +15,8 @@ from .._options import MixedPrecision
 from .._runtime.casting import CastBuffers, cast_floats
 from .._runtime.scope import DOOR
 from .._runtime.storing import dtypes_of
-from .._torch import Op, Unobserved, in_backward, run_when_ready
+from .._torch.autograd import in_backward, run_when_ready
+from .._torch.tensors import Op, Unobserved
 from .._tree import map_instances
 from .events import Call, Event, Kind, Trace
 from .job import Batch, Job

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import Op, mutated_arguments, name_of
+from .._torch.tensors import Op, mutated_arguments, name_of
 from .._tree import map_instances
 from .meter import META, on_free, storage_id, tensors_of
 

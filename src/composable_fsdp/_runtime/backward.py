@@ -13,17 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import (
-    Unobserved,
+from .._torch.autograd import (
     accumulates_all,
     after_backward,
     graph_task,
     in_backward,
     post_accumulate_hooks,
     running_node,
-    untraced,
     will_run,
 )
+from .._torch.modules import untraced
+from .._torch.tensors import Unobserved
 from .._tree import leaves
 from .labels import phase
 from .plan import REDUCE

@@ -14,7 +14,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from .._tensor.sharded import ShardedTensor
-from .._torch import in_backward
+from .._torch.autograd import in_backward
 from .._transport.base import Transport
 from .._tree import leaves, map_instances
 from .handle import Handle, Residents

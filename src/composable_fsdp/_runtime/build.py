@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import ShardingError
-from .._torch import parameters_of
+from .._torch.modules import parameters_of
 from . import fill, storing
 from .handle import Handle
 from .scope import Claims, join_names, scan, unit_around

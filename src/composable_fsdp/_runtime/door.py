@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from .._errors import ShardingError
-from .._torch import copy_forward_hooks, hook_around_forward, never_compiled, running_calls
+from .._torch.modules import copy_forward_hooks, hook_around_forward, never_compiled, running_calls
 from .casting import cast_leading
 from .scope import DOOR
 

@@ -18,7 +18,9 @@ from torch import Tensor, nn
 
 from .._errors import ShardingError
 from .._tensor.parameter import OWN_ATTRIBUTES, ShardedParameter
-from .._torch import NO_TORCH_FUNCTION, become, buffers_of, parameters_of, version_of
+from .._torch.autograd import version_of
+from .._torch.modules import buffers_of, parameters_of
+from .._torch.tensors import NO_TORCH_FUNCTION, become
 from .scope import Spot, unit_at
 from .slot import Slot, slot_of
 

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from .._options import ShardingStrategy
-from .._torch import (
-    Unobserved,
+from .._torch.autograd import (
     gradient_hooks,
     in_autocast,
     in_backward,
@@ -21,6 +20,7 @@ from .._torch import (
     pop_saved_tensor_hooks,
     version_of,
 )
+from .._torch.tensors import Unobserved
 from .._transport.kept import Kept
 from .._transport.storage import Whole
 from .handle import Handle

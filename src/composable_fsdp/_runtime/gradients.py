@@ -10,7 +10,7 @@ from .._errors import ShardingError
 from .._tensor.parameter import ShardedParameter
 from .._tensor.sharded import ShardedTensor, wrap_gradient
 from .._tensor.unreduced import Unreduced
-from .._torch import storage_holders
+from .._torch.tensors import storage_holders
 from .._transport.kept import Kept
 
 

@@ -18,7 +18,7 @@ from .._tensor.elementwise import is_model_code
 from .._tensor.fallback import on_wholes, targets_of, tensors_in
 from .._tensor.sharded import ShardedTensor
 from .._tensor.views import view
-from .._torch import Op
+from .._torch.tensors import Op
 from .gradients import stored_gradient
 from .schedule import FOLLOW
 from .slab import Slab

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from .._torch import profiling
+from .._torch.modules import profiling
 
 _UNLABELLED = contextlib.nullcontext()
 

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from .._tensor.parameter import ShardedParameter
 from .._tensor.sharded import ShardedTensor, wrap
 from .._tensor.writes import local_part
-from .._torch import never_compiled, optimizer_steps_running
+from .._torch.modules import never_compiled, optimizer_steps_running
 from .replicas import Replicas
 from .runtime import Runtime
 from .slot import Slot, live_roots, slot_of, slots_made

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch import version_of
+from .._torch.autograd import version_of
 from .slot import Slot
 from .unseen import checksum
 

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._torch import Unobserved, in_backward
+from .._torch.autograd import in_backward
+from .._torch.tensors import Unobserved
 from .._transport.base import Transport
 from .._transport.network import Group, Network
 from .._transport.storage import Whole

@@ -6,16 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from .._torch import (
+from .._torch.autograd import (
     base_of,
     in_functorch,
     push_saved_tensor_hooks,
-    replay_view,
     saved_tensor_hooks,
     saved_tensor_hooks_allowed,
-    untraced,
     version_of,
 )
+from .._torch.modules import untraced
+from .._torch.tensors import replay_view
 from .weights import CastWeight, Source, Weight
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]

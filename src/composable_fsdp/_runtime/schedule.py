@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import RankMismatchError, ShardingError, name_ranks
-from .._torch import Unobserved
+from .._torch.tensors import Unobserved
 from .._transport.network import Network
 from .forecast import Forecast, merge, remember
 from .plan import MARK, SERVABLE, STACK, Op, Plan, Trace

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from .._torch import BatchNorm, buffers_of, parameters_of, submodules_of
+from .._torch.modules import BatchNorm, buffers_of, parameters_of, submodules_of
 
 if TYPE_CHECKING:
     from .unit import Unit

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._tensor.sharded import ShardedTensor
 from .._tensor.unreduced import Unreduced
-from .._torch import Node, foreach_add
+from .._torch.autograd import Node
+from .._torch.tensors import foreach_add
 from .._transport.storage import Shards, Whole
 from .._transport.topology import Topology
 from .gradients import GradientSet, accumulate, forbid_differentiation, store_gradient, stored_gradient

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from .._errors import ShardingError
 from .._tensor.parameter import ShardedParameter
-from .._torch import Node, accumulator, allow_any_grad_dtype, bump_versions, untraced
+from .._torch.autograd import Node, accumulator
+from .._torch.modules import untraced
+from .._torch.tensors import allow_any_grad_dtype, bump_versions
 from .slab import Slab
 
 if TYPE_CHECKING:

@@ -16,7 +16,8 @@ from .._tensor.parameter import LowPrecisionParameter, ShardedParameter, make_pa
 from .._tensor.place import Place
 from .._tensor.sharded import ShardedTensor, wrap
 from .._tensor.writes import local_part
-from .._torch import accumulator, become, native_data, tensor_holders
+from .._torch.autograd import accumulator
+from .._torch.tensors import become, native_data, tensor_holders
 from .._transport.base import Tuning
 from .._transport.storage import Shards, Spec
 from .._transport.topology import Topology

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import Node, forget_cached_weights, in_backward, put_hooks_back, running_calls, take_hooks_out
+from .._torch.autograd import Node, in_backward
+from .._torch.modules import forget_cached_weights, put_hooks_back, running_calls, take_hooks_out
 from .._transport.base import Transport
 from .._tree import map_instances
 from . import build, fill

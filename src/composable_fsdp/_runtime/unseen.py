@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._torch import Unobserved, native_data, version_of
+from .._torch.autograd import version_of
+from .._torch.tensors import Unobserved, native_data
 from .._transport.storage import Whole
 from .weights import Source
 

@@ -10,17 +10,14 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch import (
+from .._torch.autograd import accumulates_all, gradient_hooks, run_when_ready, running_node
+from .._torch.modules import untraced
+from .._torch.tensors import (
     NO_TORCH_FUNCTION,
-    accumulates_all,
-    gradient_hooks,
     make_subclass,
     native_data,
     native_grad_fn,
     native_requires_grad,
-    run_when_ready,
-    running_node,
-    untraced,
     without_torch_function,
 )
 from .._transport.storage import Whole

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .._options import ShardingStrategy
-from .._torch import mark_managed
+from .._torch.modules import mark_managed
 from . import storing
 from .door import Door
 from .forward import Batch

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch import Unobserved
+from .._torch.tensors import Unobserved
 from .sharded import ShardedTensor
 
 

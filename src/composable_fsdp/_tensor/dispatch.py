@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from .._errors import ShardingError
-from .._torch import COMPOSITE, Op, in_module_cast, mutated_arguments, name_of, never_compiled, untraced
+from .._torch.modules import in_module_cast, never_compiled, untraced
+from .._torch.tensors import COMPOSITE, Op, mutated_arguments, name_of
 from . import factories, reductions
 from .elementwise import elementwise, foreach, is_model_code
 from .fallback import on_wholes, users_collective

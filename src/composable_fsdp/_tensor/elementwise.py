@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import Op, bump_versions, name_of
+from .._torch.tensors import Op, bump_versions, name_of
 from .._tree import map_instances
 from .agreement import agreed
 from .fallback import on_wholes, targets_of, tensors_in, writes_first_argument

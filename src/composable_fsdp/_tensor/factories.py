@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import Op, name_of
+from .._torch.tensors import Op, name_of
 from .elementwise import is_model_code
 from .fallback import on_wholes, tensors_in
 from .sharded import ShardedTensor, wrap

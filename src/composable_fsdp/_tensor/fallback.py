@@ -7,7 +7,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._torch import Op, in_backward, mutated_arguments
+from .._torch.autograd import in_backward
+from .._torch.tensors import Op, mutated_arguments
 from .._tree import leaves, map_instances
 from .agreement import agreed
 from .sharded import ShardedTensor

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch import Unobserved, allow_foreach, grad_scaler_would_refuse_float16
+from .._torch.modules import grad_scaler_would_refuse_float16
+from .._torch.tensors import Unobserved, allow_foreach
 from .place import Place
 from .sharded import ShardedTensor, Upcast, wrap
 from .unreduced import Unreduced

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch import NO_TORCH_FUNCTION, make_wrapper
+from .._torch.tensors import NO_TORCH_FUNCTION, make_wrapper
 from .place import Place
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch import Op, argument, foreach_norm, name_of
+from .._torch.tensors import Op, argument, foreach_norm, name_of
 from .elementwise import is_model_code
 from .fallback import on_wholes
 from .sharded import ShardedTensor, Upcast

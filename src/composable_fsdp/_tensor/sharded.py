@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch import NO_TORCH_FUNCTION, Unobserved, make_wrapper
+from .._torch.tensors import NO_TORCH_FUNCTION, Unobserved, make_wrapper
 from .pickled import SavedPart
 from .place import Owner, Place
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch import NO_TORCH_FUNCTION, make_wrapper, name_of
+from .._torch.tensors import NO_TORCH_FUNCTION, make_wrapper, name_of
 
 
 class Unreduced(Tensor):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch import Op, make_wrapper
+from .._torch.tensors import Op, make_wrapper
 from .sharded import ShardedTensor
 
 Step = Callable[[Tensor], Tensor]

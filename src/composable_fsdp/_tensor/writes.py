@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._errors import ShardingError
 from .._layout import Cut
-from .._torch import Unobserved, bump_versions, native_data
+from .._torch.tensors import Unobserved, bump_versions, native_data
 from .agreement import agreed
 from .pickled import SavedPart
 from .place import Owner, Place

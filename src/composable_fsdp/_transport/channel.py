@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import Unobserved
+from .._torch.tensors import Unobserved
 from .watch import Watch
 
 _INLINE = 248

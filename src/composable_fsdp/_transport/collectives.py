@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._torch import all_gather_single, reduce_scatter_single
+from .._torch.groups import all_gather_single, reduce_scatter_single
 from .base import Transport, Wait
 from .watch import Watch
 

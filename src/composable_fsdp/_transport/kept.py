@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from .._torch import use_count
+from .._torch.tensors import use_count
 
 _UNSHARED = sum(map(sys.getrefcount, [object()]))
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from .._errors import ShardingError
-from .._torch import default_store, gloo_backend, timeout_of
+from .._torch.groups import default_store, gloo_backend, timeout_of
 from .base import Transport
 from .channel import Channel, GlooChannel
 from .collectives import CollectivesTransport

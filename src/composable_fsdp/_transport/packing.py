@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._layout import Layout
-from .._torch import chunk_cat
+from .._torch.tensors import chunk_cat
 
 Gradients = Sequence[Tensor | None]
 """A slab's whole gradients on one rank. `None` counts as zeros."""

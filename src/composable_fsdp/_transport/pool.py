@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._torch import storage_holders
+from .._torch.tensors import storage_holders
 
 
 class Pool:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._layout import Cut, Layout
-from .._torch import Unobserved, storage_holders, version_of
+from .._torch.autograd import version_of
+from .._torch.tensors import Unobserved, storage_holders
 from .kept import Kept
 
 

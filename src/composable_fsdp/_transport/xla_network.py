@@ -11,7 +11,7 @@ import torch_xla
 import torch_xla.runtime as xr
 
 from .._errors import ShardingError
-from .._torch import default_store
+from .._torch.groups import default_store
 from .base import Transport
 from .gloo import GlooTransport
 from .network import Group, Network
