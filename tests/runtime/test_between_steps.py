@@ -198,6 +198,19 @@ def test_a_model_and_an_optimizer_that_have_trained_are_sharded():
     assert twins.optimizers[1].state[twins.model.stem.weight]["exp_avg"].to_local().shape == (3, WIDTH)
 
 
+@each_way
+@pytest.mark.parametrize(
+    "change", [lambda model: model.double().float(), copy.deepcopy], ids=["cast", "copy"]
+)
+@on_ranks
+def test_a_model_that_is_set_up_again_in_inference_mode_goes_on_to_train(change, shard):
+    twins = Twins(Stack, shard)
+    twins.reference, twins.model = map(change, twins)
+    twins.optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in twins]
+    torch.testing.assert_close(*twins.run(torch.inference_mode()(lambda model, rank: model(batch()))))
+    twins.train(backward)
+
+
 @on_ranks
 def test_backward_through_a_graph_from_before_sharding_is_refused():
     model = linear()

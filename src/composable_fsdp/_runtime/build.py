@@ -40,6 +40,7 @@ def _survey(unit: "Unit", path: str, claims: Claims, surveys: dict["Unit", Surve
     surveys[unit] = Survey(unit, path, scope)
 
 
+@torch.inference_mode(False)
 def install(root: "Unit", claims: Claims) -> None:
     """Collective. Set up the new units of `claims`. If it raises, the model is as it was."""
     surveys = survey_tree(root, claims)
@@ -53,6 +54,7 @@ def install(root: "Unit", claims: Claims) -> None:
     connect(surveys, new)
 
 
+@torch.inference_mode(False)
 def prepare(root: "Unit", *, rescan: bool) -> None:
     """Collective if anything has changed. Without `rescan`, parameters that are new are left for later."""
     surveys = [survey for survey in survey_tree(root, Claims()) if not survey.unit.summoned]
@@ -90,7 +92,7 @@ def _set_up(surveys: Sequence[Survey], doing: str) -> None:
     unfilled = set(notes["meta"])
     seed = fill.take_seed(notes["seed"]) if notes.get("seed") else None
     blanks: dict[int, Tensor] = {}
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.no_grad():
         for survey in surveys:
             unit, kept = survey.unit, {id(spot.tensor) for spot in survey.own}
             unit.owned = {slot: entry for slot, entry in unit.owned.items() if id(entry[0]) in kept}
