@@ -58,6 +58,7 @@ ARCHITECTURES = {
     ),
     "bert": Architecture("BertForMaskedLM", {**_TOKENS, **_STACK, "max_position_embeddings": 32}),
     "vit": Architecture("ViTForImageClassification", {**_STACK, "image_size": 16, "patch_size": 8}, images),
+    "beit": Architecture("BeitForImageClassification", {**_STACK, "image_size": 16, "patch_size": 8}, images),
     "resnet": Architecture(
         "ResNetForImageClassification",
         {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [2, 1], "layer_type": "basic"},

@@ -9,24 +9,24 @@ import torch
 from integrations.architectures import ARCHITECTURES, tokens
 
 from composable_fsdp import MixedPrecision, fully_shard, join
-from composable_fsdp.testing import Twins
+from composable_fsdp.testing import Twins, whole
 
 shard = functools.partial(fully_shard, policy="auto")
 
 
+def build(name, reentrant):
+    model = ARCHITECTURES[name].build()
+    if reentrant is not None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # newer releases have another name for it
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+            assert model.is_gradient_checkpointing
+    return model
+
+
 def train(name, reentrant=None):
-    architecture = ARCHITECTURES[name]
-
-    def build():
-        model = architecture.build()
-        if reentrant is not None:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", FutureWarning)  # newer releases have another name for it
-                model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-                assert model.is_gradient_checkpointing
-        return model
-
-    Twins(build, shard).train(lambda model, rank: model(**architecture.batch()).loss.backward())
+    twins = Twins(functools.partial(build, name, reentrant), shard)
+    twins.train(lambda model, rank: model(**ARCHITECTURES[name].batch()).loss.backward())
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -38,6 +38,20 @@ def test_trains_as_in_one_process(ranks, name):
 @pytest.mark.parametrize("name", ["gpt2", "t5", "mixtral"])
 def test_gradient_checkpointing_changes_nothing(ranks, name, reentrant):
     ranks(train, name, reentrant)
+
+
+def recompute_in_bfloat16(name):
+    def gradients(reentrant):
+        torch.manual_seed(0)
+        model = shard(build(name, reentrant), mixed_precision=MixedPrecision(param_dtype=torch.bfloat16))
+        model(**ARCHITECTURES[name].batch()).loss.backward()
+        return [whole(param.grad) for param in model.parameters()]
+
+    torch.testing.assert_close(gradients(False), gradients(None), rtol=0, atol=0)
+
+
+def test_layers_with_weights_of_their_own_are_recomputed_in_bfloat16(ranks):
+    ranks(recompute_in_bfloat16, "beit")
 
 
 def compare_in_bfloat16(name):

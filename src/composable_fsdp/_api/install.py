@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._errors import ShardingError
 from .._runtime import build
 from .._runtime.optimizers import watch_optimizers
+from .._runtime.recomputation import watch_recomputations
 from .._runtime.scope import IGNORED, IGNORED_PARAMS, Claims, unit_around, unit_at
 from .._runtime.slot import slot_of
 from .._runtime.state import _State
@@ -86,6 +87,7 @@ def install(
     identities = set(map(id, ignored_params))
     build.install(units[id(module)], Claims(units, {}, identities | set(map(id, ignored_modules))))
     watch_optimizers()
+    watch_recomputations()
     add_state_dict_hooks(module)
     for member in ignored_modules:
         if not unit_at(member):

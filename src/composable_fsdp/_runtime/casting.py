@@ -4,9 +4,12 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._tree import map_instances
+
+PRODUCTS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
+"""Layers whose input must have their weight's dtype."""
 
 
 def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
@@ -19,7 +22,7 @@ def cast_leading(
     args: tuple[Any, ...], foreign: Collection[torch.dtype], dtype: torch.dtype
 ) -> tuple[Any, ...]:
     """Cast the first argument, the activation, if it comes in the precision of a neighbouring unit."""
-    if args and isinstance(args[0], Tensor) and args[0].dtype in foreign:
+    if args and isinstance(args[0], Tensor) and args[0].dtype in foreign and args[0].is_floating_point():
         return (args[0].to(dtype), *args[1:])
     return args
 

@@ -236,6 +236,10 @@ _world: weakref.ref[dist.ProcessGroup] | None = None
 _CONNECTING = "connecting to the other ranks, to shard a module"
 
 
+def live_runtimes() -> list[Runtime]:
+    return [*_runtimes.values(), *_xla_runtimes.values()]
+
+
 def runtime_for(ranks: Sequence[int], device: torch.device, group: dist.ProcessGroup | None) -> Runtime:
     """The runtime of these ranks. It lasts as long as the default process group, and serves all models."""
     global _world

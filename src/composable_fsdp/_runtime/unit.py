@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch.autograd import Node, in_backward
+from .._torch.autograd import Node, in_autocast, in_backward
 from .._torch.modules import forget_cached_weights, put_hooks_back, running_calls, take_hooks_out
 from .._transport.base import Transport
 from .._tree import map_instances
 from . import build, fill
 from .barriers import anchored, guard_outputs
-from .casting import CastBuffers, cast_floats, cast_leading
+from .casting import PRODUCTS, CastBuffers, cast_floats, cast_leading
 from .door import Door
 from .forward import Batch, Forward
 from .handle import Handle
@@ -78,6 +79,8 @@ class Unit:
         self.summoned = False
         self.sync = True
         self.opener: Door | None = None
+        self.thread = 0
+        """The one that last opened this unit."""
         self.inner_modules: list[weakref.ref[nn.Module]] = []
         """Those with an inner door, whose hooks have nothing to do while this unit is open."""
         self._idle_hooks: list[tuple[Any, ...]] = []
@@ -185,11 +188,12 @@ class Unit:
             self._start(vars(module)[DOOR])
             yield
         finally:
-            self.abandon()
+            if self.opener is not None:  # a recursive call of the module closes it
+                self.abandon()
 
     def _start(self, door: Door) -> None:
         self.opener, self._forward = door, Forward(self.runtime, self.handle, self.batches)
-        door.is_opener = True
+        door.is_opener, self.thread = True, threading.get_ident()
         self.runtime.active.append(self)
         if not self.foreign_dtypes and door.module() is self.module():
             self._idle_hooks = take_hooks_out(ref() for ref in self.inner_modules)
@@ -209,6 +213,9 @@ class Unit:
         parent = self.parent() if self.parent and door.module() is self.module() else self
         if parent and parent.foreign_dtypes:
             args = cast_leading(args, parent.foreign_dtypes, self.dtype)
+        if precision.param_dtype and isinstance(door.module(), PRODUCTS) and not in_autocast():
+            # Outside its unit a weight has its stored dtype, which `x.to(layer.weight.dtype)` hands in.
+            args = cast_leading(args, [batch.slab.spec.dtype for batch in self.batches], self.dtype)
         return args, kwargs
 
     def close(self, output: Any) -> Any:

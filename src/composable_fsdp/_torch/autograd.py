@@ -1,11 +1,13 @@
 """The engine, its nodes and its hooks."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, cast
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 
 Node = torch.autograd.graph.Node
@@ -61,3 +63,26 @@ def accumulator(param: Tensor) -> Node:
         node = param.view_as(param).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
         param.requires_grad_(trainable)
     return cast(Node, node)
+
+
+def wrap_recomputations(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """From now on `wrap` is called as each `checkpoint` starts, and its result is what backward runs.
+
+    torch has no hook for this, so the two places where it keeps the function are patched.
+    """
+    module: Any = torch.utils.checkpoint
+    start_frame, forward = module._CheckpointFrame.__init__, module.CheckpointFunction.forward
+
+    @functools.wraps(start_frame)
+    def start_wrapped_frame(frame: Any, recompute_fn: Any, *args: Any, **kwargs: Any) -> None:
+        start_frame(frame, wrap(recompute_fn), *args, **kwargs)
+
+    @functools.wraps(forward)
+    def reentrant_forward(ctx: Any, run_function: Any, *args: Any) -> Any:
+        again = wrap(run_function)
+        outputs = forward(ctx, run_function, *args)
+        ctx.run_function = again
+        return outputs
+
+    module._CheckpointFrame.__init__ = start_wrapped_frame
+    module.CheckpointFunction.forward = staticmethod(reentrant_forward)
