@@ -26,7 +26,7 @@ def _require(option: object, field: str, valid: bool, expected: str) -> None:
         raise ShardingError(f"{type(option).__name__}.{field} must be {expected}, not {value!r}.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class MixedPrecision:
     """The dtypes in which a unit computes and reduces. Stored weights keep theirs.
 
@@ -58,7 +58,7 @@ class MixedPrecision:
             raise ShardingError("keep_low_precision_grads=True needs a param_dtype to keep gradients in.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class CPUOffload:
     """Keep shards, their gradients and so the optimizer's state in host memory."""
 
@@ -68,7 +68,7 @@ class CPUOffload:
         _require(self, "offload_params", isinstance(self.offload_params, bool), "True or False")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class PostLocalSGD:
     """Average gradients over all ranks for `start_step` steps, and from then on more locally.
 

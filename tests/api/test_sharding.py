@@ -254,3 +254,9 @@ def test_without_a_launcher_the_world_is_one_rank():
     twins = Twins(Stack, by_block())
     twins.train(backward)
     assert runtime_of(twins.model).network.size == 1 and not dist.is_initialized()
+
+
+def test_options_take_their_fields_by_position_too():
+    low = MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    assert MixedPrecision(torch.bfloat16, torch.float32) == low
+    assert not CPUOffload(False).offload_params and PostLocalSGD(3).start_step == 3
