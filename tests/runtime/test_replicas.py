@@ -3,10 +3,12 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support.models import WIDTH, Stack, backward, batch
+from support.models import WIDTH, Stack, backward, batch, by_block
 from support.ranks import on_ranks
+from support.spy import spy
 
 from composable_fsdp import (
+    MixedPrecision,
     RankMismatchError,
     ShardingError,
     ShardingStrategy,
@@ -70,3 +72,15 @@ def test_gradients_that_a_cast_hid_are_refused_whichever_optimizer_steps_first()
     torch.nn.functional.linear(batch().double(), model.head.weight).sum().backward()
     with pytest.raises(ShardingError, match="cast or moved after replicate"):
         idle.step()
+
+
+@pytest.mark.parametrize(
+    "option", [{}, {"cpu_offload": True}, {"mixed_precision": MixedPrecision(torch.half)}]
+)
+@on_ranks
+def test_a_replica_evaluates_without_the_others(option):
+    model = by_block(strategy=ShardingStrategy.NO_SHARD, **option)(Stack())
+    backward(model)
+    with spy(model) as sent, torch.no_grad():
+        model(batch())
+    assert (sent.messages, sent.checks) == ([], 0)

@@ -147,7 +147,7 @@ class Replay:
 
     def _gather(self, handle: Handle, purpose: str) -> list[Whole]:
         transport = self._topology.shards
-        if transport.size == 1 and not self._job.offload:
+        if transport.size == 1 and (self._topology.size > 1 or not self._job.offload):
             return transport.gather([slab.shards for slab in handle.slabs]).wait()
         wholes: list[Whole] = self._ask((GATHER, handle.number, purpose), None)
         return wholes

@@ -185,11 +185,18 @@ class Runtime:
         evaluating = not self._forwards or self._forwards > _FORWARDS_WITHOUT_BACKWARD
         self.schedule.ask(REST if evaluating else MARK)
 
+    def plans_gathers_of(self, handle: Handle) -> bool:
+        """A plan prefetches offloaded weights too, but binds all ranks, and a replica must run alone."""
+        if not handle.slabs:
+            return False
+        transport = handle.slabs[0].topologies[0].shards
+        return transport.size > 1 or (
+            self.network.size == 1 and any(transport.gathers_in_background(s.spec) for s in handle.slabs)
+        )
+
     def _gather(self, handle: Handle, purpose: str) -> list[Whole]:
         transport, self._writable = handle.slabs[0].topologies[0].shards, False
-        if transport.size == 1 and not any(
-            transport.gathers_in_background(slab.spec) for slab in handle.slabs
-        ):
+        if not self.plans_gathers_of(handle):
             with Unobserved():
                 return transport.gather([slab.shards for slab in handle.slabs]).wait()
         wholes: list[Whole] = self.schedule.ask((GATHER, handle.number, purpose))

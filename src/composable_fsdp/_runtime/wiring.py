@@ -47,9 +47,7 @@ def connect(surveys: Sequence[Survey], new_handles: set["Unit"]) -> None:
         unit.entries = count_entries(unit.members)
         unit.plain_units = [plain for child in unit.children for plain in child.plain_units]
         unit.plain_units += [weakref.ref(unit)] * unit.settings.plain
-        unit.gathers = any(child.gathers for child in unit.children) or any(
-            slab.topologies[0].shards.size > 1 or slab.spec.offload for slab in unit.handle.slabs
-        )
+        unit.gathers = unit.runtime.plans_gathers_of(unit.handle) or any(c.gathers for c in unit.children)
         transports = (slab.topologies[0].shards for slab in unit.handle.slabs)
         unit.lazy = next(
             (transport for transport in transports if transport.lazy and transport.size > 1), None
