@@ -226,3 +226,12 @@ def test_ranks_that_write_different_values_in_forward_are_refused(shard):
     torch.manual_seed(torch.distributed.get_rank())
     with pytest.raises(RankMismatchError, match=r"different values to inner\.bias"):
         backward(model)
+
+
+@on_ranks
+def test_inference_mode_is_left_as_it_was_found():
+    model = by_block()(Stack())
+    with torch.inference_mode():
+        model(batch())
+        model.stem.weight.full_tensor()
+        assert torch.is_inference_mode_enabled() and not torch.is_grad_enabled()

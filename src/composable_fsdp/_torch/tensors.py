@@ -107,12 +107,12 @@ class Unobserved:
     __slots__ = ("_grad", "_guards")
 
     def __enter__(self) -> None:
+        self._grad = torch.is_grad_enabled()  # first: a guard takes effect as it is made
         self._guards = guards = [_C._InferenceMode(False)] if torch.is_inference_mode_enabled() else []
         if _C._len_torch_dispatch_stack():
             guards.append(_C._DisableTorchDispatch())
         if in_functorch():
             guards.append(_C._DisableFuncTorch())
-        self._grad = torch.is_grad_enabled()
         for guard in guards:
             guard.__enter__()
         _C._set_grad_enabled(False)
