@@ -214,3 +214,20 @@ def test_ranks_go_on_together_wherever_a_mismatch_found_them(found_in):
         else:
             loss.backward()
     Twins(Stack, by_block()).train(backward, steps=2)
+
+
+def test_a_rank_with_a_longer_route_is_served_before_the_others_leave_their_forward(ranks):
+    """What it needs is in the plan too, but as a part of the next forward."""
+
+    def program():
+        experts = nn.ModuleList(Block() for _ in range(2))
+        model = by_block()(Flow(lambda m, x, route: sum(m.experts[i](x) for i in route), experts=experts))
+        for routes in ([[0, 1], [0]], [[0], [0, 1, 0]]):
+            losses = []
+            for _ in range(2):
+                losses.append(loss_of(model(batch(), routes[dist.get_rank()])))
+                dist.barrier()
+            sum(losses).backward()
+        return whole(experts[1].up.weight.grad).any()
+
+    assert all(ranks(program, timeout=30))

@@ -65,6 +65,11 @@ class Plan:
         at = bisect.bisect_left(self.meetings, start)
         return self.meetings[at] if at < len(self.meetings) else len(self.ops)
 
+    def gathered_before(self, meeting: int) -> set[int]:
+        """What is gathered between a meeting and the one before it."""
+        at = bisect.bisect_left(self.meetings, meeting)
+        return {op[1] for op in self.ops[self.meetings[at - 1] if at else 0 : meeting] if op[0] == GATHER}
+
     def _arrange(self, stretch: range, costs: dict[int, Cost]) -> None:
         gathers, reductions = (
             _group([index for index in stretch if self.ops[index][0] == kind], costs)

@@ -39,7 +39,7 @@ class Runtime:
         self.network = network
         self.traffic = Traffic(network.watch, self._flags)
         kind = LockstepSchedule if network.lockstep else Schedule
-        self.schedule = kind(network, self.traffic, self._segment_closed)
+        self.schedule = kind(network, self.traffic, self._segment_closed, self._running_handles)
         self.backward = Backward(
             self.schedule, self.traffic, self._slab_is_done, self._unsynced_backward_is_done
         )
@@ -212,6 +212,10 @@ class Runtime:
             self.schedule.ask(MARK)
 
     # Meetings
+
+    def _running_handles(self) -> set[int]:
+        units = self.active[0].tree() if self.active and not in_backward() else ()
+        return {unit.handle.number for unit in units}
 
     def _flags(self) -> int:
         self.residents.note_edits()

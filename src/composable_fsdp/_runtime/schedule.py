@@ -36,7 +36,14 @@ _WARY_SEGMENTS = 64
 
 
 class Schedule:
-    def __init__(self, network: Network, traffic: Traffic, on_close: Callable[[bool], None]) -> None:
+    def __init__(
+        self,
+        network: Network,
+        traffic: Traffic,
+        on_close: Callable[[bool], None],
+        running: Callable[[], set[int]],
+    ) -> None:
+        """`running` gives the handles in and below the outermost forward that this rank is in, if any."""
         self.writes = 0
         """A digest of this rank's changes to the weights. Ranks that meet must have made the same."""
         self.last_write = "nothing"
@@ -46,6 +53,7 @@ class Schedule:
         self.followed: tuple[int, Op, Any] | None = None
         """While some rank has joined: the first one that has not, what it last asked, and its note."""
         self._network, self._traffic, self._on_close = network, traffic, on_close
+        self._running = running
         self._lock = threading.RLock()
         self._broken: str | None = None
         self.forget()
@@ -76,7 +84,7 @@ class Schedule:
 
     def _ask(self, op: Op, payload: Any) -> Any:
         while True:
-            inside = False
+            inside = passing = False
             if plan := self._plan:
                 index, stop = plan.find(op, self._cursor), plan.next_meeting(self._cursor)
                 while self._cursor < (stop if index is None else min(index, stop)):
@@ -84,7 +92,9 @@ class Schedule:
                 if index is not None and index < stop:
                     return self._step(plan, NEEDED, payload)
                 inside = stop < len(plan.ops)
-            passing = inside and (index is not None or op[0] not in SERVABLE)
+                passing = inside and (
+                    op[0] not in SERVABLE or (index is not None and not self._ends_own_forward(plan, stop))
+                )
             asks = self._meet(MARK if passing else op)
             servable = [ask for ask in asks if ask[0] in SERVABLE]
             opening = servable[0] if servable else asks[0] if len(asks) == 1 else None
@@ -112,6 +122,11 @@ class Schedule:
                 return asks
 
     # Following a plan
+
+    def _ends_own_forward(self, plan: Plan, meeting: int) -> bool:
+        """If so, this rank must ask there for what it needs. Past it, the others may have stopped serving."""
+        running, gathered = self._running(), plan.gathered_before(meeting)
+        return bool(running and (not gathered or running & gathered))
 
     def _begin(self, trace: Trace | None) -> None:
         self._log: list[Op] = []
