@@ -84,3 +84,17 @@ def test_a_replica_evaluates_without_the_others(option):
     with spy(model) as sent, torch.no_grad():
         model(batch())
     assert (sent.messages, sent.checks) == ([], 0)
+
+
+@on_ranks
+def test_a_replica_evaluates_without_the_others_after_a_backward_that_raised():
+    twins = Twins(Stack, replicate)
+    twins.train(backward, steps=1)
+    x = batch().requires_grad_()
+    x.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        twins.model(x).sum().backward()
+    with spy(twins.model) as sent, torch.no_grad():
+        twins.model(batch())
+    assert (sent.messages, sent.checks) == ([], 0)
+    twins.train(backward)

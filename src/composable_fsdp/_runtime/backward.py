@@ -48,7 +48,7 @@ class Backward:
         self._schedule, self._traffic = schedule, traffic
         self._on_slab, self._on_unsynced = on_slab, on_unsynced
         self._callback: weakref.ref[Callable[[], None]] | None = None
-        self._watched_task = -1
+        self._watched_task, self._owes_meeting = -1, False
         self._awaited: dict[tuple[Slab, int], int] = {}
         """How many more gradients each slab gets from each (nested) call of the engine."""
         self._postponed: list[tuple[dict[int, Any], dict[int, Any]]] = []
@@ -181,14 +181,18 @@ class Backward:
         finally:
             self.delivering = False
 
-    def recover(self) -> None:
-        """Drop what is left of a backward that raised. It must have raised on every rank."""
+    def recover(self, *, alone: bool = False) -> None:
+        """Drop what is left of a backward that raised. It must have raised on every rank.
+
+        `alone` leaves the meeting for later, since the other ranks need not take part in what comes next.
+        """
         if self._callback is not None and (self._callback() is None or not in_backward()):
-            synced = self._traffic.accumulating
+            self._owes_meeting |= self._traffic.accumulating
             self._reset()
-            if synced:
-                self._schedule.ask((MEET, "going on after a backward pass that raised an error"))
-                self._traffic.discard()
+        if self._owes_meeting and not alone:
+            self._owes_meeting = False
+            self._schedule.ask((MEET, "going on after a backward pass that raised an error"))
+            self._traffic.discard()
 
     def _reset(self) -> None:
         for slab, _ in self._awaited:

@@ -159,9 +159,9 @@ class Runtime:
         self.schedule.writes = (self.schedule.writes + digest) % 2**61
         self.schedule.last_write = f"{self.steps} optimizer steps, last {what}"
 
-    def recover(self) -> None:
+    def recover(self, *, alone: bool = False) -> None:
         """Clean up after an interrupted forward or backward."""
-        self.backward.recover()
+        self.backward.recover(alone=alone)
         while self.active and not in_backward() and self.active[-1].is_abandoned():
             self.active[-1].abandon()
 

@@ -158,7 +158,7 @@ class Unit:
         runtime = self.runtime
         outer = runtime.active[-1] if runtime.active else None
         if outer is None and not in_backward():
-            runtime.recover()
+            runtime.recover(alone=not self.gathers)
             if count_entries(self.members) != self.entries:  # `ModuleList.insert` calls no hook
                 self.flag()
             for ref in self.plain_units:
