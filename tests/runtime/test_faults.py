@@ -142,10 +142,12 @@ def test_memory_is_flat_over_many_steps():
             if step % 50 == 25:
                 with torch.no_grad():
                     model(batch())
+        # The interpreter's cache of attribute lookups keeps thousands of names alive, and fills slowly.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         gc.collect()
         return sys.getallocatedblocks(), resources()
 
     steps = 2000 if os.environ.get("HYPOTHESIS_PROFILE") == "soak" else 400
     (blocks, before), (more_blocks, after) = train(100), train(steps)
     assert after == before
-    assert more_blocks - blocks < 0.9 * steps  # Caches fill for a while, but a leak takes a block a step.
+    assert more_blocks - blocks < 0.9 * steps  # A leak takes a block a step.
