@@ -1,6 +1,7 @@
 """What `fully_shard` and `replicate` do once their arguments are checked."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,9 @@ from . import arguments
 from .state_dict_hooks import add_state_dict_hooks
 
 _DONE = {"fully_shard": "sharded", "replicate": "replicated"}
+
+_first_call = threading.Lock()
+"""Taken for good by the call that hooks into torch."""
 
 
 @contextlib.contextmanager
@@ -86,8 +90,9 @@ def install(
     }
     identities = set(map(id, ignored_params))
     build.install(units[id(module)], Claims(units, {}, identities | set(map(id, ignored_modules))))
-    watch_optimizers()
-    watch_recomputations()
+    if _first_call.acquire(blocking=False):
+        watch_optimizers()
+        watch_recomputations()
     add_state_dict_hooks(module)
     for member in ignored_modules:
         if not unit_at(member):

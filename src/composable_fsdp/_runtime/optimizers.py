@@ -1,7 +1,6 @@
 """What must happen around the step of any optimizer that has managed parameters."""
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -165,10 +164,6 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             runtime.refresh_aliases(dict.fromkeys(slot.slab for slot in slots if slot.slab))
 
 
-_first_call = threading.Lock()
-
-
 def watch_optimizers() -> None:
-    if _first_call.acquire(blocking=False):
-        register_optimizer_step_pre_hook(_before_step)
-        register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)

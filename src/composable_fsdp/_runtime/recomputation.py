@@ -40,9 +40,5 @@ def _with_weights(run: Callable[..., Any]) -> Callable[..., Any]:
     return run_again
 
 
-_first_call = threading.Lock()
-
-
 def watch_recomputations() -> None:
-    if _first_call.acquire(blocking=False):
-        wrap_recomputations(_with_weights)
+    wrap_recomputations(_with_weights)
