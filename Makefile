@@ -13,14 +13,35 @@ unexport PYTHONDONTWRITEBYTECODE
 # One rank for each GPU, or two on the CPU.
 RANKS ?= $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
 CORE_TESTS := tests/api tests/runtime tests/tensor
+OUTER_TESTS := tests/integrations tests/examples tests/benchmarks tests/test_docs.py tests/test_install.py
 
-.PHONY: demo test lint test-xla soak bench
+.PHONY: demo test lint test-simulated test-parallel test-quantized test-integrations test-xla test-pretrained test-gpu soak bench
 
 demo: $(READY)
 	$(BIN)/torchrun --standalone --nproc-per-node $(RANKS) examples/finetune.py $(ARGS)
 
+OWN_TESTS := -m "not soak" $(addprefix --ignore ,$(OUTER_TESTS) tests/parallel tests/quantized)
+
 test: lint
-	$(BIN)/pytest -m "not soak" $(ARGS)
+	$(BIN)/pytest $(OWN_TESTS) -k "not simulated" $(ARGS)
+
+test-simulated: $(READY)
+	$(BIN)/pytest $(OWN_TESTS) -k simulated $(ARGS)
+
+test-parallel: $(READY)
+	$(BIN)/pytest -m "not soak" tests/parallel $(ARGS)
+
+# These two are kept apart: transformers and PEFT would import them in every other test, which is slow.
+QUANTIZERS := $(VENV)/quantizers
+test-quantized: export PYTHONPATH := $(abspath $(QUANTIZERS))
+test-quantized: $(QUANTIZERS)
+	$(BIN)/pytest -m "not soak" tests/quantized $(ARGS)
+
+$(QUANTIZERS): | $(READY)
+	$(BIN)/$(INSTALL) --no-deps --target $@ bitsandbytes torchao
+
+test-integrations: $(READY)
+	$(BIN)/pytest -m "not (soak or pretrained)" $(OUTER_TESTS) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -29,7 +50,21 @@ lint: $(READY)
 
 # torch_xla needs torch 2.9, which is also the oldest that we support, so the core tests run here too.
 test-xla: $(XLA_READY)
-	$(XLA_VENV)/bin/python -m pytest tests/xla $(CORE_TESTS) --once -m "not (hypothesis or slow or soak)" $(ARGS)
+	$(XLA_VENV)/bin/python -m pytest tests/xla tests/test_reach_into_torch.py $(CORE_TESTS) tests/parallel --once -m "not (hypothesis or slow or soak)" $(ARGS)
+
+test-pretrained: $(READY)
+	$(BIN)/pytest tests/examples -m "pretrained and not soak" $(ARGS)
+
+# It installs nothing, since a GPU host may have no network: it takes .venv if that is there, and else PYTHON.
+GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
+GPU_TESTS := tests/accelerator $(CORE_TESTS) tests/checkpoint tests/parallel tests/transport
+test-gpu: export PYTHONPATH := $(abspath src)$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu: export HF_HUB_OFFLINE := 1
+test-gpu:
+	@$(GPU_PYTHON) -c "import cloudpickle, hypothesis, numpy, pytest, safetensors, torch" || \
+		{ echo "$(GPU_PYTHON) needs torch, cloudpickle, hypothesis, numpy, pytest and safetensors."; exit 1; }
+	$(GPU_PYTHON) -m pytest $(GPU_TESTS) --gpu $(ARGS)
+	$(GPU_PYTHON) benchmarks/gpu.py --workloads wide deep busy --contenders ours fsdp2 ddp $(BENCH_ARGS)
 
 soak: $(READY)
 	HYPOTHESIS_PROFILE=soak $(BIN)/pytest -m "hypothesis or slow or soak" $(ARGS)
@@ -53,6 +88,6 @@ $(XLA_READY): pyproject.toml
 	else \
 		$(PYTHON) -m venv $(XLA_VENV) && $(XLA_VENV)/bin/$(INSTALL) torch==2.9.1 numpy; \
 	fi
-	$(XLA_VENV)/bin/python -m $(INSTALL) --editable '.[testing]' torch_xla==2.9.0 pytest pillow tqdm
+	$(XLA_VENV)/bin/python -m $(INSTALL) --editable '.[testing]' torch_xla==2.9.0 pytest pillow safetensors tqdm
 	$(XLA_VENV)/bin/python -m $(INSTALL) --no-deps mlxtend
 	touch $@

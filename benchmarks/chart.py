@@ -12,7 +12,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 MEASURES = {"ms": "ms a step", "mib": "peak MiB a rank"}
-COLOURS = {"ours": "#0b5cad", "ours-wire": "#5b9bd5", "replicate": "#a9c9ea"}
+COLOURS = {"ours": "#0b5cad", "ours-wire": "#5b9bd5", "ours-cache": "#3aa6a0", "replicate": "#a9c9ea"}
 PEER = "#9a9a9a"
 PER_LINE = 4
 # Names stay text, and the same results give the same file.

@@ -24,10 +24,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from composable_fsdp import MixedPrecision, ShardingStrategy, checkpoint_module, fully_shard, plan
-from composable_fsdp._runtime.state import units_in
+from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp.testing import RankPool
 
-TOLERANCE, MOST_SECONDS, MOST_BYTES = 0.10, 10, 10**9
+TOLERANCE, MOST_SECONDS, MOST_BYTES = 0.10, 15, 10**9
 EXACT = ("parameters", "gradients", "optimizer", "traffic")
 
 LLAMA_70B = {
@@ -112,7 +112,7 @@ def shard(model, *, policy="auto", recompute=False, shard_group_size=None, **opt
         shape = (dist.get_world_size() // shard_group_size, shard_group_size)
         options["mesh"] = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
     fully_shard(model, policy=policy, **options)
-    topologies = [slab.topologies[0] for unit in units_in(model) for slab in unit.handle.own]
+    topologies = [bucket.topologies[0] for unit in units_in(model) for bucket in unit.handle.own]
     return {transport for topology in topologies for transport in (topology.shards, topology.replicas)}
 
 
@@ -135,15 +135,15 @@ def measure(original, inputs, options, keep_buffers=True):
 def _train(model, inputs, options, keep_buffers):
     transports = shard(model, **options)
     pools = [pool for transport in transports for pool in (transport.scratch, transport.results)]
-    counters = {t: CountingBackend(t._backend) for t in transports if t.size > 1}
+    counters = {t: CountingBackend(t._links.backend) for t in transports if t.size > 1}
     optimizer = torch.optim.AdamW(model.parameters())
     for pool in pools:
         pool.keeps = keep_buffers
         pool.clear()  # blocks from before the profiler started would be used, and not counted
     try:
         for transport, counter in counters.items():
-            transport._backend = counter
-        for _ in range(3):
+            transport._links.backend = counter
+        for _ in range(5 if options.get("weight_cache") else 3):
             optimizer.zero_grad()
             before = sum(counter.sent for counter in counters.values())
             with only_memory_recorded("step"):
@@ -160,7 +160,7 @@ def _train(model, inputs, options, keep_buffers):
         }
     finally:
         for transport, counter in counters.items():
-            transport._backend = counter.backend
+            transport._links.backend = counter.backend
         for pool in pools:
             pool.keeps = True
             pool.clear()

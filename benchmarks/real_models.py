@@ -16,4 +16,4 @@ from common.workloads import REAL
 
 if __name__ == "__main__":
     optional = ["deepspeed"] if find_spec("deepspeed") else []
-    main(__doc__, REAL, ["ours", "ours-wire", "fsdp2", "ddp", *optional], rounds=1)
+    main(__doc__, REAL, ["ours", "ours-wire", "ours-cache", "fsdp2", "ddp", *optional], rounds=1)

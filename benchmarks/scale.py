@@ -3,6 +3,10 @@
 The model has next to no compute, so a step is the library's own work and the optimizer's. The fake group
 sends nothing, but loops over all ranks in each collective; that time is torch's stand-in for the network,
 and is taken out. Times are CPU time: waiting for real peers, at set-up too, would come on top.
+
+The fake group has no connections, so a second table has those. Real processes train one unit over
+collectives, and the most sockets and point-to-point sends of any rank are counted. Worlds that don't fit on
+one machine get only the watchdog's poll, against a real store that all their ranks have written to.
 """
 
 import statistics
@@ -11,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from common import connections
 from common.contenders import CONTENDERS, Job
 from common.ranks import Ranks
 from common.report import Row, parser_for, positive, progress, report
@@ -20,7 +25,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 ROWS = 4096
 """Divides by every world size here, so that nobody pads."""
-COLLECTIVES = ("all_gather_single", "reduce_scatter_single", "_allgather_base", "_reduce_scatter_base")
+COLLECTIVES = (
+    "all_gather_single",
+    "reduce_scatter_single",
+    "_allgather_base",
+    "_reduce_scatter_base",
+    "all_gather_single_coalesced",
+    "reduce_scatter_single_coalesced",
+)
 COLUMNS = {
     "ranks": ("ranks", "d"),
     "units": ("units", "d"),
@@ -104,6 +116,7 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--units", type=positive, default=24, help="default: %(default)s")
     parser.add_argument("--steps", type=positive, default=7, help="default: %(default)s")
+    parser.add_argument("--most-real", type=positive, default=128, help="ranks (default: %(default)s)")
     args = parser.parse_args()
     units, steps = (1, 1) if args.tiny else (args.units, args.steps)
     rows = {}
@@ -116,7 +129,11 @@ def main() -> None:
             if count > units:
                 growth = row["host_ms"] / rows[world, units, contender]["host_ms"]
                 rows[world, count, contender]["growth"] = growth
-    report(args, list(rows.values()), COLUMNS)
+    links = []
+    for world in (2, 512) if args.tiny else (4, 8, 16, 32, 64, 128, 512, 4096):
+        progress(f"{world} ranks: connections")
+        links.append(connections.measure(world, real=world <= args.most_real))
+    report(args, list(rows.values()), COLUMNS, more={"connections": (links, connections.COLUMNS)})
 
 
 if __name__ == "__main__":

@@ -51,7 +51,10 @@ def read_text(path):
 def load_model(name):
     """The model, its tokenizer and a learning rate that suits it."""
     try:
-        model = AutoModelForCausalLM.from_pretrained(name or DEFAULT_MODEL, dtype=torch.float32)
+        # torch's own kernels run on every device, and those from the Hub only on some.
+        model = AutoModelForCausalLM.from_pretrained(
+            name or DEFAULT_MODEL, dtype=torch.float32, use_kernels=False
+        )
         return model, AutoTokenizer.from_pretrained(name or DEFAULT_MODEL), 1e-4
     except (OSError, ValueError) as error:
         if name:
@@ -88,8 +91,8 @@ def describe_memory(model, device):
     per_parameter = 16 / 2**20  # a weight, its gradient and AdamW's two moments, in MiB
     whole = per_parameter * sum(param.numel() for param in model.parameters())
     share = per_parameter * sum(param.to_local().numel() for param in model.parameters())
-    if device.type == "cuda":
-        peak = f"{torch.cuda.max_memory_allocated() / 2**20:.0f} MiB on the GPU"
+    if hasattr(module := torch.get_device_module(device), "max_memory_allocated"):
+        peak = f"{module.max_memory_allocated(device) / 2**20:.0f} MiB on {device}"
     else:
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
             2**20 if sys.platform == "darwin" else 2**10
@@ -109,7 +112,7 @@ def main(args):
         sys.exit(f"--length is {args.length}, and this model takes {longest} tokens at most.")
     training, held_out = tokens.tensor_split([len(tokens) * 9 // 10])
 
-    fully_shard(model, policy="auto", device_id=args.device)
+    fully_shard(model, policy="auto", device_id=args.device, cpu_offload=args.offload)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr or rate, fused=True)
     torch.manual_seed(RANK)  # each rank's own dropout
     done = 0
@@ -156,6 +159,7 @@ def parse_arguments():
     )
     parser.add_argument("--out", type=Path, default=Path("out/finetune"), help="default: %(default)s")
     parser.add_argument("--resume", action="store_true", help="go on from OUT/checkpoint, up to --steps")
+    parser.add_argument("--offload", action="store_true", help="keep weights and optimizer in host memory")
     parser.add_argument("--steps", type=int, default=30, help="in all (default: %(default)s)")
     parser.add_argument("--save-every", type=int, default=20, help="steps (default: %(default)s)")
     parser.add_argument("--batch-size", type=int, default=2, help="for each rank (default: %(default)s)")
@@ -173,11 +177,12 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     args.device = torch.device("cpu")
-    if (gpus := torch.cuda.device_count()) >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
-        args.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(args.device)
-    elif gpus:
-        say(f"Using the CPU, since each rank needs a GPU of its own. Try --nproc-per-node {gpus}.")
+    if (count := torch.accelerator.device_count()) >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        kind = torch.accelerator.current_accelerator().type
+        args.device = torch.device(kind, int(os.environ.get("LOCAL_RANK", 0)))
+        torch.accelerator.set_device_index(args.device.index)
+    elif count:
+        say(f"Using the CPU, since each rank needs a GPU of its own. Try --nproc-per-node {count}.")
     try:
         main(args)  # fully_shard starts the process group from torchrun's variables
     except CheckpointError as error:

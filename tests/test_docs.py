@@ -1,3 +1,4 @@
+import inspect
 import os
 import re
 
@@ -36,6 +37,19 @@ def test_links_lead_somewhere(page):
             ]
 
 
-def test_the_reference_has_every_public_name():
-    text = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in composable_fsdp.__all__ if name not in text] == []
+def names_in_code(text):
+    """The whole identifiers in a page's code blocks and code spans."""
+    return set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))))
+
+
+def test_a_name_counts_only_whole_and_only_as_code():
+    assert names_in_code("A plan to `load_full_state_dict(x)` and join") == {"load_full_state_dict", "x"}
+
+
+def test_the_reference_has_every_public_name_and_keyword():
+    documented = names_in_code((ROOT / "docs" / "api.md").read_text())
+    assert set(composable_fsdp.__all__) - documented == set()
+    documented |= names_in_code((ROOT / "docs" / "planner.md").read_text())
+    for name in composable_fsdp.__all__:
+        if inspect.isfunction(function := getattr(composable_fsdp, name)):
+            assert set(inspect.signature(function).parameters) - documented == set(), name

@@ -1,6 +1,7 @@
 """Imports point down only, and the package stands on torch alone."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -9,17 +10,19 @@ import composable_fsdp
 
 ROOT = Path(composable_fsdp.__file__).parent
 LAYERS = [
-    {"_errors", "_layout", "_torch", "_tree"},
-    {"_options"},
+    {"_errors"},
+    {"_layout", "_text", "_torch", "_tree"},
+    {"_options", "_region"},
     {"_transport"},
     {"_tensor"},
     {"_runtime"},
     {"_api"},
     {"_checkpoint"},
-    {"_planner", "integrations", "testing"},
+    {"_check", "_planner", "integrations", "testing"},
     {"_cli"},
     {"__init__", "__main__"},
 ]
+RUNTIME = ["buckets", "schedule", "step", "runtime", "units", "optim", "setup", "join"]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 
 
@@ -43,6 +46,37 @@ def test_no_layer_imports_from_one_above_or_beside_it():
         if package == "composable_fsdp" and target != parts[0] and HEIGHT.get(target, 99) >= HEIGHT[parts[0]]:
             wrong.append(f"{'/'.join(parts)} imports {name}")
     assert wrong == []
+
+
+def files_imported():
+    """For each file, the package's files that it imports anywhere: in functions, and for types, too."""
+    files = {".".join(file.relative_to(ROOT.parent).with_suffix("").parts) for file in ROOT.rglob("*.py")}
+    graph = {file: set() for file in files}
+    for parts, name in imports():
+        above = name.rpartition(".")[0]
+        found = files & {name, f"{name}.__init__"} or files & {above, f"{above}.__init__"}
+        graph[".".join(["composable_fsdp", *parts])] |= found
+    return graph
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = files_imported()
+    assert "composable_fsdp._runtime.runtime" in graph["composable_fsdp._runtime.units.unit"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises, and names the circle
+
+
+def test_each_file_of_the_runtime_imports_only_from_its_own_layer_and_lower_ones():
+    def layer(file):
+        _, package, *rest = file.split(".")
+        return RUNTIME.index(rest[0]) if package == "_runtime" and rest != ["__init__"] else None
+
+    graph = {file: others for file, others in files_imported().items() if layer(file) is not None}
+    assert [
+        (file, other)
+        for file, others in graph.items()
+        for other in others
+        if (layer(other) or 0) > layer(file)
+    ] == []
 
 
 def test_the_engine_is_our_own():

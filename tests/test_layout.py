@@ -2,7 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from composable_fsdp._layout import Layout, Member, form_slabs
+from composable_fsdp._layout import Layout, Member, form_buckets
 from composable_fsdp._transport.packing import pack_gradients, unpack_weights
 from composable_fsdp._transport.storage import Whole, part_of, parts_of
 
@@ -28,5 +28,5 @@ def test_packing_into_shards_and_unpacking_gives_each_tensor_back(shapes, ranks,
 
 def test_large_parameters_are_alone_and_small_ones_share_by_kind():
     members = [Member((64, 64), 4, "a"), Member((8,), 4, "a"), Member((8,), 4, "b"), Member((8,), 4, "a")]
-    assert form_slabs(members, 2, alone_bytes=1024) == [[0], [1, 3], [2]]
-    assert form_slabs(members, 2, alone_bytes=1024, most_bytes=16) == [[0], [1], [2], [3]]
+    assert form_buckets(members, 2, alone_bytes=1024) == [[0], [1, 3], [2]]
+    assert form_buckets(members, 2, alone_bytes=1024, most_bytes=16) == [[0], [1], [2], [3]]

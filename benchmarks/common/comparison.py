@@ -7,6 +7,8 @@ import statistics
 import sys
 from collections.abc import Sequence
 
+import torch
+
 from .contenders import CONTENDERS, OURS, Job, Trainer
 from .ranks import MIB, RankError, Ranks
 from .report import Row, add_names, parser_for, positive, progress, report
@@ -34,7 +36,7 @@ def timed(ranks: Ranks, steps: int) -> Row:
 
 def trial(contender: str, job: Job, world: int) -> Row:
     with Ranks(world, "nccl" if job.device == "cuda" else "gloo") as ranks:
-        ranks.call(Trainer, contender, job)
+        ranks.call(job.workload.trainer or Trainer, contender, job)
         ranks.call("train", WARM_UP)
         row = timed(ranks, job.workload.steps)
         if job.device == "cuda":
@@ -104,7 +106,7 @@ def main(
     parser.add_argument("--rounds", type=positive, default=rounds, help="default: %(default)s")
     parser.add_argument("--world-size", type=positive, default=world, help="default: %(default)s")
     args = parser.parse_args()
-    _check(parser, args, world, device)
+    _check(parser, args, device)
     rows, faults = [], []
     for name in args.workloads:
         workload = workloads[name].tiny() if args.tiny else workloads[name]
@@ -120,9 +122,11 @@ def main(
     sys.exit("\n".join(faults) or None)
 
 
-def _check(parser: argparse.ArgumentParser, args: argparse.Namespace, world: int, device: str) -> None:
-    if device == "cuda" and not 0 < args.world_size <= world:
-        parser.error(f"this needs a GPU for each rank, and torch sees {world}. compare.py runs on the CPU.")
+def _check(parser: argparse.ArgumentParser, args: argparse.Namespace, device: str) -> None:
+    if device == "cuda" and not torch.cuda.device_count():
+        parser.error("torch sees no GPU. compare.py runs on the CPU.")
+    if device == "cuda" and args.world_size > torch.cuda.device_count():
+        print(f"{args.world_size} ranks share the GPUs and talk over sockets, so the times say little.")
     if "deepspeed" in args.contenders:
         try:
             importlib.import_module("deepspeed")

@@ -1,7 +1,9 @@
 """Each library's way to train one workload, with the same units, the same optimizer and default settings."""
 
+import contextlib
 import os
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +39,11 @@ class Job:
             with torch.device("meta"):
                 return self.workload.build()
         model, unit = self.workload.build()
+        for name, param in model.named_parameters():
+            if self.workload.only_norms:
+                param.requires_grad = "before_" in name
+            elif self.workload.muon:
+                param.requires_grad = param.ndim == 2 and name.count(".") == 2
         return model.to(self.device), unit
 
     @property
@@ -48,7 +55,7 @@ class Job:
         return "SHARD_GRAD_OP" if self.workload.zero2 else "FULL_SHARD"
 
 
-def ours(job: Job) -> nn.Module:
+def ours(job: Job, **options: Any) -> nn.Module:
     model, unit = job.build(may_be_meta=True)
     return composable_fsdp.fully_shard(
         model,
@@ -58,12 +65,17 @@ def ours(job: Job) -> nn.Module:
         mesh=job.mesh() if job.replicas > 1 else None,
         prefetch=job.prefetch,
         device_id=torch.empty(0, device=job.device).device,
+        **options,
     )
 
 
-def ours_wire(job: Job) -> nn.Module:
+def ours_wire(job: Job, **options: Any) -> nn.Module:
     os.environ["COMPOSABLE_FSDP_TRANSPORT"] = "collectives"
-    return ours(job)
+    return ours(job, **options)
+
+
+def ours_cache(job: Job) -> nn.Module:
+    return ours_wire(job, weight_cache="4GiB")
 
 
 def replicate(job: Job) -> nn.Module:
@@ -116,55 +128,92 @@ def deepspeed(job: Job) -> nn.Module:
         "bf16": {"enabled": job.workload.bfloat16},
         "gradient_clipping": 0.0,
     }
-    return deepspeed.initialize(model=model, optimizer=_adamw(model), config=config)[0]
+    return deepspeed.initialize(model=model, optimizer=adamw(model), config=config)[0]
 
 
 CONTENDERS = {
     "ours": ours,
     "ours-wire": ours_wire,
+    "ours-cache": ours_cache,
     "replicate": replicate,
     "fsdp2": fsdp2,
     "fsdp1": fsdp1,
     "ddp": ddp,
     "deepspeed": deepspeed,
 }
-OURS = ("ours", "ours-wire", "replicate")
+OURS = ("ours", "ours-wire", "ours-cache", "replicate")
 
 
-def _adamw(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], 1e-4, fused=True)
+def adamw(model: nn.Module) -> torch.optim.Optimizer:
+    """One call of the fused kernel can't take DTensors on several meshes."""
+    by_mesh = defaultdict(list)
+    for param in model.parameters():
+        if param.requires_grad:
+            by_mesh[getattr(param, "device_mesh", None)].append(param)
+    return torch.optim.AdamW([{"params": params} for params in by_mesh.values()], 1e-4, fused=True)
+
+
+def _optimizer(contender: str, model: nn.Module, workload: Workload) -> torch.optim.Optimizer | None:
+    if not workload.muon:
+        return None if contender == "deepspeed" else adamw(model)
+    params = [param for param in model.parameters() if param.requires_grad]
+    if contender in OURS:
+        return composable_fsdp.distribute_optimizer(torch.optim.Muon, params)
+    return torch.optim.Muon(params)
 
 
 class Trainer:
     """Lives in a rank."""
 
     def __init__(self, contender: str, job: Job) -> None:
-        self._job, self._model = job, CONTENDERS[contender](job)
-        self._optimizer = None if contender == "deepspeed" else _adamw(self._model)
+        self._contender, self._job, self._model = contender, job, CONTENDERS[contender](job)
+        self._optimizer = _optimizer(contender, self._model, job.workload)
         self._data = torch.Generator().manual_seed(dist.get_rank())
 
     def train(self, steps: int) -> tuple[list[float], float]:
         """The milliseconds of each step, and the last loss."""
-        job, device, times = self._job, torch.get_device_module(self._job.device), []
+        workload, times = self._job.workload, []
         for _ in range(steps):
-            inputs, labels = (tensor.to(job.device) for tensor in job.workload.draw(self._data))
-            dist.barrier()
-            device.synchronize()
-            start = time.perf_counter()
-            loss = job.workload.loss(self._model(inputs), labels)
-            self._update(loss)
-            device.synchronize()
+            batches = [self._draw() for _ in range(workload.decodes or workload.micro_batches)]
+            start = self._now()
+            with torch.set_grad_enabled(not workload.decodes):
+                for number, (inputs, labels) in enumerate(batches, 1):
+                    with (
+                        self._accumulating() if number < workload.micro_batches else contextlib.nullcontext()
+                    ):
+                        loss = self._pass(inputs, labels)
+            if workload.muon:
+                start = self._now()
+            if self._optimizer and not workload.decodes:
+                self._optimizer.step()
+                self._optimizer.zero_grad()
+            torch.get_device_module(self._job.device).synchronize()
             times.append(1000 * (time.perf_counter() - start))
         return times, loss.item()
 
-    def _update(self, loss: torch.Tensor) -> None:
-        if self._optimizer is None:  # DeepSpeed's engine owns the loop.
+    def _draw(self) -> list[torch.Tensor]:
+        return [tensor.to(self._job.device) for tensor in self._job.workload.draw(self._data)]
+
+    def _now(self) -> float:
+        dist.barrier()
+        torch.get_device_module(self._job.device).synchronize()
+        return time.perf_counter()
+
+    def _accumulating(self) -> contextlib.AbstractContextManager[Any]:
+        """Those that hold whole weights also hold whole gradients until the last micro-batch."""
+        if self._contender == "ddp":
+            return self._model.no_sync()
+        holds_wholes = self._contender in ("ours-cache", "replicate")
+        return composable_fsdp.no_sync(self._model) if holds_wholes else contextlib.nullcontext()
+
+    def _pass(self, inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        loss = self._job.workload.loss(self._model(inputs), labels)
+        if loss.requires_grad and self._optimizer is None:  # DeepSpeed's engine owns the loop.
             self._model.backward(loss)
             self._model.step()
-        else:
+        elif loss.requires_grad:
             loss.backward()
-            self._optimizer.step()
-            self._optimizer.zero_grad()
+        return loss
 
     def gpu_peak(self) -> int:
         """The bytes that tensors take on the GPU at the peak of one more step."""

@@ -44,7 +44,9 @@ def _serve(pipe: Any, rank: int, world: int, backend: str, store: str, enter: An
         if enter:
             enter(rank)
         if backend == "nccl":
-            torch.cuda.set_device(rank)
+            from composable_fsdp.testing._pool import take_gpu
+
+            take_gpu(rank, world)
         if backend != "none":
             dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=world)
         kept = result = None

@@ -75,12 +75,20 @@ def print_table(rows: list[Row], columns: dict[str, tuple[str, str]]) -> None:
 
 
 def report(
-    args: argparse.Namespace, rows: list[Row], columns: dict[str, tuple[str, str]], device: str = "cpu"
+    args: argparse.Namespace,
+    rows: list[Row],
+    columns: dict[str, tuple[str, str]],
+    device: str = "cpu",
+    more: dict[str, tuple[list[Row], dict[str, tuple[str, str]]]] | None = None,
 ) -> None:
-    hardware = machine(device)
-    print(f"\n{hardware}{'. Toy sizes: these figures mean nothing.' if args.tiny else ''}\n")
-    print_table(rows, columns)
+    """`more` has further tables, by their key in the JSON."""
+    hardware, tables = machine(device), {"rows": (rows, columns), **(more or {})}
+    print(f"\n{hardware}{'. Toy sizes: these figures mean nothing.' if args.tiny else ''}")
+    for table in tables.values():
+        print()
+        print_table(*table)
     if args.json:
         options = {name: value for name, value in vars(args).items() if name != "json"}
-        result = {"benchmark": Path(sys.argv[0]).stem, "machine": hardware, "options": options, "rows": rows}
+        result = {"benchmark": Path(sys.argv[0]).stem, "machine": hardware, "options": options}
+        result |= {key: table[0] for key, table in tables.items()}
         args.json.write_text(json.dumps(result, indent=1) + "\n")

@@ -2,7 +2,7 @@
 
 import importlib
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -12,14 +12,17 @@ from torch import Tensor, nn
 class Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
+        self.heads = 4
         self.before_attention, self.before_mlp = nn.LayerNorm(width), nn.LayerNorm(width)
         self.project, self.merge = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.widen, self.narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        heads = self.project(self.before_attention(hidden)).unflatten(-1, (12, -1)).transpose(1, 2)
+        heads = (
+            self.project(self.before_attention(hidden)).unflatten(-1, (3 * self.heads, -1)).transpose(1, 2)
+        )
         attended = F.scaled_dot_product_attention(*heads.chunk(3, dim=1), is_causal=True)
-        hidden = hidden + self.merge(attended.transpose(1, 2).reshape_as(hidden))
+        hidden = hidden + self.merge(attended.transpose(1, 2).flatten(2))
         return hidden + self.narrow(F.gelu(self.widen(self.before_mlp(hidden))))
 
 
@@ -31,8 +34,17 @@ class Workload:
     """Timed steps a round."""
     bfloat16: bool = False
     zero2: bool = False
+    micro_batches: int = 1
+    only_norms: bool = False
+    """Whether all else is frozen."""
+    decodes: int = 0
+    """If not 0, a step is this many forwards without gradients."""
+    muon: bool = False
+    """Whether the blocks' matrices are trained with Muon and nothing else is. Only the optimizer is timed."""
     meta: bool = False
     """Whether the contenders that can do so build the model on the meta device."""
+    trainer: ClassVar[type | None] = None
+    """What takes the place of `Trainer`."""
 
     def preload(self) -> None:
         """Import what `build` needs, so that the ranks inherit it."""
@@ -141,7 +153,11 @@ SYNTHETIC = {
     "wide": Transformer(layers=8, width=768, batch=1, tokens=64),  # bound by communication
     "deep": Transformer(layers=48, width=64, batch=1, tokens=16, steps=8),  # bound by the host's overhead
     "busy": Transformer(layers=6, width=384, batch=4, tokens=256),  # bound by compute
+    "accumulate": Transformer(layers=8, width=768, batch=1, tokens=32, micro_batches=4),
+    "frozen": Transformer(layers=8, width=768, batch=1, tokens=64, only_norms=True),
+    "decode": Transformer(layers=8, width=768, batch=1, tokens=1, decodes=8),
 }
+MUON = {"muon": Transformer(layers=4, width=128, batch=1, tokens=32, muon=True)}
 REAL = {
     "gpt2": GPT2(batch=1, tokens=64),
     "gpt2-lora": GPT2(batch=1, tokens=64, lora=True),

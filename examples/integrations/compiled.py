@@ -3,6 +3,7 @@
 torchrun --nproc-per-node 2 compiled.py MODEL OUT
 """
 
+import os
 import sys
 
 import torch
@@ -12,7 +13,10 @@ from transformers import AutoModelForCausalLM
 from composable_fsdp.integrations.transformers import from_pretrained, save_pretrained
 
 source, out = sys.argv[1:]
-device = "cuda" if torch.cuda.is_available() else "cpu"
+device = torch.device("cpu")
+if torch.accelerator.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):  # one for each rank
+    device = torch.device(torch.accelerator.current_accelerator().type, int(os.environ.get("LOCAL_RANK", 0)))
+    torch.accelerator.set_device_index(device.index)
 model = from_pretrained(AutoModelForCausalLM, source, device_id=device).train()
 for block in model.model.layers:
     block.compile(fullgraph=True)

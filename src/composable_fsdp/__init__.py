@@ -1,5 +1,6 @@
 """Fully sharded data-parallel training for plain PyTorch programs."""
 
+from ._api.distribute import distribute_optimizer
 from ._api.join import join
 from ._api.recompute import checkpoint_module
 from ._api.sharding import fully_shard, replicate
@@ -18,7 +19,7 @@ from ._checkpoint import (
 from ._errors import CheckpointError, RankMismatchError, ShardingError
 from ._options import CPUOffload, MixedPrecision, PostLocalSGD, ShardingStrategy
 from ._planner import Plan, plan
-from ._runtime.state import _FSDPState, _get_fsdp_states
+from ._runtime.units.state import _FSDPState, _get_fsdp_states
 
 __all__ = [
     "CPUOffload",
@@ -34,6 +35,7 @@ __all__ = [
     "_get_fsdp_states",
     "checkpoint_module",
     "clip_grad_norm_",
+    "distribute_optimizer",
     "full_state_dict",
     "fully_shard",
     "join",

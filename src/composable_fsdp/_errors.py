@@ -1,6 +1,6 @@
 """The errors that the library raises."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class ShardingError(RuntimeError):
@@ -13,6 +13,10 @@ class RankMismatchError(ShardingError):
 
 class CheckpointError(ShardingError):
     """State can't be saved or loaded."""
+
+
+def listing(names: Collection[str]) -> str:
+    return ", ".join(list(names)[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

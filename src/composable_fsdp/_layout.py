@@ -1,10 +1,10 @@
 """Which elements each rank owns, and where they lie in a buffer. Pure arithmetic.
 
 Glossary:
-    cut    how one tensor is divided among the ranks
-    part   what one rank owns of one tensor
-    slab   parameters of one unit and one dtype that are stored and sent together
-    shard  what one rank owns of one slab: its parts side by side, then padding
+    cut     how one tensor is divided among the ranks
+    part    what one rank owns of one tensor
+    bucket  parameters of one unit and one dtype that are stored and sent together
+    shard   what one rank owns of one bucket: its parts side by side, then padding
 """
 
 import itertools
@@ -70,10 +70,10 @@ class Cut:
 
 
 class Layout:
-    """The arrangement of one slab, as a shard and as a whole.
+    """The arrangement of one bucket, as a shard and as a whole.
 
     A shard is a run of columns, `widths`. The whole holds each column of all ranks side by side, so
-    that every parameter is contiguous in it. A flattened slab has a single column.
+    that every parameter is contiguous in it. A flattened bucket has a single column.
     """
 
     def __init__(
@@ -135,34 +135,50 @@ class Layout:
 
 @dataclass(frozen=True)
 class Member:
-    """What `form_slabs` needs to know about a parameter. Only equal `kind`s share a slab."""
+    """What `form_buckets` needs to know about a parameter. Only equal `kind`s share a bucket."""
 
     shape: Shape
     itemsize: int
     kind: Hashable
+    flat: bool = False
+    """Whether it is cut as a vector, in a bucket of its own."""
 
 
-def form_slabs(
+_PADDING_BYTES = 1 << 16
+
+
+def is_short_stack(shape: Shape, itemsize: int, ranks: int, *, of_experts: bool) -> bool:
+    """Whether a stack of matrices has so few that a cut by rows would at least double it with padding.
+
+    A small one that is not known to hold experts keeps its rows, and so its DTensor in the state dict.
+    """
+    if len(shape) != 3 or not 0 < 2 * shape[0] <= ranks:
+        return False
+    padding = (ranks - shape[0]) * math.prod(shape[1:]) * itemsize
+    return of_experts or (shape[0] > 1 and padding >= _PADDING_BYTES)
+
+
+def form_buckets(
     members: Sequence[Member], ranks: int, *, alone_bytes: float, most_bytes: float = math.inf
 ) -> list[list[int]]:
-    """Divide a unit's parameters into slabs, as lists of indices into `members`.
+    """Divide a unit's parameters into buckets, as lists of indices into `members`.
 
-    A parameter whose part has `alone_bytes` is worth a message of its own, and as a slab of one it
+    A parameter whose part has `alone_bytes` is worth a message of its own, and as a bucket of one it
     travels without being packed or unpacked. The rest are packed, up to `most_bytes` a shard.
     """
-    slabs: list[list[int]] = []
+    buckets: list[list[int]] = []
     filling: dict[Hashable, tuple[list[int], int]] = {}
     steps = [Cut.by_rows(member.shape, ranks).step for member in members]
     for index, member in enumerate(members):
         size = steps[index] * member.itemsize
-        if size >= alone_bytes:
-            slabs.append([index])
+        if size >= alone_bytes or member.flat:
+            buckets.append([index])
             continue
-        slab, filled = filling.get(member.kind, ([], 0))
-        if not slab or filled + size > most_bytes:
-            slab, filled = [], 0
-            slabs.append(slab)
-        slab.append(index)
-        filling[member.kind] = slab, filled + size
+        bucket, filled = filling.get(member.kind, ([], 0))
+        if not bucket or filled + size > most_bytes:
+            bucket, filled = [], 0
+            buckets.append(bucket)
+        bucket.append(index)
+        filling[member.kind] = bucket, filled + size
     # Odd sizes go last, which keeps the others aligned without gaps between them.
-    return [sorted(slab, key=lambda index: -math.gcd(steps[index], 64)) for slab in slabs]
+    return [sorted(bucket, key=lambda index: -math.gcd(steps[index], 64)) for bucket in buckets]

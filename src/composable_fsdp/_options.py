@@ -31,9 +31,11 @@ class MixedPrecision:
     """The dtypes in which a unit computes and reduces. Stored weights keep theirs.
 
     Attributes:
-        param_dtype: Floating-point parameters are gathered and used in this dtype. BatchNorm's are not.
+        param_dtype: Floating-point parameters are gathered and used in this dtype, except a float32
+            BatchNorm's.
         reduce_dtype: Gradients are averaged in this dtype. It follows `param_dtype` unless given.
-        buffer_dtype: Floating-point buffers are cast to this dtype during forward. BatchNorm's are not.
+        buffer_dtype: Floating-point buffers are cast to this dtype during forward. BatchNorm's have
+            the dtype of its parameters.
         output_dtype: Floating-point outputs are cast to this dtype.
         keep_low_precision_grads: Leave `.grad` in `param_dtype`.
         cast_forward_inputs: Cast inputs where the precision changes (`None`), at every unit, or never.

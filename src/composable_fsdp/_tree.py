@@ -25,7 +25,7 @@ def leaves(tree: Any) -> Iterator[Any]:
         yield from leaves(value)
 
 
-def map_instances(kind: type[T], fn: Callable[[T], Any], tree: Any) -> Any:
+def map_instances(kind: type[T] | tuple[type[T], ...], fn: Callable[[T], Any], tree: Any) -> Any:
     """Map over sequences, mappings and dataclasses. One in which nothing changes is returned itself."""
     if isinstance(tree, kind):
         return fn(tree)

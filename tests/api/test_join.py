@@ -7,6 +7,7 @@ import gc
 import pytest
 import torch
 import torch.distributed as dist
+from support.device import here
 from support.models import Stack, backward, batch, by_block, loss_of
 from support.ranks import on_ranks, on_wire
 from torch import nn
@@ -82,7 +83,7 @@ def test_evaluation_and_decoding_of_different_lengths_end_before_the_users_colle
 @on_ranks
 def test_accumulation_and_loss_scaling():
     twins = Twins(Stack, by_block())
-    scaler = torch.amp.GradScaler("cpu", 4.0, growth_interval=1)
+    scaler = torch.amp.GradScaler(here().type, 4.0, growth_interval=1)
     for at in range(4):
         twins.reference.zero_grad()
         sum(loss_of(twins.reference(inputs(at, rank))) for rank in range(2) if at < 1 + 3 * rank).backward()
@@ -205,3 +206,78 @@ def test_join_does_not_depend_on_the_garbage_collector():
             loss_of(twins.model(inputs(0, 1))).backward()
             twins.optimizers[1].step()
     twins.assert_same()
+
+
+def momentum(model, lr=0.1):
+    return torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
+
+
+def made_anew(model):
+    current = [momentum(model)]
+    return lambda step: (step == 3 and current.insert(0, momentum(model))) or current[0]
+
+
+def cleared(model):
+    optimizer = momentum(model)
+    return lambda step: (step == 3 and optimizer.state.clear()) or optimizer
+
+
+def twins_in_turn(model):
+    optimizers = [momentum(model), momentum(model)]
+    return lambda step: optimizers[step % 2]
+
+
+def unused_twins(model):
+    optimizers = [momentum(model), momentum(model, 0.2), momentum(model, 0.3)]
+    return lambda step: optimizers[step > 2]
+
+
+@pytest.mark.parametrize("choose", [made_anew, cleared, twins_in_turn, unused_twins])
+@on_ranks
+def test_a_finished_rank_steps_with_the_state_that_the_others_have(choose):
+    twins, counts = Twins(lambda: Stack(1), by_block()), (2, 6)
+    choices = dict(zip(twins, map(choose, twins), strict=True))
+
+    def step(model, at, ranks):
+        model.zero_grad()
+        (
+            sum(loss_of(model(inputs(at, rank))) for rank in ranks) / (1 + (model is twins.reference))
+        ).backward()
+        choices[model](at).step()
+
+    for at in range(6):
+        step(twins.reference, at, [rank for rank in (0, 1) if at < counts[rank]])
+    with join(twins.model):
+        for at in range(counts[twins.rank]):
+            step(twins.model, at, [twins.rank])
+    step(twins.reference, 6, [0, 1])
+    step(twins.model, 6, [twins.rank])
+    twins.assert_same()
+
+
+@on_ranks
+def test_state_that_is_loaded_after_a_rank_has_finished_is_refused():
+    model = by_block()(Stack(1))
+    optimizer = momentum(model)
+    with pytest.raises(ShardingError, match="state was made or loaded without rank 0"), join(model):
+        for step in range(1 + 3 * dist.get_rank()):
+            backward(model)
+            if step == 2:
+                optimizer.load_state_dict({**optimizer.state_dict()})
+            optimizer.step()
+
+
+@on_ranks
+def test_scalers_are_paired_by_their_use_and_not_by_their_order():
+    models = [by_block()(Stack(1)) for _ in range(2)]
+    make = functools.partial(torch.amp.GradScaler, here().type, init_scale=4.0, growth_interval=1)
+    scalers = [make(), make(), make(enabled=False)][:: 1 - 2 * dist.get_rank()]
+    scalers.sort(key=lambda scaler: not scaler.is_enabled())
+    optimizers = list(map(momentum, models))
+    with join(models[0]):
+        for which in [0, 1, 0, 0, 1][: 2 + 3 * dist.get_rank()]:
+            scalers[which].scale(loss_of(models[which](batch()))).backward()
+            scalers[which].step(optimizers[which])
+            scalers[which].update()
+            optimizers[which].zero_grad()
+    assert [scaler.get_scale() for scaler in scalers] == [32, 16, 1]

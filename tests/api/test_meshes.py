@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from support.device import on_accelerator
 from support.models import Stack, backward, batch, by_block, loss_of
 from support.ranks import on_ranks, on_wire, square_mesh
 from support.spy import spy
@@ -119,22 +120,25 @@ def test_replicate_mixes_in_any_nesting_also_across_a_tie(shard):
     )
 
 
+@pytest.mark.usefixtures("default_tuning")
 @on_ranks
 def test_replicate_reduces_in_buckets_during_backward():
-    model = replicate(Stack(6, width=256, hidden=512 - 8))
+    depth, width = (12, 512) if on_accelerator() else (6, 256)  # Both make one and a half buckets.
+    model = replicate(Stack(depth, width=width, hidden=2 * width - 8))
     seen = []
     model.stem.register_forward_hook(
         lambda m, a, out: out.register_hook(lambda _: seen.append(sent.count("reduce"))) and None
     )
     for _ in range(3):
         with spy(model) as sent:
-            loss_of(model(batch(width=256))).backward()
+            loss_of(model(batch(width=width))).backward()
     assert (seen[-1], sent.count("reduce")) == (1, 2)
     assert all(
         type(param) is nn.Parameter and type(param.grad) is torch.Tensor for param in model.parameters()
     )
 
 
+@pytest.mark.cpu_only("DDP needs futures, which the simulated collectives lack.")
 @pytest.mark.parametrize("within_subgroups", [True, False])
 @on_ranks(world=4)
 def test_post_local_sgd_gives_the_weights_of_ddps_hook(within_subgroups):
@@ -167,3 +171,16 @@ def test_post_local_sgd_gives_the_weights_of_ddps_hook(within_subgroups):
 @on_ranks
 def test_post_local_sgd_averages_within_the_host_by_default():
     Twins(Stack, lambda model: replicate(model, post_local_sgd=PostLocalSGD(start_step=1))).train(backward)
+
+
+@on_ranks
+def test_post_local_sgd_stays_local_after_a_cast():
+    model = replicate(Stack(), post_local_sgd=PostLocalSGD(start_step=2, gradient_allreduce=False))
+    torch.manual_seed(dist.get_rank())
+    averaged = []
+    for step in range(4):
+        model.zero_grad()
+        model.to(dtype := torch.float64 if step == 3 else torch.float32)
+        model(torch.randn(4, 6, dtype=dtype)).square().mean().backward()
+        averaged.append(torch.equal(*gathered(model.head.weight.grad.cpu())))
+    assert averaged == [True, True, False, False]

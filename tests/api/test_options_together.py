@@ -5,6 +5,7 @@ import functools
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.device import placed
 from support.models import batch, loss_of
 from support.ranks import square_mesh
 from torch import nn
@@ -46,6 +47,7 @@ def train(tree, ways, precision, loop, world):
         state = {name: param.detach() for name, param in model.named_parameters(remove_duplicate=False)}
         for param in model.parameters() if loop["meta"] else ():
             torch.utils.swap_tensors(param, nn.Parameter(param.to("meta"), param.requires_grad))
+        common.update(placed(model))
         for index, name in enumerate([*tree.units(), ""]):
             unit, (options, recompute) = model.get_submodule(name), ways[index % len(ways)]
             ignored = [unit.spare] if loop["ignore"] and unit.spare is not None else []

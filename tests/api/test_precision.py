@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support.device import here
 from support.models import WIDTH, Block, Flow, Stack, backward, batch, by_block, by_name, linear, loss_of
 from support.ranks import on_ranks
 from torch import nn
@@ -40,7 +41,7 @@ def test_gradients_are_exactly_those_of_a_low_precision_copy(call):
     loss_of(output).backward()
     for low, x in zip(copies, batches, strict=True):
         loss_of(low(x.bfloat16())).backward()
-    assert output.dtype == torch.bfloat16 and torch.equal(whole(model.stem.weight), before)
+    assert output.dtype == torch.bfloat16 and torch.equal(whole(model.stem.weight), before.cpu())
     for param, first, second in zip(*(m.parameters() for m in (model, *copies)), strict=True):
         torch.testing.assert_close(
             whole(param.grad), (first.grad.float() + second.grad.float()) / 2, rtol=0, atol=0
@@ -163,7 +164,7 @@ def test_autocast_gives_the_gradients_of_one_process(frozen):
         return model
 
     def work(model, rank):
-        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        with torch.autocast(here().type, torch.bfloat16, cache_enabled=False):
             loss = loss_of(model(batch()))
         loss.backward()
 
@@ -182,7 +183,10 @@ def test_float16_gradients_do_not_overflow_in_the_average():
 @on_ranks
 def test_grad_scaler_skips_on_all_ranks_when_one_shard_overflows(options):
     model = by_block(mixed_precision=MixedPrecision(param_dtype=torch.float16))(Stack())
-    optimizer, scaler = torch.optim.Adam(model.parameters(), **options), torch.amp.GradScaler("cpu", 64.0)
+    optimizer, scaler = (
+        torch.optim.Adam(model.parameters(), **options),
+        torch.amp.GradScaler(here().type, 64.0),
+    )
     changed = []
     for step in range(3):
         before = whole(model.stem.weight)
@@ -242,12 +246,13 @@ def test_grad_scaler_with_float16_gradients_is_refused_by_name():
     model = fully_shard(
         linear(), mixed_precision=MixedPrecision(param_dtype=torch.float16, keep_low_precision_grads=True)
     )
-    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu", 2.0)
+    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler(here().type, 2.0)
     scaler.scale(loss_of(model(batch()))).backward()
     with pytest.raises(ShardingError, match="keep_low_precision_grads"):
         scaler.step(optimizer)
 
 
+@pytest.mark.cpu_only("It writes through numpy.")
 @on_ranks
 def test_offloaded_shards_are_not_the_memory_that_computes():
     def flow(m, x):

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from support.device import here, placed
 from support.models import Block, Flow, Stack, backward, by_block, linear
 from support.ranks import on_ranks, on_wire
 from support.spy import runtime_of
@@ -196,10 +197,10 @@ def test_sync_module_states_takes_the_first_ranks_values():
         model[1].running_mean.normal_()
         return model
 
-    for device in ("cpu", "meta"):
-        with torch.device(device if dist.get_rank() else "cpu"):
+    for device in (here(), "meta"):
+        with torch.device(device if dist.get_rank() else here()):
             model = build(dist.get_rank())
-        fully_shard(model, sync_module_states=True)
+        fully_shard(model, sync_module_states=True, **placed(model))
         for got, want in zip(
             (*model.parameters(), *model.buffers()),
             (*build(0).parameters(), *build(0).buffers()),
@@ -235,6 +236,7 @@ def test_gradients_are_summed_on_request():
     Twins(Stack, lambda model: replicate(model, reduce_op="sum"), mean=False).train(backward)
 
 
+@pytest.mark.cpu_only("It pretends to have an accelerator.")
 @on_wire
 def test_a_cpu_module_beside_an_accelerator_gets_one_warning():
     with (

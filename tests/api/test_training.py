@@ -8,6 +8,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+from support.device import on_accelerator
 from support.models import Block, Flow, Stack, backward, batch, by_block, linear, loss_of
 from support.ranks import on_ranks, on_wire
 from support.spy import spy
@@ -203,7 +204,7 @@ def test_summoned_parameters_are_plain_and_their_edits_are_kept(options):
     for model in twins:
         with summon_full_params(model, with_grads=True), torch.no_grad():
             assert all(type(param) is nn.Parameter for param in model.parameters())
-            model.stem.weight.numpy()[0] = 7
+            (model.stem.weight if on_accelerator() else model.stem.weight.numpy())[0] = 7
             model.head.weight.data = torch.eye(6)
             model.blocks[0].up.bias.grad.mul_(3)
             model.head.bias.grad = None

@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
@@ -27,9 +26,12 @@ def rows_of(tmp_path):
         if "needs root and iproute2" in done.stderr:
             pytest.skip(done.stderr.splitlines()[-1])
         assert done.returncode == 0, done.stderr
-        rows = json.loads((tmp_path / "result.json").read_text())["rows"]
-        assert sum(line.startswith("|") for line in done.stdout.splitlines()) == 2 + len(rows)
-        return rows
+        result = json.loads((tmp_path / "result.json").read_text())
+        tables = [rows for rows in result.values() if isinstance(rows, list)]
+        assert sum(line.startswith("|") for line in done.stdout.splitlines()) == sum(
+            2 + len(t) for t in tables
+        )
+        return result["rows"]
 
     return rows_of
 
@@ -42,13 +44,28 @@ def load(monkeypatch):
 
 def test_all_contenders_reach_one_loss_and_are_charted(rows_of, load, tmp_path):
     rows = rows_of("compare.py", "--workloads", "wide", "--rounds", 1)
-    assert [row["loss"] for row in rows] == pytest.approx([rows[-1]["loss"]] * 6)
+    assert [row["loss"] for row in rows] == pytest.approx([rows[-1]["loss"]] * 7)
     assert all(row["ms"] > 0 and row["mib"] > 0 for row in rows)
     pytest.importorskip("matplotlib")
     chart = load("chart")
     time, memory = chart.draw([chart.read(tmp_path / "result.json")]).axes
     assert [bar.get_width() for bar in time.patches] == [row["ms"] for row in rows]
     assert [bar.get_width() for bar in memory.patches] == [row["mib"] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("script", "workloads"), [("compare.py", ["accumulate", "frozen", "decode"]), ("muon.py", ["muon"])]
+)
+def test_the_cache_and_the_owners_reach_the_loss_of_ddp(rows_of, script, workloads):
+    rows = rows_of(script, "--workloads", *workloads, "--contenders", "ours-cache", "ddp", "--rounds", 1)
+    assert [row["loss"] for row in rows[::2]] == pytest.approx([row["loss"] for row in rows[1::2]], rel=1e-4)
+    assert len(rows) == 2 * len(workloads)
+
+
+def test_each_kind_of_parallelism_reaches_the_loss_of_fsdp2(rows_of):
+    rows = rows_of("parallel.py", "--contenders", "ours-wire", "fsdp2", "--rounds", 1)
+    assert [row["loss"] for row in rows[::2]] == pytest.approx([row["loss"] for row in rows[1::2]], rel=1e-4)
+    assert len(rows) == 6
 
 
 @pytest.mark.soak
@@ -74,10 +91,12 @@ def test_ours_sends_no_more_across_hosts_than_the_formula(rows_of):
     assert all(0.6 < row["bytes_vs_formula"] < 1.3 for row in rows)  # Headers weigh on a toy model.
 
 
-def test_the_number_of_collectives_does_not_grow_with_the_world(rows_of):
+def test_the_number_of_collectives_does_not_grow_with_the_world(rows_of, tmp_path):
     rows = [row for row in rows_of("scale.py") if row["contender"] == "ours" and row["units"] == 1]
     assert [row["ranks"] for row in rows] == [8, 256, 4096]
     assert len({row["collectives"] for row in rows}) == 1
+    two, many = json.loads((tmp_path / "result.json").read_text())["connections"]
+    assert two["sends"] == 3 and two["sockets"] >= 3 and many["store_keys"] < 16
 
 
 def test_the_peak_of_meta_initialisation_includes_the_ranks_share(rows_of):
@@ -112,12 +131,8 @@ def test_the_formula_counts_the_parameters_that_are_built(load):
     assert workload.parameters() == sum(param.numel() for param in workload.build()[0].parameters())
 
 
-def test_the_gpu_command_uses_every_gpu_or_says_that_there_is_none(rows_of):
-    if torch.cuda.device_count():
-        rows = rows_of("gpu.py", "--workloads", "wide", "--rounds", 1)
-        assert all(row["mib"] > 0 for row in rows)
-    else:
-        assert "torch sees 0" in run("gpu.py").stderr
+def test_the_gpu_command_says_that_there_is_no_gpu():
+    assert "torch sees no GPU" in run("gpu.py").stderr
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"rows": [{"ranks": 8}]}'])

@@ -46,7 +46,7 @@ def test_extras_come_back_as_they_were(wire, tmp_path):
         }
         own = {0: torch.arange(6.0).view(2, 3).t() * dist.get_rank(), 1: numpy.eye(2), 2: torch.zeros(0, 2)}
         own[3] = torch.ones(2, dtype=torch.complex128).mul(1j).conj()
-        own[4] = torch.eye(2).to_sparse()
+        own[4] = torch.eye(2, device="cpu").to_sparse()
         save_checkpoint(tmp_path / "run", model, extra=extra, rank_extra=own)
         result = load_checkpoint(tmp_path / "run", model)
         same(result.rank_extra, own)

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import types
 from unittest import mock
 
 import pytest
@@ -146,6 +147,22 @@ def test_training_goes_on_during_a_background_save(ranks, tmp_path):
     ranks(run)
     assert value_at(tmp_path / "run") == 1
     assert_tidy(tmp_path / "run")
+
+
+def test_a_rank_that_waits_for_a_background_save_looks_ever_more_rarely(tmp_path):
+    clock = types.SimpleNamespace(now=0.0, looks=0)
+
+    def sleep(seconds):
+        clock.now, clock.looks = clock.now + seconds, clock.looks + 1
+        if clock.now > 100:
+            save._say(outcome={"value": None})
+
+    save = background.Background(types.SimpleNamespace(rank=0), types.SimpleNamespace(notes=tmp_path))
+    with mock.patch.object(
+        background, "time", types.SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep)
+    ):
+        assert save._hear([0], "outcome") == [{"value": None}]
+    assert clock.looks < 60 and clock.now < 103
 
 
 def test_a_background_save_notices_a_silent_rank(wire, tmp_path):

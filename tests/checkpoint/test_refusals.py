@@ -59,7 +59,7 @@ DAMAGE = [
     (lambda path: max(path.glob("*.safetensors")).unlink(), r"rank-00001\S+ is missing"),
     (lambda path: (path / manifest.NAME).unlink(), "manifest.json is missing"),
     (lambda path: os.truncate(path / manifest.NAME, 99), "manifest.json is truncated"),
-    (edit_manifest(lambda fields: fields.update(version=2)), "newer format version 2"),
+    (edit_manifest(lambda fields: fields.update(version=3)), "newer format version 3"),
     (edit_manifest(lambda fields: fields.update(extra=2)), "does not match its checksum"),
     (edit_manifest(lambda fields: fields.pop("files")), "a field is missing"),
     (edit_manifest(lambda fields: fields["files"][0].update(name="../x.safetensors")), "outside"),

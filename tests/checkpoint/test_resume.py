@@ -9,7 +9,8 @@ import torch.distributed as dist
 from checkpoint.helpers import everything, same, train
 from hypothesis import given
 from hypothesis import strategies as st
-from support.models import Block, Stack, batch
+from support.device import here, placed
+from support.models import Block, Stack, batch, by_block
 from support.ranks import square_mesh
 from torch import nn
 
@@ -28,10 +29,11 @@ from composable_fsdp.testing.strategies import Tree, module_trees, sharding_opti
 
 def build_tree(tree, options, seed, meta=False):
     torch.manual_seed(seed)
-    with torch.device("meta" if meta else "cpu"):
+    with torch.device("meta" if meta else here()):
         model = tree.build()
+    device = placed(model)
     for name in (*tree.units(), "") if options is not None else ():
-        fully_shard(model.get_submodule(name), **options)
+        fully_shard(model.get_submodule(name), **options, **device)
     return model, torch.optim.AdamW(model.parameters(), lr=0.01)
 
 
@@ -95,7 +97,7 @@ class Noisy(nn.Module):
 
 def hybrid(model):
     mesh = square_mesh()
-    fully_shard(model, policy={Block}, mesh=mesh)
+    by_block(mesh=mesh)(model)
 
 
 def experts_on_pairs(model):
@@ -104,13 +106,16 @@ def experts_on_pairs(model):
 
 
 WAYS = {
-    "blocks": (2, lambda model: fully_shard(model, policy={Block}, ignored_modules=[model.own])),
+    "blocks": (2, lambda model: by_block(ignored_modules=[model.own])(model)),
     "flat": (3, lambda model: fully_shard(model, policy={Block}, flatten_parameters=True)),
     "mixed": (
         2,
         lambda model: fully_shard(model, mixed_precision=MixedPrecision(param_dtype=torch.bfloat16)),
     ),
-    "local": (2, lambda m: replicate(m, post_local_sgd=PostLocalSGD(start_step=1, gradient_allreduce=False))),
+    "local": (
+        2,
+        lambda m: replicate(m, post_local_sgd=PostLocalSGD(1, gradient_allreduce=False), **placed(m)),
+    ),
     "hybrid": (4, hybrid),
     "subgroups": (4, experts_on_pairs),
     "plain": (2, lambda model: None),
@@ -145,10 +150,10 @@ OPTIMIZERS = {
 }
 
 
-def resume(path, way, kind, device="cpu"):
-    def start(seed, device="cpu"):
+def resume(path, way, kind, device=None):
+    def start(seed, device=None):
         torch.manual_seed(seed)
-        with torch.device(device):
+        with torch.device(device or here()):
             model = Noisy()
         WAYS[way][1](model)
         for seed_with in (torch.manual_seed, random.seed, numpy.random.seed):

@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
+from support.device import here, on_current_device, placed
 from support.models import Block, Stack, batch, loss_of
 from support.ranks import square_mesh
 from support.spy import spy
@@ -35,7 +36,7 @@ from composable_fsdp import (
     replicate,
     sharded_state_dict,
 )
-from composable_fsdp._checkpoint.dcp import boxes
+from composable_fsdp._region import boxes
 
 
 class Everything(nn.Module):
@@ -86,8 +87,8 @@ def same(state, plain):
     assert_close(wholes, dict(plain), rtol=0, atol=0)
 
 
-def made(way, seed, device="cpu"):
-    with torch.device(device):
+def made(way, seed, device=None):
+    with torch.device(device or here()):
         model = Everything(seed)
     WAYS[way][1](model)
     return model
@@ -173,7 +174,7 @@ def test_another_ranks_pickled_shards_are_refused_on_all_ranks(wire, tmp_path):
             torch.save(model.state_dict(), tmp_path / "first.pt")
         dist.barrier()
         with pytest.raises(CheckpointError, match=r"on rank 1: .* not the part that rank 1 owns"):
-            load_sharded_state_dict(model, torch.load(tmp_path / "first.pt"))
+            load_sharded_state_dict(model, torch.load(tmp_path / "first.pt", map_location="cpu"))
 
     wire(run)
 
@@ -230,12 +231,13 @@ def test_a_model_from_the_meta_device_loads_without_being_filled(ranks, tmp_path
             lambda model: dcp.load(sharded_state_dict(model), checkpoint_id=tmp_path),
         ):
             with torch.device("meta"):
-                model = by_block(Stack(1), param_init_fn=refuse)
+                model = Stack(1)
+                by_block(model, param_init_fn=refuse, **placed(model))
             load(model)
             with torch.no_grad():
                 assert_close(model(x), plain(x))
 
-    ranks(run)
+    ranks(on_current_device, run)
 
 
 @given(st.lists(st.integers(1, 4), max_size=4), st.data())
@@ -252,7 +254,7 @@ def test_boxes_cover_a_range_in_order(shape, data):
 
 def with_fsdp2(model):
     for module in (*model.blocks, model):
-        fsdp.fully_shard(module, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+        fsdp.fully_shard(module, mesh=init_device_mesh(here().type, (dist.get_world_size(),)))
     return model
 
 
@@ -289,7 +291,10 @@ def through_dcp(path, sharder, saving):
 @pytest.mark.parametrize("ours", ["rows", "flat"])
 def test_checkpoints_interchange_with_fsdp2_optimizer_included(wire, tmp_path, ours):
     for writer, reader in (("fsdp2", ours), (ours, "fsdp2")):
-        expected = wire(through_dcp, tmp_path / writer, writer, True, world=2)[0]
+        expected = wire(on_current_device, through_dcp, tmp_path / writer, writer, True, world=2)[0]
         assert_close(
-            wire(through_dcp, tmp_path / writer, reader, False, world=3)[0], expected, atol=1e-4, rtol=0
+            wire(on_current_device, through_dcp, tmp_path / writer, reader, False, world=3)[0],
+            expected,
+            atol=1e-4,
+            rtol=0,
         )

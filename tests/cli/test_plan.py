@@ -105,6 +105,15 @@ def test_a_function_builds_on_the_meta_device_and_gets_the_batch(data, module):
     assert data(f"{module}:with_inputs --batch 1k")["memory"]["activations"] > 1024 * 1000 * 4
 
 
+def test_tensor_parallelism_divides_the_layers_and_leaves_the_rest_to_sharding(data, refusal):
+    divided, plain = data("llama --tensor-parallel 2"), data("llama")
+    assert (divided["tensor_parallel"], divided["shard_group_size"]) == (2, 2)
+    assert divided["parameters"] == LLAMA_PARAMETERS
+    assert divided["traffic"]["total"] < plain["traffic"]["total"] / 2
+    assert "a divisor of world_size 4" in refusal("llama --tensor-parallel 3")
+    assert "times tensor_parallel 2" in refusal("llama --tensor-parallel 2 --shard-group-size 4")
+
+
 def test_the_options_are_those_of_the_function(data):
     config = transformers.LlamaConfig(**LLAMA, use_cache=False, attn_implementation="eager")
     model, tokens = transformers.LlamaForCausalLM(config), torch.zeros(2, 16, dtype=torch.long)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.device import require_simulator
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -13,12 +14,21 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def run_example():
     """Runs a script as a user would, under torchrun for several ranks. Returns all that it prints."""
 
-    def run(name, *args, ranks=1, env=None):
+    def run(name, *args, ranks=1, env=None, simulated=False):
+        if simulated:
+            require_simulator()
+            env = {"PYTHONPATH": os.pathsep.join(sys.path), **(env or {})}
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         launcher = [*torchrun, f"--nproc-per-node={ranks}"] if ranks > 1 else []
         with subprocess.Popen(
-            [sys.executable, *launcher, EXAMPLES / name, *map(str, args)],
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"} | (env or {}),
+            [
+                sys.executable,
+                *launcher,
+                *["-m", "support.accelerator"] * simulated,
+                EXAMPLES / name,
+                *map(str, args),
+            ],
+            env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",

@@ -52,6 +52,41 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(finetune, six_st
     torch.testing.assert_close(weights_in(tmp_path), weights_in(six_steps[0]))
 
 
+def assert_like_the_cpus(output, out, cpu_output, cpu_out):
+    assert "Simulated devices [0]: 0 hazards" in output and "Simulated devices [1]: 0 hazards" in output
+    assert held_out_losses(output) == pytest.approx(held_out_losses(cpu_output), abs=2e-3)
+    # AdamW takes a full step even where a gradient is only rounding.
+    gaps = [
+        (got - want).abs().mean()
+        for got, want in zip(*(weights_in(o).values() for o in (out, cpu_out)), strict=True)
+    ]
+    assert torch.stack(gaps).median() < 1e-6
+    return int(re.search(r"Peak: (\d+) MiB on sim:0", output)[1])
+
+
+@pytest.mark.soak
+def test_on_the_simulated_accelerator_with_offload_it_learns_the_same(finetune, six_steps, tmp_path):
+    output = finetune(tmp_path, "--steps", 6, "--offload", ranks=2, transport="auto", simulated=True)
+    assert_like_the_cpus(output, tmp_path, six_steps[1], six_steps[0])
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("also_resident", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_distilgpt2_reaches_the_cpus_loss_on_the_simulated_accelerator(run_example, tmp_path, also_resident):
+    def run(name, *flags, **options):
+        flags = "--model", "distilbert/distilgpt2", "--steps", 4, "--length", 32, *flags
+        return run_example(
+            "finetune.py", "--out", tmp_path / name, *flags, ranks=2, **options
+        ), tmp_path / name
+
+    cpu = run("cpu")
+    before, after = held_out_losses(cpu[0])
+    assert after < before - 0.1
+    offloaded = assert_like_the_cpus(*run("offloaded", "--offload", simulated=True), *cpu)
+    if also_resident:
+        assert offloaded < assert_like_the_cpus(*run("resident", simulated=True), *cpu)
+
+
 @pytest.mark.soak
 def test_it_takes_the_users_model_and_text_in_one_process(finetune, six_steps, tmp_path):
     (tmp_path / "my text.txt").write_text("Grüße aus Köln. " * 40, encoding="utf-8")

@@ -60,10 +60,24 @@ def compare_in_bfloat16(name):
         architecture.build,
         functools.partial(shard, mixed_precision=MixedPrecision(param_dtype=torch.bfloat16)),
     )
-    want, got = twins.run(lambda model, rank: model.eval()(**architecture.batch()).logits)
-    got.float().sum().backward()
+
+    def work(model, rank):
+        output = model.eval()(**architecture.batch())
+        output.loss.backward()
+        return output.logits
+
+    want, got = twins.run(work)
     assert got.dtype == torch.bfloat16
     torch.testing.assert_close(got.float(), want, rtol=0, atol=0.03 * want.abs().max().item())
+    # Gradients drift further than that from float32's, so they are held against plain bfloat16 weights.
+    twins.zero_grad()
+    for param in twins.reference.parameters():
+        param.data = param.data.bfloat16()
+    twins.run(work)
+    for plain, ours in zip(*(model.parameters() for model in twins), strict=True):
+        assert ours.grad.dtype == torch.float32
+        want = plain.grad.float()
+        torch.testing.assert_close(whole(ours.grad), want, rtol=0, atol=0.01 * want.abs().max().item())
 
 
 @pytest.mark.parametrize("name", ["llama", "bert", "vit"])
@@ -71,9 +85,9 @@ def test_computes_in_bfloat16(ranks, name):
     ranks(compare_in_bfloat16, name)
 
 
-def generate(name, joined):
+def generate(name, joined, weight_cache=0):
     architecture = ARCHITECTURES[name]
-    twins = Twins(architecture.build, shard)
+    twins = Twins(architecture.build, functools.partial(shard, weight_cache=weight_cache))
 
     def decode(model, rank):
         lengths = {"min_new_tokens": 2 + 3 * rank, "max_new_tokens": 2 + 3 * rank}
@@ -82,11 +96,17 @@ def generate(name, joined):
             prompts = [tokens() for _ in range(1 + rank * joined)]
             return [model.eval().generate(prompt, **lengths, **options).tolist() for prompt in prompts]
 
-    want, got = twins.run(decode)
-    assert got == want
-    twins.train(lambda model, rank: model.train()(**architecture.batch()).loss.backward(), steps=1)
+    for _ in range(2 if weight_cache else 1):  # the second time with what a step has made of the weights
+        want, got = twins.run(decode)
+        assert got == want
+        twins.train(lambda model, rank: model.train()(**architecture.batch()).loss.backward(), steps=1)
 
 
 @pytest.mark.parametrize(("name", "joined"), [("llama", False), ("t5", False), ("t5", True), ("llama", True)])
 def test_ranks_generate_different_lengths(ranks, name, joined):
     ranks(generate, name, joined)
+
+
+@pytest.mark.parametrize(("name", "joined", "size"), [("llama", False, "1MiB"), ("t5", True, "16KiB")])
+def test_ranks_generate_with_a_weight_cache(wire, name, joined, size):
+    wire(generate, name, joined, size)

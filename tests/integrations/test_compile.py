@@ -6,6 +6,8 @@ import pytest
 import torch
 from integrations.architectures import ARCHITECTURES
 from integrations.launch import allow_the_compilers_warnings
+from support.models import Stack, backward, by_name, linear
+from support.parallel import ParallelTwins, tensor_parallel
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -123,8 +125,8 @@ def units_that_autograd_holds(keep):
                 torch.compiler.disable(lambda m, _: kept.append(m.inner[1].weight))
             )
     loss = model(torch.randn(3, 6)).sum()
-    slabs = [slab for handle in fully_shard.state(model)._handles for slab in handle.own]
-    held = sum(any(whole.is_aliased() for whole in slab.aliased) for slab in slabs)
+    buckets = [bucket for handle in fully_shard.state(model)._handles for bucket in handle.own]
+    held = sum(any(whole.is_aliased() for whole in bucket.aliased) for bucket in buckets)
     loss.backward()
     return held
 
@@ -132,3 +134,61 @@ def units_that_autograd_holds(keep):
 def test_compiled_blocks_free_their_weights_after_forward(wire):
     assert wire(units_that_autograd_holds, False) == [0, 0]
     assert wire(units_that_autograd_holds, True) == [DEPTH - 1] * 2
+
+
+def bounded(param, average):
+    average.lerp_(param.grad, 0.1)
+    param.copy_(param - 0.1 * average / (average.square() + 1).sqrt())
+
+
+def normalised(param, average):
+    param.sub_(0.1 * average.add_(param.grad) / (average.norm() + 1))
+
+
+def step_compiled(update, fullgraph):
+    compiles = counter()
+    compiled = torch.compile(update, backend=compiles, fullgraph=fullgraph)
+
+    class Compiled(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                run = compiled if hasattr(param, "full_tensor") else update
+                run(param, self.state[param].setdefault("average", torch.zeros_like(param)))
+
+    twins = Twins(lambda: nn.Sequential(linear(), nn.Linear(6, 1)), by_name("0"), Compiled)
+    twins.train(backward)
+    assert compiles.frame_count > 0
+
+
+@pytest.mark.parametrize(("update", "fullgraph"), [(bounded, True), (normalised, False)])
+def test_a_step_compiles_as_one_graph_unless_it_needs_the_other_ranks(ranks, update, fullgraph):
+    ranks(step_compiled, update, fullgraph)
+
+
+def compile_torchs_step():
+    counter()
+    twins = Twins(linear, optimizer=torch.optim.AdamW)
+    twins.optimizers[1].step = torch.compile(twins.optimizers[1].step, backend="aot_eager")
+    twins.train(backward)
+
+
+def test_torchs_own_optimizer_compiles(wire):
+    wire(compile_torchs_step)
+
+
+def test_blocks_with_tensor_parallelism_share_one_graph(wire):
+    def run():
+        compiles = counter()
+
+        def shard(model):
+            for block in tensor_parallel(model).blocks:
+                block.compile(backend=compiles)
+
+        twins = ParallelTwins(lambda: Stack(3, hidden=8), shard)
+        twins.train(steps=1)
+        first = compiles.frame_count
+        twins.train()
+        assert 0 < compiles.frame_count == first <= 2
+
+    wire(run, world=4)

@@ -1,8 +1,8 @@
 """Each example runs, and what it saves has learnt to count."""
 
 import functools
-import importlib
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -12,6 +12,8 @@ import torch
 import transformers as hf
 from integrations.architectures import ARCHITECTURES
 from integrations.launch import allow_the_compilers_warnings, as_under_torchrun
+from support import accelerator
+from support.device import require_simulator
 
 from composable_fsdp.testing import RankPool
 
@@ -40,19 +42,37 @@ def test_the_example_learns_to_count(wire, name, tmp_path):
     assert after < before - 0.05
 
 
+def devices_of_the_examples():
+    accelerator.install()
+    found = []
+    for name in ("pretrained", "lora", "compiled"):
+        torch.accelerator.set_device_index(0)
+        stop = mock.patch("composable_fsdp.integrations.transformers.from_pretrained", side_effect=SystemExit)
+        with stop as load, pytest.raises(SystemExit):
+            run(str(EXAMPLES / f"{name}.py"), "in", "out")
+        found += [load.call_args.kwargs["device_id"].index, torch.accelerator.current_device_index()]
+    return set(found)
+
+
+def test_each_rank_of_an_example_takes_its_own_device():
+    require_simulator()
+    with RankPool(2) as fresh:
+        assert fresh.run(devices_of_the_examples) == [{0}, {1}]
+
+
 def test_the_example_of_a_users_test_passes():
     runpy.run_path(str(EXAMPLES / "test_my_model.py"))["test_my_model_trains_the_same_when_sharded"]()
 
 
-def import_without_the_libraries():
-    importlib.import_module("composable_fsdp.integrations")
-    for name in ("transformers", "peft", "lightning"):
-        assert name not in sys.modules
-        sys.modules[name] = None
-        with pytest.raises(ModuleNotFoundError, match=f"pip install {name}$"):
-            importlib.import_module(f"composable_fsdp.integrations.{name}")
+WITHOUT_THE_LIBRARIES = """
+import importlib, sys, pytest, composable_fsdp.integrations
+for name in ("transformers", "peft", "lightning"):
+    assert name not in sys.modules
+    sys.modules[name] = None
+    with pytest.raises(ModuleNotFoundError, match=f"pip install {name}$"):
+        importlib.import_module(f"composable_fsdp.integrations.{name}")
+"""
 
 
 def test_the_libraries_are_optional():
-    with RankPool(1) as fresh:
-        fresh.run(import_without_the_libraries)
+    subprocess.run([sys.executable, "-c", WITHOUT_THE_LIBRARIES], check=True)

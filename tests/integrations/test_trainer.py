@@ -9,7 +9,7 @@ from integrations.architectures import ARCHITECTURES, tokens
 from integrations.launch import as_under_torchrun
 
 from composable_fsdp import ShardingError, fully_shard
-from composable_fsdp.integrations.transformers import ShardedSeq2SeqTrainer, ShardedTrainer
+from composable_fsdp.integrations.transformers import ShardedSeq2SeqTrainer, ShardedTrainer, from_pretrained
 from composable_fsdp.testing import whole
 
 LLAMA = ARCHITECTURES["llama"]
@@ -155,3 +155,39 @@ def refusals(folder):
 
 def test_settings_that_would_be_ignored_are_refused(wire, tmp_path):
     wire(refusals, tmp_path)
+
+
+def adapt_a_sharded_model(folder):
+    def adapted(load):
+        model = load(hf.LlamaForCausalLM, folder / "base")
+        torch.manual_seed(0 if load is not from_pretrained else dist.get_rank())
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+
+    want = outcome(make(hf.Trainer, folder / "plain", adapted(lambda kind, path: kind.from_pretrained(path))))
+    assert_close(outcome(make(ShardedTrainer, folder / "sharded", adapted(from_pretrained))), want)
+    resumed = make(ShardedTrainer, folder / "resumed", adapted(from_pretrained))
+    assert_close(outcome(resumed, folder / "sharded" / "checkpoint-2"), want)
+
+
+def test_adapters_on_a_model_that_was_loaded_sharded_are_clipped_from_the_first_step(wire, tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+    wire(adapt_a_sharded_model, tmp_path)
+
+
+def save_in_a_format_of_its_own(folder):
+    class Own(ShardedTrainer):
+        def _save(self, output_dir=None, state_dict=None):
+            self.model.save_pretrained(f"{output_dir}/own")
+
+    want = outcome(make(Own, folder, llama()))
+    saved = hf.LlamaForCausalLM.from_pretrained(folder / "checkpoint-4" / "own")
+    assert_close(dict(saved.named_parameters()), want["weights"])
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    plain = outcome(make(hf.Trainer, folder / "plain", llama(), **best))
+    assert_close(outcome(make(Own, folder / "best", llama(), **best)), plain)
+    with pytest.raises(ShardingError, match=r"integrations\.transformers\.save_pretrained on all ranks"):
+        fully_shard(llama()).save_pretrained(folder / "refused")
+
+
+def test_a_subclass_saves_the_whole_model_in_its_own_way(wire, tmp_path):
+    wire(save_in_a_format_of_its_own, tmp_path)

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.utils.checkpoint
-from support.models import Block, Flow, Stack
+from support.models import Block, Flow, Stack, backward
 from torch import nn
 
-from composable_fsdp import MixedPrecision, ShardingStrategy, plan
+from composable_fsdp import MixedPrecision, ShardingStrategy, plan, replicate
 from composable_fsdp._planner.job import Hardware
+from composable_fsdp.testing import Twins
 
 BENCHMARK = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/planner.py")))
 BF16 = torch.bfloat16
@@ -63,6 +64,38 @@ def checkpointed_across_units():
     return Flow(flow, pair=pair, last=Block(128, 256)), {"x": torch.randn(64, 128)}
 
 
+def reentrant():
+    def flow(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=True)
+        return x
+
+    blocks = nn.ModuleList(Block(128, 256) for _ in range(3))
+    return Flow(flow, first=Block(128, 256), blocks=blocks), {"x": torch.randn(64, 128)}
+
+
+def read_outside():
+    def flow(self, x):
+        return self.second(self.first(x)) @ self.first.up.weight.T
+
+    return Flow(flow, first=Block(128, 256), second=Block(128, 256)), {"x": torch.randn(64, 128)}
+
+
+def penalised():
+    def flow(self, x):
+        x = x.detach().requires_grad_()
+        output = self.blocks(x)
+        return output + torch.autograd.grad(output.sum(), x, create_graph=True)[0]
+
+    blocks = nn.Sequential(*(nn.Sequential(nn.Linear(128, 128), nn.Tanh()) for _ in range(3)))
+    return Flow(flow, blocks=blocks), {"x": torch.randn(64, 128)}
+
+
+def is_layer(module):
+    return isinstance(module, nn.Sequential) and len(module) == 2
+
+
 def attention():
     layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True)
     return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), {"src": torch.randn(2, 384, 32)}
@@ -77,6 +110,8 @@ CASES = {
     "hybrid": (wide, 4, {"shard_group_size": 2}),
     "flattened": (wide, 3, {"flatten_parameters": True, "shard_size_multiple": 128}),
     "prefetch": (wide, 2, {"prefetch": 3}),
+    "half a cache": (wide, 2, {"weight_cache": "7MB"}),
+    "a cache of frozen weights": (partly_frozen, 2, {"weight_cache": "4MB"}),
     "one unit": (wide, 2, {"policy": None}),
     "small units": (deep, 2, {}),
     "recomputed": (deep, 2, {"recompute": True}),
@@ -92,6 +127,9 @@ CASES = {
     "partly frozen": (partly_frozen, 2, {}),
     "looped": (looped, 2, {"policy": {Block}}),
     "checkpointed across units": (checkpointed_across_units, 2, {"policy": {Block}}),
+    "reentrant": (reentrant, 2, {"policy": {Block}}),
+    "read outside its unit": (read_outside, 2, {"policy": {Block}}),
+    "gradient penalty, recomputed": (penalised, 2, {"policy": is_layer, "recompute": True}),
     "attention": (attention, 2, {}),
 }
 
@@ -120,3 +158,15 @@ def test_so_they_are_when_buffers_are_freed_at_once_as_on_an_accelerator(wire, m
     hardware = dataclasses.replace(Hardware.of("cpu"), keeps_buffers=False)
     monkeypatch.setattr(Hardware, "of", lambda kind: hardware)
     compare(wire, case, keep_buffers=False)
+
+
+def plan_on_one_rank():
+    twins = Twins(Stack, replicate)
+    twins.train(backward, steps=2)
+    if twins.rank == 0:
+        plan(Stack(), world_size=8, example_inputs=torch.randn(4, 6))
+    twins.train(backward, steps=2)
+
+
+def test_one_rank_may_plan_in_the_middle_of_training(wire):
+    wire(plan_on_one_rank)

@@ -28,6 +28,15 @@ def layers(**options):
     return plan(model, **{"world_size": 4, "policy": {nn.Linear}, **options})
 
 
+def test_without_a_plan_tensor_parallelism_divides_each_linear_layer():
+    divided, sharded = layers(world_size=8, tensor_parallel=2), layers(world_size=4)
+    assert divided.memory.parameters == DEPTH * LAYER // 8
+    assert divided.traffic.total == sharded.traffic.total // 2
+    assert any("no tp_plan" in note for note in divided.notes)
+    with pytest.raises(ShardingError, match="it has neither"):
+        plan(nn.LayerNorm(4), world_size=4, tensor_parallel=2)
+
+
 def stack(rows=512, **options):
     with torch.device("meta"):
         model, inputs = Stack(depth=8, width=256, hidden=1024), torch.empty(rows, 256)
@@ -137,7 +146,7 @@ def test_a_model_that_recomputes_already_is_planned_so():
         (8192, {}, 0.6, {"recompute": True}),
         (8, {"strategy": ShardingStrategy.NO_SHARD}, 0.5, {"strategy": ShardingStrategy.SHARD_GRAD_OP}),
         (8, {"world_size": 2}, 0.7, {"cpu_offload": True}),
-        (8, {"world_size": 2}, 0.7, {"world_size": 8}),
+        (8, {"world_size": 2}, 0.7, {"world_size": 4}),
         (8, {"world_size": 8, "shard_group_size": 2}, 0.8, {"shard_group_size": None}),
     ],
 )
@@ -202,3 +211,18 @@ def test_a_bad_argument_is_named(options, message):
 def test_a_model_that_can_not_be_planned_is_refused(build, message):
     with pytest.raises(ShardingError, match=message):
         plan(build(), world_size=2)
+
+
+def test_the_recommended_cache_fits_and_saves_gathers():
+    options = {"world_size": 4, "example_inputs": torch.randn(4, 256)}
+    model = Stack(depth=8, width=256, hidden=512)
+    plain = plan(model, **options)
+    memory = int((plain.peak_bytes + 4e6) / 0.9)
+    size = plain.recommended_cache(memory)
+    cached = plan(model, **options, weight_cache=size)
+    assert size == pytest.approx(4e6, abs=2) and "room for a weight_cache of 4.00 MB" in plain.table(memory)
+    assert (
+        plain.peak_bytes < cached.peak_bytes <= 0.9 * memory and cached.traffic.gather < plain.traffic.gather
+    )
+    assert plain.recommended_cache("1TB") == sum(unit.gathered_bytes for unit in plain.units)
+    assert cached.alternatives(plain.peak_bytes)[0].changes == {"weight_cache": 0}

@@ -255,3 +255,34 @@ def test_two_models_take_turns_as_in_a_gan():
             for by_part in optimizers:
                 by_part[name].step()
     twins.assert_same()
+
+
+@pytest.mark.usefixtures("default_tuning")
+@on_ranks
+def test_a_backward_that_raises_halfway_through_a_bucket_leaves_nothing_of_it():
+    def flow(m, x, fail=False):
+        hidden = m.a(x)
+        if fail:
+            hidden.register_hook(lambda grad: 1 / 0)
+        return m.b(hidden)
+
+    def build():
+        model = Flow(flow, a=linear(), b=linear())
+        model.b.weight.register_hook(lambda grad: None)  # It then arrives by itself, ahead of the others.
+        return model
+
+    twins = Twins(build, by_name())
+    with pytest.raises(ZeroDivisionError):
+        twins.model(batch(), fail=True).sum().backward()
+    twins.train(backward)
+
+
+@on_ranks
+def test_backward_gets_the_same_slice_of_a_weight_that_forward_used():
+    def build():
+        def flow(m, x):
+            return torch.nn.functional.linear(x[:, 1:], m.a.weight[2:, 1:])
+
+        return torch.nn.Sequential(linear(), Flow(flow, a=linear()), torch.nn.Linear(4, 4))
+
+    Twins(build, by_name("1", "2")).train(backward)

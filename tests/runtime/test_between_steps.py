@@ -4,10 +4,13 @@ import copy
 import functools
 import io
 import pickle
+import time
 
 import pytest
 import torch
-from support.models import WIDTH, Stack, backward, batch, by_block, linear
+import torch.distributed as dist
+from support.device import here
+from support.models import WIDTH, Flow, Stack, backward, batch, by_block, by_name, linear
 from support.ranks import on_ranks
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
@@ -73,6 +76,8 @@ def test_edits_in_place_reach_the_shards(shard):
             torch.manual_seed(index)
             with torch.no_grad():
                 edit(model)
+        twins.assert_same()  # before a later edit overwrites this one
+        torch.testing.assert_close(*twins.run(lambda model, rank: model(batch()).detach()))
     twins.train(backward, steps=1)
 
 
@@ -100,7 +105,7 @@ def test_a_model_is_cast_after_sharding(shard):
     for cast in (
         nn.Module.double,
         lambda m: m.half().float(),
-        nn.Module.cpu,
+        lambda m: m.cpu().to(here()),
         lambda m: m.to(memory_format=torch.contiguous_format),
     ):
         twins.run(lambda model, rank: model(batch().to(model.stem.weight.dtype)).sum().backward())
@@ -236,3 +241,43 @@ def test_each_rank_saves_and_loads_its_own_optimizer_state_with_torch():
 def test_pickling_the_module_itself_is_refused():
     with pytest.raises(ShardingError, match="save_checkpoint"):
         pickle.dumps(fully_shard(Stack()))
+
+
+@pytest.mark.parametrize("keep", [lambda grad: grad, lambda grad: grad.detach()], ids=["itself", "an alias"])
+@each_way
+@on_ranks
+def test_a_gradient_that_is_kept_is_not_overwritten_by_later_steps(shard, keep):
+    model = shard(Stack())
+    backward(model)
+    grad = model.head.bias.grad
+    kept, values = keep(grad.to_local() if hasattr(grad, "to_local") else grad), whole(grad)
+    before = kept.clone()
+    del grad
+    for _ in range(2):
+        model.zero_grad()
+        backward(model)
+    assert torch.equal(kept, before) and not torch.equal(whole(model.head.bias.grad), values)
+
+
+@on_ranks
+def test_a_forward_waits_for_a_rank_that_is_late_with_its_step():
+    twins = Twins(Stack, by_block())
+    for step in range(7):
+        twins.zero_grad()
+        twins.run(backward)
+        time.sleep(0.3 * twins.rank * (step == 5))  # by now the ranks follow their plan without meeting
+        twins.step()
+    twins.assert_same()
+
+
+@on_ranks
+def test_a_step_waits_for_a_rank_that_still_reads_an_alias():
+    aliases = []
+    model = by_name()(Flow(lambda m, x: aliases.append(m.a.weight.detach()) or m.a(x), a=linear()))
+    optimizer, before = torch.optim.SGD(model.parameters(), 1.0), whole(model.a.weight)
+    backward(model)
+    time.sleep(0.3 * (dist.get_rank() == 0))
+    seen = aliases[0].clone()
+    optimizer.step()
+    torch.testing.assert_close(seen, before, rtol=0, atol=0)
+    torch.testing.assert_close(aliases[0], whole(model.a.weight), rtol=0, atol=0)

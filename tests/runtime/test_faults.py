@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 import signal
 import sys
 import threading
@@ -12,26 +13,26 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support.models import Stack, backward, batch, by_block, loss_of
-from support.ranks import on_ranks, prepare_rank
+from support import kills
+from support.models import Block, Flow, Stack, backward, batch, by_block, loss_of
+from support.ranks import on_ranks
 
 from composable_fsdp import RankMismatchError, clip_grad_norm_, replicate
-from composable_fsdp._transport import watch
-from composable_fsdp.testing import RankError, RankPool, whole
+from composable_fsdp._transport import watchdog as watch
+from composable_fsdp.testing import RankError, whole
 
 pytestmark = pytest.mark.slow
 
 
-def prepare_impatient_rank():
-    prepare_rank()
+def be_impatient():
     watch.NOTICE_SECONDS = 1.5
 
 
 @pytest.fixture
 def fresh(ranks):
     """Ranks of their own, which give notice after 1.5 s in place of 30."""
-    with RankPool(3, initializer=prepare_impatient_rank) as pool:
-        yield lambda *args: pool.run(*args, env={"COMPOSABLE_FSDP_TRANSPORT": ranks.transport})
+    with ranks.fresh(3, be_impatient) as run:
+        yield run
 
 
 def wait_for_text(path, text):
@@ -53,6 +54,7 @@ def one_rank_is_late(folder):
 def test_a_late_rank_is_no_error_and_both_sides_say_so(fresh, tmp_path):
     fresh(one_rank_is_late, tmp_path)
     assert "for rank 1 while gathering Stack for forward" in (tmp_path / "0").read_text()
+    assert "with join(model)" in (tmp_path / "0").read_text()
     assert "rank 1 is busy or blocked at" in (tmp_path / "1").read_text()
     assert "for gathering Stack for forward" in (tmp_path / "1").read_text()
 
@@ -76,6 +78,29 @@ def test_a_rank_that_is_blocked_outside_our_code_prints_what_it_is_awaited_for(f
     assert "awaited by rank 0 for gathering stem.weight with full_tensor()" in (tmp_path / "1").read_text()
 
 
+def ranks_first_differ_around_a_barrier(folder):
+    def flow(model, x):
+        return model.a(model.b(x) if differs else x)
+
+    model, differs = by_block()(Flow(flow, a=Block(), b=Block())), False
+    for _ in range(4):
+        backward(model)
+    with open(folder / str(dist.get_rank()), "w") as log, contextlib.redirect_stderr(log):
+        differs = dist.get_rank() == 0
+        model(batch()).sum().item()
+        if dist.get_rank() == 2:
+            wait_for_text(folder / "0", "has waited")
+            wait_for_text(folder / "1", "is awaited")
+            raise SystemExit("seen enough")
+        dist.barrier()
+
+
+def test_the_documented_stall_at_a_collective_before_backward_gives_notice(fresh, tmp_path):
+    with pytest.raises(RankError, match="seen enough"):
+        fresh(ranks_first_differ_around_a_barrier, tmp_path)
+    assert "awaited by rank 0" in (tmp_path / "1").read_text()
+
+
 def one_rank_is_killed(folder, when):
     def die(*_):
         if step == 4 and dist.get_rank() == 2:
@@ -88,6 +113,7 @@ def one_rank_is_killed(folder, when):
     with pytest.raises(RankMismatchError) as caught:
         for step in range(7):  # noqa: B007  `die` reads it
             backward(model)
+            model.stem.weight.grad.to_local().cpu()  # On an accelerator this is where the host blocks.
     (folder / str(dist.get_rank())).write_text(str(caught.value))
 
 
@@ -101,6 +127,25 @@ def test_when_a_rank_is_killed_the_others_name_it_and_nothing_is_left(fresh, tmp
     for rank in (0, 1):
         assert f"Rank {rank} lost its connection to rank 2" in (tmp_path / str(rank)).read_text()
     assert set(Path("/dev/shm").iterdir()) <= before
+
+
+def assert_each_kill_is_named(transport, call):
+    said = list(kills.outcomes(transport, call))
+    assert len(said) > 1
+    assert [text for text in said if not re.match(r"True: .*lost its connection to rank", text)] == []
+
+
+@pytest.mark.cpu_only(reason="simulated ranks are slow to start, and have the next test")
+@pytest.mark.parametrize("call", kills.CALLS)
+def test_a_kill_at_any_exchange_of_any_call_is_named_by_the_survivor(ranks, call):
+    assert_each_kill_is_named(ranks.transport, call)
+
+
+@pytest.mark.parametrize(
+    "call", [pytest.param(call, marks=[pytest.mark.soak] * ("clip" not in call)) for call in kills.CALLS]
+)
+def test_a_kill_is_named_on_the_simulated_accelerator(simulator, call):
+    assert_each_kill_is_named(simulator.transport, call)
 
 
 def resources():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from support.device import here, placed
 from support.models import Block, Stack, backward, batch, by_block, by_name, linear
 from support.ranks import on_ranks
 from torch import nn
@@ -30,11 +31,11 @@ def values(model):
 
 def weights_after_filling():
     def mixed(model):
-        replicate(model[1])
-        fully_shard(model, ignored_modules=[model[3].up], flatten_parameters=True)
+        replicate(model[1], **placed(model))
+        by_name(ignored_modules=[model[3].up], flatten_parameters=True)(model)
 
     results = []
-    for shard in (fully_shard, by_block(), by_name("4", "1.up", "2", "0"), mixed):
+    for shard in (by_name(), by_block(), by_name("4", "1.up", "2", "0"), mixed):
         model = on_meta(ordered, seed=0 if dist.get_rank() == 0 else 9)
         shard(model)
         torch.manual_seed(123)
@@ -56,7 +57,7 @@ def test_one_seed_gives_the_plain_models_weights_for_any_ranks_and_units(ranks, 
 def test_param_init_fn_gets_one_module_at_a_time_with_whole_plain_tensors():
     def init(module):
         assert sum(type(param) is nn.Parameter for param in model.parameters()) == 2
-        module.to_empty(device="cpu", recurse=False)
+        module.to_empty(device=here(), recurse=False)
         for tensor in module.parameters():
             nn.init.constant_(tensor, len(calls))
         calls.append(module)
@@ -72,7 +73,7 @@ def test_a_parent_that_initialises_its_children():
     def make():
         return nn.TransformerEncoderLayer(6, 2, 8)
 
-    got = values(fully_shard(on_meta(make), policy={nn.Linear}))
+    got = values(by_name(policy={nn.Linear})(on_meta(make)))
     torch.manual_seed(0)
     torch.testing.assert_close(got, values(make()))
 
@@ -92,7 +93,7 @@ def test_what_nothing_fills_is_named_at_the_first_forward(kind, to_empty):
 
     model = by_block()(on_meta(make))
     if to_empty:
-        model.to_empty(device="cpu")
+        model.to_empty(device=here())
     with pytest.raises(ShardingError, match=r"Nothing filled blocks\.1\.table"):
         model(batch())
     with torch.no_grad():
@@ -123,7 +124,7 @@ def test_filling_leaves_loaded_weights_and_the_generator_alone():
 
 @on_ranks
 def test_two_models_from_one_seed_differ():
-    first, second = (fully_shard(model) for model in on_meta(lambda: (linear(), linear())))
+    first, second = (by_name()(model) for model in on_meta(lambda: (linear(), linear())))
     assert not set(whole(first.weight).flatten().tolist()) & set(whole(second.weight).flatten().tolist())
 
 
@@ -132,7 +133,7 @@ def test_two_models_from_one_seed_differ():
 def test_a_loaded_buffer_may_hold_nan(way, tmp_path):
     saved = fully_shard(nn.BatchNorm1d(3))
     saved.running_mean.copy_(torch.tensor([1, torch.nan, 2]))
-    model = fully_shard(nn.BatchNorm1d(3, device="meta")).eval()
+    model = by_name()(nn.BatchNorm1d(3, device="meta")).eval()
     if way == "checkpoint":
         save_checkpoint(tmp_path / "saved", saved)
         load_checkpoint(tmp_path / "saved", model)

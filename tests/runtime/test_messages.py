@@ -5,8 +5,9 @@ import weakref
 
 import pytest
 import torch
+from support.device import here
 from support.models import Block, Stack, backward, batch, by_block, by_name, loss_of
-from support.ranks import on_ranks, on_wire
+from support.ranks import on_ranks, on_wire, pooling_from, shrunk_tuning
 from support.spy import runtime_of, spy
 
 from composable_fsdp import (
@@ -18,7 +19,9 @@ from composable_fsdp import (
     no_sync,
     replicate,
 )
-from composable_fsdp._runtime.state import units_in
+from composable_fsdp._runtime.schedule.ops import AllGather
+from composable_fsdp._runtime.schedule.plan import Cost, MessagePlan
+from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp._torch.tensors import storage_holders
 
 BLOCKS = [f"blocks.{index}" for index in range(3)]
@@ -109,12 +112,12 @@ def test_small_units_travel_together_but_never_as_the_whole_model():
     assert max(sizes) == 6 and len(sizes) <= 3 * 9
 
 
+@pytest.mark.cpu_only("An accelerator has no pool. Its memory is measured in tests/accelerator.")
 @pytest.mark.parametrize("prefetch", [0, 1, 3])
 @on_wire
 def test_live_buffers_are_bounded_whatever_the_depth(prefetch):
     """The root, the running unit, and for each unit ahead its whole and its message."""
     model = by_block(prefetch=prefetch)(Stack(24))
-    steady(model)
     scratch, peaks = next(units_in(model)).handle.own[0].topologies[0].shards.scratch, []
 
     def count(*_):
@@ -122,7 +125,10 @@ def test_live_buffers_are_bounded_whatever_the_depth(prefetch):
 
     for block in model.blocks:
         block.up.register_forward_pre_hook(count)
-    backward(model)
+    with pooling_from(0):
+        steady(model)
+        peaks.clear()
+        backward(model)
     assert max(peaks) == 2 + 2 * prefetch
     count()
     assert peaks[-1] == 0
@@ -143,6 +149,7 @@ def test_few_units_are_gathered_at_any_point_of_backward():
     assert all(handle.wholes is None for handle in handles)
 
 
+@pytest.mark.usefixtures("default_tuning")
 @on_ranks(world=4)  # On two ranks, libraries keep models of their tests alive, and aliases of their weights.
 def test_the_checks_cost_one_message_a_step():
     def clipped(model):
@@ -187,7 +194,7 @@ def test_autocast_keeps_no_cast_copy_of_a_weight(frozen):
     model = Stack()
     model.blocks.requires_grad_(not frozen)
     by_block()(model)
-    with torch.autocast("cpu", torch.bfloat16), Casts():
+    with torch.autocast(here().type, torch.bfloat16), Casts():
         loss = loss_of(model(batch()))
         assert len(casts) == 6 and all(cast.expired() for cast in casts)
     loss.backward()
@@ -216,3 +223,33 @@ def test_the_profiler_sees_each_phase_with_its_unit():
         backward(model)
     names = {event.name for event in profile.function_events}
     assert {f"fsdp::{phase} (blocks.1)" for phase in ("gather", "forward", "reduce")} <= names
+
+
+@on_ranks
+def test_shard_grad_op_frees_each_unit_once_its_gradients_are_there():
+    model, gathered = by_block(strategy=ShardingStrategy.SHARD_GRAD_OP)(Stack(4)), []
+    handles = [unit.handle for unit in units_in(model)][1:4]
+
+    def look(*_):
+        gathered.append([handle.wholes is not None for handle in handles])
+
+    model.blocks[0].register_forward_hook(lambda m, a, output: output.register_hook(look) and None)
+    backward(model)
+    assert gathered == [[True, False, False]]
+
+
+@on_wire
+def test_at_most_two_large_reductions_are_in_flight():
+    with shrunk_tuning():
+        model, counts = by_block()(Stack(6)), []
+        in_flight = runtime_of(model).executor._in_flight
+        for block in model.blocks:
+            block.register_full_backward_hook(lambda *_: counts.append(len(in_flight)))
+        steady(model)
+    assert max(counts) == 2
+
+
+def test_a_message_never_holds_one_unit_twice():
+    ops = tuple(AllGather(route, "forward") for route in (0, 1, 0, *range(2, 100)))
+    plan = MessagePlan(ops, lambda op: Cost("lane", op.route, size=1, message_size=4))
+    assert plan.messages[:2] == [[0, 1], [2, 3, 4, 5]]

@@ -2,12 +2,13 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from support.models import WIDTH, Block, Flow, Stack, backward, batch, by_block, linear
 from support.ranks import on_ranks
 from torch import nn
 
-from composable_fsdp import ShardingError, fully_shard, replicate
-from composable_fsdp.testing import Twins
+from composable_fsdp import ShardingError, clip_grad_norm_, fully_shard, replicate
+from composable_fsdp.testing import Twins, whole
 
 
 @on_ranks
@@ -62,3 +63,29 @@ def test_a_view_that_was_kept_before_sharding_follows_a_weight_of_another_unit()
         return model
 
     Twins(build, by_block()).train(backward)
+
+
+def sharded_in_two_calls(shard, seed=0, **options):
+    child = shard(nn.Sequential(linear().requires_grad_(False)))
+    torch.manual_seed(seed)
+    return shard(nn.Sequential(child.append(linear())), **options)
+
+
+@on_ranks
+def test_what_a_child_gains_before_its_parent_is_sharded_is_averaged_from_the_first_step():
+    shards = iter([lambda module: module, fully_shard])
+    twins = Twins(lambda: sharded_in_two_calls(next(shards)), lambda model: None)
+    twins.run(backward)
+    want = nn.utils.clip_grad_norm_(twins.reference.parameters(), 0.1)
+    torch.testing.assert_close(clip_grad_norm_(twins.model, 0.1), want)
+
+
+@on_ranks
+def test_added_parameters_that_differ_get_a_warning_or_the_first_ranks_values():
+    model = sharded_in_two_calls(fully_shard, dist.get_rank())
+    with pytest.warns(match=r"such as 0\.1\.weight, start with different values"):
+        backward(model)
+    model = sharded_in_two_calls(fully_shard, dist.get_rank(), sync_module_states=True)
+    backward(model)
+    torch.manual_seed(0)
+    torch.testing.assert_close(whole(model[0][1].weight), linear().weight)

@@ -98,3 +98,15 @@ def test_a_replica_evaluates_without_the_others_after_a_backward_that_raised():
         twins.model(batch())
     assert (sent.messages, sent.checks) == ([], 0)
     twins.train(backward)
+
+
+@on_ranks
+def test_a_gradient_lies_in_memory_as_its_parameter_does():
+    def build():
+        model = Stack()
+        model.head.weight = torch.nn.Parameter(model.head.weight.detach().t())
+        return model
+
+    twins = Twins(build, replicate)
+    twins.train(backward)
+    assert twins.model.head.weight.grad.stride() == twins.model.head.weight.stride() == (1, WIDTH)

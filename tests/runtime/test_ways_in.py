@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from support.device import is_simulated
 from support.models import WIDTH, Block, Flow, Stack, backward, batch, by_block, by_name, linear, loss_of
 from support.ranks import on_ranks
 from torch import nn
@@ -131,7 +132,9 @@ DERIVED = {
 @pytest.mark.parametrize("policy", [None, lambda module: True], ids=["one unit", "every module"])
 @on_ranks
 def test_modules_that_derive_or_cache_their_weights(policy):
-    for make in DERIVED.values():
+    for name, make in DERIVED.items():
+        if name == "sparse gradient" and is_simulated():  # It has no sparse tensors.
+            continue
         twins = Twins(
             lambda make=make: nn.Sequential(make(), linear()), lambda m: fully_shard(m, policy=policy)
         )
@@ -164,9 +167,31 @@ def test_cached_aliases_follow_their_weight(strategy):
                 self.kept = self.weight.detach()[0]
             return x @ self.made_early + self.listed[0] + self.kept.clone()
 
-    Twins(lambda: nn.Sequential(Caching(), linear()), by_name("0", "1", strategy=strategy)).train(
-        backward, steps=5
+    twins = Twins(lambda: nn.Sequential(Caching(), linear()), by_name("0", "1", strategy=strategy))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        twins.train(backward, steps=5)
+    told = [str(warning.message).partition(". So")[0] for warning in caught]
+    costs = strategy is not ShardingStrategy.NO_SHARD
+    assert told == ["A tensor still refers to the gathered copy of 0.weight"] * costs
+
+
+@on_ranks
+def test_a_holder_that_python_cannot_see_is_told_too():
+    def flow(m, x):
+        graphs.append((x.requires_grad_() * m.a.bias).sum())
+        return m.a(x)
+
+    graphs, model = (
+        [],
+        by_name(strategy=ShardingStrategy.SHARD_GRAD_OP)(Flow(flow, a=nn.Linear(WIDTH, WIDTH))),
     )
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with pytest.warns(UserWarning, match=r"still refers to the gathered copy of .*a\.bias") as caught:
+        for _ in range(5):
+            backward(model)
+            optimizer.step()
+    assert len(caught) == 1
 
 
 @on_ranks

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import types
 
+import pytest
 import torch
 from support.models import Block, Flow, Stack, backward, batch, by_block, by_name, linear, loss_of
 from support.ranks import on_ranks
@@ -68,9 +69,10 @@ def test_an_alias_of_a_weight_that_escaped_sees_later_steps():
 
     twins = Twins(build)
     want, got = twins.run(lambda model, rank: model(batch())[1])
-    for _ in range(4):
-        twins.train(lambda model, rank: loss_of(model(batch())[0]).backward(), steps=1)
-        torch.testing.assert_close(got, want)
+    with pytest.warns(UserWarning, match=r"A tensor still refers to the gathered copy of a\.weight\."):
+        for _ in range(4):
+            twins.train(lambda model, rank: loss_of(model(batch())[0]).backward(), steps=1)
+            torch.testing.assert_close(got, want)
 
 
 @on_ranks

@@ -1,6 +1,7 @@
 """What programs do to weights during a forward, or before its backward."""
 
 import time
+import warnings
 
 import pytest
 import torch
@@ -44,7 +45,9 @@ def test_an_edit_through_data_between_forward_and_backward(shard):
             time.sleep(0.1 * (index == 0 and dist.get_rank() == 1))
         loss.backward()
 
-    assert_same_on_equal_batches(Stack, shard, work)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* still refers to the gathered copy")  # The graph does, rightly.
+        assert_same_on_equal_batches(Stack, shard, work)
 
 
 @on_ranks
@@ -126,6 +129,7 @@ def test_backward_refuses_weights_whose_data_was_replaced(shard):
         loss.backward()
 
 
+@pytest.mark.cpu_only("numpy takes no tensor from an accelerator.")
 @on_ranks
 def test_an_array_of_a_weight_is_a_copy_and_refuses_edits():
     with pytest.raises(ValueError, match="read-only"):

@@ -5,6 +5,8 @@ from torch import nn
 
 from composable_fsdp import fully_shard
 
+from .device import placed
+
 WIDTH = 6
 
 
@@ -65,7 +67,7 @@ def backward(model, rank=0):
 
 
 def by_block(**options):
-    return lambda model: fully_shard(model, policy={Block}, **options)
+    return lambda model: fully_shard(model, policy={Block}, **{**placed(model), **options})
 
 
 def by_name(*names, **options):
@@ -73,7 +75,7 @@ def by_name(*names, **options):
 
     def shard(model):
         for name in (*names, ""):
-            fully_shard(model.get_submodule(name), **options)
+            fully_shard(model.get_submodule(name), **{**placed(model), **options})
         return model
 
     return shard

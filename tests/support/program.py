@@ -16,7 +16,6 @@ from composable_fsdp import clip_grad_norm_, fully_shard, no_sync, replicate, su
 from composable_fsdp.testing import Twins
 
 from .models import Block, batch, linear
-from .spy import runtime_of
 
 BLOCKS = 4
 TOLERANCE = {"rtol": 1e-6, "atol": 1e-6}
@@ -157,14 +156,15 @@ def evaluate(mode, counts, routes, delays):
             return [loss(model, routes[rank]).item() for _ in range(counts[rank] or mode == "no backward")]
 
     _be_late(delays)
-    # Going back to the pool is like a collective of the user's. It must not come between a forward and
-    # its backward in the first step in which the ranks differ: see docs/guarantees.md.
-    world, wary = now.twins.world_size, runtime_of(now.twins.model).schedule._wary > 0
-    surprise = not wary and any(route != routes[0] for route in routes[:world])
-    # A rank that has nothing to evaluate serves the others from inside the comparison.
-    torch.testing.assert_close(*now.twins.run(work), **TOLERANCE)
-    if surprise or len(set(counts[:world])) > 1:
+    # Going back to the pool is like a collective of the user's. docs/guarantees.md rules one out between a
+    # forward and its backward in the first step in which the ranks differ, and in no later one.
+    world = now.twins.world_size
+    if any(route != routes[0] for route in routes[:world]):
+        torch.testing.assert_close(*now.twins.run(work), **TOLERANCE)
         compare()
+    torch.testing.assert_close(*now.twins.run(work), **TOLERANCE)
+    if len(set(counts[:world])) > 1:
+        compare()  # A rank that has nothing to evaluate serves the others from inside it.
 
 
 def change(name, block, delays):

@@ -1,24 +1,47 @@
 """Running a test's function on the ranks of a pool."""
 
+import contextlib
+import dataclasses
 import functools
 import gc
 import inspect
+import os
 import sys
 import warnings
-from dataclasses import dataclass
+import zlib
+from unittest import mock
 
 from torch.distributed.device_mesh import init_device_mesh
 
 from composable_fsdp._transport import network
+from composable_fsdp._transport.base import Transport, Tuning
+from composable_fsdp.testing import RankPool
 
-from .late import late_transport
+from . import device
 
-TRANSPORTS = ["shared-memory", "collectives", "late"]
+ON_CPUS = ["shared-memory", "collectives"]
+SIMULATED, GPU = "simulated", "gpu"
 
 
 def prepare_rank():
     warnings.simplefilter("error")
-    network.TRANSPORTS["late"] = late_transport
+    warnings.filterwarnings("ignore", ".* is on the CPU and will be trained there")
+
+
+def _prepare(transport, *more):
+    prepare_rank()
+    if transport in (SIMULATED, GPU):
+        (device.start_gpu_rank if transport == GPU else device.start_simulated_rank)()
+    for step in more:
+        step()
+
+
+def make_pool(transport, size, *initializers):
+    return RankPool(
+        size,
+        device_type="cuda" if transport == GPU else "cpu",
+        initializer=functools.partial(_prepare, transport, *initializers),
+    )
 
 
 @functools.cache
@@ -30,24 +53,80 @@ def square_mesh(names=("replicate", "shard")):
 _frozen = [0, 0]
 
 
-def _run(function, *args):
+SHRUNK = Tuning(alone_bytes=40, message_bytes=200)
+"""The tests' matrices then travel alone and unpacked, as a real model's do, and only the vectors together."""
+
+
+def pooling_from(size):
+    return mock.patch("composable_fsdp._transport.pool._SMALL_BYTES", size)
+
+
+@contextlib.contextmanager
+def shrunk_tuning(**changes):
+    shrunk = dataclasses.replace(SHRUNK, **changes)
+    tuning = property(lambda _: shrunk, lambda transport, value: vars(transport).update(tuning=value))
+    with mock.patch.object(Transport, "tuning", tuning, create=True), pooling_from(2 * shrunk.alone_bytes):
+        yield
+
+
+def _shrinks():
+    """Half of all cases do, chosen by their names. `TEST_TUNING=shrunk` or `default` overrides that."""
+    case = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
+    choice = os.environ.get("TEST_TUNING") or ["default", "shrunk"][zlib.crc32(case.encode()) >> 8 & 1]
+    return {"default": False, "shrunk": True}[choice]
+
+
+def _run(shrunk, function, *args):
     """Keeps the imported libraries from the garbage collector, which would spend most of a test on them."""
     if len(sys.modules) > _frozen[0] + 50 or gc.get_freeze_count() > _frozen[1]:
         gc.unfreeze()
         gc.collect()
         gc.freeze()
         _frozen[:] = len(sys.modules), gc.get_freeze_count()
-    return function(*args)
+    with shrunk_tuning() if shrunk else contextlib.nullcontext():
+        return device.checked(function, *args)
 
 
-@dataclass
+class Pools(dict):
+    """By transport and world size. Each starts when it is first used. CPU transports share theirs."""
+
+    def __init__(self):
+        self._idle_tests = {}
+
+    def of(self, transport, size):
+        key = "collectives" if transport in ON_CPUS else transport, size
+        if key not in self:
+            self[key] = make_pool(*key)
+        self._idle_tests[key] = 0
+        return self[key]
+
+    def finish_test(self):
+        """Stops large pools that have not been used for a while. gloo polls in each of their many groups."""
+        for (transport, size), pool in self.items():
+            self._idle_tests[transport, size] += 1
+            if size > 2 and self._idle_tests[transport, size] == 50:
+                pool.close()
+
+
+@dataclasses.dataclass
 class Ranks:
-    pools: dict
+    pools: Pools
     transport: str
+    may_shrink: bool = False
 
-    def __call__(self, function, *args, world=2, timeout=120):
-        env = {network.VARIABLE: self.transport}
-        return self.pools[world].run(_run, function, *args, env=env, timeout=timeout)
+    def __call__(self, function, *args, world=2, timeout=120, pool=None, env=()):
+        env = {network.VARIABLE: self.transport if self.transport in ON_CPUS else "auto", **dict(env)}
+        if os.environ.get("TEST_ON_CURRENT_DEVICE"):
+            function, args = device.on_current_device, (function, *args)
+            env = {"NCCL_LAUNCH_ORDER_IMPLICIT": "1", **env}
+        pool = pool or self.pools.of(self.transport, world)
+        return pool.run(_run, self.may_shrink and _shrinks(), function, *args, env=env, timeout=timeout)
+
+    @contextlib.contextmanager
+    def fresh(self, world, *initializers):
+        """Ranks of their own, for a test that kills them or needs them unused."""
+        with make_pool(self.transport, world, *initializers) as pool:
+            yield functools.partial(self, pool=pool)
 
     def __repr__(self):
         return self.transport
@@ -63,6 +142,7 @@ def on_ranks(function=None, *, world=2, fixture="ranks"):
         run = arguments.pop(fixture)
         run(function, *(arguments[parameter.name] for parameter in parameters), world=world)
 
+    test.pytestmark = getattr(function, "pytestmark", [])
     test.__name__ = function.__name__
     test.__signature__ = inspect.Signature(
         [inspect.Parameter(fixture, inspect.Parameter.POSITIONAL_OR_KEYWORD), *parameters]
@@ -71,3 +151,5 @@ def on_ranks(function=None, *, world=2, fixture="ranks"):
 
 
 on_wire = functools.partial(on_ranks, fixture="wire")
+on_accelerators = functools.partial(on_ranks, fixture="accelerated")
+on_simulator = functools.partial(on_ranks, fixture="simulator")

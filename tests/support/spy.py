@@ -3,7 +3,8 @@
 import contextlib
 from dataclasses import dataclass, field
 
-from composable_fsdp._runtime.state import units_in
+from composable_fsdp._runtime.schedule.ops import SmallGather
+from composable_fsdp._runtime.units.lookup import units_in
 
 
 def runtime_of(model):
@@ -27,17 +28,17 @@ class Sent:
 @contextlib.contextmanager
 def spy(model):
     runtime, sent = runtime_of(model), Sent()
-    traffic, channel = runtime.traffic, runtime.network.channel
-    send, before = traffic.send, channel.messages
+    executor, channel = runtime.executor, runtime.network.channel
+    send, before = executor.send, channel.messages
 
     def recording(ops, payloads):
-        names = [op[1] if op[0] == "stack" else traffic.routes[op[1]].name for op in ops]
-        sent.messages.append((ops[0][0], names))
+        names = [op.doing if isinstance(op, SmallGather) else executor.routes[op.route].name for op in ops]
+        sent.messages.append((ops[0].kind, names))
         return send(ops, payloads)
 
-    traffic.send = recording
+    executor.send = recording
     try:
         yield sent
     finally:
-        del traffic.send
+        del executor.send
         sent.checks = channel.messages - before

@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 import torch
-from support.models import WIDTH, Flow, backward, batch, by_name, linear, loss_of
+from support.models import WIDTH, Flow, Stack, backward, batch, by_block, by_name, linear, loss_of
 from support.ranks import on_ranks
 from support.spy import spy
 from torch import nn
@@ -144,3 +144,18 @@ def test_gradients_that_are_zeroed_rather_than_dropped():
         twins.step()
         twins.zero_grad(set_to_none=False)
         twins.assert_same()
+
+
+@on_ranks
+def test_lbfgs_steers_by_the_sum_of_the_losses_if_gradients_are_summed():
+    twins, batches = Twins(Stack, by_block(reduce_op="sum")), [torch.full((2, 6), 0.5), torch.eye(6)]
+    losses = []
+    for model, own in zip(twins, (batches, [batches[twins.rank]]), strict=True):
+
+        def closure(model=model, own=own):
+            model.zero_grad()
+            (loss := sum(model(x).square().mean() for x in own)).backward()
+            return loss
+
+        losses.append(torch.optim.LBFGS(model.parameters(), max_iter=2).step(closure).item())
+    assert losses[1] == pytest.approx(losses[0])

@@ -24,7 +24,9 @@ def rows():
 @pytest.mark.parametrize("batch", [rows, lambda: (rows(),), lambda: {"input": rows()}])
 @pytest.mark.parametrize("reduce_op", ["mean", "sum"])
 def test_buffers_and_random_draws_are_each_ranks_own(pools, batch, reduce_op):
-    assert_trains_the_same(network, batch, ranks=pools[2], policy="auto", reduce_op=reduce_op)
+    assert_trains_the_same(
+        network, batch, ranks=pools.of("collectives", 2), policy="auto", reduce_op=reduce_op
+    )
 
 
 def test_a_gradient_that_is_not_averaged_is_named():
@@ -62,7 +64,10 @@ def test_a_pool_keeps_its_ranks_and_not_their_environment(pools):
     def look():
         return dist.get_rank(), os.getpid(), os.environ.get("COLOUR")
 
-    first, second = pools[2].run(look, env={"COLOUR": "red"}), pools[2].run(look)
+    first, second = (
+        pools.of("collectives", 2).run(look, env={"COLOUR": "red"}),
+        pools.of("collectives", 2).run(look),
+    )
     assert [(rank, colour) for rank, _, colour in first] == [(0, "red"), (1, "red")]
     assert second == [(rank, pid, None) for rank, pid, _ in first]
 

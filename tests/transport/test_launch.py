@@ -50,7 +50,10 @@ def test_two_agents_as_on_two_hosts(tmp_path):
     assert result_of(agents, tmp_path)["transport"] == "collectives"
 
 
-@pytest.mark.parametrize(("choice", "transport"), [("auto", "shared-memory"), ("collectives", "collectives")])
+@pytest.mark.parametrize(
+    ("choice", "transport"),
+    [("auto", "shared-memory"), pytest.param("collectives", "collectives", marks=pytest.mark.soak)],
+)
 def test_a_restarted_job_resumes_to_the_same_weights(tmp_path, choice, transport):
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
     result = result_of(

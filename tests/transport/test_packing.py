@@ -6,15 +6,15 @@ from composable_fsdp._transport.packing import pack_gradients, unpack_weights
 from composable_fsdp._transport.storage import Whole
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize(
-    "slabs",
+    "buckets",
     [[[(96,), (12, 16)], [(192,), (5, 32), (0, 4)]], [[(7,), (), (5, 3)], [(2, 2)]]],
     ids=["by a table", "by columns"],
 )
-def test_unpacking_undoes_packing(slabs, ranks):
-    layouts = [Layout(shapes, ranks) for shapes in slabs]
-    tensors = [[torch.randn(shape) for shape in shapes] for shapes in slabs]
+def test_unpacking_undoes_packing(buckets, size):
+    layouts = [Layout(shapes, size) for shapes in buckets]
+    tensors = [[torch.randn(shape) for shape in shapes] for shapes in buckets]
     flats = [torch.empty(layout.whole_numel) for layout in layouts]
     message = torch.empty(sum(flat.numel() for flat in flats))
     pack_gradients(message, layouts, tensors)

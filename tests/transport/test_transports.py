@@ -79,9 +79,9 @@ def test_only_the_same_user_can_open_a_segment():
 
 def test_a_buffer_is_used_again_only_when_no_view_of_it_is_left():
     pool = Pool(torch.device("cpu"))
-    view = pool.take(100, torch.float32)[5:]
+    view = pool.take(10**6, torch.float32)[5:]
     address = view.untyped_storage().data_ptr()
-    other = pool.take(100, torch.float32)
+    other = pool.take(10**6, torch.float32)
     assert other.data_ptr() != address
     del view
-    assert pool.take(200, torch.bfloat16).data_ptr() == address
+    assert pool.take(2 * 10**6, torch.bfloat16).data_ptr() == address

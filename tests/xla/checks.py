@@ -5,6 +5,9 @@ import functools
 import os
 import re
 import threading
+import time
+import types
+from unittest import mock
 
 import pytest
 import torch
@@ -13,12 +16,24 @@ import torch_xla
 import torch_xla.debug.metrics as metrics
 import torch_xla.runtime as xr
 from support.models import Block, Stack, loss_of
+from support.spy import runtime_of
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import composable_fsdp as fsdp
-from composable_fsdp import MixedPrecision, ShardingError, ShardingStrategy, fully_shard, replicate
+from composable_fsdp import (
+    MixedPrecision,
+    ShardingError,
+    ShardingStrategy,
+    distribute_optimizer,
+    fully_shard,
+    replicate,
+)
+from composable_fsdp._layout import Layout
+from composable_fsdp._transport import xla, xla_network
+from composable_fsdp._transport.storage import BucketSpec
 
+_one_at_a_time = threading.Lock()
 everyone = threading.Barrier(int(os.environ.get("CPU_NUM_DEVICES", 1)))
 
 
@@ -70,7 +85,7 @@ def check_zero3_by_policy_pads_shards_and_keeps_ties():
     model, _ = train(by_block)
     assert model.head.weight is model.stem.weight and model.stem.weight.device.type == "xla"
     handles = fully_shard.state(model)._handles
-    assert {slab.spec.layout.shard_numel % 128 for handle in handles for slab in handle.own} == {0}
+    assert {bucket.spec.layout.shard_numel % 128 for handle in handles for bucket in handle.own} == {0}
 
 
 def check_strategies_by_hand_beside_replicate():
@@ -157,6 +172,56 @@ def check_the_graph_holds_the_gathers_and_barriers():
     assert recomputed == {**zero3, "opt-barrier": zero3["opt-barrier"] + 3}
 
 
+def _transport_as_on_a_tpu(**environment):
+    host = runtime_of(by_block(build(1))).network.transport(_whole_job(), torch_xla.device())._host
+    tpu = mock.patch.object(xla, "xr", types.SimpleNamespace(device_type=lambda: "TPU"))
+    everyone.wait()  # The devices are threads, and share what is patched.
+    with _one_at_a_time, tpu, mock.patch.dict(os.environ, environment):
+        transport = xla.XlaTransport([range(xr.world_size())], torch_xla.device(), host)
+    everyone.wait()
+    return transport
+
+
+def _whole_job():
+    return xla_network.groups_of(None, None, shard=True)[0]
+
+
+def _pins_of(transport):
+    """Whether each collective is pinned. The graph is only traced: CPU devices have no all-reduce."""
+    row = torch.ones(4, device=torch_xla.device())
+    rows = transport.stack(row)
+    transport._reduce_scatter(row, rows.view(-1), 0.5)
+    transport.all_reduce(row)
+    hlo = torch_xla._XLAC._get_xla_tensors_hlo([row])
+    del row, rows
+    torch_xla.sync()
+    return ["constrain_layout=true" in line for line in re.findall(r" (?:all-\w+|reduce-scatter)\(.*", hlo)]
+
+
+def check_a_tpu_gets_pinned_layouts_unless_the_user_unpins_them():
+    pinned, unpinned = _transport_as_on_a_tpu(), _transport_as_on_a_tpu(**{xla.PIN_VARIABLE: "0"})
+    assert (_pins_of(pinned), _pins_of(unpinned)) == ([True] * 3, [False] * 3)
+
+    def spec(rows):
+        return BucketSpec(Layout([(rows, 2)], xr.world_size()), *[torch.float32] * 4)
+
+    assert unpinned.allocate([spec(8)]) and pinned.allocate([spec(7)])
+    with pytest.raises(ShardingError, match="is safe only if all ranks compile the same graph"):
+        unpinned.allocate([spec(7)])
+
+
+def check_ranks_that_are_threads_connect_through_one_tcp_store():
+    """As on a TPU with two cores for each process. A client that waits for a key is locked."""
+    if everyone.wait() == 0:
+        xla_network._stores[:] = [torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)]
+    everyone.wait()
+    time.sleep(0.5 * xr.global_ordinal())
+    network = xla_network.XlaNetwork(range(xr.world_size()), None, "connecting")
+    assert network.channel.exchange(network.rank) == list(range(xr.world_size()))
+    everyone.wait()
+    network.close()
+
+
 def check_a_step_is_one_graph_that_is_compiled_once():
     model = by_block(build(2))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -204,6 +269,10 @@ def check_what_xla_cannot_do_is_refused_by_name():
         by_block(model)
     with pytest.raises(ShardingError, match="cpu_offload is not available on XLA"):
         by_block(build(), cpu_offload=True)
+    with pytest.raises(ShardingError, match="weight_cache is not available on XLA"):
+        by_block(build(), weight_cache="1MiB")
+    with pytest.raises(ShardingError, match="distribute_optimizer is not available on XLA"):
+        distribute_optimizer(torch.optim.SGD, by_block(build()).parameters())
     with pytest.raises(ShardingError, match="post_local_sgd is not available on XLA"):
         replicate(build(), device_id=torch_xla.device(), post_local_sgd=fsdp.PostLocalSGD(start_step=1))
     with pytest.raises(ShardingError, match="join is not available on XLA"), fsdp.join(model):

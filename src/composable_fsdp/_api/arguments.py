@@ -1,5 +1,7 @@
 """Checks what users pass to `fully_shard` and `replicate`, and puts it into one form."""
 
+import math
+import re
 import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -10,6 +12,8 @@ from torch import nn
 
 from .._errors import ShardingError
 from .._options import CPUOffload, MixedPrecision, ShardingStrategy
+from .._runtime.buckets.cache import CacheSize
+from .._text import parse_size
 from .._torch.modules import BatchNorm
 from .._transport.network import Group, default_group
 
@@ -42,10 +46,32 @@ def count(keyword: str, value: object, least: int) -> int | None:
     return value
 
 
+def cache_size_of(value: object) -> CacheSize:
+    text = str(value).strip().lower()
+    if text == "auto":
+        return CacheSize(auto=True)
+    if value is None or re.fullmatch(r"0+\.?0* ?([kmgtp]i?)?b?", text):
+        return CacheSize()
+    try:
+        return CacheSize(parse_size(int(text) if text.isdecimal() else value))
+    except ShardingError as error:
+        raise wrong("weight_cache", value, 'a number of bytes, a size such as "8GiB", or "auto"') from error
+
+
 def is_mean(reduce_op: object) -> bool:
     if not isinstance(reduce_op, str) or reduce_op not in ("mean", "sum"):
         raise wrong("reduce_op", reduce_op, '"mean" or "sum"')
     return reduce_op == "mean"
+
+
+def divisor_of(value: Any, reduce_op: object) -> float | None:
+    if value is None:
+        return None
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise wrong("gradient_divisor", value, "None or a positive number")
+    if reduce_op == "sum":
+        raise ShardingError('gradient_divisor is for a mean. Leave out reduce_op="sum".')
+    return float(value)
 
 
 def strategy_of(value: Any, mesh: Any) -> ShardingStrategy:

@@ -1,7 +1,6 @@
 """What `fully_shard` and `replicate` do once their arguments are checked."""
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,21 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import ShardingError
-from .._runtime import build
-from .._runtime.optimizers import watch_optimizers
-from .._runtime.recomputation import watch_recomputations
-from .._runtime.scope import IGNORED, IGNORED_PARAMS, Claims, unit_around, unit_at
-from .._runtime.slot import slot_of
-from .._runtime.state import _State
-from .._runtime.unit import Unit
+from .._runtime.setup import build
+from .._runtime.setup.scope import IGNORED, IGNORED_PARAMS, Claims
+from .._runtime.units.lookup import unit_around, unit_at
+from .._runtime.units.param import managed_of
+from .._runtime.units.state import _State
 from .._torch.modules import parameters_of
 from . import arguments
+from .global_hooks import hook_into_torch
 from .state_dict_hooks import add_state_dict_hooks
 
 _DONE = {"fully_shard": "sharded", "replicate": "replicated"}
-
-_first_call = threading.Lock()
-"""Taken for good by the call that hooks into torch."""
 
 
 @contextlib.contextmanager
@@ -61,9 +56,9 @@ def ignored_in(module: nn.Module, modules: Any, params: Any) -> tuple[list[nn.Mo
     if any(member is module for member in ignored):
         raise ShardingError("ignored_modules holds the module itself, which leaves nothing to do.")
     named: list[Any] = arguments.members_of("ignored_params", params, nn.Parameter, module.parameters())
-    if slot := next(filter(None, map(slot_of, named)), None):
-        raise ShardingError(f"ignored_params holds {slot.name}, which an earlier call already manages.")
-    return ignored, [*named, *(p for member in ignored for p in member.parameters() if not slot_of(p))]
+    if managed := next(filter(None, map(managed_of, named)), None):
+        raise ShardingError(f"ignored_params holds {managed.name}, which an earlier call already manages.")
+    return ignored, [*named, *(p for member in ignored for p in member.parameters() if not managed_of(p))]
 
 
 def compute_device(module: nn.Module, device: torch.device | None) -> torch.device:
@@ -84,15 +79,13 @@ def install(
     left_alone = {id(sub) for member in marked for sub in member.modules()}
     wanted = {id(sub) for sub in chosen if id(sub) not in left_alone and not unit_around(sub)}
     units = {
-        id(sub): Unit(sub, state)
+        id(sub): state._new_unit(sub)
         for sub in _children_first(module, set())
         if id(sub) in wanted or sub is module
     }
     identities = set(map(id, ignored_params))
+    hook_into_torch()
     build.install(units[id(module)], Claims(units, {}, identities | set(map(id, ignored_modules))))
-    if _first_call.acquire(blocking=False):
-        watch_optimizers()
-        watch_recomputations()
     add_state_dict_hooks(module)
     for member in ignored_modules:
         if not unit_at(member):

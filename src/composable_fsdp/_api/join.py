@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from torch import nn
 
 from .._errors import RankMismatchError, ShardingError
-from .._runtime.journal import Journal
+from .._runtime.join.follower import JoinFollower
+from .._runtime.join.recorder import JoinRecorder
 from .._runtime.runtime import Runtime
-from .._runtime.shadow import Shadow
 from .._tensor import dispatch
+from .stages import stages_in
 from .training import units_of
 
 
@@ -22,6 +23,15 @@ def join(model: nn.Module) -> Iterator[None]:
     ranks. At the end, learning rates and schedulers are those of the rank that went furthest.
     """
     units = units_of(model, "join")
+    if parallel := next((u for u in units if u.runtime.network.size > len(u.settings.data_ranks)), None):
+        raise ShardingError(
+            f"join can't follow the collectives of tensor or expert parallelism, which {parallel.name} has. "
+            "Pad the data so that all ranks have as many batches."
+        )
+    if stages_in(model):
+        raise ShardingError(
+            "join can't follow a pipeline. Pad the data so that all ranks have as many batches."
+        )
     runtimes = [unit.runtime for unit in units if unit.runtime.network.size > 1]
     if len(set(runtimes)) > 1:
         raise ShardingError(f"join needs all units of {type(model).__name__} to span the same ranks.")
@@ -29,31 +39,31 @@ def join(model: nn.Module) -> Iterator[None]:
         raise ShardingError(
             "join is not available on XLA. Pad the data so that all ranks have as many batches."
         )
-    if not runtimes or runtimes[0].journal:
+    if not runtimes or runtimes[0].observer:
         yield
         return
     for root in dict.fromkeys(unit.root() for unit in units):
-        if root.needs_look:
+        if root.needs_setup:
             root.prepare()
     runtime = runtimes[0]
     runtime.meet("entering join")
-    runtime.journal = journal = Journal(runtime)
-    runtime.schedule.note = journal.note
-    dispatch.observers.append(journal.observe)
+    runtime.observer = recorder = JoinRecorder(runtime)
+    runtime.schedule.note = recorder.note
+    dispatch.observers.append(recorder.observe)
     try:
         yield
         runtime.recover()
-        Shadow(journal).follow_to_the_end()
+        JoinFollower(recorder).follow_to_the_end()
     except Exception as error:
         if not isinstance(error, RankMismatchError):
             _release_followers(runtime, error)
         raise
     finally:
-        dispatch.observers.remove(journal.observe)
-        runtime.journal = runtime.schedule.note = runtime.schedule.followed = None
+        dispatch.observers.remove(recorder.observe)
+        runtime.observer = runtime.schedule.note = runtime.schedule.leader = None
 
 
 def _release_followers(runtime: Runtime, error: Exception) -> None:
-    if runtime.schedule.followed:
+    if runtime.schedule.leader:
         with contextlib.suppress(ShardingError):
             runtime.meet(f"leaving join after {type(error).__name__}: {error}")

@@ -11,8 +11,8 @@ import torch.utils.checkpoint
 from torch import nn
 
 from .._errors import ShardingError
-from .._runtime.barriers import checkpoint_lazily, lazy_tensors
-from .._runtime.scope import unit_around
+from .._runtime.step.barriers import checkpoint_lazily, lazy_tensors
+from .._runtime.units.lookup import HOOKS
 from . import arguments
 from .install import naming
 from .policy import Policy, choose
@@ -86,8 +86,8 @@ class Recomputed:
 def _run(module: nn.Module, forward: Callable[..., Any], keywords: list[str], *values: Any) -> Any:
     split = len(values) - len(keywords)
     args, kwargs = values[:split], dict(zip(keywords, values[split:], strict=True))
-    unit = unit_around(module)
-    if unit is None or torch.compiler.is_compiling():
+    hooks = vars(module).get(HOOKS)
+    if hooks is None or torch.compiler.is_compiling():
         return forward(*args, **kwargs)
-    with unit.reopened(module):
+    with hooks.reopened():
         return forward(*args, **kwargs)

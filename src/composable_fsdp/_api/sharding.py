@@ -9,9 +9,14 @@ from torch import nn
 
 from .._errors import ShardingError
 from .._options import CPUOffload, MixedPrecision, PostLocalSGD, ShardingStrategy
-from .._runtime.runtime import Runtime, runtime_for
-from .._runtime.settings import Settings
-from .._runtime.state import _FSDPState, _ReplicateState, _State, state_at
+from .._runtime.runtime import Runtime
+from .._runtime.setup.build import CALLBACKS
+from .._runtime.setup.meshes import ranks_with_dtensors
+from .._runtime.setup.runtimes import runtime_for
+from .._runtime.setup.scope import ignored_parameters
+from .._runtime.units.settings import Settings
+from .._runtime.units.state import _FSDPState, _ReplicateState, _State, state_at
+from .._transport.communicators import communicator_choice
 from .._transport.host import host_identity
 from .._transport.network import Group, transport_choice
 from . import arguments
@@ -64,6 +69,8 @@ def fully_shard(
     shard_size_multiple: int | None = None,
     prefetch: int | None = None,
     reduce_op: Literal["mean", "sum"] = "mean",
+    weight_cache: int | str = 0,
+    gradient_divisor: float | None = None,
 ) -> M:
     """Shard `module`'s parameters, gradients and optimizer state over the ranks, in place.
 
@@ -74,7 +81,7 @@ def fully_shard(
         policy: Which submodules become units of their own: a set of classes, a function of a module,
             torch's `ModuleWrapPolicy`, or `"auto"`.
         strategy: How long a unit stays gathered, or whether it is sharded at all.
-        mesh: The ranks. Two dimensions, named `replicate` and `shard`, give hybrid sharding.
+        mesh: The data-parallel ranks. Two dimensions, named `replicate` and `shard`, give hybrid sharding.
         process_group: The ranks, instead of `mesh`. With neither, the default group.
         mixed_precision: The dtypes in which to compute and reduce.
         cpu_offload: Keep shards, gradients and so the optimizer in host memory.
@@ -87,6 +94,10 @@ def fully_shard(
         shard_size_multiple: Pad each shard to a multiple of this many elements.
         prefetch: How many units to gather ahead. `None` also lets small units travel together.
         reduce_op: Whether the ranks' gradients are averaged or summed.
+        weight_cache: Memory that each rank may spend on keeping weights gathered until they change: bytes,
+            a size such as `"8GiB"`, or `"auto"` for what the device has left after the first steps.
+        gradient_divisor: What a mean divides the sum of the gradients by, if not by the number of ranks.
+            Experts that get tokens from other ranks need the number of all ranks' batches.
 
     Raises:
         ShardingError: With the module as it was.
@@ -106,11 +117,13 @@ def fully_shard(
             "multiple": arguments.count("shard_size_multiple", shard_size_multiple, 1),
             "prefetch": arguments.count("prefetch", prefetch, 0),
             "mean": arguments.is_mean(reduce_op),
+            "cache": arguments.cache_size_of(weight_cache),
+            "divisor": arguments.divisor_of(gradient_divisor, reduce_op),
         }
         chosen, ignored = choose(module, policy), ignored_in(module, ignored_modules, ignored_params)
         shard = strategy is not ShardingStrategy.NO_SHARD
-        refused = {"cpu_offload": offload}
-        runtime, groups = _connect(module, options["device"], mesh, process_group, refused, shard=shard)
+        refused = {"cpu_offload": offload, "weight_cache": bool(options["cache"])}
+        runtime, groups = _connect(module, options["device"], mesh, process_group, refused, ignored[1], shard)
         settings = Settings(
             api="fully_shard",
             strategy=strategy,
@@ -120,7 +133,7 @@ def fully_shard(
             **groups,
             **options,
         )
-        install(module, _FSDPState(settings, runtime), chosen, ignored)
+        install(module, _FSDPState(settings, runtime, CALLBACKS), chosen, ignored)
     return module
 
 
@@ -154,13 +167,13 @@ def replicate(
         }
         ignored = ignored_in(module, ignored_modules, ignored_params)
         refused = {"post_local_sgd": post_local_sgd is not None}
-        runtime, groups = _connect(module, options["device"], mesh, process_group, refused, shard=False)
+        runtime, groups = _connect(module, options["device"], mesh, process_group, refused, ignored[1], False)
         if post_local_sgd:
             options.update(
                 local_from=post_local_sgd.start_step, local_group=_local_group(post_local_sgd, runtime)
             )
         settings = Settings(api="replicate", strategy=ShardingStrategy.NO_SHARD, **groups, **options)
-        install(module, _ReplicateState(settings, runtime), (), ignored)
+        install(module, _ReplicateState(settings, runtime, CALLBACKS), (), ignored)
     return module
 
 
@@ -170,17 +183,24 @@ def _connect(
     mesh: Any,
     process_group: Any,
     not_on_xla: dict[str, bool],
-    *,
+    ignored: Iterable[torch.Tensor],
     shard: bool,
 ) -> tuple[Runtime, dict[str, Any]]:
     transport_choice()
+    communicator_choice()
     device = compute_device(module, device)
     for keyword, given in not_on_xla.items():
         if given and device.type == "xla":
             raise ShardingError(f"{keyword} is not available on XLA.")
     shard_group, replica_group, everyone = arguments.groups_of(mesh, process_group, device, shard=shard)
-    runtime = runtime_for(everyone.ranks, device, everyone.handle)
-    return runtime, {"shard_group": shard_group, "replica_group": replica_group}
+    left_alone = {*map(id, ignored), *ignored_parameters(module)}
+    wider = ranks_with_dtensors(module, everyone.ranks, left_alone, with_children=shard)
+    return runtime_for(wider or everyone.ranks, device, everyone.handle), {
+        "shard_group": shard_group,
+        "replica_group": replica_group,
+        "data_ranks": tuple(sorted(everyone.ranks)),
+        "has_dtensors": wider is not None,
+    }
 
 
 def _local_group(option: PostLocalSGD, runtime: Runtime) -> Group:

@@ -2,35 +2,46 @@
 
 import contextlib
 import functools
-import sys
+import math
+import warnings
 import weakref
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._errors import ShardingError
 from .._layout import Cut
-from .._runtime.scope import unit_around
-from .._runtime.slot import slot_of
-from .._runtime.unit import Unit
-from .._tensor.sharded import ShardedTensor, wrap
-from .._torch.modules import buffers_of, dcp_wants_wholes, never_compiled, parameters_of
+from .._runtime.setup.meshes import grid_of
+from .._runtime.units.lookup import unit_around, unit_of
+from .._runtime.units.param import managed_of
+from .._runtime.units.unit import Unit
+from .._tensor.sharded import HOW_TO_SAVE, ShardedTensor, wrap
+from .._tensor.split import MeshSplit
+from .._torch.dtensor import is_dtensor, row_placement, sharded_along
+from .._torch.frames import dcp_wants_wholes, transformers_is_saving
+from .._torch.modules import buffers_of, never_compiled, parameters_of
+from .._torch.tensors import is_dense, on_own_storage
 from .._transport.storage import part_of
 from .._tree import map_instances
 
 _HOOKED = "_fsdp_state_dict_hooks"
-_meshes: weakref.WeakKeyDictionary[object, dict[str, DeviceMesh | None]] = weakref.WeakKeyDictionary()
+_meshes: weakref.WeakKeyDictionary[object, dict[object, DeviceMesh | None]] = weakref.WeakKeyDictionary()
 
 
 def add_state_dict_hooks(root: nn.Module) -> None:
     """Each module looks after its own tensors, with plain functions, which a deep copy can share."""
-    _hook_optimizers_when_they_step()
     for module in root.modules():
         has_tensors = parameters_of(module) or buffers_of(module)
-        if has_tensors and unit_around(module) and _HOOKED not in vars(module):
+        if (
+            has_tensors
+            and unit_around(module)
+            and not isinstance(module, torch.jit.ScriptModule)
+            and _HOOKED not in vars(module)
+        ):
             vars(module)[_HOOKED] = True
             module.register_state_dict_post_hook(_after_state_dict)
             module.register_load_state_dict_pre_hook(_before_load)
@@ -42,8 +53,17 @@ def _after_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, met
         is_alias = (
             isinstance(param, ShardedTensor) and getattr(value, "__dict__", {}).get("_part") is param._part
         )
-        if is_alias and value is not param:  # with keep_vars it is the parameter itself
-            state[prefix + name] = as_dtensor(cast(ShardedTensor, value), param)
+        if not is_alias or value is param:  # with keep_vars it is the parameter itself
+            continue
+        alias = cast(ShardedTensor, value)
+        if not transformers_is_saving():
+            state[prefix + name], alias._is_state = as_dtensor(alias, param), True
+        elif not (alias._sharding.is_divided or alias._sharding.packing):
+            state[prefix + name] = on_own_storage(alias.to_local())
+        else:  # It writes on the first rank only, and the others would go on as if it had.
+            raise ShardingError(
+                f"save_pretrained needs {prefix + name} whole, and it is sharded. {HOW_TO_SAVE}"
+            )
 
 
 def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
@@ -51,8 +71,44 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata
     metadata.pop("assign_to_params_buffers", None)
     for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
         value = state.get(prefix + name)
-        if tensor is not None and is_dtensor(value) and cast(Tensor, value).shape == tensor.shape:
-            state[prefix + name] = part_in(value, tensor)
+        if tensor is None or not isinstance(value, Tensor) or value.shape != tensor.shape:
+            continue
+        if is_dtensor(value):
+            state[prefix + name] = _part_or_objection(module, prefix + name, value, tensor)
+        elif isinstance(tensor, ShardedTensor) and is_dense(value) and not value.is_meta:
+            state[prefix + name] = own_part(value, tensor)
+
+
+def own_part(whole: Tensor, target: ShardedTensor) -> Tensor:
+    """A state dict is taken to be the same on all ranks, so that they may take turns to load it."""
+    sharding = target._sharding
+    return whole if sharding.topology.replicas.size > 1 else wrap(sharding.part_of(whole.detach()), sharding)
+
+
+def _part_or_objection(module: nn.Module, key: str, value: Tensor, target: Tensor) -> Tensor:
+    """The rank that saved the part sees nothing wrong, and would wait for one that raised here."""
+    unit = unit_around(module)
+    if unit is None or not (problem := foreign_part(key, value)):
+        return part_in(value, target)
+    if not unit.runtime.schedule.checks.objection:
+        unit.runtime.schedule.checks.objection = problem
+        warnings.warn(f"{problem} All ranks will raise this when they next meet.", stacklevel=2)
+    return target.detach()
+
+
+def foreign_part(key: str, value: Any) -> str | None:
+    """An unpickled DTensor still has the place in the mesh of the rank that saved it."""
+    mesh = value.device_mesh
+    here = (mesh.mesh == dist.get_rank()).nonzero().tolist()
+    there = list(mesh.get_coordinate() or ())
+    sharded = [dim for dim, placement in enumerate(value.placements) if not placement.is_replicate()]
+    if not there or (here and all(here[0][dim] == there[dim] for dim in sharded)):
+        return None
+    return (
+        f"The state dict holds the part of {key} that rank {int(mesh.mesh[tuple(there)])} saved, "
+        "and not this rank's. torch.save(model.state_dict()) writes one rank's shards. To save on one rank "
+        "and load on all, use full_state_dict or save_checkpoint."
+    )
 
 
 @never_compiled
@@ -63,11 +119,6 @@ def add_optimizer_hook(optimizer: Optimizer, *_: Any) -> None:
             optimizer.register_state_dict_post_hook(_after_optimizer_state_dict)
 
 
-@functools.cache
-def _hook_optimizers_when_they_step() -> None:
-    register_optimizer_step_pre_hook(add_optimizer_hook)
-
-
 def _after_optimizer_state_dict(optimizer: Optimizer, packed: dict[str, Any]) -> None:
     if not dcp_wants_wholes():
         return
@@ -76,16 +127,6 @@ def _after_optimizer_state_dict(optimizer: Optimizer, packed: dict[str, Any]) ->
             if number in packed["state"]:
                 convert = functools.partial(as_dtensor, param=param)
                 packed["state"][number] = map_instances(ShardedTensor, convert, dict(packed["state"][number]))
-
-
-def is_dtensor(value: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
-
-
-def _unit_of(tensor: Tensor) -> Unit | None:
-    slot = slot_of(tensor)
-    return slot.unit() if slot else None
 
 
 def _mesh_of(unit: Unit, device_type: str) -> DeviceMesh | None:
@@ -102,15 +143,48 @@ def _mesh_of(unit: Unit, device_type: str) -> DeviceMesh | None:
     return DeviceMesh.from_group(shards.handle, device_type)
 
 
-def _on_own_storage(part: Tensor) -> Tensor:
-    """The same memory, cut out of its slab. Otherwise `torch.save` would write the whole slab, or fail on
-    a DTensor at an offset, and safetensors would take neighbours for tied weights.
+def _mesh_with(data: DeviceMesh | None, split: MeshSplit) -> DeviceMesh:
+    """The data-parallel dimensions, and then the DTensor's own, as FSDP2 has them."""
+    if data is None:
+        return cast(DeviceMesh, split.mesh)
+    grid = torch.tensor(grid_of(data.mesh.flatten().tolist(), split), device="cpu")
+    names = *(data.mesh_dim_names or ["shard"]), *(f"parallel_{dim}" for dim in range(split.mesh.ndim))
+    groups = [*data.get_all_groups(), *split.mesh.get_all_groups()]
+    shape = *data.shape, *split.mesh.shape
+    return DeviceMesh.from_group(groups, data.device_type, grid.view(shape), mesh_dim_names=names)
+
+
+def _arrangement(unit: Unit, tensor: ShardedTensor) -> tuple[DeviceMesh | None, list[Any]]:
+    """The mesh and the placements of a cut by rows."""
+    from torch.distributed.tensor import Replicate
+
+    meshes, split, device_type = (
+        _meshes.setdefault(unit.state, {}),
+        tensor._sharding.split,
+        tensor.device.type,
+    )
+    if device_type not in meshes:
+        meshes[device_type] = _mesh_of(unit, device_type)
+    mesh = meshes[device_type]
+    placements: list[Any] = [Replicate()] * (mesh.ndim if mesh else 0)
+    cuts = zip(map(sharded_along, split.placements), split.mesh.shape, strict=True) if split else ()
+    if tensor.ndim and unit.settings.shard_group.handle is not None:
+        placements[-1] = row_placement(math.prod(count for along, count in cuts if along and not along[0]))
+    if split is None:
+        return mesh, placements
+    if (key := (device_type, split.mesh)) not in meshes:
+        meshes[key] = _mesh_with(mesh, split)
+    return meshes[key], [*placements, *split.placements]
+
+
+def _is_nested_evenly(tensor: ShardedTensor) -> bool:
+    """Whether a DTensor's placements can say where this rank's part lies. Rows that are cut twice need
+    blocks of one size, and torch's own checkpoints need each part to be one box.
     """
-    if not part.numel():
-        return part.new_empty(part.shape)
-    start = int(part.storage_offset()) * part.element_size()
-    storage: torch.UntypedStorage = part.untyped_storage()[start : start + part.nbytes]
-    return part.new_empty(0).set_(storage, 0, part.shape, part.stride())
+    if (split := tensor._sharding.split) is None:
+        return True
+    rows = {region.shape[:1] for region in split.regions}
+    return all(len(region.boxes) <= 1 for region in split.regions) and len(rows) == 1
 
 
 def as_dtensor(tensor: ShardedTensor, param: Tensor, *, recut: bool = False) -> Tensor:
@@ -119,39 +193,54 @@ def as_dtensor(tensor: ShardedTensor, param: Tensor, *, recut: bool = False) -> 
     Our own type stays where there can be no DTensor, and where the parameter has no values yet:
     it fills itself when it is read, and not when it is overwritten.
     """
-    unit, place, device_type = _unit_of(param), tensor._place, tensor.device.type
-    cut = place.cut
+    unit, sharding, device_type = unit_of(managed_of(param)), tensor._sharding, tensor.device.type
+    cut = sharding.cut
     by_rows = cut.ranks == 1 or (not cut.flat and bool(cut.shape))
     unfilled = tensor._owner is not None and tensor._owner.unfilled
-    if unit is None or place.topology.device.type == "xla":
+    if unit is None or sharding.topology.device.type == "xla" or sharding.packing:
         return tensor
+    if sharding.split and not (
+        by_rows and _is_nested_evenly(tensor) and device_type == sharding.split.mesh.device_type
+    ):
+        if not dcp_wants_wholes():
+            return tensor
+        return sharding.split.assemble(sharding.split.region.take(tensor.full_tensor()).contiguous())
     if (unfilled or not (by_rows or recut)) and not dcp_wants_wholes():
         return tensor
-    meshes = _meshes.setdefault(unit.state, {})
-    if device_type not in meshes:
-        meshes[device_type] = _mesh_of(unit, device_type)
-    if (mesh := meshes[device_type]) is None:
-        return _on_own_storage(tensor.to_local()) if cut.ranks == 1 else tensor
-    from torch.distributed.tensor import DTensor, Replicate, Shard
+    mesh, placements = _arrangement(unit, tensor)
+    if mesh is None:
+        return on_own_storage(tensor.to_local()) if cut.ranks == 1 else tensor
+    from torch.distributed.tensor import DTensor
 
-    placements: list[Any] = [Replicate()] * mesh.ndim
-    if cut.shape and unit.settings.shard_group.handle is not None:
-        placements[-1] = Shard(0)
-    part = _on_own_storage(tensor.to_local()) if by_rows else tensor.full_tensor()
+    part = on_own_storage(tensor.to_local()) if by_rows else tensor.full_tensor()
     if cut.shape and not by_rows:
-        part = part_of(part, Cut.by_rows(cut.shape, cut.ranks), place.topology.shards.rank).clone()
-    return DTensor.from_local(part, mesh, placements, shape=torch.Size(cut.shape), stride=cut.strides)
+        part = part_of(part, Cut.by_rows(cut.shape, cut.ranks), sharding.topology.shards.rank).clone()
+    strides = Cut.by_rows(sharding.shape, 1).strides
+    dtensor = DTensor.from_local(part, mesh, placements, shape=tensor.shape, stride=strides)
+    vars(dtensor.untyped_storage())["data_ptr"] = functools.partial(_refuse_pointer, sharding.name)
+    return dtensor
+
+
+def _refuse_pointer(name: str) -> int:
+    """safetensors asks the storage, and torch's own error names no cause."""
+    raise ShardingError(f"The state dict has only this rank's shard of {name}. {HOW_TO_SAVE}")
 
 
 def part_in(value: Any, target: Tensor) -> Tensor:
     """A DTensor as something to copy into `target`. It is gathered only if it is cut in another way."""
     if is_dtensor(target):
         return cast(Tensor, value)
-    value, unit = value.detach(), _unit_of(target)
-    if isinstance(target, ShardedTensor) and unit and not target._place.cut.flat:
+    value, unit = value.detach(), unit_of(managed_of(target))
+    if isinstance(target, ShardedTensor) and unit and target._sharding.split:
+        if not target._sharding.cut.flat and target.ndim and _is_nested_evenly(target):
+            mesh, placements = _arrangement(unit, target)
+            same_ranks = mesh is not None and mesh.mesh.tolist() == value.device_mesh.mesh.tolist()
+            if same_ranks and list(value.placements) == placements:
+                return wrap(value.to_local(), target._sharding)
+    elif isinstance(target, ShardedTensor) and unit and not target._sharding.cut.flat:
         *outer, inner = value.placements
         if inner.is_shard(0) and all(placement.is_replicate() for placement in outer):
             mesh, ranks = value.device_mesh, list(unit.settings.shard_group.ranks)
             if mesh.mesh[tuple(mesh.get_coordinate()[:-1])].tolist() == ranks:
-                return wrap(value.to_local(), target._place)
+                return wrap(value.to_local(), target._sharding)
     return cast(Tensor, value.full_tensor())

@@ -7,10 +7,13 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .._errors import RankMismatchError, ShardingError
-from .._runtime.edits import differs, merge
-from .._runtime.slot import Slot, slot_of
+from .._runtime.runtime import Runtime
+from .._runtime.step import stashes
+from .._runtime.step.edits import differs, merge
+from .._runtime.units.param import ManagedParam, managed_of
 from .._tensor.parameter import OWN_ATTRIBUTES, ShardedParameter
 from .._tensor.sharded import ShardedTensor, wrap
 from .._tensor.unreduced import Unreduced
@@ -26,7 +29,7 @@ _DOING = "summoning the full parameters"
 @dataclass
 class _Summoned:
     param: ShardedParameter
-    spots: list[tuple[dict[str, Any], str]]
+    tensor_refs: list[tuple[dict[str, Any], str]]
     whole: nn.Parameter | None = None
 
 
@@ -34,7 +37,7 @@ class _Summoned:
 class _Replica:
     """A replicated parameter is whole already, so it is edited in place, and a copy says what it was."""
 
-    slot: Slot
+    managed: ManagedParam
     param: Tensor
     topology: Topology
     original: Tensor
@@ -44,7 +47,7 @@ class _Replica:
             self.param.data.copy_(self.original)
 
     def merge(self) -> None:
-        exchange = self.slot.runtime.network.channel.exchange
+        exchange = self.managed.runtime.network.channel.exchange
         if (merged := _merged(self.param.data, self.original, self.topology, exchange)) is not None:
             self.param.data.copy_(merged)
 
@@ -72,35 +75,44 @@ def summon_full_params(
                 f"summon_full_params can't be used while {unit.name} runs forward or backward."
             )
     for root in dict.fromkeys(unit.root() for unit in units):
-        if root.needs_look:
+        if root.needs_setup:
             root.prepare()
     summoned = _find(model)
     replicas = _copy_replicas(model)
-    slots = [slot for entry in summoned if (slot := slot_of(entry.param))]
-    runtimes = dict.fromkeys(slot.runtime for slot in (*slots, *(replica.slot for replica in replicas)))
+    managed_params = [managed for entry in summoned if (managed := managed_of(entry.param))]
+    runtimes = dict.fromkeys(
+        managed.runtime for managed in (*managed_params, *(replica.managed for replica in replicas))
+    )
     for runtime in runtimes:
         runtime.meet(f"{_DOING} of {type(model).__name__}")
     for entry in summoned:
         whole = _gather(entry.param, with_grads)
-        entry.whole = None if rank0_only and entry.param._place.topology.rank else whole
+        entry.whole = None if rank0_only and not _is_first(entry.param) else whole
     inside = set(map(id, model.modules()))
     covered = [unit for unit in units if id(unit.module()) in inside and not unit.summoned]
     _show(model, summoned, whole=True)
     for unit in covered:
         unit.summoned = True
-    for slot in slots:
-        slot.summoned = writeback
+    for managed in managed_params:
+        managed.summoned = writeback
+    hooks = [hook for module in model.modules() for hook in _as_dtensors_in_forward(module, summoned)]
     try:
         yield
     finally:
+        for hook in hooks:
+            hook.remove()
+        for module in filter(stashes.is_stashing, model.modules()):
+            stashes.show_weight(module)
         for entry in summoned:
-            holder, key = entry.spots[0]
+            holder, key = entry.tensor_refs[0]
             entry.whole = entry.whole if entry.whole is None else holder.get(key)
         _show(model, summoned, whole=False)
+        for module in filter(stashes.is_stashing, model.modules()):
+            stashes.let_go(module)
         for unit in covered:
             unit.summoned = False
-        for slot in slots:
-            slot.summoned = False
+        for managed in managed_params:
+            managed.summoned = False
         for replica in replicas:
             if not writeback or (rank0_only and replica.topology.rank):
                 replica.restore()
@@ -112,36 +124,82 @@ def summon_full_params(
             replica.merge()
 
 
+def _is_first(param: ShardedTensor) -> bool:
+    sharding = param._sharding
+    return not (
+        sharding.runtime.everyone(sharding.topology.device) if _has_peers(param) else sharding.topology
+    ).rank
+
+
+def _has_peers(param: ShardedTensor) -> bool:
+    """Whether its runtime has tensor-parallel ranks too."""
+    return cast(Runtime, param._sharding.runtime).network.size > param._sharding.topology.size
+
+
+def _as_dtensors_in_forward(module: nn.Module, summoned: list[_Summoned]) -> list[RemovableHandle]:
+    """A parallelized module can compute only with its own region of each whole."""
+    holder = parameters_of(module)
+    splits = {
+        key: split
+        for entry in summoned
+        if (split := entry.param._sharding.split) and entry.whole is not None
+        for place, key in entry.tensor_refs
+        if place is holder
+    }
+    wholes: list[dict[str, Tensor]] = []
+
+    def before(*_: Any) -> None:
+        wholes.append({key: holder[key] for key in splits})
+        for key, split in splits.items() if len(wholes) == 1 else ():
+            holder[key] = split.assemble(split.region.take(holder[key]).contiguous())
+
+    def after(*_: Any) -> None:
+        holder.update(wholes.pop())
+
+    if not splits:
+        return []
+    return [
+        module.register_forward_pre_hook(before, prepend=True),
+        module.register_forward_hook(after, always_call=True),
+    ]
+
+
 def _find(model: nn.Module) -> list[_Summoned]:
     found: dict[int, _Summoned] = {}
     for module in model.modules():
         for key, param in parameters_of(module).items():
             if isinstance(param, ShardedParameter):
-                found.setdefault(id(param), _Summoned(param, [])).spots.append((parameters_of(module), key))
+                found.setdefault(id(param), _Summoned(param, [])).tensor_refs.append(
+                    (parameters_of(module), key)
+                )
     return list(found.values())
 
 
 def _copy_replicas(model: nn.Module) -> list[_Replica]:
-    slots = ((slot_of(param), param) for param in model.parameters() if type(param) is nn.Parameter)
+    managed_params = (
+        (managed_of(param), param) for param in model.parameters() if type(param) is nn.Parameter
+    )
     return [
-        _Replica(slot, param, slot.slab.topologies[0], param.detach().clone())
-        for slot, param in slots
-        if slot and slot.slab
+        _Replica(managed, param, managed.bucket.topologies[0], param.detach().clone())
+        for managed, param in managed_params
+        if managed and managed.bucket
     ]
 
 
 def _whole_of(tensor: ShardedTensor) -> Tensor:
-    place = tensor._place
-    return place.topology.whole(tensor.to_local(), place.cut).to(place.topology.device)
+    sharding = tensor._sharding
+    return sharding.whole_of(tensor._values()).to(sharding.topology.device)
 
 
 def _gather(param: ShardedParameter, with_grads: bool) -> nn.Parameter:
-    name = param._place.name
+    name = param._sharding.name
 
     def refuse(_: Tensor) -> None:
         raise ShardingError(f"The gradient of {name} would be lost: run backward outside summon_full_params.")
 
     with torch.inference_mode(False):
+        if packing := param._sharding.packing:
+            return cast(nn.Parameter, packing.assemble(_whole_of(param)))
         whole = nn.Parameter(_whole_of(param), param.requires_grad)
         if with_grads and (grad := param.grad) is not None:
             if isinstance(grad, Unreduced):
@@ -155,7 +213,7 @@ def _gather(param: ShardedParameter, with_grads: bool) -> nn.Parameter:
 
 def _show(model: nn.Module, summoned: list[_Summoned], *, whole: bool) -> None:
     for entry in summoned:
-        for holder, key in entry.spots:
+        for holder, key in entry.tensor_refs:
             holder[key] = entry.whole if whole and entry.whole is not None else entry.param
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
@@ -166,14 +224,16 @@ def _show(model: nn.Module, summoned: list[_Summoned], *, whole: bool) -> None:
 def _write_back(summoned: list[_Summoned], with_grads: bool) -> None:
     """Only what some rank has changed is sent, so a look costs one more gather and no more."""
     for entry in summoned:
-        param, whole = entry.param, entry.whole
-        slot = slot_of(param)
-        if slot is None:
+        param, whole = entry.param, cast(Tensor | None, entry.whole)
+        managed = managed_of(param)
+        if managed is None:
             continue
-        exchange = slot.runtime.network.channel.exchange
-        if any(exchange(whole is not None and whole.shape != param.shape)):
+        exchange = managed.runtime.network.channel.exchange
+        if whole is not None and (packing := param._sharding.packing):
+            whole = packing.pack(whole)
+        if any(exchange(entry.whole is not None and (whole is None or whole.shape != param.shape))):
             raise RankMismatchError(
-                f"{slot.name} changed its shape under summon_full_params, which can't be kept."
+                f"{managed.name} changed its shape or its kind under summon_full_params, which can't be kept."
             )
         if (part := _merged_part(param, whole, exchange)) is not None:
             before_write([param], whole=True)
@@ -186,17 +246,22 @@ def _write_back(summoned: list[_Summoned], with_grads: bool) -> None:
                 param.grad = None
                 continue
             if param.grad is None:
-                param.grad = wrap(torch.zeros_like(param._part), param._place)
+                param.grad = wrap(torch.zeros_like(param._part), param._sharding)
             assert isinstance(param.grad, ShardedTensor)
             if (part := _merged_part(param.grad, grad, exchange)) is not None:
                 param.grad._part.copy_(part)
 
 
 def _merged_part(tensor: ShardedTensor, mine: Tensor | None, exchange: Any) -> Tensor | None:
-    place, original = tensor._place, _whole_of(tensor)
+    sharding, original = tensor._sharding, _whole_of(tensor)
     mine = original if mine is None else mine.detach().to(original.device, original.dtype)
-    merged = _merged(mine, original, place.topology, exchange)
-    return None if merged is None else place.part_of(merged)
+    topology = sharding.topology
+    if _has_peers(tensor):  # A plain parameter may be one for all of them, or each one's own.
+        everyone = sharding.runtime.everyone(topology.device)
+        if not any(exchange(bool(differs(everyone.broadcast(original.clone()), original).any()))):
+            topology = everyone
+    merged = _merged(mine, original, topology, exchange)
+    return None if merged is None else sharding.part_of(merged)
 
 
 def _merged(mine: Tensor, original: Tensor, topology: Topology, exchange: Any) -> Tensor | None:

@@ -3,21 +3,26 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import ShardingError
-from .._runtime.norms import by_kind, local_norm, sharded_norms
-from .._runtime.scope import unit_around
-from .._runtime.slot import slot_of
-from .._runtime.unit import Unit
+from .._runtime.join.recorder import recorder_of
+from .._runtime.optim.norms import by_kind, local_norm, sharded_norms
+from .._runtime.units.lookup import unit_around
+from .._runtime.units.param import managed_of
+from .._runtime.units.unit import Unit
 from .._tensor.reductions import combine_norms
 from .._tensor.sharded import ShardedTensor
 from .._tensor.unreduced import Unreduced
+from .._tensor.writes import EQUAL_ON_ALL_RANKS
+from .._torch.dtensor import is_dtensor, local_of
 from .._torch.modules import never_compiled
 from .._torch.tensors import foreach_mul
 from . import arguments
+from .stages import norm_of_pipeline, stages_in
 
 
 def units_of(model: object, api: str) -> list[Unit]:
@@ -51,6 +56,7 @@ def clip_grad_norm_(
     """Scale all gradients so that their norm is at most `max_norm`, and return the norm that they had.
 
     Each element counts once, and ignored parameters count once for each rank. All ranks must call this.
+    For the stages of a pipeline, the norm is that of the whole pipeline.
     """
     units = units_of(model, "clip_grad_norm_")
     try:
@@ -64,47 +70,74 @@ def clip_grad_norm_(
     if held := [grad for grad in grads if isinstance(grad, Unreduced)]:
         raise held[0].refusal()
     norm = _global_norm(params, units, order)
+    if stages := stages_in(model):
+        devices = (bucket.topologies[0].device for unit in units for bucket in unit.handle.own)
+        norm = norm_of_pipeline(norm, order, stages, next(devices, norm.device))
     if error_if_nonfinite and not norm.isfinite():
         raise ShardingError(
             f"The gradients' norm of order {order} is non-finite ({norm.item()}), so they can't be clipped. "
             "Pass error_if_nonfinite=False to scale by it anyway."
         )
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    for (device, *_), group in by_kind(grads).items():
-        foreach_mul(group, factor.to(device))
+    for runtime in dict.fromkeys(unit.runtime for unit in units):
+        runtime.note_change("the gradients by clipping", hash((max_norm, order)))
+    for (device, *_), group in by_kind(
+        [local_of(grad) if is_dtensor(grad) else grad for grad in grads]
+    ).items():
+        moved = factor.to(device)
+        setattr(moved, EQUAL_ON_ALL_RANKS, True)
+        foreach_mul(group, moved)
     return norm
 
 
+def _values_of(grad: Any) -> Tensor:
+    if isinstance(grad, ShardedTensor):
+        return grad._values()
+    values: Tensor = grad.full_tensor() if is_dtensor(grad) else grad
+    return values.coalesce().values() if values.is_sparse else values
+
+
 def _global_norm(params: list[nn.Parameter], units: list[Unit], order: float) -> Tensor:
-    """One message for each group of ranks that shares shards, and one more if parameters are ignored."""
+    """One message for each group of ranks that shares shards, and one more for what differs among the ranks:
+    ignored parameters, and those of a unit that only some of them train together, such as their own experts.
+    """
+    buckets = [(unit, bucket) for unit in units for bucket in unit.handle.own]
+    widest = max(buckets, key=lambda pair: pair[1].topologies[0].size, default=None)
+    everyone = len(widest[0].settings.data_ranks) if widest else 0
+    apart = {
+        bucket
+        for unit, bucket in buckets
+        if len(unit.settings.data_ranks) < everyone and not unit.settings.has_dtensors
+    }
     sharded: defaultdict[object, list[ShardedTensor]] = defaultdict(list)
     replicated: list[Tensor] = []
     own: list[Tensor] = []
     has_own = False
     for param in params:
-        grad, managed = param.grad, slot_of(param) is not None
-        has_own |= not managed and param.requires_grad
-        if isinstance(grad, ShardedTensor):
-            sharded[grad._place.topology].append(grad)
+        grad, managed = param.grad, managed_of(param)
+        bucket = managed.bucket if managed and managed.bucket in apart else None
+        has_own |= (not managed or bool(bucket)) and param.requires_grad
+        if grad is not None and bucket:
+            own += [_values_of(grad)] * (bucket.topologies[0].replicas.rank == 0)
+        elif isinstance(grad, ShardedTensor):
+            sharded[grad._sharding.stacking, grad.device].append(grad)
         elif grad is not None:
-            (replicated if managed else own).append(grad.coalesce().values() if grad.is_sparse else grad)
-    slabs = [(unit, slab) for unit in units for slab in unit.handle.own]
-    device = (
-        slabs[0][1].topologies[0].device if slabs else next((p.device for p in params), torch.device("cpu"))
-    )
+            (replicated if managed else own).append(_values_of(grad))
+    # On the host only if all gradients are: to bring a number from an accelerator makes the host wait.
+    devices = (param.device for param in params if param.requires_grad and not param.is_cpu)
+    device = next(devices, params[0].device if params else torch.device("cpu"))
     dtype = torch.float64 if any(param.dtype == torch.float64 for param in params) else torch.float32
     norms = [local_norm(replicated, order, device, dtype).view(1)]
     for grads in sharded.values():
-        place = grads[0]._place
-        if journal := getattr(place.ranks, "journal", None):
-            journal.announce_norm(grads, order, dtype)
+        sharding = grads[0]._sharding
+        if recorder := recorder_of(sharding.runtime):
+            recorder.announce_norm(grads, order, dtype)
         norms.append(sharded_norms(grads, order, dtype).to(device))
     mine = local_norm(own, order, device, dtype)
-    if has_own and slabs:
-        unit, slab = max(slabs, key=lambda pair: pair[1].topologies[0].size)
-        if unit.runtime.journal:
-            unit.runtime.journal.announce_own_norm(slab, order, dtype)
-        mine = unit.runtime.stack(
-            slab.topologies[0], mine, "clipping ignored gradients", across_replicas=True
-        )
+    if has_own and widest:
+        unit, bucket = widest
+        if recorder := recorder_of(unit.runtime):
+            recorder.announce_own_norm(bucket, order, dtype)
+        topology, doing = bucket.topologies[0], "clipping ignored gradients"
+        mine = unit.runtime.stack(topology, mine.to(topology.device), doing, across_replicas=True).to(device)
     return combine_norms(torch.cat([*norms, mine.view(-1)]), order)

@@ -6,7 +6,6 @@ note in the shared folder. A note has its full size from the start, and so can t
 
 import contextlib
 import json
-import os
 import shutil
 import sys
 import threading
@@ -18,12 +17,14 @@ from typing import Any
 
 from .._errors import CheckpointError
 from .folder import Draft, sweep
-from .team import Report, Team, attempt, verdict
+from .group import CheckpointGroup, Report, attempt, verdict
 from .tensorfile import started
 
 SILENCE_SECONDS = 120.0
 """A rank whose note has not changed for this long is taken to be dead."""
 _NOTE_BYTES = 32768
+_SHORTEST_PAUSE = 0.01
+"""Between two looks at a note. It doubles up to two seconds, since all ranks look at one file system."""
 
 _running: dict[Future[None], tuple[object, Path]] = {}
 
@@ -34,19 +35,22 @@ def wait_for_saves(runtime: object, path: Path) -> None:
 
 
 class Background:
-    """Made by all ranks together. `start` takes it from there."""
+    """One save that goes on beside training. It owns the thread, and this rank's progress note on disk.
 
-    def __init__(self, team: Team, draft: Draft) -> None:
-        self._team, self._draft = team, draft
+    All ranks make it together. After `start` they write, report and learn the result without any collective.
+    """
+
+    def __init__(self, group: CheckpointGroup, draft: Draft) -> None:
+        self._group, self._draft = group, draft
         self._said: dict[str, Any] = {"beat": 0}
         self._lock = threading.Lock()
         draft.notes.mkdir(exist_ok=True)
-        self._note(team.rank).write_bytes(b" " * _NOTE_BYTES)
+        self._note(group.rank).write_bytes(b" " * _NOTE_BYTES)
 
     def start(self, write: Callable[[], Any], commit: Callable[[list[Any]], None]) -> Future[None]:
         future: Future[None] = Future()
         future.set_running_or_notify_cancel()
-        _running[future] = self._team.runtime, self._draft.path
+        _running[future] = self._group.runtime, self._draft.path
         future.add_done_callback(_running.pop)
         heart = contextlib.ExitStack()
         heart.enter_context(self._beating())  # now, since the program may end before the thread runs
@@ -56,7 +60,7 @@ class Background:
                 with heart:
                     self._run(write, commit)
             except BaseException as error:
-                if self._team.rank == 0 or not isinstance(error, CheckpointError):
+                if self._group.rank == 0 or not isinstance(error, CheckpointError):
                     print(f"composable_fsdp: in the background, {error}", file=sys.stderr, flush=True)
                 future.set_exception(error)
             else:
@@ -68,22 +72,22 @@ class Background:
         return future
 
     def _run(self, write: Callable[[], Any], commit: Callable[[list[Any]], None]) -> None:
-        team = self._team
+        group = self._group
         report, error = attempt(write)
-        if team.rank:
+        if group.rank:
             self._say(report=report)
             (outcome,) = self._hear([0], "outcome")
             self._say(leaving={})
-            problem = outcome.get("value") or verdict(team.api, team.ranks[:1], [outcome])
+            problem = outcome.get("value") or verdict(group.api, group.ranks[:1], [outcome])
             if "gone" not in outcome:
                 self._hear([0], "nothing")  # until the first rank has tidied up, and its note is gone
         else:
-            reports = [report, *self._hear(list(range(1, team.size)), "report")]
-            if not (problem := verdict(team.api, team.ranks, reports)):
+            reports = [report, *self._hear(list(range(1, group.size)), "report")]
+            if not (problem := verdict(group.api, group.ranks, reports)):
                 report, error = attempt(lambda: commit([said["value"] for said in reports]))
-                problem = verdict(team.api, team.ranks[:1], [report])
+                problem = verdict(group.api, group.ranks[:1], [report])
             self._say(outcome={"value": problem})
-            self._hear([rank for rank in range(1, team.size) if "gone" not in reports[rank]], "leaving")
+            self._hear([rank for rank in range(1, group.size) if "gone" not in reports[rank]], "leaving")
             sweep(self._draft.path, self._draft.identity if problem else None)
             shutil.rmtree(self._draft.notes, ignore_errors=True)
         if problem:
@@ -96,7 +100,7 @@ class Background:
         """A rank that can't even do this falls silent, which the others notice."""
         with self._lock, contextlib.suppress(OSError):
             self._said.update(news, beat=self._said["beat"] + 1)
-            with open(self._note(self._team.rank), "r+b") as file:
+            with open(self._note(self._group.rank), "r+b") as file:
                 file.write(json.dumps(self._said).encode().ljust(_NOTE_BYTES))
 
     @contextlib.contextmanager
@@ -120,19 +124,21 @@ class Background:
         return [self._hear_one(rank, key) for rank in ranks]
 
     def _hear_one(self, rank: int, key: str) -> Report:
-        last, since, pause = None, time.monotonic(), 0.001
+        last, since, pause = None, time.monotonic(), _SHORTEST_PAUSE
         while time.monotonic() - since < SILENCE_SECONDS:
-            with contextlib.suppress(OSError, ValueError):  # a note may be caught half written
+            try:
                 said = json.loads(self._note(rank).read_bytes())
-                if key in said:
-                    return dict(said[key])
-                if said["beat"] != last:
-                    last, since = said["beat"], time.monotonic()
-            if not os.path.exists(self._note(rank)):
+            except FileNotFoundError:
                 return {
                     "problem": f"{self._draft.notes} was removed, as another save there would.",
                     "gone": 1,
                 }
+            except (OSError, ValueError):
+                said = {"beat": last}  # caught half written
+            if key in said:
+                return dict(said[key])
+            if said["beat"] != last:
+                last, since = said["beat"], time.monotonic()
             time.sleep(pause)
-            pause = min(2 * pause, 0.05)
+            pause = min(2 * pause, SILENCE_SECONDS / 60)
         return {"problem": f"It has given no sign of life for {SILENCE_SECONDS:.0f} s.", "gone": 1}

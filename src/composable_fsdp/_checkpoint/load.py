@@ -10,15 +10,16 @@ import torch
 from torch import nn
 
 from .._api import arguments
-from .._errors import CheckpointError
+from .._errors import CheckpointError, listing
 from . import manifest, progress
 from . import optimizer as optimizers
 from .background import wait_for_saves
-from .model import LoadResult, ModelState, listing, refuse_keys
+from .group import CheckpointGroup
+from .model import LoadResult, ModelState, refuse_keys
 from .optimizer import Optimizers
+from .pipeline import keys_of_other_stages
 from .reader import Checkpoint, Saved, View
 from .save import PathLike
-from .team import Team
 
 
 def load_checkpoint(
@@ -41,7 +42,8 @@ def load_checkpoint(
     Raises:
         CheckpointError: On all ranks. Files, keys and shapes are checked before anything changes.
     """
-    team = Team(model, "load_checkpoint", only_reading=True)
+    group = CheckpointGroup(model, "load_checkpoint", only_reading=True)
+    group.join_stages(lambda: manifest.path_of(path))
     with contextlib.ExitStack() as stack:
         opened: list[Checkpoint] = []
 
@@ -51,21 +53,22 @@ def load_checkpoint(
             opened.append(stack.enter_context(contextlib.closing(Checkpoint(path))))
             return [opened[0].manifest["id"], list(optimizers.by_name(optimizer)), flags[0]]
 
-        found = team.ask(find)
+        found = group.ask(find)
         if odd := [rank for rank, said in enumerate(found) if said != found[0]]:
             what = "checkpoints" if found[odd[0]][0] != found[0][0] else "arguments"
             raise CheckpointError(
-                f"load_checkpoint was given different {what} on rank {team.ranks[0]} and rank "
-                f"{team.ranks[odd[0]]}. All ranks must load the same."
+                f"load_checkpoint was given different {what} on rank {group.ranks[0]} and rank "
+                f"{group.ranks[odd[0]]}. All ranks must load the same."
             )
-        state = team.do(lambda: ModelState(model, team))
-        result, steps, merged = team.do(
-            lambda: _stage(opened[0], state, team, optimizer, strict, restore_rng)
+        state = group.do(lambda: ModelState(model, group))
+        elsewhere = keys_of_other_stages(state, group, optimizers.by_name(optimizer))
+        result, steps, merged = group.do(
+            lambda: _stage(opened[0], state, group, optimizer, elsewhere, strict, restore_rng)
         )
-        merged = list(dict.fromkeys(name for names in team.ask(lambda: merged) for name in names))
-        if loss := _loss(opened[0], state, team, optimizer, restore_rng, merged):
+        merged = list(dict.fromkeys(name for names in group.ask(lambda: merged) for name in names))
+        if loss := _loss(opened[0], state, group, optimizer, restore_rng, merged):
             warnings.warn(loss, stacklevel=2)
-        team.do(lambda: [step() for step in steps])
+        group.do(lambda: [step() for step in steps])
     return result
 
 
@@ -73,33 +76,35 @@ def load_checkpoint(
 def _stage(
     checkpoint: Checkpoint,
     model: ModelState,
-    team: Team,
+    group: CheckpointGroup,
     optimizer: Optimizers,
+    elsewhere: set[str],
     strict: bool,
     restore_rng: bool,
 ) -> tuple[LoadResult, list[Callable[[], None]], list[str]]:
     """Read or check everything. Returns the result, the steps that are left, which can't be refused, and
     the parameters for which this rank gets another's values, since it shares them now.
     """
-    share = slice(team.rank, None, team.size) if team.runtime else slice(None)
+    share = slice(group.rank, None, group.size) if group.runtime else slice(None)
     for index in range(checkpoint.world_size)[share]:
         checkpoint.file(index)  # so that a lost file is noticed even if nothing in it is needed
-    first, same_size = checkpoint.first, checkpoint.world_size == team.size
-    own, record = checkpoint.view_of(team.rank) if same_size else (first, None)
+    first, same_size = checkpoint.first, checkpoint.world_size == group.size
+    own, record = checkpoint.view_of(group.rank) if same_size else (first, None)
 
     @functools.cache
     def view_of(rank: int) -> View:
         if not same_size or rank == 0:
             return first
-        return own if rank == team.rank else checkpoint.view_of(rank)[0]
+        return own if rank == group.rank else checkpoint.view_of(rank)[0]
 
     holders = {key: model.first_holder(tensor) for key, tensor in model.direct.items()}
     mine = own.model()
-    offered = {key: value for key, value in mine.items() if holders.get(key, team.rank) == team.rank}
-    for rank in set(holders.values()) - {team.rank}:
+    offered = {key: value for key, value in mine.items() if holders.get(key, group.rank) == group.rank}
+    for rank in set(holders.values()) - {group.rank}:
         offered |= view_of(rank).model({key for key in holders if holders[key] == rank}.__contains__)
     merged = [key for key in offered if key in mine and key in holders and _differ(offered[key], mine[key])]
     missing, unexpected = model.match(offered)
+    unexpected = [key for key in unexpected if key not in elsewhere]
     omitted = set(own.state["omitted"])
     missing = [key for key in missing if key not in omitted]
     if strict:
@@ -115,16 +120,17 @@ def _stage(
             missing.append(f"optimizers/{label}")
             continue
         staged = optimizers.stage(label, member, model, own, view_of, strict)
-        missing, unexpected = missing + staged.missing, unexpected + staged.unexpected
+        missing += staged.missing
+        unexpected += [key for key in staged.unexpected if key not in elsewhere]
         steps.append(staged.apply)
     if strict:
         refuse_keys(missing, unexpected)
     steps.append(lambda: progress.set_backward_passes(own.state["backward_passes"], model))
     if record and restore_rng:
         generators = own.value(record["random"])
-        steps.append(lambda: progress.set_random_state(generators, model, team))
+        steps.append(lambda: progress.set_random_state(generators, model, group))
     result = LoadResult(
-        extra=first.value(checkpoint.manifest["extra"]),
+        extra=first.extra(checkpoint.manifest["extra"], model.parameters),
         rank_extra=record and own.value(record["rank_extra"]),
         missing_keys=missing,
         unexpected_keys=unexpected,
@@ -141,21 +147,27 @@ def _differ(first: Any, second: Any) -> bool:
 def _loss(
     checkpoint: Checkpoint,
     model: ModelState,
-    team: Team,
+    group: CheckpointGroup,
     optimizer: Optimizers,
     restore_rng: bool,
     merged: list[str],
 ) -> str | None:
     """A warning about what the ranks had of their own and don't get back."""
-    if checkpoint.world_size == team.size:
+    if checkpoint.world_size == group.size:
         why, lost, names = "has parameters that differ between ranks which now share them", [], merged
     else:
-        why = f"was saved at world size {checkpoint.world_size} and is loaded at {team.size}"
+        why = f"was saved at world size {checkpoint.world_size} and is loaded at {group.size}"
         lost = ["random state"] * restore_rng + ["rank_extra"] * checkpoint.manifest["has_rank_extra"]
         differing = dict.fromkeys(checkpoint.manifest["per_rank"])
         prefixes = tuple(f"optimizers/{label}/" for label in optimizers.by_name(optimizer))
+        owned = tuple(
+            f"optimizers/{label}/{name}/"
+            for label, saved in checkpoint.first.state["optimizers"].items()
+            for name, entry in saved["state"].items()
+            if "owner" in entry
+        )
         names = [name for name in model.parameters if f"model/{name}" in differing]
-        names += [name for name in differing if name.startswith(prefixes)]
+        names += [name for name in differing if name.startswith(prefixes) and not name.startswith(owned)]
     if names:
         lost.append(f"values of {listing(names)} (all get the first rank's)")
     if not lost:

@@ -14,10 +14,13 @@ import torch
 
 from .._errors import CheckpointError
 from .._layout import Shape
+from .._region import Region
 from .tensorfile import is_shape
 from .values import dtype_name, dtype_named
 
-NAME, FORMAT, VERSION = "manifest.json", "composable-fsdp", 1
+NAME, FORMAT, VERSION = "manifest.json", "composable-fsdp", 2
+MOST_BYTES = 2**30
+"""Of the manifest, and of each rank's record. Tensors don't count, only the Python values around them."""
 RANK_RECORD = "rank.json"
 """The tensor in each file whose bytes are what that rank has of its own."""
 DATA_FILE = re.compile(r"rank-\d{5,}\.(?P<id>[0-9a-f]{16})\.safetensors")
@@ -45,13 +48,17 @@ def digest(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Stored:
-    """One tensor. File `ranks[i]` has its elements from `i * step - origin` up to where the next starts."""
+    """One tensor. File `ranks[i]` has its elements from `i * step - origin` up to where the next starts.
+
+    A tensor-parallel one has `tiles` instead: regions that make up the whole, each stored in that way.
+    """
 
     dtype: torch.dtype
     shape: Shape
-    ranks: tuple[int, ...]
-    step: int
+    ranks: tuple[int, ...] = ()
+    step: int = 0
     origin: int = 0
+    tiles: tuple[tuple[Region, "Stored"], ...] = ()
 
     @property
     def numel(self) -> int:
@@ -73,41 +80,88 @@ class Stored:
 def tensors_to_json(tensors: Mapping[str, Stored]) -> dict[str, Any]:
     """Most tensors have the same ranks, so those are listed once."""
     groups: dict[tuple[int, ...], int] = {}
+
+    def place(stored: Stored) -> dict[str, Any]:
+        if stored.tiles:
+            return {"tiles": [{"runs": region.runs, **place(tile)} for region, tile in stored.tiles]}
+        group = groups.setdefault(stored.ranks, len(groups))
+        return {"group": group, "step": stored.step, "origin": stored.origin}
+
     table = {
-        name: {
-            "dtype": dtype_name(stored.dtype),
-            "shape": stored.shape,
-            "group": groups.setdefault(stored.ranks, len(groups)),
-            "step": stored.step,
-            "origin": stored.origin,
-        }
+        name: {"dtype": dtype_name(stored.dtype), "shape": stored.shape, **place(stored)}
         for name, stored in tensors.items()
     }
     return {"groups": list(groups), "tensors": table}
 
 
-def tensors_from_json(record: Mapping[str, Any], world_size: int) -> dict[str, Stored]:
+def tensors_from_json(record: Mapping[str, Any], world_size: int, *, whole: bool = True) -> dict[str, Stored]:
+    """Unless they must be `whole`, tensors may lack some of their tiles."""
     if not all(is_shape(group) and max(group) < world_size for group in record["groups"]):
         raise ValueError("groups")
     groups, tensors = list(map(tuple, record["groups"])), {}
     for name, entry in record["tensors"].items():
-        shape, group, step, origin = (entry[key] for key in ("shape", "group", "step", "origin"))
-        if not is_shape(shape) or not is_shape([group, step, origin]):
+        if not is_shape(entry["shape"]):
             raise ValueError(name)
-        stored = tensors[name] = Stored(
-            dtype_named(entry["dtype"]), tuple(shape), groups[group], step, origin
+        dtype, shape = dtype_named(entry["dtype"]), tuple(entry["shape"])
+        if "tiles" not in entry:
+            tensors[name] = _placed(name, entry, Stored(dtype, shape), groups)
+            continue
+        regions = [_region(name, tile["runs"], shape) for tile in entry["tiles"]]
+        if whole and not _fill_exactly(regions, shape):
+            raise ValueError(name)
+        tiles = (
+            (region, _placed(name, tile, Stored(dtype, region.shape), groups))
+            for region, tile in zip(regions, entry["tiles"], strict=True)
         )
-        if stored.numel and stored.numel + origin > step * len(stored.ranks):
-            raise ValueError(name)
+        tensors[name] = Stored(dtype, shape, tiles=tuple(tiles))
     return tensors
 
 
+def _placed(name: str, entry: Mapping[str, Any], stored: Stored, groups: list[tuple[int, ...]]) -> Stored:
+    group, step, origin = entry["group"], entry["step"], entry["origin"]
+    if not is_shape([group, step, origin]) or (
+        stored.numel and stored.numel + origin > step * len(groups[group])
+    ):
+        raise ValueError(name)
+    return Stored(stored.dtype, stored.shape, groups[group], step, origin)
+
+
+def _region(name: str, dims: Any, shape: Shape) -> Region:
+    if len(dims) != len(shape):
+        raise ValueError(name)
+    for runs, size in zip(dims, shape, strict=True):
+        edges = [*(edge for start, stop in runs for edge in (start, stop)), size]
+        if not is_shape(edges) or edges != sorted(edges):
+            raise ValueError(name)
+    return Region(tuple(tuple(map(tuple, runs)) for runs in dims))
+
+
+def _fill_exactly(regions: list[Region], shape: Shape) -> bool:
+    """A mesh cuts each dimension into runs, and each way to choose one set of them is one region."""
+    choices = [{region.runs[dim] for region in regions} for dim in range(len(shape))]
+    for sets, size in zip(choices, shape, strict=True):
+        edges = [0, *(edge for run in sorted(run for runs in sets for run in runs) for edge in run), size]
+        if edges[::2] != edges[1::2]:
+            return False
+    return len(regions) == len(set(regions)) == math.prod(map(len, choices))
+
+
 def to_text(body: Mapping[str, Any]) -> str:
-    """One line for each field, so that `head` shows what matters."""
-    fields = {"format": FORMAT, "version": VERSION, **body}
+    """One line for each field, so that `head` shows what matters. Format 2 is format 1 with tiles."""
+    has_tiles = any("tiles" in entry for entry in body["tensors"].values())
+    fields = {"format": FORMAT, "version": 2 if has_tiles else 1, **body}
     fields["checksum"] = digest(fields)
     lines = (f'"{key}": {json.dumps(value, allow_nan=False)}' for key, value in fields.items())
-    return "{\n" + ",\n".join(lines) + "\n}\n"
+    text = "{\n" + ",\n".join(lines) + "\n}\n"
+    refuse_size("The manifest", len(text))
+    return text
+
+
+def refuse_size(what: object, size: int) -> None:
+    if size > MOST_BYTES:
+        raise CheckpointError(
+            f"{what} has {size:,} bytes, and the limit is {MOST_BYTES:,}. Save large values as tensors."
+        )
 
 
 class NewerFormatError(CheckpointError):
@@ -118,9 +172,12 @@ def read(folder: Path) -> dict[str, Any]:
     path = folder / NAME
     if not path.is_file():
         raise CheckpointError(_why_not_a_checkpoint(folder))
+    refuse_size(path, path.stat().st_size)
     try:
         fields = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise CheckpointError(f"{path} is corrupt: it is nested deeper than any save makes it.") from error
+    except ValueError as error:
         raise CheckpointError(f"{path} is truncated or corrupt: it is not JSON ({error}).") from error
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise CheckpointError(f"{path} is not the manifest of a composable-fsdp checkpoint.")
@@ -138,9 +195,9 @@ def read(folder: Path) -> dict[str, Any]:
                 )
         if fields.pop("checksum") != digest(fields):
             raise CheckpointError(f"{path} is corrupt or was edited: it does not match its checksum.")
-        if version != VERSION or len(fields["files"]) != fields["world_size"]:
+        if type(version) is not int or version < 1 or len(fields["files"]) != fields["world_size"]:
             raise ValueError("version or world_size")
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise CheckpointError(f"{path} is corrupt: a field is missing or wrong ({error}).") from error
     return fields
 

@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._api.state_dict_hooks import is_dtensor
-from .._errors import CheckpointError
-from .._runtime.fill import note_loaded
-from .._runtime.runtime import Runtime
-from .._runtime.slot import slot_of
+from .._api.stages import is_list_of_stages
+from .._errors import CheckpointError, listing
+from .._runtime.setup.fill import note_loaded
+from .._runtime.units.lookup import unit_of
+from .._runtime.units.param import managed_of
 from .._tensor.sharded import ShardedTensor
 from .._tensor.writes import before_write
+from .._torch.dtensor import is_dtensor
 from .._torch.modules import STATE_DICT_METADATA, WRAPPER_NAMES
-from .reader import Saved
-from .team import Team
+from .._torch.tensors import is_dense
+from .group import CheckpointGroup
+from .reader import Saved, window_of
 
 EXTRA_STATE = "_extra_state"
 """The key of what `get_extra_state` returns, which may have any shape."""
@@ -42,8 +44,13 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
-def listing(names: Collection[str]) -> str:
-    return ", ".join(list(names)[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+def _name_in_stage(name: str) -> str:
+    return plain_name(name.partition(".")[2])
+
+
+def _are_parts_of_one_model(model: nn.Module, keys: Collection[str]) -> bool:
+    """A list of a rank's stages, whose layers have kept the names that they have in the whole model."""
+    return is_list_of_stages(model) and len(set(map(_name_in_stage, keys))) == len(keys)
 
 
 def refuse_keys(missing: Collection[str], unexpected: Collection[str], remedy: str = "") -> None:
@@ -56,28 +63,18 @@ def refuse_keys(missing: Collection[str], unexpected: Collection[str], remedy: s
         raise CheckpointError(f"{' '.join(found)} {remedy}Pass strict=False to load the rest.")
 
 
-def is_dense(tensor: Tensor) -> bool:
-    """Whether its values are just its elements in memory."""
-    wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return not (wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested)
-
-
-def window_of(tensor: Tensor) -> tuple[int, Tensor]:
-    """What this rank stores of a tensor, and the element at which that starts. It fills nothing."""
-    if isinstance(tensor, ShardedTensor):
-        return tensor._place.cut.bounds(tensor._place.topology.shards.rank)[0], tensor._part
-    return 0, tensor.detach()
-
-
 class ModelState:
-    def __init__(self, model: nn.Module, team: Team) -> None:
-        self.model, self._team = model, team
+    """A model's state dict under plain names, sorted into the model's own tensors and everything else."""
+
+    def __init__(self, model: nn.Module, group: CheckpointGroup) -> None:
+        self.model, self.ranks, self._group = model, group.ranks, group
         with torch.no_grad():
             state = model.state_dict(keep_vars=True)
-        self._keys = {plain_name(key): key for key in state}
+        name_of = _name_in_stage if _are_parts_of_one_model(model, state) else plain_name
+        self._keys = {name_of(key): key for key in state}
         self.metadata = getattr(state, STATE_DICT_METADATA, None)
         self.values: dict[str, Any] = {key: state[raw] for key, raw in self._keys.items()}
-        self.parameters = {plain_name(name): param for name, param in model.named_parameters()}
+        self.parameters = {name_of(name): param for name, param in model.named_parameters()}
         stored = {id(tensor) for tensor in (*self.parameters.values(), *model.buffers())}
         self.direct: dict[str, Tensor] = {}
         """The values that are the model's own tensors, and not extra state or the work of a hook."""
@@ -86,25 +83,36 @@ class ModelState:
                 remedy = "Shard its module, or call to_empty" if value.is_meta else "Run one forward"
                 raise CheckpointError(f"{key} has no memory yet. {remedy} first.")
             if id(value) in stored and is_dtensor(value):
-                raise CheckpointError(f"{key} is a DTensor. Use torch.distributed.checkpoint for this model.")
+                raise CheckpointError(
+                    f"{key} is a DTensor that is not sharded. Shard it, or use torch.distributed.checkpoint."
+                )
             if id(value) in stored and (isinstance(value, ShardedTensor) or is_dense(value)):
                 self.direct[key] = value
 
     def is_common(self, tensor: Tensor) -> bool:
         """Whether the runtime keeps `tensor` one and the same for all ranks. Anything else may differ."""
-        runtime = _sharing(tensor)
-        return runtime is not None and runtime is self._team.runtime
+        return len(_sharing(tensor)) == len(self._group.stage)
 
     def first_holder(self, tensor: Tensor) -> int:
-        """The first of the team's ranks for which the runtime keeps `tensor` the same as for this one."""
-        runtime = _sharing(tensor)
-        return self._team.ranks.index(runtime.network.ranks[0]) if runtime else self._team.rank
+        """The first of the group's ranks for which the runtime keeps `tensor` the same as for this one."""
+        ranks = _sharing(tensor)
+        return self._group.ranks.index(ranks[0]) if ranks else self._group.rank
+
+    def refuse_quantized(self, keys: Iterable[str]) -> None:
+        """Their bytes are laid out for gathering, and no other program could read them."""
+        for key in keys:
+            if isinstance(value := self.values.get(key), ShardedTensor) and value._sharding.packing:
+                raise CheckpointError(
+                    f"{key} is quantized, which {self._group.api} can't take. Save with trainable_only=True, "
+                    "or use the model's own state dict inside summon_full_params."
+                )
 
     def frozen(self) -> list[str]:
         return [k for k, v in self.values.items() if isinstance(v, nn.Parameter) and not v.requires_grad]
 
     def match(self, offered: Mapping[str, Any]) -> tuple[list[str], list[str]]:
         """The missing and the unexpected keys. Raises if an offered tensor does not fit."""
+        self.refuse_quantized(offered)
         wrong = []
         for key, target in self.values.items():
             if key not in offered:
@@ -130,7 +138,7 @@ class ModelState:
         targets: defaultdict[object, list[ShardedTensor]] = defaultdict(list)
         for key in keys:
             if isinstance(tensor := self.direct.get(key), ShardedTensor):
-                targets[tensor._place.ranks].append(tensor)
+                targets[tensor._sharding.runtime].append(tensor)
             elif tensor is not None:
                 note_loaded(tensor)
         for tensors in targets.values():
@@ -155,7 +163,7 @@ class ModelState:
         for key, saved in reads.values():
             start, part = window_of(self.direct[key])
             if isinstance(saved, Saved):
-                saved.check(start, start + part.numel())
+                saved.as_seen_by(self.direct[key]).check(start, start + part.numel())
         direct = {key: saved for key, saved in reads.values() if isinstance(saved, Saved)}
         others = {
             key: value.whole() if isinstance(value, Saved) else value
@@ -167,17 +175,19 @@ class ModelState:
             self.open_for_writing(direct)
             with torch.no_grad():
                 for key, saved in direct.items():
-                    saved.read_into(*window_of(self.direct[key]))
+                    saved.as_seen_by(self.direct[key]).read_into(*window_of(self.direct[key]))
             self.finish(direct, others)
 
         return write
 
 
-def _sharing(tensor: Tensor) -> Runtime | None:
-    """The runtime whose ranks train `tensor` together."""
-    slot = slot_of(tensor)
-    unit = slot.unit() if slot else None
-    return unit.runtime if unit is not None and unit.settings.local_from is None else None
+def _sharing(tensor: Tensor) -> tuple[int, ...]:
+    """The ranks that train `tensor` together. Nothing keeps a plain one equal on tensor-parallel ranks."""
+    unit = unit_of(managed_of(tensor))
+    if unit is None or unit.settings.local_from is not None:
+        return ()
+    is_split = isinstance(tensor, ShardedTensor) and tensor._sharding.split
+    return unit.runtime.network.ranks if is_split else unit.settings.data_ranks
 
 
 def _breadth(dtype: torch.dtype) -> int:

@@ -5,22 +5,24 @@ form]. The runtime therefore gets its one look at an optimizer before a save, an
 empty in a load.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._api.distribute import OWNER, WHOLE, DistributedOptimizer
 from .._api.state_dict_hooks import add_optimizer_hook
-from .._errors import CheckpointError
-from .._runtime.optimizers import managed_by
+from .._errors import CheckpointError, listing
+from .._runtime.optim.optimizers import managed_by
 from .._tensor.sharded import ShardedTensor, wrap
 from . import values
-from .model import ModelState, listing, window_of
-from .reader import View
+from .model import ModelState
+from .reader import Checkpoint, View
 
 Optimizers = Optimizer | Mapping[str, Optimizer] | None
 
@@ -60,7 +62,9 @@ def _layers(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def _classes(optimizer: Optimizer) -> list[str]:
-    return [kind.__name__ for kind in type(_layers(optimizer)[-1]).__mro__ if kind not in Optimizer.__mro__]
+    last = _layers(optimizer)[-1]
+    last = last.inner if isinstance(last, DistributedOptimizer) else last
+    return [kind.__name__ for kind in type(last).__mro__ if kind not in Optimizer.__mro__]
 
 
 def describe(
@@ -75,16 +79,19 @@ def describe(
     )
     groups, state = packed.pop("param_groups"), dict(packed.pop("state"))
     numbered = zip(itertools.chain(*(g["params"] for g in groups)), itertools.chain(*names), strict=True)
-    described = {}
+    described, distributed = {}, isinstance(_layers(optimizer)[-1], DistributedOptimizer)
     for number, name in numbered:
         if number in state:
             param = model.parameters[name]
-            encoded = values.encode(state.pop(number), f"{where}/{name}", put(param))
+            entry, cut = state.pop(number), isinstance(param, ShardedTensor) and not distributed
+            found = entry.get(WHOLE) if distributed else entry
             described[name] = {
                 "dtype": values.dtype_name(param.dtype),
-                "sharded_from": model.first_holder(param) if isinstance(param, ShardedTensor) else None,
-                "values": encoded,
+                "sharded_from": model.first_holder(param) if cut else None,
+                "values": values.encode(found, f"{where}/{name}", put(None if distributed else param)),
             }
+            if distributed and entry[OWNER] is not None:
+                described[name]["owner"] = model.ranks.index(entry[OWNER])
     options = [{k: v for k, v in group.items() if k not in ("params", "param_names")} for group in groups]
     return {
         "classes": _classes(optimizer),
@@ -176,12 +183,26 @@ def stage(
                 staged.missing.append(f"optimizers/{label}/{name}")
                 if param in optimizer.state:
                     staged.packed["state"][number] = optimizer.state[param]
-            elif entry := source.state["optimizers"][label]["state"].get(name):
-                state = _read_state(entry, param, source)
-                staged.packed["state"][number] = _cut_scalars(state, param) if options.get("fused") else state
+            elif name in source.state["optimizers"][label]["state"]:
+                read = functools.partial(_read_from_owner, label, name, param, source)
+                if isinstance(last := _layers(optimizer)[-1], DistributedOptimizer):
+                    state = last.entry_for(param, functools.partial(read, whole=True))
+                else:
+                    state = _cut_scalars(read(), param) if options.get("fused") else read()
+                staged.packed["state"][number] = state
     known = set(itertools.chain(*names))
     staged.unexpected = [f"optimizers/{label}/{name}" for name in group_of if name not in known]
     return staged
+
+
+def _read_from_owner(label: str, name: str, param: Tensor, view: View, *, whole: bool = False) -> Any:
+    """A distributed optimizer's state is in the file of the rank that owned it, whatever the world is now."""
+    if (owner := view.state["optimizers"][label]["state"][name].get("owner")) is not None:
+        view = cast(Checkpoint, view.source).view_of(owner)[0]
+    entry = view.state["optimizers"][label]["state"][name]
+    if whole:
+        return values.decode(entry["values"], lambda reference: view.tensor(reference["tensor"]).whole())
+    return _read_state(entry, param, view)
 
 
 def _read_state(entry: dict[str, Any], param: Tensor, view: View) -> Any:
@@ -193,15 +214,14 @@ def _read_state(entry: dict[str, Any], param: Tensor, view: View) -> Any:
         if not like_param:
             tensor = saved.whole()
         elif isinstance(param, ShardedTensor):
-            start, part = window_of(param)
-            tensor = saved.read(start, tuple(part.shape))
+            tensor = saved.read_for(param)
         else:
             # Fused optimizers walk a parameter and its state in the order of memory.
             tensor = torch.empty_like(param, dtype=saved.dtype, device="cpu")
             saved.read_into(0, tensor)
         if values.dtype_name(saved.dtype) == entry["dtype"] and (like_param or saved.shape):
             tensor = tensor.to(param.dtype)
-        return wrap(tensor, param._place) if like_param and isinstance(param, ShardedTensor) else tensor
+        return wrap(tensor, param._sharding) if like_param and isinstance(param, ShardedTensor) else tensor
 
     return values.decode(entry["values"], get)
 
@@ -211,7 +231,7 @@ def _cut_scalars(state: Any, param: Tensor) -> Any:
     if param.ndim or not isinstance(param, ShardedTensor) or not isinstance(state, dict):
         return state
     return state | {
-        key: wrap(param._place.part_of(value.to(param.dtype)).clone(), param._place)
+        key: wrap(param._sharding.part_of(value.to(param.dtype)).clone(), param._sharding)
         for key, value in state.items()
         if key != "step" and type(value) is Tensor and not value.ndim
     }

@@ -11,14 +11,14 @@ from typing import Any
 from torch import nn
 
 from .._api import arguments
-from .._errors import CheckpointError
+from .._errors import CheckpointError, listing
 from .._tensor.sharded import ShardedTensor
 from . import manifest
+from .group import CheckpointGroup
 from .manifest import Stored
-from .model import LoadResult, ModelState, listing, plain_name, refuse_keys
+from .model import LoadResult, ModelState, plain_name, refuse_keys
 from .reader import Saved, Source
 from .save import PathLike
-from .team import Team
 
 Rename = Callable[[str], str | None] | Mapping[str, str | None] | None
 
@@ -39,12 +39,12 @@ def load_pretrained(
     Raises:
         CheckpointError: On all ranks. Files, keys and shapes are checked before anything changes.
     """
-    team = Team(model, "load_pretrained", only_reading=True)
+    group = CheckpointGroup(model, "load_pretrained", only_reading=True)
     with contextlib.ExitStack() as stack:
         staged: list[tuple[LoadResult, Callable[[], None]]] = []
 
         def stage() -> str:
-            state = ModelState(model, team)
+            state = ModelState(model, group)
             paths, places = find_files(manifest.path_of(path), Path(path).expanduser())
             tensors = list_tensors(stack.enter_context(contextlib.closing(Source(paths))), places)
             offered = _renamed(tensors, _add_or_drop_prefix(state, tensors) if rename is None else rename)
@@ -60,10 +60,10 @@ def load_pretrained(
             )
             return manifest.digest([key for key in shared if key in offered])
 
-        if len(set(team.ask(stage))) > 1:
+        if len(set(group.ask(stage))) > 1:
             raise CheckpointError("load_pretrained found different tensors on different ranks.")
         result, write = staged[0]
-        team.do(write)
+        group.do(write)
     return result
 
 

@@ -1,16 +1,20 @@
 """Reads any range of any tensor of a checkpoint. Needs no ranks and no model."""
 
 import json
-from collections.abc import Callable, Iterator
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._layout import Shape
+from .._layout import Cut, Shape
+from .._region import Region
+from .._tensor.sharded import ShardedTensor, wrap
 from . import manifest, values
 from .manifest import Stored
 from .tensorfile import CHUNK, TensorFile, bytes_of
@@ -41,13 +45,26 @@ class Source:
             self._open.popitem()[1].close()
 
 
+def window_of(tensor: Tensor) -> tuple[int, Tensor]:
+    """What this rank stores of a tensor or its region, and the element where it starts. It fills nothing."""
+    if isinstance(tensor, ShardedTensor):
+        return tensor._sharding.bounds[0], tensor._part
+    return 0, tensor.detach()
+
+
+def region_of(tensor: Tensor) -> Region | None:
+    split = tensor._sharding.split if isinstance(tensor, ShardedTensor) else None
+    return split.region if split else None
+
+
 @dataclass(frozen=True)
 class Saved:
-    """One tensor of a source. Ranges count elements in row-major order."""
+    """One tensor of a source. Ranges count elements in row-major order, of the whole or of `region`."""
 
     source: Source
     name: str
     stored: Stored
+    region: Region | None = None
 
     @property
     def shape(self) -> Shape:
@@ -57,7 +74,38 @@ class Saved:
     def dtype(self) -> torch.dtype:
         return self.stored.dtype
 
+    def as_seen_by(self, tensor: Tensor) -> "Saved":
+        """For ranges like `window_of(tensor)`. It is a plain read if the region was saved as it is now."""
+        region = region_of(tensor)
+        if same := [tile for place, tile in self.stored.tiles if place == region]:
+            return Saved(self.source, self.name, same[0])
+        return Saved(self.source, self.name, self.stored, region)
+
+    def read_for(self, tensor: ShardedTensor) -> Tensor:
+        """This rank's part, if it is cut as `tensor` is."""
+        start, part = window_of(tensor)
+        return self.as_seen_by(tensor).read(start, tuple(part.shape))
+
+    @property
+    def _is_one_run(self) -> bool:
+        return self.region is None and not self.stored.tiles
+
+    def _reads(self, start: int, out: Tensor) -> Iterator["_Read"]:
+        """What fills the contiguous `out` with the elements from `start` on."""
+        tiles = self.stored.tiles or ((Region.all_of(self.shape), self.stored),)
+        for wanted, view in (self.region or Region.all_of(self.shape)).views(start, out):
+            for region, tile in tiles:
+                for outer, inner in region.boxes:
+                    if (both := wanted.overlap(outer)) is not None:
+                        corner = both.moved(outer.offsets, inner.offsets).offsets
+                        saved = Saved(self.source, self.name, tile)
+                        yield from _bounded_reads(saved, corner, both.moved(wanted.offsets).of(view))
+
     def _spans(self, start: int, stop: int) -> Iterator[tuple[TensorFile, int, int]]:
+        if not self._is_one_run:
+            for read in self._reads(start, torch.empty(stop - start, dtype=self.dtype, device="meta")):
+                yield from read.saved._spans(read.start, read.start + read.length)
+            return
         size = self.dtype.itemsize
         for rank, low, high in self.stored.pieces(start, stop):
             file = self.source.file(rank)
@@ -73,6 +121,8 @@ class Saved:
 
     def read(self, start: int, shape: Shape) -> Tensor:
         """A new CPU tensor, with the elements from `start` on."""
+        for _ in self._spans(start, start + math.prod(shape)):
+            pass  # It raises if the files are too small for the shape, before that is allocated.
         out = torch.empty(shape, dtype=self.dtype, device="cpu")
         self.read_into(start, out)
         return out
@@ -84,6 +134,10 @@ class Saved:
         """`out` may have any dtype, device and strides."""
         if out.device.type == "xla" or not out.is_contiguous() or out.is_conj() or out.is_neg():
             out.copy_(self.read(start, tuple(out.shape)))
+        elif not self._is_one_run:
+            for read in self._reads(start, out):
+                run = read.saved.read(read.start, (read.length,))
+                read.out.copy_(run.as_strided(read.out.shape, read.strides))
         elif out.device.type == "cpu" and out.dtype == self.dtype:
             memory = bytes_of(out)
             for file, offset, length in self._spans(start, start + out.numel()):
@@ -93,6 +147,31 @@ class Saved:
             for piece in out.view(-1).split(CHUNK // self.dtype.itemsize):
                 piece.copy_(self.read(start, (piece.numel(),)))
                 start += piece.numel()
+
+
+class _Read(NamedTuple):
+    """A run of a stored tensor, in which a box lies with these strides."""
+
+    saved: Saved
+    start: int
+    length: int
+    strides: Shape
+    out: Tensor
+
+
+def _bounded_reads(saved: Saved, corner: Shape, out: Tensor) -> Iterator[_Read]:
+    """A box is read with the gaps between its rows, so a large one is halved until that is little."""
+    strides = Cut.by_rows(saved.shape, 1).strides
+    length = 1 + sum((size - 1) * stride for size, stride in zip(out.shape, strides, strict=True))
+    if length * saved.dtype.itemsize <= CHUNK:
+        yield _Read(saved, sum(map(operator.mul, corner, strides)), length, strides, out)
+        return
+    dim = next(dim for dim, size in enumerate(out.shape) if size > 1)
+    first, second = out.chunk(2, dim)
+    yield from _bounded_reads(saved, corner, first)
+    yield from _bounded_reads(
+        saved, (*corner[:dim], corner[dim] + first.shape[dim], *corner[dim + 1 :]), second
+    )
 
 
 @dataclass(frozen=True)
@@ -111,6 +190,17 @@ class View:
     def value(self, encoded: Any) -> Any:
         return values.decode(encoded, lambda reference: self.tensor(reference["tensor"]).whole())
 
+    def extra(self, encoded: Any, parameters: Mapping[str, Tensor]) -> Any:
+        """As `value`. What was sharded like a parameter is sharded as that is now, if it is."""
+
+        def get(reference: Any) -> Tensor:
+            saved, like = self.tensor(reference["tensor"]), parameters.get(reference.get("like"))
+            if not isinstance(like, ShardedTensor) or saved.shape != like.shape:
+                return saved.whole()
+            return wrap(saved.read_for(like).to(like._part.device), like._sharding)
+
+        return values.decode(encoded, get)
+
     def model(self, wanted: Callable[[str], bool] = lambda key: True) -> dict[str, Any]:
         """The state dict, with a `Saved` for each value that is a tensor."""
         return {
@@ -121,6 +211,8 @@ class View:
 
 
 class Checkpoint(Source):
+    """A checkpoint's folder, opened for reading. It owns the manifest and the open files."""
+
     def __init__(self, path: object) -> None:
         self.folder = manifest.path_of(path)
         if self.folder.name == manifest.NAME and self.folder.is_file():
@@ -135,11 +227,18 @@ class Checkpoint(Source):
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise CheckpointError(f"{self.folder / manifest.NAME} has a missing or wrong {error}.") from error
         super().__init__([self.folder / file["name"] for file in files], expected)
+        self._views: dict[int, tuple[View, dict[str, Any]]] = {}
 
     def view_of(self, rank: int) -> tuple[View, dict[str, Any]]:
         """The first rank's view with `rank`'s differences laid over it, and `rank`'s record."""
+        if rank not in self._views:
+            self._views[rank] = self._read_view(rank)
+        return self._views[rank]
+
+    def _read_view(self, rank: int) -> tuple[View, dict[str, Any]]:
         file = self.file(rank)
         extent = file.tensors[manifest.RANK_RECORD]
+        manifest.refuse_size(f"The record in {file.path}", extent.stop - extent.start)
         text = bytearray(extent.stop - extent.start)
         file.read(extent.start, memoryview(text))
         record = json.loads(text)

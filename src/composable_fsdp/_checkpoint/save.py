@@ -11,10 +11,10 @@ from .._errors import CheckpointError
 from . import manifest
 from .background import Background, wait_for_saves
 from .folder import Draft, sweep
+from .group import CheckpointGroup
 from .model import ModelState
 from .optimizer import Optimizers, by_name
 from .snapshot import Snapshot
-from .team import Team
 from .tensorfile import write_file
 
 PathLike = str | os.PathLike[str]
@@ -78,6 +78,7 @@ def save_checkpoint(
         model: Sharded, replicated or plain.
         optimizer: One, or a mapping of names to several.
         extra: The first rank's, such as the step and a scheduler's state dict. It comes back on all ranks.
+            It may hold sharded tensors, such as an average of the weights, which every rank must then pass.
         rank_extra: Each rank's own, such as its place in the data.
         trainable_only: Leave out frozen parameters.
         blocking: If False, return a future once the state is copied to host memory.
@@ -85,36 +86,40 @@ def save_checkpoint(
     Raises:
         CheckpointError: On all ranks, with the rank that failed and the cause.
     """
-    team = Team(model, "save_checkpoint")
-    team.prepare()
+    group = CheckpointGroup(model, "save_checkpoint")
+    group.prepare()
+    group.join_stages(lambda: manifest.path_of(path))
 
     def look() -> tuple[Any, Snapshot]:
         arguments.flag("blocking", blocking)
-        folder, snapshot = manifest.path_of(path), Snapshot(ModelState(model, team), team)
-        wait_for_saves(team.runtime, folder)
+        group.refuse_half_a_step()
+        folder, snapshot = manifest.path_of(path), Snapshot(ModelState(model, group), group)
+        wait_for_saves(group.runtime, folder)
         snapshot.take(by_name(optimizer), extra, rank_extra, arguments.flag("trainable_only", trainable_only))
+        for runtime in group.runtimes:
+            runtime.schedule.checks.hurry()
         return folder, snapshot
 
-    folder, snapshot = team.do(look)
+    folder, snapshot = group.do(look)
     snapshot.divide()
 
     def begin() -> list[Any]:
         draft = Draft.begin(folder)
         return [draft.identity, draft.is_new, str(folder), blocking]
 
-    identity, is_new, first_path, first_blocks = team.from_first(begin)
+    identity, is_new, first_path, first_blocks = group.from_first(begin)
     draft = Draft(folder, identity, is_new)
 
     def get_ready() -> Any:
         draft.require_visible(first_path)
         if blocking != first_blocks:
             raise CheckpointError(f"blocking is {blocking} here, and {first_blocks} on the first rank.")
-        fields = {} if team.rank else snapshot.fields()
-        return snapshot.items(copy=not blocking), fields, None if blocking else Background(team, draft)
+        fields = {} if group.rank else snapshot.fields()
+        return snapshot.items(copy=not blocking), fields, None if blocking else Background(group, draft)
 
     def write() -> tuple[int, str]:
         try:
-            return write_file(draft.file_of(team.rank), items, checksums=True)
+            return write_file(draft.file_of(group.rank), items, checksums=True)
         except OSError as error:
             raise CheckpointError(f"Writing to {folder} failed: {error}") from error
         finally:
@@ -125,17 +130,17 @@ def save_checkpoint(
             {"name": draft.file_of(rank).name, "bytes": size, "header_sha256": digest}
             for rank, (size, digest) in enumerate(written)
         ]
-        draft.commit(manifest.to_text({"id": identity, "world_size": team.size, "files": files, **fields}))
+        draft.commit(manifest.to_text({"id": identity, "world_size": group.size, "files": files, **fields}))
 
     try:
-        items, fields, background = team.do(get_ready)
+        items, fields, background = group.do(get_ready)
         if background:
             return background.start(write, commit)  # type: ignore[no-any-return]
-        written = team.ask(write)
-        team.from_first(lambda: commit(written))
-        team.from_first(lambda: sweep(folder))
+        written = group.ask(write)
+        group.from_first(lambda: commit(written))
+        group.from_first(lambda: sweep(folder))
     except BaseException:
-        if team.rank == 0:
+        if group.rank == 0:
             draft.abandon()
         raise
     return None

@@ -1,5 +1,6 @@
 """What one rank has to save, and which of it this rank writes."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -12,14 +13,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._errors import CheckpointError, name_ranks
-from .._runtime.slot import slot_of
+from .._errors import CheckpointError, listing, name_ranks
+from .._layout import Shape
+from .._region import Region
+from .._runtime.units.lookup import unit_of
+from .._runtime.units.param import managed_of
 from .._tensor.sharded import ShardedTensor
 from .._tensor.views import ShardedView
-from . import manifest, optimizer, progress, values
+from .._torch.tensors import is_dense
+from . import manifest, optimizer, pipeline, progress, values
+from .group import CheckpointGroup
 from .manifest import Stored
-from .model import ModelState, is_dense, listing
-from .team import Team
+from .model import ModelState
 from .tensorfile import BLOCK, Item, chunks_of
 
 COMMON, COMPARED, FIRST, OWN = "common", "compared", "first", "own"
@@ -31,30 +36,38 @@ class _Piece:
     part: Tensor
     stored: Stored
     kind: str
+    region: Region | None = None
+    """For a tensor-parallel one: `stored` is then this rank's tile, of a whole of this `shape`."""
+    shape: Shape = ()
 
 
 class Snapshot:
-    """Refers to the live tensors, and copies none of them."""
+    """Collects what this rank has to save. It refers to the live tensors, and copies none of them."""
 
-    def __init__(self, model: ModelState, team: Team) -> None:
-        self._model, self._team = model, team
+    def __init__(self, model: ModelState, group: CheckpointGroup) -> None:
+        self._model, self._group = model, group
         self._pieces: dict[str, _Piece] = {}
         self._references: dict[tuple[int, str], tuple[Tensor, dict[str, Any]]] = {}
         self._to_gather: list[str] = []
         """What a hook has made of sharded tensors. It is gathered once no rank has refused its state."""
         self._groups: dict[object, tuple[int, ...]] = {}
-        positions = {rank: index for index, rank in enumerate(team.ranks)}
+        self._names = {
+            p._sharding.name: key for key, p in model.parameters.items() if isinstance(p, ShardedTensor)
+        }
+        """The key of each parameter, by the name that tensors like it go by."""
+        positions = {rank: index for index, rank in enumerate(group.ranks)}
         for param in model.parameters.values():
-            unit = slot.unit() if (slot := slot_of(param)) else None
-            if isinstance(param, ShardedTensor) and unit and param._place.topology not in self._groups:
+            unit = unit_of(managed) if (managed := managed_of(param)) else None
+            if isinstance(param, ShardedTensor) and unit and param._sharding.topology not in self._groups:
                 ranks = unit.settings.shard_group.ranks
-                self._groups[param._place.topology] = tuple(positions[rank] for rank in ranks)
+                self._groups[param._sharding.topology] = tuple(positions[rank] for rank in ranks)
 
     def take(
         self, optimizers: dict[str, Optimizer], extra: Any, rank_extra: Any, trainable_only: bool
     ) -> None:
-        model, team = self._model, self._team
+        model, group = self._model, self._group
         omitted = dict.fromkeys(model.frozen() if trainable_only else ())
+        model.refuse_quantized(key for key in model.values if key not in omitted)
         self._state = {
             "model": [
                 [key, values.encode(value, f"model/{key}", self._put_for(value))]
@@ -68,14 +81,30 @@ class Snapshot:
             },
             "backward_passes": progress.backward_passes(model),
         }
-        self._extra = (
-            None if team.rank else values.encode(extra, "extra", functools.partial(self._put, FIRST))
-        )
+        self._extra = None
+        if not group.rank:
+            self._extra = values.encode(extra, "extra", self._put_extra)
+        else:
+            with contextlib.suppress(CheckpointError):  # Only its parts of sharded tensors are wanted.
+                values.encode(extra, "extra", self._put_extra)
         put = functools.partial(self._put, OWN)
         self._record = {
             "rank_extra": values.encode(rank_extra, "rank_extra", put),
-            "random": values.encode(progress.random_state(model, team), "random", put),
+            "random": values.encode(progress.random_state(model, group), "random", put),
         }
+
+    def _put_extra(self, name: str, tensor: Tensor) -> Any:
+        if not isinstance(tensor, ShardedTensor) or isinstance(tensor, ShardedView):
+            return None if self._group.rank else self._put(FIRST, name, tensor)
+        if len(self._group.stages) > 1:
+            raise CheckpointError(
+                f"{name} is sharded. The stages of a pipeline can't have that in one extra."
+            )
+        tensor._announce_history(name)
+        reference = self._put(COMMON, name, tensor)
+        if "like" not in reference and reference["tensor"].startswith("extra"):
+            reference["like"] = self._names.get(tensor._sharding.name)
+        return reference
 
     def _put_for(self, owner: Any) -> values.Put:
         common = isinstance(owner, Tensor) and self._model.is_common(owner)
@@ -99,24 +128,30 @@ class Snapshot:
         self._references[id(tensor), kind] = tensor, reference
         if hasattr(tensor, "full_tensor") and kind in (FIRST, OWN):
             raise CheckpointError(
-                f"{name} is sharded, and only whole tensors can be saved there. To save several sharded "
-                "models, pass them in one nn.ModuleDict."
+                f"{name} is sharded, and only whole tensors can be saved there. Tensors like the model's "
+                "parameters can go in extra. To save several sharded models, pass them in one nn.ModuleDict."
             )
         cut = isinstance(tensor, ShardedTensor) and not isinstance(tensor, ShardedView)
-        if isinstance(tensor, ShardedTensor) and cut and tensor._place.topology in self._groups:
-            place, part, reference["sharded"] = tensor._place, tensor.to_local(), True
+        split = tensor._sharding.split if isinstance(tensor, ShardedTensor) else None
+        cut = cut and (split is None or (kind == COMMON and tensor.numel() > 0))
+        if isinstance(tensor, ShardedTensor) and cut and tensor._sharding.topology in self._groups:
+            sharding, part, reference["sharded"] = tensor._sharding, tensor._values(), True
             stored = Stored(
-                part.dtype, place.cut.shape, self._groups[place.topology], place.cut.step, place.cut.origin
+                part.dtype,
+                sharding.cut.shape,
+                self._groups[sharding.topology],
+                sharding.cut.step,
+                sharding.cut.origin,
             )
         else:
-            part = tensor.detach()
+            part, split = tensor.detach(), None
             if hasattr(part, "full_tensor"):
                 self._to_gather.append(name)
             elif not is_dense(part) or part.is_meta:
                 what = f"{type(part).__name__} of {part.dtype}, {part.layout} on {part.device}"
                 raise CheckpointError(f"{name} is a {what}, which has no plain values to save.")
-            stored = Stored(part.dtype, tuple(part.shape), (self._team.rank,), part.numel())
-        self._pieces[name] = _Piece(part, stored, kind)
+            stored = Stored(part.dtype, tuple(part.shape), (self._group.rank,), part.numel())
+        self._pieces[name] = _Piece(part, stored, kind, split.region if split else None, tuple(tensor.shape))
         return reference
 
     def _of_kind(self, kind: str) -> dict[str, _Piece]:
@@ -124,32 +159,38 @@ class Snapshot:
 
     def divide(self) -> None:
         """Collective. Settle who writes what."""
-        team, prints = self._team, dict[str, str]()
-        common = {name: _describe(piece.stored) for name, piece in self._of_kind(COMMON).items()}
+        group, prints = self._group, dict[str, str]()
+        common = {name: _describe(piece) for name, piece in self._of_kind(COMMON).items()}
         compared = self._of_kind(COMPARED)
 
         def summarize() -> list[Any]:
             for name in self._to_gather:
                 self._pieces[name].part = self._pieces[name].part.full_tensor()  # type: ignore[attr-defined]
-            if team.size > 1:
+            if group.size > 1:
                 prints.update({name: _fingerprint(piece) for name, piece in compared.items()})
             digests = (manifest.digest(part)[:32] for part in (list(common.items()), self._state, prints))
-            return [*digests, self._record["rank_extra"] is not None]
+            return [
+                *digests,
+                self._record["rank_extra"] is not None,
+                any(p.region for p in self._pieces.values()),
+            ]
 
-        commons, states, summaries, extras = zip(*team.ask(summarize), strict=True)
-        if len(set(commons)) > 1:
-            _refuse_difference(team, common, [commons.index(found) for found in dict.fromkeys(commons)][1])
-        self._has_rank_extra, self._own_state = any(extras), states[team.rank] != states[0]
+        commons, states, summaries, extras, tiled = zip(*group.ask(summarize), strict=True)
+        pairs = [(stage[0], rank) for stage in group.stages for rank in stage]
+        if odd := [pair for pair in pairs if commons[pair[0]] != commons[pair[1]]]:
+            _refuse_difference(group, common, *odd[0])
+        first = group.stage[0]
+        self._has_rank_extra, self._own_state = any(extras), states[group.rank] != states[first]
         self._differing: list[str] = []
         differs_here = set()
-        if len(set(summaries)) > 1:
-            everyone = team.ask(
+        if any(summaries[lead] != summaries[rank] for lead, rank in pairs):
+            everyone = group.ask(
                 lambda: {name: [prints[name], p.stored.ranks] for name, p in compared.items()}
             )
-            for name in dict.fromkeys(name for said in everyone for name in said):
-                copies = [_copy_in(said, name, everyone) for said in everyone]
-                self._differing += [name] * any(copy != copies[0] for copy in copies)
-                if copies[team.rank] != copies[0]:
+            for name in dict.fromkeys(name for rank in group.stage for name in everyone[rank]):
+                copies = {rank: _copy_in(everyone[rank], name, everyone) for rank in group.stage}
+                self._differing += [name] * any(copy != copies[first] for copy in copies.values())
+                if copies[group.rank] != copies[first]:
                     differs_here.add(name)
         self._spread_whole_tensors()
         self._own = {
@@ -157,24 +198,71 @@ class Snapshot:
             for name, piece in self._pieces.items()
             if piece.kind == OWN or name in differs_here
         }
+        self._table = {name: piece.stored for name, piece in self._pieces.items() if piece.kind != OWN}
+        if any(tiled):
+            self._collect_tiles()
+        if len(group.stages) > 1:
+            self._merge_stages(prints)
+
+    def _collect_tiles(self) -> None:
+        """Collective. Each region of a tensor is written by the first ranks that have it."""
+        group, pieces = self._group, {name: piece for name, piece in self._pieces.items() if piece.region}
+        mine = {
+            name: Stored(piece.stored.dtype, piece.shape, tiles=((piece.region, piece.stored),))
+            for name, piece in pieces.items()
+            if piece.region and piece.region.boxes and piece.stored.ranks[0] == group.rank
+        }
+        said = group.ask(lambda: manifest.tensors_to_json(mine))
+        tiles: dict[str, dict[Region, Stored]] = {name: {} for name in pieces}
+        for rank in group.stage:
+            for name, stored in manifest.tensors_from_json(said[rank], group.size, whole=False).items():
+                tiles[name].setdefault(*stored.tiles[0])
+        for name, piece in pieces.items():
+            self._table[name] = Stored(piece.stored.dtype, piece.shape, tiles=tuple(tiles[name].items()))
+
+    def _merge_stages(self, prints: dict[str, str]) -> None:
+        """Collective. The state and the table become those of the whole pipeline."""
+        group = self._group
+        sharded = {name for name, piece in self._pieces.items() if len(piece.stored.ranks) > 1}
+        report = {
+            "state": self._state,
+            "differing": self._differing,
+            "prints": {name: None if name in sharded else prints.get(name) for name in self._table},
+            **manifest.tensors_to_json(self._table),
+        }
+        said = group.ask(lambda: report if group.rank == group.stage[0] else None)
+        reports = [said[stage[0]] for stage in group.stages]
+        pipeline.refuse_clashes([each["prints"] for each in reports])
+        self._state = pipeline.merged(
+            [self._state if group.rank in stage else said[stage[0]]["state"] for stage in group.stages]
+        )
+        self._differing = [name for each in reports for name in each["differing"]]
+        for each in reports:
+            self._table = manifest.tensors_from_json(each, group.size) | self._table
 
     def _spread_whole_tensors(self) -> None:
         """Every rank has the replicated tensors, so all help to write the large ones."""
-        loads = [0] * self._team.size
-        self._spread = set()
-        for name, piece in self._of_kind(COMMON).items():
-            if len(piece.stored.ranks) == 1 and piece.stored.nbytes >= BLOCK:
-                rank = loads.index(min(loads))
-                loads[rank] += piece.stored.nbytes
+        loads = dict.fromkeys(self._group.stage, 0)
+        for piece in self._of_kind(COMMON).values():
+            if len(piece.stored.ranks) == 1 and not piece.region:
+                is_large = piece.stored.nbytes >= BLOCK
+                rank = min(loads, key=loads.__getitem__) if is_large else self._group.stage[0]
+                loads[rank] += piece.stored.nbytes * is_large
                 piece.stored = replace(piece.stored, ranks=(rank,))
-                self._spread.add(name)
+
+    def _writes(self, name: str, piece: _Piece) -> bool:
+        if name in self._own:
+            return True
+        if piece.region:
+            return (piece.region, piece.stored) in self._table[name].tiles
+        is_spread = piece.kind == COMMON and len(piece.stored.ranks) == 1
+        return (self._group.rank if is_spread else self._group.stage[0]) in piece.stored.ranks
 
     def items(self, *, copy: bool) -> list[Item]:
         """What goes into this rank's file. With `copy`, training may go on once this returns."""
-        rank, parts = self._team.rank, {}
+        parts = {}
         for name, piece in self._pieces.items():
-            ranks = piece.stored.ranks
-            if piece.part.numel() and (name in self._own or (rank if name in self._spread else 0) in ranks):
+            if piece.part.numel() and self._writes(name, piece):
                 parts[name] = _host_copy(piece.part) if copy else piece.part
         record = {
             **self._record,
@@ -182,6 +270,7 @@ class Snapshot:
             **manifest.tensors_to_json(self._own),
         }
         text = memoryview(json.dumps(record, separators=(",", ":"), allow_nan=False).encode())
+        manifest.refuse_size("rank_extra, with the state that is this rank's own,", len(text))
         items = [
             Item(name, part.dtype, tuple(part.shape), functools.partial(chunks_of, part))
             for name, part in parts.items()
@@ -190,14 +279,13 @@ class Snapshot:
 
     def fields(self) -> dict[str, Any]:
         """The first rank's part of the manifest."""
-        tensors = {name: piece.stored for name, piece in self._pieces.items() if piece.kind != OWN}
         return {
             "has_rank_extra": self._has_rank_extra,
             "per_rank": self._differing,
             "extra": self._extra,
             "config": _config_of(self._model),
             "state": self._state,
-            **manifest.tensors_to_json(tensors),
+            **manifest.tensors_to_json(self._table),
         }
 
 
@@ -207,13 +295,16 @@ def _host_copy(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 
-def _describe(stored: Stored) -> str:
+def _describe(piece: _Piece) -> str:
+    stored = piece.stored
+    if piece.region:
+        return f"{stored.dtype} {piece.shape} in tiles"
     return f"{stored.dtype} {stored.shape} in {len(stored.ranks)} of {stored.step} from {stored.origin}"
 
 
 def _fingerprint(piece: _Piece) -> str:
     """Large tensors go in by their blocks' CRCs, which are quicker to take."""
-    total = hashlib.sha256(_describe(piece.stored).encode())
+    total = hashlib.sha256(_describe(piece).encode())
     for chunk in chunks_of(piece.part):
         for block in (chunk[start : start + BLOCK] for start in range(0, len(chunk), BLOCK)):
             total.update(block if len(block) < BLOCK else zlib.crc32(block).to_bytes(4, "little"))
@@ -225,12 +316,12 @@ def _copy_in(said: dict[str, Any], name: str, everyone: list[dict[str, Any]]) ->
     return [everyone[rank].get(name, [None])[0] for rank in said[name][1]] if name in said else None
 
 
-def _refuse_difference(team: Team, common: dict[str, str], odd: int) -> None:
-    said = team.ask(lambda: common if team.rank in (0, odd) else None)
-    names = [name for name in {**said[0], **said[odd]} if said[0].get(name) != said[odd].get(name)]
+def _refuse_difference(group: CheckpointGroup, common: dict[str, str], first: int, odd: int) -> None:
+    said = group.ask(lambda: common if group.rank in (first, odd) else None)
+    names = [name for name in {**said[first], **said[odd]} if said[first].get(name) != said[odd].get(name)]
     raise CheckpointError(
-        f"{team.api} was given different state on {name_ranks([team.ranks[0], team.ranks[odd]])}: they "
-        f"differ in {listing(names) or 'its order'}. Pass the same model, optimizers and options on all."
+        f"{group.api} was given different state on {name_ranks([group.ranks[first], group.ranks[odd]])}: "
+        f"they differ in {listing(names) or 'its order'}. Pass the same model, optimizers and options on all."
     )
 
 

@@ -3,26 +3,29 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._api import arguments
-from .._api.state_dict_hooks import as_dtensor, is_dtensor, part_in
+from .._api.state_dict_hooks import as_dtensor, foreign_part, own_part, part_in
 from .._errors import CheckpointError
 from .._tensor.pickled import SavedPart
 from .._tensor.sharded import ShardedTensor
 from .._tensor.views import ShardedView
+from .._torch.dtensor import is_dtensor
 from .._torch.modules import STATE_DICT_METADATA
+from .._torch.tensors import is_dense
 from .._transport.network import Group
 from .._transport.solo import SoloTransport
 from .._transport.topology import Topology
 from . import values
+from .group import CheckpointGroup
 from .manifest import digest
-from .model import LoadResult, ModelState, is_dense, plain_name, refuse_keys, window_of
-from .team import Team
+from .model import LoadResult, ModelState, plain_name, refuse_keys
+from .reader import window_of
 
 _CPU = torch.device("cpu")
 
@@ -30,8 +33,8 @@ _CPU = torch.device("cpu")
 def _whole(tensor: Tensor) -> Tensor:
     """Collective, after a meeting. It may be `tensor`'s own memory."""
     if isinstance(tensor, ShardedTensor) and not isinstance(tensor, ShardedView):
-        part, place = tensor.to_local(), tensor._place
-        return part if place.cut.ranks == 1 else place.topology.whole(part, place.cut)
+        part, sharding = tensor._values(), tensor._sharding
+        return sharding.whole_of(part) if sharding.is_divided else part
     tensor = tensor.detach()
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
@@ -44,10 +47,10 @@ def _like(state: ModelState, entries: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _agree_on(team: Team, entries: Mapping[str, Any], state: ModelState) -> None:
+def _agree_on(group: CheckpointGroup, entries: Mapping[str, Any], state: ModelState) -> None:
     keys = [key for key, value in entries.items() if isinstance(value, Tensor) and state.is_common(value)]
-    if len(set(team.ask(lambda: digest(keys)))) > 1:
-        raise CheckpointError(f"{team.api} was given different modules or keys on different ranks.")
+    if len(set(group.ask(lambda: digest(keys)))) > 1:
+        raise CheckpointError(f"{group.api} was given different modules or keys on different ranks.")
 
 
 def full_state_dict(
@@ -62,22 +65,24 @@ def full_state_dict(
         rank0_only: Only the first rank gets the state, and the others `{}`.
         trainable_only: Only the parameters that require a gradient.
     """
-    team = Team(model, "full_state_dict", only_reading=True)
-    team.prepare()
+    group = CheckpointGroup(model, "full_state_dict", only_reading=True)
+    group.prepare()
 
     def look() -> ModelState:
         arguments.flag("rank0_only", rank0_only)
         arguments.flag("trainable_only", trainable_only)
-        return ModelState(model, team)
+        state = ModelState(model, group)
+        state.refuse_quantized(() if trainable_only else state.values)
+        return state
 
-    state = team.do(look)
+    state = group.do(look)
     entries = {
         key: value
         for key, value in state.values.items()
         if not trainable_only or (isinstance(value, Tensor) and value.requires_grad)
     }
-    _agree_on(team, entries, state)
-    keeps, copies, failures = team.rank == 0 or not rank0_only, dict[int, Any](), list[Exception]()
+    _agree_on(group, entries, state)
+    keeps, copies, failures = group.rank == 0 or not rank0_only, dict[int, Any](), list[Exception]()
     for value in {id(value): value for value in entries.values()}.values():
         whole = _whole(value) if isinstance(value, Tensor) else value
         if keeps and not failures:
@@ -85,7 +90,7 @@ def full_state_dict(
                 if not isinstance(value, Tensor):
                     copies[id(value)] = copy.deepcopy(value)
                 else:
-                    fresh = isinstance(value, ShardedTensor) and value._place.cut.ranks > 1
+                    fresh = isinstance(value, ShardedTensor) and value._sharding.is_divided
                     copies[id(value)] = whole.to(_CPU, copy=not fresh)
             except Exception as error:  # the other ranks are still gathering, and must be served
                 failures.append(error)
@@ -95,7 +100,7 @@ def full_state_dict(
         if failures:
             raise failures[0]
 
-    team.do(report)
+    group.do(report)
     return _like(state, {key: copies[id(value)] for key, value in entries.items()}) if keeps else {}
 
 
@@ -105,15 +110,17 @@ def _by_plain_name(state: object) -> dict[str, Any]:
     return {plain_name(key): value for key, value in state.items()}
 
 
-def _spanning(team: Team) -> Topology:
-    """A topology of all the team's ranks, whose first is the team's."""
-    assert team.runtime is not None
-    slabs = (slab for unit in team.units if unit.runtime is team.runtime for slab in unit.handle.own)
-    found = next((slab.topologies[0] for slab in slabs), None)
-    if all(team.ask(lambda: found is not None and (found.rank == 0) == (team.rank == 0))) and found:
+def _spanning(group: CheckpointGroup) -> Topology:
+    """A topology of all the group's ranks, whose first is the group's."""
+    assert group.runtime is not None
+    buckets = (bucket for unit in group.units if unit.runtime is group.runtime for bucket in unit.handle.own)
+    found = next((bucket.topologies[0] for bucket in buckets), None)
+    if all(group.ask(lambda: found is not None and (found.rank == 0) == (group.rank == 0))) and found:
         return found
-    group = Group(team.ranks, dist.group.WORLD if dist.is_initialized() and not team.units else None)
-    return Topology(team.runtime.network.transport(group, _CPU, "collectives"), SoloTransport(_CPU))
+    if found and found.size < group.size:
+        return group.runtime.everyone(found.device)
+    members = Group(group.ranks, dist.group.WORLD if dist.is_initialized() and not group.units else None)
+    return Topology(group.runtime.network.transport(members, _CPU, "collectives"), SoloTransport(_CPU))
 
 
 def load_full_state_dict(
@@ -126,7 +133,7 @@ def load_full_state_dict(
         state: Only the first rank's is read, so the others may pass None.
         strict: Refuse missing and unexpected keys. A wrong shape is always refused.
     """
-    team = Team(model, "load_full_state_dict")
+    group = CheckpointGroup(model, "load_full_state_dict")
     tensors: list[Tensor] = []
     numbers: dict[int, int] = {}
 
@@ -148,45 +155,48 @@ def load_full_state_dict(
         return torch.empty(reference["shape"], dtype=values.dtype_named(reference["dtype"]), device="meta")
 
     outline = dict(
-        team.from_first(lambda: [[k, values.encode(v, k, put)] for k, v in _by_plain_name(state).items()])
+        group.from_first(lambda: [[k, values.encode(v, k, put)] for k, v in _by_plain_name(state).items()])
     )
 
     def check() -> tuple[ModelState, LoadResult]:
-        target = ModelState(model, team)
+        target = ModelState(model, group)
         offered = {k: stand_in(v) if isinstance(v, dict) and "tensor" in v else v for k, v in outline.items()}
         missing, unexpected = target.match(offered)
         if arguments.flag("strict", strict):
             refuse_keys(missing, unexpected)
         return target, LoadResult(missing_keys=missing, unexpected_keys=unexpected)
 
-    target, result = team.do(check)
-    _agree_on(team, target.values, target)
-    topology = _spanning(team)
+    target, result = group.do(check)
+    _agree_on(group, target.values, target)
+    topology = _spanning(group)
 
     def room_for(reference: Any) -> Tensor:
-        if team.rank:
+        if group.rank:
             return torch.empty_like(stand_in(reference), device=topology.device)
         tensor: Tensor = tensors[reference["tensor"]]
         return tensor.detach().resolve_conj().resolve_neg().to(topology.device).contiguous()
 
     def receive(reference: Any) -> Tensor:
-        tensor = team.do(lambda: room_for(reference))  # a rank that is out of memory must not be awaited
+        tensor = group.do(lambda: room_for(reference))  # a rank that is out of memory must not be awaited
         return topology.broadcast(tensor.view(-1)).view(tensor.shape)
 
     def keep(reference: Any) -> Tensor:
         tensor = receive(reference)
-        return team.do(lambda: tensor.to(_CPU, copy=True))
+        return group.do(lambda: tensor.to(_CPU, copy=True))
 
     written, others = [key for key in target.direct if key in outline], {}
-    unwanted = set.intersection(*map(set, team.ask(lambda: result.unexpected_keys)))
+    unwanted = set.intersection(*map(set, group.ask(lambda: result.unexpected_keys)))
     target.open_for_writing(written)
     for key in (key for key in outline if key not in unwanted):
         if key in target.direct:
-            whole, (start, part) = receive(outline[key]), window_of(target.direct[key])
-            part.copy_(whole.view(-1)[start : start + part.numel()].view(part.shape))
+            whole, tensor = receive(outline[key]), target.direct[key]
+            is_sharded = isinstance(tensor, ShardedTensor)
+            window_of(tensor)[1].copy_(
+                cast(ShardedTensor, tensor)._sharding.part_of(whole) if is_sharded else whole
+            )
         else:
             others[key] = values.decode(outline[key], keep)
-    team.do(lambda: target.finish(written, others))
+    group.do(lambda: target.finish(written, others))
     return result
 
 
@@ -195,9 +205,10 @@ def sharded_state_dict(model: nn.Module) -> dict[str, Any]:
 
     Parameters of flattened units, and scalars, are cut anew, so all the model's ranks must call this.
     """
-    team = Team(model, "sharded_state_dict", only_reading=True)
-    state = team.do(lambda: ModelState(model, team))
-    _agree_on(team, state.values, state)
+    group = CheckpointGroup(model, "sharded_state_dict", only_reading=True)
+    state = group.do(lambda: ModelState(model, group))
+    state.refuse_quantized(state.values)
+    _agree_on(group, state.values, state)
     entries: dict[int, Any] = {}
     for value in state.values.values():
         if id(value) in entries:
@@ -214,29 +225,36 @@ def load_sharded_state_dict(model: nn.Module, state: Mapping[str, Any], *, stric
 
     What is not cut as the model is, is gathered and cut anew, one tensor at a time.
     """
-    team = Team(model, "load_sharded_state_dict", only_reading=True)
+    group = CheckpointGroup(model, "load_sharded_state_dict", only_reading=True)
 
     def check() -> tuple[ModelState, dict[str, Any], LoadResult]:
-        target, offered = ModelState(model, team), _by_plain_name(state)
+        target, offered = ModelState(model, group), _by_plain_name(state)
         missing, unexpected = target.match(offered)
         if arguments.flag("strict", strict):
             refuse_keys(missing, unexpected)
         for key, tensor in target.direct.items():
             if key in offered and offered[key].is_meta:
                 raise CheckpointError(f"{key} is on the meta device, and has no values to load.")
+            if is_dtensor(offered.get(key)) and (problem := foreign_part(key, offered[key])):
+                raise CheckpointError(problem)
             if isinstance(saved := offered.get(key), SavedPart) and isinstance(tensor, ShardedTensor):
-                saved.part_for(tensor._place)  # refuses another rank's
+                saved.part_for(tensor._sharding)  # refuses another rank's
         return target, offered, LoadResult(missing_keys=missing, unexpected_keys=unexpected)
 
-    target, offered, result = team.do(check)
+    target, offered, result = group.do(check)
     written = {key: tensor for key, tensor in target.direct.items() if key in offered}
-    _agree_on(team, written, target)
+    _agree_on(group, written, target)
 
     @torch.no_grad()
     def write() -> None:
         for key, tensor in written.items():
-            tensor.copy_(part_in(offered[key], tensor) if is_dtensor(offered[key]) else offered[key])
+            value = offered[key]
+            if is_dtensor(value):
+                value = part_in(value, tensor)
+            elif isinstance(tensor, ShardedTensor) and is_dense(value):
+                value = own_part(value, tensor)
+            tensor.copy_(value)
         target.finish(written, {key: value for key, value in offered.items() if key not in written})
 
-    team.do(write)
+    group.do(write)
     return result

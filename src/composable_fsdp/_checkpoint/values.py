@@ -1,7 +1,9 @@
 """Python values as JSON, and back, without running code. Every JSON object is a tag with its content."""
 
 import base64
+import functools
 import math
+import operator
 import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
@@ -15,6 +17,9 @@ from .._errors import CheckpointError
 
 Put = Callable[[str, Tensor], Any]
 """Takes a tensor and the place where it was found, and returns the JSON that stands for it."""
+
+MOST_LEVELS = 250
+"""A mapping takes three levels of JSON, and Python parses fewer than a thousand."""
 
 _COLLECTIONS: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered_dict": OrderedDict, "dict": dict}
@@ -31,10 +36,14 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-def encode(value: Any, where: str, put: Put) -> Any:
+def encode(value: Any, where: str, put: Put, depth: int = 0) -> Any:
     def each(items: Any) -> list[Any]:
-        return [encode(item, f"{where}/{index}", put) for index, item in enumerate(items)]
+        return [encode(item, f"{where}/{index}", put, depth + 1) for index, item in enumerate(items)]
 
+    if depth > MOST_LEVELS:
+        raise CheckpointError(
+            f"{where[:60]}... is nested more than {MOST_LEVELS} levels deep, or holds itself."
+        )
     kind, numpy = type(value), sys.modules.get("numpy")
     if value is None or kind in (bool, int, str):
         return value
@@ -49,7 +58,12 @@ def encode(value: Any, where: str, put: Put) -> Any:
         return each(value)
     if isinstance(value, Mapping):
         tag = next((tag for tag, known in _MAPPINGS.items() if isinstance(value, known)), "dict")
-        return {tag: [[encode(k, where, put), encode(v, f"{where}/{k}", put)] for k, v in value.items()]}
+        return {
+            tag: [
+                [encode(k, where, put, depth + 1), encode(v, f"{where}/{k}", put, depth + 1)]
+                for k, v in value.items()
+            ]
+        }
     for tag, known in _COLLECTIONS.items():
         if isinstance(value, known):
             return {tag: each(sorted(value, key=repr) if isinstance(value, set | frozenset) else value)}
@@ -78,16 +92,33 @@ def encode(value: Any, where: str, put: Put) -> Any:
 
 def decode(value: Any, get: Callable[[Any], Tensor]) -> Any:
     """`get` is given the JSON that `put` returned."""
-    if isinstance(value, list):
-        return [decode(item, get) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if "tensor" in value:
-        return get(value)
-    ((tag, content),) = value.items()
+    # Each entry is a list of values that is being decoded, and what to make of it. Recursion would run out.
+    stack: list[tuple[list[Any], list[Any], Callable[[list[Any]], Any]]] = [([value], [], _only)]
+    while True:
+        items, done, finish = stack[-1]
+        if len(done) == len(items):
+            stack.pop()
+            if not stack:
+                return finish(done)
+            stack[-1][1].append(finish(done))
+        elif isinstance(item := items[len(done)], list):
+            stack.append((item, [], list))
+        elif not isinstance(item, dict):
+            done.append(item)
+        elif "tensor" in item:
+            done.append(get(item))
+        else:
+            ((tag, content),) = item.items()
+            stack.append(([content], [], functools.partial(_tagged, tag)))
+
+
+_only = operator.itemgetter(0)
+
+
+def _tagged(tag: str, contents: list[Any]) -> Any:
     if tag not in _DECODERS:
         raise CheckpointError(f"The checkpoint holds a value of the unknown kind {tag!r}.")
-    return _DECODERS[tag](decode(content, get))
+    return _DECODERS[tag](_only(contents))
 
 
 def tensor_name(value: Any) -> str | None:
@@ -101,6 +132,10 @@ def _from_numpy(content: list[Any]) -> Any:
     except ImportError as error:
         raise CheckpointError("The checkpoint holds NumPy values. Install numpy to load it.") from error
     dtype, shape, data = content
+    if math.prod(shape or ()) * numpy.dtype(dtype).itemsize != data.numel():
+        raise CheckpointError(
+            f"The checkpoint is corrupt: {data.numel()} bytes are no array of shape {shape}."
+        )
     # `frombuffer` refuses dtypes that hold objects.
     array = numpy.frombuffer(data.numpy(), dtype) if data.numel() else numpy.zeros(shape or 1, dtype)
     return array[0] if shape is None else array.reshape(shape)

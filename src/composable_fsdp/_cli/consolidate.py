@@ -14,9 +14,8 @@ import torch
 
 from .._checkpoint import manifest
 from .._checkpoint.export import Export
-from .._checkpoint.model import listing
 from .._checkpoint.reader import Checkpoint
-from .._errors import CheckpointError
+from .._errors import CheckpointError, listing
 from ._progress import Progress, human_bytes, printable
 
 _DTYPES = {

@@ -19,7 +19,7 @@ from .._options import MixedPrecision, ShardingStrategy
 from .._planner import chart, hub, plan, sources
 from .._planner.optimizers import NAMED
 from .._planner.study import undisturbed
-from .._planner.text import parse_size
+from .._text import parse_size
 
 T = TypeVar("T")
 
@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the job").add_argument
     add("--strategy", default="full-shard", help="full-shard (default), shard-grad-op or no-shard")
     add("--shard-group-size", metavar="N", help="hybrid sharding: shard over groups of N ranks")
+    add("--tensor-parallel", metavar="N", help="N of the ranks share each batch and divide the layers")
     add("--policy", default="auto", help="the units: auto (default), none, or class names with commas")
     add("--precision", metavar="DTYPE", help="mixed precision: compute in bf16 or fp16")
     add("--reduce-dtype", metavar="DTYPE", help="average gradients in this (default: as --precision)")
@@ -58,6 +59,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--offload", action="store_true", help="keep shards, gradients and optimizer in host memory")
     add("--flatten", action="store_true", help="cut each unit as one vector, which pads less")
     add("--prefetch", metavar="N", help="how many units are gathered ahead")
+    add(
+        "--weight-cache",
+        default="0",
+        metavar="SIZE",
+        help="memory for keeping weights gathered, such as 8GiB",
+    )
     add("--attention", help="for a Hugging Face model: sdpa or eager (default: the model's choice)")
     add("--device", default="cuda", help="the kind of device: cuda (default), xpu or cpu")
 
@@ -98,6 +105,8 @@ def run(args: argparse.Namespace) -> int:
             flatten_parameters=args.flatten,
             prefetch=prefetch,
             device=args.device,
+            weight_cache=args.weight_cache,
+            tensor_parallel=_count("--tensor-parallel", args.tensor_parallel) or 1,
         )
         text = json.dumps(result.to_dict(limit), indent=2) if args.json else result.table(limit)
         if args.plot is not None:

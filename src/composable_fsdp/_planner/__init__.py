@@ -1,7 +1,8 @@
 """Says what a sharded step will cost, without ranks and without weights.
 
-A step is run once on the meta device (`trace`), which does not depend on the number of ranks. Its events
-are then fed to the runtime's own layout, schedule and transport, on one rank that has no peers (`replay`).
+It drives the real runtime on the meta device, as rank 0 of ranks that don't exist (`wire`). The model's own
+forward and backward are slow there, so they run once, on one rank (`trace`). For each strategy and number
+of ranks, a `puppet` with the same parameters is then sharded, and repeats what the model did with them.
 """
 
 from .planning import Plan, plan

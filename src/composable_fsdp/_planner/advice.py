@@ -9,7 +9,9 @@ from .job import Job
 from .study import Study
 
 _MOST_RANKS, _MOST_CPU_RANKS = 1 << 14, 1 << 8
-_FIELDS = {"cpu_offload": "offload"}
+TIGHT = 0.9
+"""The driver, the collectives and fragmentation may need the rest of a device's memory."""
+_FIELDS = {"cpu_offload": "offload", "weight_cache": "cache"}
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,10 @@ def alternatives(study: Study, job: Job, limit: int) -> list[Alternative]:
     if study.peak(job) <= limit:
         return []
     found: list[Alternative] = []
+    needs_recomputation = study.costs(job).memory.activations > limit
     for changes in _combinations(study, job):
+        if needs_recomputation and "recompute" not in changes:
+            continue
         if not any(_includes(changes, other.changes) for other in found):
             peak = study.peak(_changed(job, changes))
             found += [Alternative(changes, peak)] * (peak <= limit)
@@ -42,6 +47,15 @@ def alternatives(study: Study, job: Job, limit: int) -> list[Alternative]:
     return found
 
 
+def recommended_cache(study: Study, job: Job, limit: int) -> int:
+    """A cache adds at most its size to the peak. Replicas that gather nothing have no use for one."""
+    if job.shards == 1 and not (job.offload and job.data_size == 1):
+        return 0
+    costs = study.costs(replace(job, cache=0))
+    room = int(TIGHT * limit) - costs.at_peak.total
+    return max(min(room, sum(unit.gathered_bytes for unit in costs.units)), 0)
+
+
 def _could_recompute(study: Study, job: Job) -> bool:
     return study.has_inputs and not job.recompute
 
@@ -50,8 +64,9 @@ def _combinations(study: Study, job: Job) -> list[dict[str, Any]]:
     """Fewest changes first, and among as many, those that cost the least speed."""
     order = [ShardingStrategy.NO_SHARD, ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy.FULL_SHARD]
     choices: dict[str, list[Any]] = {
-        "strategy": order[order.index(job.strategy) + 1 :] if job.world_size > 1 else [],
-        "shard_group_size": [None] * (job.shard_group_size not in (None, job.world_size)),
+        "weight_cache": [0] * bool(job.cache),
+        "strategy": order[order.index(job.strategy) + 1 :] if job.data_size > 1 else [],
+        "shard_group_size": [None] * (job.shard_group_size not in (None, job.data_size)),
         "recompute": [True] * _could_recompute(study, job),
         "cpu_offload": [True] * (not job.offload and job.hardware.name != "cpu"),
     }
@@ -81,7 +96,7 @@ def _more_ranks(study: Study, job: Job, base: dict[str, Any], limit: int) -> Alt
     before = costs.at_peak.total
     while (size := 2 * size) <= (_MOST_CPU_RANKS if job.hardware.pairwise else _MOST_RANKS):
         if stored / size > 1.1 * (limit - costs.memory.activations):
-            continue  # too small beyond doubt, so not worth a replay
+            continue  # too small beyond doubt, so not worth a run
         changes = {**base, "world_size": size}
         peak = study.peak(_changed(job, changes))
         if peak <= limit:

@@ -9,9 +9,9 @@ from typing import Any
 
 from .._errors import ShardingError
 from .._options import ShardingStrategy
+from .._text import format_size
 from .job import Job
 from .study import Study
-from .text import format_size
 
 _POINTS = 7
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
@@ -31,7 +31,7 @@ def check_target(path: str | os.PathLike[str]) -> Path:
 
 def curves(study: Study, job: Job) -> dict[ShardingStrategy, dict[int, int]]:
     """Each strategy's peak, at powers of two up to beyond the job's world size, and at that."""
-    step = job.shard_group_size or 1
+    step = (job.shard_group_size or 1) * job.tensor_parallel
     groups = job.world_size // step
     top = max(groups.bit_length() + 1, 4)
     exponents = {round(top * point / (_POINTS - 1)) for point in range(_POINTS)}

@@ -1,12 +1,13 @@
-"""The figures of a plan, read off a replay."""
+"""The figures of a plan, read off the steps of a puppet."""
 
 from dataclasses import dataclass
 
-from .._runtime.handle import Handle
-from .events import Trace
+from .._runtime.buckets.handle import Handle
+from .._runtime.units.param import managed_of
+from .events import Kind, Recording
 from .job import Job
 from .optimizers import optimizer_bytes
-from .replay import Replay
+from .puppet import Puppet
 from .skeleton import Skeleton
 from .wire import Sent
 
@@ -40,7 +41,7 @@ class Memory:
         optimizer: The optimizer's state.
         optimizer_temporaries: What the optimizer's step allocates and frees.
         module_buffers: The model's buffers, which are never sharded.
-        in_flight: Gathered weights, whole gradients that await their reduction, and messages.
+        in_flight: Gathered and cached weights, whole gradients that await their reduction, and messages.
         activations: The inputs, and all that forward and backward compute from them.
     """
 
@@ -67,25 +68,31 @@ class Costs:
     traffic: Sent
 
 
-def costs_of(skeleton: Skeleton, trace: Trace, job: Job) -> Costs:
-    replay = Replay(skeleton, trace, job)
-    bones = [skeleton.bones[-1], *skeleton.bones[:-1]]
-    units = tuple(_unit(handle) for bone in bones if (handle := replay.handles[bone]).slabs)
-    trained = [replay.places[param] for param in replay.trained]
+def costs_of(skeleton: Skeleton, trace: Recording, job: Job) -> Costs:
+    puppet = Puppet(skeleton, trace, job)
+    root, below = puppet.root, puppet.root.tree()[:-1]
+    root.handle.name = type(skeleton.model).__name__
+    units = tuple(_unit(unit.handle) for unit in (root, *below) if unit.handle.buckets)
+    reached = {event.param for event in trace.events if event.kind is Kind.GRADIENT}
+    managed = filter(None, (managed_of(puppet.params[number]) for number in reached))
+    trained = [(each.bucket, each.index) for each in managed if each.bucket]
     state, temporaries = optimizer_bytes(
         job.optimizer,
-        [(slab.spec.layout.cuts[index].part_shape(0), slab.spec.dtype) for slab, index in trained],
+        [(bucket.spec.layout.cuts[index].part_shape(0), bucket.spec.dtype) for bucket, index in trained],
         foreach=job.hardware.fused_kernels and not job.offload,
     )
-    slabs = {slab for slab, _ in trained}
-    gradients = sum(slab.spec.layout.shard_numel * slab.grad_dtype.itemsize for slab in slabs)
+    buckets = {bucket for bucket, _ in trained}
+    gradients = sum(bucket.spec.layout.shard_numel * bucket.spec.grad_dtype.itemsize for bucket in buckets)
     stored = {"parameters": sum(unit.shard_bytes for unit in units), "optimizer": state}
     host = Memory()
     if job.offload:
         host = Memory(**stored, gradients=gradients, optimizer_temporaries=temporaries)
         stored, gradients, temporaries = {}, 0, 0
-    replay.run(temporaries)
-    ledger = replay.ledger
+    # The first step has no plan to follow. Pools that keep their blocks need one more to settle.
+    # A cache has made its choice after two more.
+    for _ in range(2 + job.hardware.keeps_buffers + 2 * bool(job.cache)):
+        puppet.step(temporaries)
+    ledger = puppet.ledger
     stored["module_buffers"] = skeleton.buffer_bytes
     most, at_peak = dict(ledger.most), dict(ledger.at_peak)
     # A pool that keeps its blocks may have more of them than there are gradients. Those are buffers.
@@ -99,16 +106,16 @@ def costs_of(skeleton: Skeleton, trace: Trace, job: Job) -> Costs:
         at_peak=Memory(**stored, **at_peak),
         peak_phase=ledger.peak_phase,
         host=host,
-        traffic=replay.sent,
+        traffic=puppet.sent,
     )
 
 
 def _unit(handle: Handle) -> UnitPlan:
-    own = [slab.spec for slab in handle.own]
+    own = [bucket.spec for bucket in handle.own]
     return UnitPlan(
         name=handle.name,
         parameters=sum(spec.layout.numel for spec in own),
         padding=sum(spec.layout.whole_numel - spec.layout.numel for spec in own),
         shard_bytes=sum(spec.layout.shard_numel * spec.dtype.itemsize for spec in own),
-        gathered_bytes=sum(s.spec.layout.whole_numel * s.spec.compute_dtype.itemsize for s in handle.slabs),
+        gathered_bytes=sum(s.spec.layout.whole_numel * s.spec.compute_dtype.itemsize for s in handle.buckets),
     )

@@ -1,21 +1,21 @@
-"""What a step asks of the runtime, in order. It is the same for every strategy and number of ranks."""
+"""What a model does with its units and weights in one step. No strategy or number of ranks changes it."""
 
 import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
-from .skeleton import Bone, Skeleton
+from .._runtime.units.lookup import unit_around
+from .._runtime.units.unit import Unit
+from .skeleton import Skeleton
 
 
 class Kind(enum.Enum):
     OPEN = enum.auto()
     """A unit's forward starts, for the first time or as a recomputation."""
     CLOSE = enum.auto()
-    TURN = enum.auto()
-    """Backward starts."""
+    BACKWARD = enum.auto()
     NEED = enum.auto()
     """Backward uses a weight that a forward saved."""
     DROP = enum.auto()
@@ -23,9 +23,7 @@ class Kind(enum.Enum):
     READ = enum.auto()
     """A parameter is used outside its unit's forward."""
     GRADIENT = enum.auto()
-    """A whole gradient of one parameter is there."""
-    DONE = enum.auto()
-    """Backward has passed all that one call computed."""
+    """A whole gradient of one weight is there."""
     END = enum.auto()
 
 
@@ -33,18 +31,22 @@ class Kind(enum.Enum):
 class Call:
     """One forward of one unit."""
 
-    bone: Bone
+    module: int
+    """The number, in the skeleton, of the module whose call opened the unit."""
     recomputing: bool = False
+    with_gradients: bool = True
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Event:
     kind: Kind
     call: Call | None = None
     param: int = 0
-    """The identity of a parameter of the skeleton."""
+    """The number of a parameter of the skeleton."""
     strides: tuple[int, ...] | None = None
     """Of a gradient. One that is not contiguous is copied before it is sent."""
+    task: int = 0
+    """Which run of autograd's engine this is in. Reentrant checkpointing starts runs of its own."""
     peak: int = 0
     """The most bytes of activations since the event before."""
     level: int = 0
@@ -52,39 +54,38 @@ class Event:
 
 
 @dataclass(frozen=True)
-class Trace:
+class Recording:
     events: list[Event]
     notes: list[str]
 
 
-def assumed_trace(skeleton: Skeleton) -> Trace:
+def assumed_recording(skeleton: Skeleton) -> Recording:
     """With no inputs to run: each unit is called once, in the order of definition."""
-    calls = {bone: Call(bone) for bone in skeleton.bones}
+    calls = {unit: Call(skeleton.number_of(unit.module())) for unit in skeleton.root.tree()}
+    # A lookup is the one common layer whose backward does without its weight.
+    saving = {
+        unit_around(module)
+        for module in skeleton.model.modules()
+        if list(module.parameters(recurse=False)) and not isinstance(module, nn.Embedding)
+    }
 
-    def forward(bone: Bone) -> Iterator[Event]:
-        yield Event(Kind.OPEN, calls[bone])
-        for child in bone.children():
+    def forward(unit: Unit) -> Iterator[Event]:
+        yield Event(Kind.OPEN, calls[unit])
+        for child in unit.children:
             yield from forward(child)
-        yield Event(Kind.CLOSE, calls[bone])
+        yield Event(Kind.CLOSE, calls[unit])
 
-    def backward(bone: Bone) -> Iterator[Event]:
-        call = calls[bone]
-        if _has_saved_weights(bone):
-            yield Event(Kind.NEED, call)
-        for child in reversed(bone.children()):
+    def backward(unit: Unit) -> Iterator[Event]:
+        call, params = calls[unit], [param for binding in unit.wiring.bindings for param in binding.params]
+        if unit in saving:
+            yield Event(Kind.NEED, call, skeleton.number_of(params[0]))
+        for child in reversed(unit.children):
             yield from backward(child)
-        for param, spot in reversed(bone.params.items()):
-            yield Event(Kind.DROP, call, param)
-            if spot.tensor.requires_grad:
-                yield Event(Kind.GRADIENT, call, param)
-        yield Event(Kind.DONE, call)
+        for param in sorted(params, key=skeleton.number_of, reverse=True):
+            yield Event(Kind.DROP, call, skeleton.number_of(param))
+            if param.requires_grad:
+                yield Event(Kind.GRADIENT, call, skeleton.number_of(param))
 
-    root = skeleton.bones[-1]
     note = "With no example inputs, activations are not counted, and each unit is taken to run once."
-    return Trace([*forward(root), Event(Kind.TURN), *backward(root), Event(Kind.END)], [note])
-
-
-def _has_saved_weights(bone: Bone) -> bool:
-    """A lookup is the one common layer whose backward does without its weight."""
-    holders: list[Any] = [m for _, m in bone.scope.modules if list(m.parameters(recurse=False))]
-    return not all(isinstance(module, nn.Embedding) for module in holders)
+    root = skeleton.root
+    return Recording([*forward(root), Event(Kind.BACKWARD), *backward(root), Event(Kind.END)], [note])

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import ShardingError
+from .._text import first_line
 from .meter import META
-from .text import first_line
 
 _NAMES_CODE = ("attn_implementation", "experts_implementation", "kernel_config", "auto_map")
 """Through such keys a config can name code on a hub, which transformers would fetch and run."""

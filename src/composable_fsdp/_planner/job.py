@@ -7,9 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from .._options import MixedPrecision, ShardingStrategy
-from .._runtime.settings import Settings
+from .._runtime.buckets.cache import CacheSize
+from .._runtime.units.settings import Settings
 from .._transport.base import Tuning
 from .._transport.network import Group
+from .meter import META
 from .optimizers import Factory
 
 
@@ -49,7 +51,10 @@ class Batch:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """All that a plan's figures depend on, beside the model and the batch."""
+
     world_size: int
+    tensor_parallel: int
     shard_group_size: int | None
     strategy: ShardingStrategy
     precision: MixedPrecision
@@ -59,17 +64,23 @@ class Job:
     flatten: bool
     multiple: int | None
     prefetch: int | None
+    cache: int
     hardware: Hardware
+
+    @property
+    def data_size(self) -> int:
+        """How many ranks get batches of their own."""
+        return self.world_size // self.tensor_parallel
 
     @property
     def shards(self) -> int:
         if self.strategy is ShardingStrategy.NO_SHARD:
             return 1
-        return self.shard_group_size or self.world_size
+        return self.shard_group_size or self.data_size
 
     @property
     def replicas(self) -> int:
-        return self.world_size // self.shards
+        return self.data_size // self.shards
 
     def settings(self) -> Settings:
         """What `fully_shard` would make of these arguments on rank 0."""
@@ -77,10 +88,14 @@ class Job:
             api="fully_shard",
             strategy=self.strategy,
             shard_group=Group(tuple(range(self.shards))),
-            replica_group=Group(tuple(range(0, self.world_size, self.shards))),
+            replica_group=Group(tuple(range(0, self.data_size, self.shards))),
+            data_ranks=tuple(range(self.data_size)),
             precision=self.precision,
+            device=META,
             offload=self.offload,
+            pin=False,
             flatten=self.flatten,
             multiple=self.multiple,
             prefetch=self.prefetch,
+            cache=CacheSize(self.cache),
         )

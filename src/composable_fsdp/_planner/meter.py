@@ -1,17 +1,21 @@
 """Runs operations on the meta device, quickly, and counts the bytes that their results would hold."""
 
+import contextlib
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch.tensors import DispatchMode, Op, mutated_arguments
+from .._tensor.sharded import ShardedTensor
+from .._torch.tensors import DispatchMode, Operator, mutated_arguments
 
 META = torch.device("meta")
+ON_HOST = "host"
+"""The label of memory that is not counted."""
 _SEQUENCES = (list, tuple)
 
 
@@ -51,7 +55,9 @@ class Meter(DispatchMode):
         self._blocks: dict[int, tuple[int, str, object]] = {}
         self._results: dict[object, Callable[[Any, Any], Any]] = {}
 
-    def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(issubclass(kind, ShardedTensor) for kind in types):
+            return NotImplemented  # Its own rules come first, and what they do comes back here.
         kwargs = kwargs or {}
         if func.is_view:
             self.use(args[0], storage_id(args[0]))
@@ -72,11 +78,19 @@ class Meter(DispatchMode):
     def count(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
         key, size = id(storage), storage.nbytes()
-        if size and key not in self._blocks:
+        if size and self.label != ON_HOST and key not in self._blocks:
             self._blocks[key] = size, self.label, on_free(tensor, functools.partial(self.forget, key))
             self.by_label[self.label] += size
             self.live += size
             self.grew()
+
+    @contextlib.contextmanager
+    def labelled(self, label: str) -> Iterator[None]:
+        before, self.label = self.label, label
+        try:
+            yield
+        finally:
+            self.label = before
 
     def grew(self) -> None:
         self.peak = max(self.peak, self.live)
@@ -86,7 +100,7 @@ class Meter(DispatchMode):
             self.live -= block[0]
             self.by_label[block[1]] -= block[0]
 
-    def run(self, func: Op, args: Any, kwargs: Any, inputs: list[Tensor], storages: list[int]) -> Any:
+    def run(self, func: Operator, args: Any, kwargs: Any, inputs: list[Tensor], storages: list[int]) -> Any:
         """Most meta kernels are slow Python, and a model repeats its layers. So results are remembered."""
         if not _is_repeatable(func) or not inputs or not all(tensor.is_meta for tensor in inputs):
             return func(*args, **kwargs)
@@ -101,7 +115,7 @@ class Meter(DispatchMode):
 
 
 @functools.cache
-def _is_repeatable(func: Op) -> bool:
+def _is_repeatable(func: Operator) -> bool:
     reshapes = torch.Tag.inplace_view in func.tags and mutated_arguments(func)
     return not reshapes and func.namespace == "aten"
 

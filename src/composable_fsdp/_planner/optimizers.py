@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from .._api.arguments import wrong
 from .._errors import ShardingError
 from .._layout import Shape
+from .._text import first_line
 from .._tree import leaves
 from .meter import META, Meter
-from .text import first_line
 
 Factory = Callable[[list[nn.Parameter]], Optimizer]
 

@@ -13,13 +13,13 @@ from .._api.install import naming
 from .._api.policy import Policy
 from .._errors import ShardingError
 from .._options import CPUOffload, MixedPrecision, ShardingStrategy
+from .._text import parse_size
 from . import advice, chart, report
 from .costs import Memory, UnitPlan
 from .job import Batch, Hardware, Job
 from .optimizers import Factory, optimizer_of
 from .skeleton import Skeleton
 from .study import Study, undisturbed
-from .text import parse_size
 from .wire import Sent
 
 _DEVICES = {"cuda": "cuda", "gpu": "cuda", "xpu": "xpu", "cpu": "cpu"}
@@ -50,7 +50,7 @@ class Plan:
         self.peak_bytes, self.peak_phase = costs.at_peak.total, costs.peak_phase
         self.host: Memory = costs.host
         self.traffic: Sent = costs.traffic
-        self.notes = tuple(study.trace(job).notes)
+        self.notes = tuple(study.notes(job))
 
     def fits(self, memory: int | float | str) -> bool:
         """Whether the peak is within a device's `memory`: bytes, or a size such as `"80GB"`."""
@@ -59,6 +59,10 @@ class Plan:
     def alternatives(self, memory: int | float | str) -> list[advice.Alternative]:
         """The smallest changes after which the job would fit. There are none if it does, or nothing helps."""
         return advice.alternatives(self._study, self._job, parse_size(memory))
+
+    def recommended_cache(self, memory: int | float | str) -> int:
+        """The `weight_cache` that fits in a device's `memory` with a margin, up to all the weights."""
+        return advice.recommended_cache(self._study, self._job, parse_size(memory))
 
     def to_dict(self, memory: int | float | str | None = None) -> dict[str, Any]:
         """All figures, ready for JSON. With `memory`, also whether it fits and what would."""
@@ -96,6 +100,8 @@ def plan(
     shard_size_multiple: int | None = None,
     prefetch: int | None = None,
     device: torch.device | str = "cuda",
+    weight_cache: int | str = 0,
+    tensor_parallel: int = 1,
 ) -> Plan:
     """Work out the memory and traffic of training `model` sharded, in this process and with no ranks.
 
@@ -111,6 +117,8 @@ def plan(
         recompute: Plan for `checkpoint_module` on each unit, or on what this policy matches.
         shard_group_size: Hybrid sharding: shard over this many ranks, and replicate across such groups.
         device: The kind of device to plan for, `"cuda"`, `"xpu"` or `"cpu"`. It need not be present.
+        tensor_parallel: How many of the ranks share each batch, and divide the layers as the model's
+            `tp_plan` says. What they have is sharded over the rest.
 
     Raises:
         ShardingError: If an argument is wrong, or the model does not run on the meta device.
@@ -118,13 +126,22 @@ def plan(
     with naming("plan", model), undisturbed():
         if type(world_size) is not int or not 1 <= world_size <= _MOST_RANKS:
             raise arguments.wrong("world_size", world_size, f"an integer from 1 to {_MOST_RANKS}")
-        if arguments.count("shard_group_size", shard_group_size, 1) and world_size % (shard_group_size or 1):
-            raise ShardingError(f"shard_group_size {shard_group_size} must divide world_size {world_size}.")
+        if type(tensor_parallel) is not int or tensor_parallel < 1 or world_size % tensor_parallel:
+            raise arguments.wrong("tensor_parallel", tensor_parallel, f"a divisor of world_size {world_size}")
+        group = arguments.count("shard_group_size", shard_group_size, 1) or 1
+        if world_size % (group * tensor_parallel):
+            times = f" times tensor_parallel {tensor_parallel}" * (tensor_parallel > 1)
+            raise ShardingError(f"shard_group_size {group}{times} must divide world_size {world_size}.")
         kind = _DEVICES.get(str(device).lower().partition(":")[0])
         if kind is None:
             raise arguments.wrong("device", device, '"cuda", "xpu" or "cpu"')
+        if (cache := arguments.cache_size_of(weight_cache)).auto:
+            raise ShardingError(
+                'weight_cache="auto" needs the device. Ask the plan for recommended_cache(memory).'
+            )
         job = Job(
             world_size=world_size,
+            tensor_parallel=tensor_parallel,
             shard_group_size=shard_group_size,
             strategy=arguments.strategy_of(strategy, None),
             precision=arguments.precision_of(mixed_precision),
@@ -134,12 +151,13 @@ def plan(
             flatten=arguments.flag("flatten_parameters", flatten_parameters),
             multiple=arguments.count("shard_size_multiple", shard_size_multiple, 1),
             prefetch=arguments.count("prefetch", prefetch, 0),
+            cache=cache.bytes,
             hardware=Hardware.of(kind),
         )
         if job.offload and kind == "cpu":
             raise ShardingError("cpu_offload frees an accelerator's memory, and this plan is for the CPU.")
         batch = _batch_of(example_inputs, loss_fn)
-        return Plan(Study(Skeleton(model, policy, recompute), batch), job)
+        return Plan(Study(Skeleton(model, policy, recompute, job), batch), job)
 
 
 def _batch_of(inputs: Any, loss_fn: Callable[[Any], Tensor] | None) -> Batch | None:

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from .advice import alternatives
+from .._text import format_size
+from .advice import TIGHT, alternatives, recommended_cache
 from .job import Job
 from .study import Study
-from .text import format_size
 
-_TIGHT = 0.9
 _ROWS = {
     "parameters": "parameters",
     "gradients": "gradients",
@@ -29,8 +28,9 @@ def as_dict(study: Study, job: Job, limit: int | None) -> dict[str, Any]:
     dtypes = {"param_dtype": precision.param_dtype, "reduce_dtype": precision.reduce_dtype}
     data: dict[str, Any] = {
         "model": study.name,
-        "parameters": sum(unit.parameters for unit in costs.units),
+        "parameters": study.numel,
         "world_size": job.world_size,
+        "tensor_parallel": job.tensor_parallel,
         "shard_group_size": job.shards,
         "device": job.hardware.name,
         "strategy": job.strategy.name,
@@ -38,6 +38,7 @@ def as_dict(study: Study, job: Job, limit: int | None) -> dict[str, Any]:
         "optimizer": job.optimizer if isinstance(job.optimizer, str) else "custom",
         "recompute": job.recompute,
         "cpu_offload": job.offload,
+        "weight_cache": job.cache,
         "units": list(map(asdict, costs.units)),
         "memory": asdict(costs.memory) | unknown,
         "at_peak": asdict(costs.at_peak) | unknown,
@@ -45,10 +46,11 @@ def as_dict(study: Study, job: Job, limit: int | None) -> dict[str, Any]:
         "peak_phase": costs.peak_phase,
         "host": asdict(costs.host),
         "traffic": asdict(costs.traffic) | {"total": costs.traffic.total},
-        "notes": list(study.trace(job).notes),
+        "notes": study.notes(job),
     }
     if limit is not None:
         data["memory_limit"], data["fits"] = limit, costs.at_peak.total <= limit
+        data["recommended_cache"] = recommended_cache(study, job, limit)
         data["alternatives"] = [
             {
                 "changes": {k: v.name if isinstance(v, enum.Enum) else v for k, v in found.changes.items()},
@@ -76,11 +78,13 @@ def _heading(data: dict[str, Any]) -> list[str]:
     size, shards = data["world_size"], data["shard_group_size"]
     options = [
         data["strategy"] + (f" in groups of {shards}" if 1 < shards < size else ""),
+        data["tensor_parallel"] > 1 and f"tensor parallelism of {data['tensor_parallel']}",
         data["param_dtype"] and f"computing in {data['param_dtype']}",
         data["reduce_dtype"] and f"reducing in {data['reduce_dtype']}",
         f"{data['optimizer']} optimizer",
         data["recompute"] and "recomputation",
         data["cpu_offload"] and "CPU offload",
+        data["weight_cache"] and f"a weight cache of {format_size(data['weight_cache'])}",
     ]
     ranks = f"{size} {data['device']} rank{'s' * (size > 1)}"
     return [
@@ -128,8 +132,10 @@ def _verdict(data: dict[str, Any]) -> list[str]:
     if data["fits"]:
         before = " before activations" if data["memory"]["activations"] is None else ""
         lines = [f"It fits in {format_size(limit)}, with {format_size(limit - peak)} to spare{before}."]
-        if peak > _TIGHT * limit:
+        if peak > TIGHT * limit:
             lines.append("That is tight: the driver, the collectives and fragmentation also take memory.")
+        if data["recommended_cache"] > data["weight_cache"] and not before:
+            lines.append(f"There is room for a weight_cache of {format_size(data['recommended_cache'])}.")
         return lines
     verdict = f"It does not fit in {format_size(limit)}: it needs {format_size(peak - limit)} more."
     if not data["alternatives"]:
@@ -150,6 +156,7 @@ def _change(key: str, value: Any) -> str:
         "strategy": f"{value}",
         "shard_group_size": "sharding over all ranks",
         "recompute": "recomputation",
+        "weight_cache": "no weight cache",
         "cpu_offload": "CPU offload",
         "world_size": f"{value} ranks",
     }[key]

@@ -1,50 +1,35 @@
-"""A copy of the model on the meta device, divided into units as `fully_shard` would divide it."""
+"""A copy of the model on the meta device, sharded for one rank."""
 
 import copy
-import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, cast
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._api.policy import Policy, choose
 from .._errors import ShardingError
-from .._runtime.build import survey_tree
-from .._runtime.scope import Claims, Scope, Spot, unit_around
-from .._runtime.survey import assign_owners
+from .._runtime.runtime import Runtime
+from .._runtime.setup import build
+from .._runtime.setup.scope import Claims
+from .._runtime.units.lookup import unit_around
+from .._runtime.units.state import _FSDPState
+from .._runtime.units.unit import Unit
+from .._torch.dtensor import is_dtensor
+from .._torch.modules import parameters_of, submodules_of
 from .._tree import leaves
-from .meter import blank_like
+from .job import Job
+from .meter import Meter, blank_like
+from .parallel import shrink
 from .values import Values
-
-
-@dataclass(eq=False)
-class Bone:
-    """Stands where the runtime has a `Unit`."""
-
-    module: weakref.ref[nn.Module]
-    name: str = ""
-    scope: Scope = field(default_factory=Scope)
-    own: list[Spot] = field(default_factory=list)
-    """The first spot of each parameter that this unit stores."""
-    params: dict[int, Spot] = field(default_factory=dict)
-    """The first spot of each parameter that it uses, by the parameter's identity."""
-    parent: "Bone | None" = None
-
-    def ancestors(self) -> Iterator["Bone"]:
-        bone = self
-        while bone.parent:
-            yield (bone := bone.parent)
-
-    def children(self) -> list["Bone"]:
-        return [cast(Bone, child) for _, child in self.scope.children]
+from .wire import DryNetwork, Sent
 
 
 class Skeleton:
-    """`bones` lists the units children first, so the root is the last."""
+    """Owns the copy, and numbers its modules and parameters so that a puppet can stand in for them."""
 
-    def __init__(self, model: nn.Module, policy: Policy, recompute: Policy) -> None:
+    def __init__(self, model: nn.Module, policy: Policy, recompute: Policy, job: Job) -> None:
         _check(model)
         # Policies see the user's own modules, since they may tell them by identity.
         chosen = choose(model, policy)
@@ -52,20 +37,36 @@ class Skeleton:
         recomputed = blocks if isinstance(recompute, bool | None) else choose(model, recompute) or [model]
         self.values, memo = Values(), dict[int, Any]()
         self.model = self._copy(model, memo).train()
+        self.numel = sum(param.numel() for param in self.model.parameters())
+        self.notes = shrink(self.model, job.tensor_parallel) if job.tensor_parallel > 1 else []
         self.recomputed: list[nn.Module] = [memo[id(module)] for module in recomputed or [model]]
         """What `checkpoint_module` gets in a plan with recomputation."""
-        modules = [self.model, *(memo[id(module)] for module in chosen)]
-        units: dict[int, Any] = {id(module): Bone(weakref.ref(module)) for module in modules}
-        surveys = survey_tree(units[id(self.model)], Claims(units))
-        assign_owners(surveys)
-        self.bones = [cast(Bone, survey.unit) for survey in surveys]
-        for bone, survey in zip(self.bones, surveys, strict=True):
-            bone.name, bone.scope, bone.own = survey.path or type(model).__name__, survey.scope, survey.own
-            for spot in survey.scope.parameters:
-                bone.params.setdefault(id(spot.tensor), spot)
-            for child in bone.children():
-                child.parent = bone
         self.buffer_bytes = sum(buffer.nbytes for buffer in self.model.buffers())
+        self.modules, self.params = list(self.model.modules()), list(self.model.parameters())
+        self._numbers = {id(each): at for kind in (self.modules, self.params) for at, each in enumerate(kind)}
+        self.outline = [
+            (self._numbered(submodules_of(module)), self._numbered(parameters_of(module)))
+            for module in self.modules
+        ]
+        """For each module, its children and its parameters."""
+        self._units = [0, *(self.number_of(memo[id(module)]) for module in chosen)]
+        alone = dataclasses.replace(
+            job, world_size=1, tensor_parallel=1, shard_group_size=None, offload=False, cache=0
+        )
+        self.root = self.shard(self.modules, alone, DryNetwork(alone, Meter(), Sent()))
+
+    def number_of(self, module_or_parameter: object) -> int:
+        return self._numbers[id(module_or_parameter)]
+
+    def _numbered(self, entries: dict[str, Any]) -> dict[str, int]:
+        return {name: self.number_of(entry) for name, entry in entries.items() if entry is not None}
+
+    def shard(self, modules: Sequence[nn.Module], job: Job, network: DryNetwork) -> Unit:
+        """What `fully_shard` does, for this skeleton's modules or a puppet's. Returns the root unit."""
+        state = _FSDPState(job.settings(), Runtime(network), build.CALLBACKS)
+        units = {id(modules[at]): state._new_unit(modules[at]) for at in dict.fromkeys(self._units)}
+        build.install(root := units[id(modules[0])], Claims(units))
+        return root
 
     def _copy(self, model: nn.Module, memo: dict[int, Any]) -> nn.Module:
         """Tensors are entered in `memo` first, so that no weight is copied or read."""
@@ -95,5 +96,7 @@ def _check(model: nn.Module) -> None:
     for name, param in model.named_parameters():
         if nn.parameter.is_lazy(param):
             raise ShardingError(f"{name} is lazy and has no shape yet. Run one forward before planning.")
+        if is_dtensor(param):
+            raise ShardingError(f"{name} is a DTensor. Plan the plain model, with tensor_parallel.")
         if type(param) is not nn.Parameter or param.is_quantized or param.layout != torch.strided:
             raise ShardingError(f"{name} is not a plain dense parameter, so it can't be sharded.")

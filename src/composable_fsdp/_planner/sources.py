@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import ShardingError
+from .._text import first_line
 from .._tree import map_instances
 from . import hub
 from .meter import META
-from .text import first_line
 
 _FUNCTION = re.compile(r"(?P<module>.+\.py|[\w.]+):(?P<name>[A-Za-z_][\w.]*)")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

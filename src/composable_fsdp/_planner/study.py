@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from .costs import Costs, costs_of
-from .events import Trace, assumed_trace
+from .events import Recording, assumed_recording
 from .job import Batch, Job
 from .skeleton import Skeleton
 from .trace import trace
@@ -32,19 +32,21 @@ def undisturbed() -> Iterator[None]:
 
 
 class Study:
-    """Its jobs must share their precision and hardware."""
+    """Owns the recordings and the costs that have been worked out. Its jobs share precision and hardware."""
 
     def __init__(self, skeleton: Skeleton, batch: Batch | None) -> None:
         self.name, self.has_inputs = type(skeleton.model).__name__, batch is not None
-        self._skeleton, self._batch = skeleton, batch
-        self._traces: dict[bool, Trace] = {}
+        self.numel, self._skeleton, self._batch = skeleton.numel, skeleton, batch
+        self._traces: dict[bool, Recording] = {}
         self._costs: dict[Job, Costs] = {}
 
     @undisturbed()
-    def trace(self, job: Job) -> Trace:
+    def trace(self, job: Job) -> Recording:
         if job.recompute not in self._traces:
             skeleton, batch = self._skeleton, self._batch
-            self._traces[job.recompute] = trace(skeleton, batch, job) if batch else assumed_trace(skeleton)
+            self._traces[job.recompute] = (
+                trace(skeleton, batch, job) if batch else assumed_recording(skeleton)
+            )
         return self._traces[job.recompute]
 
     @undisturbed()
@@ -52,6 +54,9 @@ class Study:
         if job not in self._costs:
             self._costs[job] = costs_of(self._skeleton, self.trace(job), job)
         return self._costs[job]
+
+    def notes(self, job: Job) -> list[str]:
+        return [*self.trace(job).notes, *self._skeleton.notes]
 
     def peak(self, job: Job) -> int:
         return self.costs(job).at_peak.total

@@ -2,34 +2,33 @@
 
 import contextlib
 import functools
-import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from .._api.recompute import Recomputed, checkpoint_module
 from .._errors import ShardingError
-from .._options import MixedPrecision
-from .._runtime.casting import CastBuffers, cast_floats
-from .._runtime.scope import DOOR
-from .._runtime.storing import dtypes_of
-from .._torch.autograd import in_backward, run_when_ready
-from .._torch.tensors import Op, Unobserved
+from .._runtime.buckets.bucket import Bucket
+from .._runtime.step.forward import WeightBinding
+from .._runtime.step.protocols import Observer, RunningForward
+from .._runtime.units.opened import OpenUnit
+from .._text import first_line
+from .._torch.autograd import graph_task, in_backward, run_when_ready
+from .._torch.tensors import Operator, Unobserved
 from .._tree import map_instances
-from .events import Call, Event, Kind, Trace
+from .events import Call, Event, Kind, Recording
 from .job import Batch, Job
 from .kernels import kernels_of_device
 from .meter import META, Meter, blank_like, on_free, storage_id, tensors_of
-from .skeleton import Bone, Skeleton
-from .text import first_line
+from .skeleton import Skeleton
 
-_READS = "Some parameters are used outside their unit's forward, so the traffic for them is an estimate."
+_READS = "Some parameters are used outside their unit's forward, and are gathered for each such use."
 
 
-def trace(skeleton: Skeleton, batch: Batch, job: Job) -> Trace:
-    recorder = _Recorder(skeleton, job.precision)
+def trace(skeleton: Skeleton, batch: Batch, job: Job) -> Recording:
+    recorder = _Recorder(skeleton)
     with contextlib.ExitStack() as stack:
         stack.enter_context(kernels_of_device(accelerator=job.hardware.fused_kernels))
         for module in skeleton.recomputed if job.recompute else ():
@@ -47,15 +46,20 @@ def trace(skeleton: Skeleton, batch: Batch, job: Job) -> Trace:
                 f"A step on the example inputs failed on the meta device ({cause}). "
                 "Check the inputs, or plan without them."
             ) from error
+    known = set(map(id, skeleton.params))
+    if new := [name for name, param in skeleton.model.named_parameters() if id(param) not in known]:
+        raise ShardingError(f"The forward makes the parameter {new[0]}. Run one forward before planning.")
     events = list(recorder.events)
-    return Trace(events, [*recorder.notes, *skeleton.values.notes, *_unreached(skeleton, events)])
+    return Recording(events, [*recorder.notes, *skeleton.values.notes, *_unreached(skeleton, events)])
 
 
 def _unreached(skeleton: Skeleton, events: list[Event]) -> list[str]:
     """A note on what other inputs would train too, as images would a model that was given only text."""
     reached = {event.param for event in events if event.kind is Kind.GRADIENT}
     params = skeleton.model.named_parameters()
-    sizes = {name: p.numel() for name, p in params if p.requires_grad and id(p) not in reached}
+    sizes = {
+        name: p.numel() for name, p in params if p.requires_grad and skeleton.number_of(p) not in reached
+    }
     if not sizes:
         return []
     return [
@@ -88,49 +92,29 @@ class _Tap(torch.autograd.Function):
 _tap: Callable[..., Tensor] = _Tap.apply
 
 
-class _Recorder(Meter):
-    """Does for the skeleton what the runtime's hooks do, with blank weights that are not counted."""
+class _Recorder(Meter, Observer):
+    """Counts the activations, and watches what the model does with the weights that the runtime gives it.
 
-    def __init__(self, skeleton: Skeleton, precision: MixedPrecision) -> None:
+    Each weight is swapped for a blank that has a storage of its own, by which its uses are told, and that
+    keeps its gradient from the runtime.
+    """
+
+    def __init__(self, skeleton: Skeleton) -> None:
         super().__init__()
         self.events: list[Event] = []
         self.notes: dict[str, None] = {}
-        self._skeleton, self._precision = skeleton, precision
-        self._open: dict[Bone, tuple[nn.Module, contextlib.ExitStack]] = {}
-        self._weights: dict[int, tuple[Call, object]] = {}
-        self._resting: dict[int, int] = {}
-        """For each tensor that stands for a parameter while its unit is closed, that parameter."""
-        self._identities = {
-            id(spot): id(spot.tensor) for bone in skeleton.bones for spot in bone.scope.parameters
-        }
+        self._skeleton, self._task = skeleton, -1
+        self._weights: dict[int, tuple[Call, int, object]] = {}
+        """By the identity of its storage: a blank's call, its parameter, and what reports its end."""
         self._anchor = torch.empty((), device=META, requires_grad=True)
 
     def install(self, stack: contextlib.ExitStack) -> None:
-        resting: dict[int, Tensor] = {}
-        for bone in self._skeleton.bones:
-            for spot in bone.scope.parameters:
-                param = spot.tensor
-                if id(param) not in resting:
-                    resting[id(param)] = self._at_rest(param, spot.in_norm)
-                stack.callback(spot.holder.__setitem__, spot.key, param)
-                spot.holder[spot.key] = resting[id(param)]
-            # `checkpoint_module` finds its unit through the door, and asks it for the weights.
-            unit = types.SimpleNamespace(reopened=functools.partial(self._reopened, bone))
-            for _, module in bone.scope.modules:
-                vars(module)[DOOR] = types.SimpleNamespace(unit=unit)
-                stack.callback(vars(module).pop, DOOR)
-            enter, leave = functools.partial(self._enter, bone), functools.partial(self._leave, bone)
-            for module in dict.fromkeys([bone.scope.modules[0][1], *bone.scope.with_parameters]):
-                stack.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
-                stack.enter_context(module.register_forward_hook(leave, always_call=True))
-
-    def _at_rest(self, param: Tensor, in_norm: bool) -> Tensor:
-        dtype = dtypes_of(param.dtype, in_norm, self._precision)[0]
-        tensor = nn.Parameter(blank_like(param, dtype), param.requires_grad)
-        self._resting[id(tensor)] = id(param)
-        if param.requires_grad:
-            tensor.register_post_accumulate_grad_hook(self._accumulated)
-        return tensor
+        runtime = self._skeleton.root.runtime
+        runtime.observer = self
+        stack.callback(setattr, runtime, "observer", None)
+        for number, param in enumerate(self._skeleton.params):
+            if param.requires_grad:  # for a gradient from a use outside its unit
+                stack.enter_context(param.register_hook(functools.partial(self._gradient, None, number)))
 
     def step(self, batch: Batch) -> None:
         def stand_in(tensor: Tensor) -> Tensor:
@@ -143,27 +127,29 @@ class _Recorder(Meter):
             loss = (batch.loss_fn or _default_loss)(self._skeleton.model(*args, **kwargs))
             if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
                 raise ShardingError("The loss must be one number that depends on a trainable parameter.")
-            self._record(Kind.TURN)
+            loss.register_hook(self._backward_starts)
             loss.backward()
             self._record(Kind.END)
         self._weights.clear()
 
+    def _backward_starts(self, grad: Tensor) -> None:
+        self._task = graph_task()
+        self._record(Kind.BACKWARD)
+
     def _record(self, kind: Kind, call: Call | None = None, param: int = 0, strides: Any = None) -> None:
-        self.events.append(Event(kind, call, param, strides, self.peak, self.live))
+        task = graph_task() if in_backward() else self._task
+        self.events.append(Event(kind, call, param, strides, task, self.peak, self.live))
         self.peak = self.live
 
     # Operations
 
     def use(self, tensor: Tensor, key: int) -> None:
         if key in self._weights:
-            call, last = self._weights[key][0], self.events[-1]
+            (call, param, _), last = self._weights[key], self.events[-1]
             if not call.recomputing and in_backward() and (last.kind, last.call) != (Kind.NEED, call):
-                self._record(Kind.NEED, call)
-        elif id(tensor) in self._resting:
-            self.notes[_READS] = None
-            self._record(Kind.READ, param=self._resting[id(tensor)])
+                self._record(Kind.NEED, call, param)
 
-    def run(self, func: Op, args: Any, kwargs: Any, inputs: list[Tensor], storages: list[int]) -> Any:
+    def run(self, func: Operator, args: Any, kwargs: Any, inputs: list[Tensor], storages: list[int]) -> Any:
         values, on_meta = self._skeleton.values, [tensor.is_meta for tensor in inputs]
         if not any(on_meta) and kwargs.get("device") != META:
             return func(*args, **kwargs)
@@ -181,89 +167,63 @@ class _Recorder(Meter):
             func, args, kwargs, storages, lambda: remembered(func, args, kwargs, inputs, storages)
         )
 
-    # Units
+    # What the runtime reports
 
-    def _enter(self, bone: Bone, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if bone in self._open:
-            return None
-        outermost = not self._open and not in_backward()
-        self._start(bone, module)
-        dtype, cast = self._precision.param_dtype, self._precision.cast_forward_inputs
-        return cast_floats((args, kwargs), dtype) if dtype and (outermost if cast is None else cast) else None
+    def observe_read(self, bucket: Bucket, index: int) -> None:
+        self.notes[_READS] = None
+        self._record(Kind.READ, param=self._skeleton.number_of(bucket.params[index]()))
 
-    def _leave(self, bone: Bone, module: nn.Module, args: Any, output: Any) -> Any:
-        if bone not in self._open or self._open[bone][0] is not module:
-            return None
-        self._open.pop(bone)[1].close()
-        dtype = self._precision.output_dtype
-        return cast_floats(output, dtype) if dtype and module is bone.module() else None
+    def observe_forward(self, forward: RunningForward) -> None:
+        opened = cast(OpenUnit, forward)
+        opened.enter(self._with_blanks(opened))
 
     @contextlib.contextmanager
-    def _reopened(self, bone: Bone, module: nn.Module) -> Iterator[None]:
-        if bone in self._open or not in_backward():
-            yield
-            return
-        self._start(bone, module)
-        try:
-            yield
-        finally:
-            self._open.pop(bone)[1].close()
-
-    def _start(self, bone: Bone, module: nn.Module) -> None:
-        call, undo = Call(bone, in_backward()), contextlib.ExitStack()
-        self._open[bone] = module, undo
+    def _with_blanks(self, opened: OpenUnit) -> Iterator[None]:
+        call = Call(self._skeleton.number_of(opened.opener.module()), in_backward(), opened.forward.recorded)
         self._record(Kind.OPEN, call)
-        undo.callback(self._record, Kind.CLOSE, call)
-        # Made before anything that the unit computes, this node runs once backward has passed all of it.
-        gate = _tap(self._anchor, _token, lambda _: self._record(Kind.DONE, call))
-        weights = {param: self._weight(call, param, spot.tensor, gate) for param, spot in bone.params.items()}
-        for spot in bone.scope.parameters:
-            undo.callback(spot.holder.__setitem__, spot.key, spot.tensor)
-            spot.holder[spot.key] = weights[self._identities[id(spot)]]
-        if dtype := self._precision.buffer_dtype:
-            places = [(spot.holder, spot.key) for spot in bone.scope.buffers if not spot.in_norm]
-            undo.callback(CastBuffers(places, dtype).restore)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._record, Kind.CLOSE, call)
+            for binding in opened.unit.wiring.bindings:
+                self._swap(call, binding, undo)
+            yield
 
-    def _weight(self, call: Call, param: int, like: Tensor, gate: Tensor) -> Tensor:
+    def _swap(self, call: Call, binding: WeightBinding, undo: contextlib.ExitStack) -> None:
+        blanks = [self._blank(call, param, binding.dtype) for param in binding.params]
+        for holder, key, at in binding.tensor_refs:
+            undo.callback(holder.__setitem__, key, holder[key])
+            holder[key] = blanks[at]
+
+    def _blank(self, call: Call, param: Tensor, dtype: torch.dtype) -> Tensor:
         def make() -> Tensor:
             with Unobserved():
-                return blank_like(like)
+                return blank_like(param, dtype)
 
-        if like.requires_grad and gate.requires_grad:
-            weight = _tap(gate, make, functools.partial(self._gradient, call, param))
-            assert weight.grad_fn is not None
+        number = self._skeleton.number_of(param)
+        if param.requires_grad and call.with_gradients:
+            weight = _tap(self._anchor, make, functools.partial(self._gradient, call, number))
             run_when_ready(weight.grad_fn)
         else:
             weight = make()
         key = storage_id(weight)
-        self._weights[key] = call, on_free(weight, functools.partial(self._dropped, key, param))
+        self._weights[key] = call, number, on_free(weight, functools.partial(self._dropped, key))
         return weight
 
-    def _dropped(self, key: int, param: int) -> None:
-        self._record(Kind.DROP, self._weights.pop(key)[0], param)
+    def _dropped(self, key: int) -> None:
+        self._record(Kind.DROP, *self._weights.pop(key)[:2])
 
     def _gradient(self, call: Call | None, param: int, grad: Tensor | None) -> None:
         if grad is not None:
-            # From here on the replay counts it, since the strategy decides how long it lives.
+            # From here on the puppet counts it, since the strategy decides how long it lives.
             whole = grad.untyped_storage().nbytes() == grad.nbytes
             if whole:
                 self.forget(storage_id(grad))
             self._record(Kind.GRADIENT, call, param, grad.stride() if whole else None)
-
-    def _accumulated(self, tensor: Tensor) -> None:
-        self._gradient(None, self._resting[id(tensor)], tensor.grad)
-        tensor.grad = None
 
 
 def _grouped_mm(left: Tensor, right: Tensor, offsets: Tensor | None = None, *rest: Any) -> Tensor:
     """Experts' matrix products. The meta kernel insists on bfloat16, which the real ones do not."""
     groups = {(2, 2): (len(offsets if offsets is not None else left),), (3, 3): left.shape[:1]}
     return left.new_empty((*groups.get((left.ndim, right.ndim), ()), left.shape[-2], right.shape[-1]))
-
-
-def _token() -> Tensor:
-    with Unobserved():
-        return torch.empty((), device=META)
 
 
 def _default_loss(output: Any) -> Tensor | None:

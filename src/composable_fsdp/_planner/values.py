@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.tensors import Op, mutated_arguments, name_of
+from .._torch.tensors import Operator, mutated_arguments, name_of
 from .._tree import map_instances
 from .meter import META, on_free, storage_id, tensors_of
 
@@ -27,6 +27,8 @@ OUT_OF_RANGE = "An index lies outside an embedding, so a real step would fail. I
 
 
 class Values:
+    """Owns a CPU copy of each small meta tensor whose values are known, for as long as that tensor lives."""
+
     def __init__(self) -> None:
         self.notes: dict[str, None] = {}
         self._known: dict[int, tuple[torch.UntypedStorage, object]] = {}
@@ -39,7 +41,9 @@ class Values:
             self._keep(blank, tensor)
         return blank
 
-    def run(self, func: Op, args: Any, kwargs: Any, storages: list[int], on_meta: Callable[[], Any]) -> Any:
+    def run(
+        self, func: Operator, args: Any, kwargs: Any, storages: list[int], on_meta: Callable[[], Any]
+    ) -> Any:
         known, (reads_number, shapes_by_values) = all(map(self._known.__contains__, storages)), _traits(func)
         if reads_number or (storages and kwargs.get("device") == _CPU):
             if not known:
@@ -55,7 +59,7 @@ class Values:
         self._follow(func, args, kwargs, result, known)
         return result
 
-    def _with_shape_from_values(self, func: Op, args: Any, kwargs: Any, known: bool) -> Any:
+    def _with_shape_from_values(self, func: Operator, args: Any, kwargs: Any, known: bool) -> Any:
         if self._drawn or not known:
             self.notes[GUESSED_SHAPE] = None
         if name_of(func) == "index":
@@ -73,7 +77,7 @@ class Values:
             return [index]
         return [self.stand_in(column) for column in index.nonzero().unbind(1)]
 
-    def _follow(self, func: Op, args: Any, kwargs: Any, result: Any, known: bool) -> None:
+    def _follow(self, func: Operator, args: Any, kwargs: Any, result: Any, known: bool) -> None:
         name = _name(func)
         if name == "embedding" and storage_id(args[1]) in self._known:
             indices = self._real(args[1], torch.zeros)
@@ -97,7 +101,7 @@ class Values:
             for tensor in tensors_of(args[index] if index < len(args) else kwargs.get(keyword)):
                 self._known.pop(storage_id(tensor), None)
 
-    def _on_cpu(self, func: Op, args: Any, kwargs: Any, fill: Callable[..., Tensor]) -> Any:
+    def _on_cpu(self, func: Operator, args: Any, kwargs: Any, fill: Callable[..., Tensor]) -> Any:
         args, kwargs = map_instances(Tensor, lambda tensor: self._real(tensor, fill), (args, kwargs))
         return func(*args, **({**kwargs, "device": _CPU} if "device" in kwargs else kwargs))
 
@@ -121,7 +125,7 @@ _name, _written = functools.cache(name_of), functools.cache(mutated_arguments)
 
 
 @functools.cache
-def _traits(func: Op) -> tuple[bool, bool]:
+def _traits(func: Operator) -> tuple[bool, bool]:
     return torch.Tag.data_dependent_output in func.tags, torch.Tag.dynamic_output_shape in func.tags
 
 

@@ -1,1 +1,4 @@
-"""Units, their hooks, the order of their messages, and agreement between ranks."""
+"""The engine. Its layers, lowest first: buckets, schedule, step, runtime.py, units, optim, setup, join.
+
+A file imports only from its own layer and from lower ones. docs/architecture.md follows a step.
+"""

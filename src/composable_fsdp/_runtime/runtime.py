@@ -1,33 +1,33 @@
 """What all units on one set of ranks share: the schedule, the buffers and the work in flight."""
 
-import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .._torch.autograd import in_backward
 from .._torch.tensors import Unobserved
 from .._transport.base import Transport
+from .._transport.memory import spare_bytes
 from .._transport.network import Group, Network
 from .._transport.storage import Whole
+from .._transport.streams import DeviceStreams, at_home
 from .._transport.topology import Topology
-from .backward import Backward
-from .edits import Edits
-from .handle import Handle, Residents
-from .lockstep import LockstepSchedule
-from .plan import GATHER, MARK, READ, STACK
-from .schedule import MEET, REST, Schedule
-from .slab import Slab
-from .traffic import Traffic
-
-if TYPE_CHECKING:
-    from .journal import Journal
-    from .slot import Slot
-    from .unit import Unit
+from .buckets.aliases import warn_of_aliases
+from .buckets.bucket import Bucket
+from .buckets.handle import Handle, Residents
+from .schedule.executor import Executor
+from .schedule.lockstep import LockstepSchedule
+from .schedule.ops import FORWARD_END, IDLE, AllGather, Meet, Read, SmallGather
+from .schedule.schedule import Schedule
+from .step.backward import Backward
+from .step.draws import Draws
+from .step.edits import Edits
+from .step.forward import StepContext
+from .step.protocols import Observer, RunningForward, StoredParam
+from .step.state import Access, RuntimeState
 
 _EDITED, _ALIASED = 1, 2
 _FORWARDS_WITHOUT_BACKWARD = 16
@@ -35,54 +35,89 @@ _FORWARDS_WITHOUT_BACKWARD = 16
 
 
 class Runtime:
+    """Owns the schedule, the gathered weights and the backward of all models on one set of ranks.
+
+    It is made by the first `fully_shard` or `replicate` on those ranks, and is retired when the default
+    process group changes. `state` says what the program is doing in between.
+    """
+
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.traffic = Traffic(network.watch, self._flags)
+        self.executor = Executor(network, self._flags, self._spare_bytes)
         kind = LockstepSchedule if network.lockstep else Schedule
-        self.schedule = kind(network, self.traffic, self._segment_closed, self._running_handles)
+        self.schedule = kind(network, self.executor, self._segment_closed, self._running_handles)
         self.backward = Backward(
-            self.schedule, self.traffic, self._slab_is_done, self._unsynced_backward_is_done
+            self.schedule,
+            self.executor,
+            self._bucket_is_done,
+            self._unsynced_backward_is_done,
+            self._delivering,
         )
-        self.edits = Edits(network.channel, self.traffic)
+        self.edits = Edits(network.channel, self.executor)
         self.residents = Residents(self._gather, self.edits.note)
-        self.active: list[Unit] = []
-        """The units whose forward is running, outermost first."""
-        self.handle_of: weakref.WeakKeyDictionary[Slab, weakref.ref[Handle]] = weakref.WeakKeyDictionary()
-        self.journal: Journal | None = None
-        self.stepping = self.filling = False
+        self.step_context = StepContext(network, self.schedule, self.residents, self.edits)
+        self.state = RuntimeState()
+        self.draws = Draws(self.executor.devices)
+        self.active: list[RunningForward] = []
+        """Outermost first."""
+        self.handle_of: weakref.WeakKeyDictionary[Bucket, weakref.ref[Handle]] = weakref.WeakKeyDictionary()
+        self.observer: Observer | None = None
         self.retired = False
-        """Whether the default process group has changed since this was made."""
-        self.steps = 0
-        self.inner_steps = 0
-        """How many optimizer steps are running inside the outermost."""
-        self._topologies: dict[tuple[Transport, Transport], Topology] = {}
+        self.steps = self.backward_passes = 0
+        self._topologies: dict[tuple[Transport, Transport, float | None], Topology] = {}
+        self._on_hosts: dict[Topology, Topology] = {}
         self._topology_numbers: dict[object, int] = {}
-        self._still_read = False
-        """Whether some rank held an alias of gathered weights when all last met."""
-        self._writable = False
-        """Whether nothing has been gathered since the last write."""
-        self._outdated: list[Slab] = []
-        """Aliased slabs that the running forward has written to."""
+        self._warned_of_aliases: weakref.WeakSet[object] = weakref.WeakSet()
+        self._outdated: list[Bucket] = []
+        """Aliased buckets that the running forward has written to."""
+        self._at_set_up = 0, 0, 0
+        """The steps and backward passes until then, and the segments with a gather since."""
         self._forwards = 0
         self._gathers_in_backward = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
         return self
 
-    def topology(self, shards: Transport, replicas: Transport, groups: tuple[Group, Group]) -> Topology:
-        topology = self._topologies.setdefault((shards, replicas), Topology(shards, replicas))
+    def topology(
+        self,
+        shards: Transport,
+        replicas: Transport,
+        groups: tuple[Group, Group],
+        divisor: float | None = None,
+    ) -> Topology:
+        topology = self._topologies.setdefault(
+            (shards, replicas, divisor), Topology(shards, replicas, groups[0].ranks, divisor)
+        )
         numbers = self._topology_numbers
-        self.traffic.topologies[topology] = numbers.setdefault((groups, shards.device), len(numbers))
+        self.executor.topologies[topology] = numbers.setdefault((groups, shards.device), len(numbers))
+        if isinstance(shards.streams, DeviceStreams) and shards.streams not in self.executor.devices:
+            self.executor.devices.append(shards.streams)
         return topology
 
+    def connect(self, groups: tuple[Group, Group], device: torch.device) -> Topology:
+        """Collective the first time. For messages beside the buckets', which need no shared storage."""
+        shards, replicas = (self.network.transport(group, device, "collectives") for group in groups)
+        return self.topology(shards, replicas, groups)
+
+    def everyone(self, device: torch.device) -> Topology:
+        return self.connect((Group(self.network.ranks), Group.alone()), device)
+
+    def connect_hosts(self, topology: Topology, groups: tuple[Group, Group]) -> None:
+        """Collective. Let numbers from offloaded tensors, such as norms, travel without the device."""
+        self._on_hosts[topology] = self.connect(groups, torch.device("cpu"))
+
     # What tensors and entry points ask for
+
+    @property
+    def clock(self) -> int:
+        return self.schedule.clock
 
     def computing(self) -> bool:
         return bool(self.active) or (in_backward() and not self.backward.delivering)
 
-    def meet(self, doing: str) -> None:
+    def meet(self, doing: str, history: int = 0) -> None:
         self.recover()
-        self.schedule.ask((MEET, doing))
+        self.schedule.ask(Meet(doing, history=history))
 
     def exchange(self, doing: str, value: Any) -> list[Any]:
         """Meet, and return all ranks' `value`, which must be JSON."""
@@ -95,65 +130,98 @@ class Runtime:
         if (topology.size if across_replicas else topology.shards.size) == 1:
             return tensor.unsqueeze(0)
         self.recover()
-        number, dtype = self.traffic.topologies[topology], str(tensor.dtype).removeprefix("torch.")
+        topology = self._on_hosts.get(topology, topology) if tensor.is_cpu else topology
+        number, dtype = self.executor.topologies[topology], str(tensor.dtype).removeprefix("torch.")
         stacked: Tensor = self.schedule.ask(
-            (STACK, doing, number, across_replicas, tensor.numel(), dtype), tensor
+            SmallGather(doing, number, across_replicas, tensor.numel(), dtype), tensor
         )
         return stacked
 
-    def read(self, slab: Slab, index: int) -> Tensor:
+    def read(self, bucket: Bucket, index: int) -> Tensor:
         self.recover()
-        if slab.topologies[0].shards.size == 1:
-            whole = slab.shards.parts[index]
+        if self.observer:
+            self.observer.observe_read(bucket, index)
+        if index in bucket.adapters:
+            self._gathers_in_backward = True
+            return cast(Tensor, self.schedule.ask(Read(bucket.number, index)))
+        if bucket.topologies[0].shards.size == 1:
+            whole = bucket.shards.parts[index]
         else:
             self._gathers_in_backward = True
-            whole = self.schedule.ask((READ, slab.number, index))
-        return slab.edited.tensors[index].to(whole.device, whole.dtype) if slab.edited else whole
+            whole = self.schedule.ask(Read(bucket.number, index))
+        return bucket.edited.tensors[index].to(whole.device, whole.dtype) if bucket.edited else whole
 
-    def before_write(self, name: str, digest: int) -> bool:
+    def before_write(self, name: str, digest: int, owners: Sequence[StoredParam]) -> bool:
         """Note [Writes wait for readers]: a rank that wrote while another still gathered would serve it
         a mix of old and new weights. The meeting at the end of backward rules that out for an optimizer
         step. Any other write that follows a gather gets a meeting of its own.
         """
-        if self.traffic.gathered or not self._writable:
+        if self.executor.gathered or self.state.access is not Access.WRITABLE:
             self.recover()
             self.residents.note_edits()
-            if self.traffic.gathered or self._still_read or (self.edits and self.network.size == 1):
+            has_readers = self.executor.gathered or self.state.access is Access.ALIASED
+            if has_readers or (self.edits and self.network.size == 1):
                 self.meet("changing parameters in place")
             self.residents.clear(also_in_use=True)
-            for transport, _ in self._topologies:
-                transport.copier.finish()
-            self._still_read, self._writable = False, True
-        if not self.filling:
+            for streams in self.executor.devices:
+                streams.finish_copies()
+            self.state.allow_writes()
+        for owner in owners if self.executor.cache.size else ():
+            if owner.bucket:
+                owner.bucket.note_change()
+        if not self.state.filling:
             self.count_write(f"changing {name}", digest)
         return self.residents.has_earlier_aliases()
 
-    def before_gradient_write(self, name: str, digest: int) -> None:
-        if not self.journal:  # a joined rank makes these writes one meeting later
-            self.count_write(f"changing {name}.grad", digest)
+    def note_change(self, name: str, digest: int) -> None:
+        if not self.observer:  # a joined rank makes these writes one meeting later
+            self.count_write(f"changing {name}", digest)
 
-    def after_write(self, owners: Sequence["Slot"]) -> None:
-        if self.filling or in_backward():
+    def require_equal(self, name: str, tensor: Tensor | None, *, may_be_noise: bool = False) -> None:
+        """To read a lazy tensor would cut the step in two, and a joined rank is sent the leader's."""
+        if self.network.size > 1 and self.network.has_values and not (self.network.lockstep or self.observer):
+            self.schedule.checks.note(name, tensor, may_be_noise=may_be_noise)
+
+    def after_write(self, owners: Sequence[StoredParam]) -> None:
+        if self.state.filling or in_backward():
             return
-        slabs = [owner.slab for owner in owners if owner.slab and owner.slab.aliased]
+        buckets = [owner.bucket for owner in owners if owner.bucket and owner.bucket.aliased]
         if self.active:
-            self._outdated += slabs
-        elif self.weights_are_aliased or (slabs and self.network.size == 1):
-            self.refresh_aliases(slabs)
+            self._outdated += buckets
+        elif self.weights_are_aliased or (buckets and self.network.size == 1):
+            self.refresh_aliases(owners)
 
-    def refresh_aliases(self, slabs: Iterable[Slab]) -> None:
+    def refresh_aliases(self, changed: Sequence[StoredParam]) -> None:
         """Collective. Let the gathered weights that autograd or user code holds see a write."""
-        self._gather_aliased(slabs)
-        self.schedule.ask(REST)
+        aliased = {
+            managed.bucket: managed for managed in changed if managed.bucket and managed.bucket.aliased
+        }
+        self._gather_aliased(aliased)
+        self.schedule.ask(IDLE)
+        for bucket, managed in aliased.items():
+            if bucket.topologies[0].shards.size == 1 and bucket.computes_in_place:
+                continue  # nothing was sent or copied
+            # A graph that is about to be dropped costs only one step, which is not worth a warning.
+            bucket.first_refresh = min(bucket.first_refresh, bucket.backward_passes)
+            lasts = bucket.backward_passes > bucket.first_refresh and bucket.aliased
+            if lasts and (model := managed.model()) and model not in self._warned_of_aliases:
+                self._warned_of_aliases.add(model)
+                warn_of_aliases([bucket for bucket in aliased if bucket.aliased])
 
-    def _gather_aliased(self, slabs: Iterable[Slab]) -> None:
-        stale = {slab: handle for slab in slabs if slab.aliased and (handle := self.handle_of[slab]())}
+    def _gather_aliased(self, buckets: Iterable[Bucket]) -> None:
+        stale = {
+            bucket: handle for bucket in buckets if bucket.aliased and (handle := self.handle_of[bucket]())
+        }
         for handle in dict.fromkeys(stale.values()):
             self.residents.acquire(handle, "an alias of its weights")
 
     def note_assignment(self, name: str) -> None:
-        if self.journal:
-            self.journal.observe_assignment(name)
+        if self.observer:
+            self.observer.observe_assignment(name)
+
+    def count_step(self) -> None:
+        self.steps += 1
+        self.schedule.clock += 1
 
     def count_write(self, what: str, digest: int) -> None:
         self.schedule.writes = (self.schedule.writes + digest) % 2**61
@@ -162,16 +230,8 @@ class Runtime:
     def recover(self, *, alone: bool = False) -> None:
         """Clean up after an interrupted forward or backward."""
         self.backward.recover(alone=alone)
-        while self.active and not in_backward() and self.active[-1].is_abandoned():
-            self.active[-1].abandon()
-
-    @contextlib.contextmanager
-    def while_filling(self) -> Iterator[None]:
-        self.filling = True
-        try:
-            yield
-        finally:
-            self.filling = False
+        while self.active and not in_backward() and self.active[-1].was_interrupted():
+            self.active[-1].unwind()
 
     # What units report
 
@@ -183,39 +243,67 @@ class Runtime:
         self._forwards += recorded or self._forwards > 0
         self._gathers_in_backward = True
         evaluating = not self._forwards or self._forwards > _FORWARDS_WITHOUT_BACKWARD
-        self.schedule.ask(REST if evaluating else MARK)
+        self.schedule.ask(IDLE if evaluating else FORWARD_END)
 
     def plans_gathers_of(self, handle: Handle) -> bool:
-        """A plan prefetches offloaded weights too, but binds all ranks, and a replica must run alone."""
-        if not handle.slabs:
+        """Whether this handle's gathers go through the schedule.
+
+        An upload gains from the schedule's prefetch too. But the schedule involves all ranks, and one replica
+        must be able to run a forward alone. So uploads use it only in a world of one.
+        """
+        if not handle.buckets:
             return False
-        transport = handle.slabs[0].topologies[0].shards
+        transport = handle.buckets[0].topologies[0].shards
         return transport.size > 1 or (
-            self.network.size == 1 and any(transport.gathers_in_background(s.spec) for s in handle.slabs)
+            self.network.size == 1 and any(transport.gathers_in_background(s.spec) for s in handle.buckets)
         )
 
     def _gather(self, handle: Handle, purpose: str) -> list[Whole]:
-        transport, self._writable = handle.slabs[0].topologies[0].shards, False
+        transport = handle.buckets[0].topologies[0].shards
+        self.state.note_gather()
         if not self.plans_gathers_of(handle):
             with Unobserved():
-                return transport.gather([slab.shards for slab in handle.slabs]).wait()
-        wholes: list[Whole] = self.schedule.ask((GATHER, handle.number, purpose))
+                shards = [bucket.shards for bucket in handle.buckets]
+                return at_home(self.executor.devices, lambda: transport.gather(shards).wait())
+        wholes: list[Whole] = self.schedule.ask(AllGather(handle.number, purpose))
         return wholes
 
-    def _slab_is_done(self, slab: Slab) -> None:
-        if (handle := self.handle_of[slab]()) and handle.awaits_backward:
+    def _spare_bytes(self) -> int | None:
+        """For `weight_cache="auto"`, once two steps have run, or eight forwards without one."""
+        steps, passes, forwards = self._at_set_up
+        self._at_set_up = steps, passes, forwards + 1
+        has_trained = min(self.steps - steps, self.backward_passes - passes) >= 2
+        if not has_trained and (self.backward_passes > passes or forwards < 8):
+            return None
+        devices = [streams.device for streams in self.executor.devices] or [torch.device("cpu")]
+        return min(spare_bytes(device, self.network.size) for device in devices)
+
+    def units_were_set_up(self) -> None:
+        self._at_set_up = self.steps, self.backward_passes, 0
+        self.executor.cache.forget_measurement()
+        self.executor.reset_cache()
+
+    def _bucket_is_done(self, bucket: Bucket) -> None:
+        if (handle := self.handle_of[bucket]()) and handle.awaits_backward:
             self.residents.backward_is_done(handle)
 
+    def _delivering(self, buckets: Sequence[Bucket]) -> None:
+        """Ranks that add to different old gradients, as after a `zero_grad` on one, have no one average."""
+        self.backward_passes += 1
+        self.draws.mark()
+        if not self.observer and (kept := [(b.number, mask) for b in buckets if (mask := b.accumulating())]):
+            self.count_write("adding to earlier gradients", hash(tuple(kept)))
+
     def _unsynced_backward_is_done(self) -> None:
+        self.draws.mark()
         self._forwards = min(self._forwards, 1)
         if self._gathers_in_backward:
-            self.schedule.ask(MARK)
+            self.schedule.ask(FORWARD_END)
 
     # Meetings
 
     def _running_handles(self) -> set[int]:
-        units = self.active[0].tree() if self.active and not in_backward() else ()
-        return {unit.handle.number for unit in units}
+        return self.active[0].routes() if self.active and not in_backward() else set()
 
     def _flags(self) -> int:
         self.residents.note_edits()
@@ -223,51 +311,17 @@ class Runtime:
 
     def _segment_closed(self, hard: bool) -> None:
         self.residents.clear()
-        self._writable = False
+        self.state.note_gather()  # other ranks may have, and this one has served them
         if hard:
             self._forwards, self._gathers_in_backward = 0, False
-            self._still_read = bool(self.traffic.flags & _ALIASED) and (
-                self._still_read or self.traffic.gathered
-            )
-            if self.journal:
-                self.journal.entries = []
-        self.traffic.segment_closed(hard=hard)
-        if self.traffic.flags & _EDITED:
+            self.state.note_meeting(aliased=self.weights_are_aliased, gathered=self.executor.gathered)
+            if self.observer:
+                self.observer.observe_meeting()
+        self.executor.segment_closed(hard=hard)
+        if self.executor.flags & _EDITED:
             self.edits.merge_all()
 
     @property
     def weights_are_aliased(self) -> bool:
         """Whether any rank held an alias of gathered weights at the last meeting."""
-        return bool(self.traffic.flags & _ALIASED)
-
-
-_runtimes: dict[object, Runtime] = {}
-_xla_runtimes: dict[torch.device, Runtime] = {}
-_world: weakref.ref[dist.ProcessGroup] | None = None
-_CONNECTING = "connecting to the other ranks, to shard a module"
-
-
-def live_runtimes() -> list[Runtime]:
-    return [*_runtimes.values(), *_xla_runtimes.values()]
-
-
-def runtime_for(ranks: Sequence[int], device: torch.device, group: dist.ProcessGroup | None) -> Runtime:
-    """The runtime of these ranks. It lasts as long as the default process group, and serves all models."""
-    global _world
-    if device.type == "xla":
-        from .._transport.xla_network import XlaNetwork
-
-        if device not in _xla_runtimes:
-            _xla_runtimes[device] = Runtime(XlaNetwork(ranks, None, _CONNECTING))
-        return _xla_runtimes[device]
-    world = dist.group.WORLD if dist.is_initialized() else None
-    if (_world is not None and _world() is None) or (_world and _world()) is not world:
-        while _runtimes:
-            runtime = _runtimes.popitem()[1]
-            runtime.retired = True
-            runtime.network.close()
-        _world = None if world is None else weakref.ref(world)
-    key = tuple(sorted(ranks))
-    if key not in _runtimes:
-        _runtimes[key] = Runtime(Network(key, group, _CONNECTING))
-    return _runtimes[key]
+        return bool(self.executor.flags & _ALIASED)

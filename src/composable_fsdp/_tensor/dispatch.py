@@ -7,21 +7,24 @@ from typing import Any
 import torch
 
 from .._errors import ShardingError
-from .._torch.modules import in_module_cast, never_compiled, untraced
-from .._torch.tensors import COMPOSITE, Op, mutated_arguments, name_of
-from . import factories, reductions
+from .._torch.frames import in_module_cast
+from .._torch.modules import never_compiled, untraced
+from .._torch.tensors import CHANNELS_LAST, COMPOSITE, Operator, is_traced, mutated_arguments, name_of
+from . import compiled, factories, reductions
 from .elementwise import elementwise, foreach, is_model_code
 from .fallback import on_wholes, users_collective
+from .recording import record_history
 from .sharded import ShardedTensor, wrap
 from .unreduced import Unreduced
 from .views import ShardedView, view
-from .writes import after_writes, written
+from .writes import after_writes, assign_data, written
 
-Rule = Callable[[Op, Any, Any], Any]
+Rule = Callable[[Operator, Any, Any], Any]
 
-observers: list[Callable[[Op, Any, Any], None]] = []
+observers: list[Callable[[Operator, Any, Any], None]] = []
 """Each is told of every operation before it runs."""
 
+_DEVICE = torch.ops.prim.device.default
 _UNTAGGED_ELEMENTWISE = {
     "copy_",
     "fill_",
@@ -50,22 +53,25 @@ _RANDOM = {
 }
 
 
-def _convert(func: Op, args: Any, kwargs: Any) -> Any:
+def _convert(func: Operator, args: Any, kwargs: Any) -> Any:
     """`clone` and `to`. Parts are always contiguous, whatever memory format is asked for."""
     (tensor,) = args
     if kwargs.get("device") == torch.device("meta"):
         return torch.empty(tensor.shape, dtype=kwargs.get("dtype") or tensor.dtype, device="meta")
     if isinstance(tensor, ShardedView) or is_model_code([tensor]):
         return on_wholes(func, args, kwargs)
-    kwargs = {key: value for key, value in kwargs.items() if key != "memory_format"}
+    kwargs = dict(kwargs)
+    memory_format = kwargs.pop("memory_format", None)
     # A cast need not fill a model that is about to be loaded.
     unfilled = tensor._owner is not None and tensor._owner.unfilled and in_module_cast()
-    result = wrap(func(tensor._part if unfilled else tensor.to_local(), **kwargs), tensor._place)
+    result = wrap(func(tensor._part if unfilled else tensor._values(), **kwargs), tensor._sharding)
     result._uninitialized = unfilled
+    if memory_format in CHANNELS_LAST.values() and tensor.device.type != "xla":
+        result._memory_format = memory_format
     return result
 
 
-def _put(func: Op, args: Any, kwargs: Any) -> Any:
+def _put(func: Operator, args: Any, kwargs: Any) -> Any:
     """`tensor[mask] = number`, which Rprop uses, is elementwise."""
     tensor, (mask, *more), value, *accumulate = args
     is_mask = isinstance(mask, ShardedTensor) and mask.dtype == torch.bool and mask.shape == tensor.shape
@@ -74,20 +80,21 @@ def _put(func: Op, args: Any, kwargs: Any) -> Any:
     return elementwise(torch.ops.aten.masked_fill_.Tensor, (tensor, mask, value), {})
 
 
-def _same_size(func: Op, args: Any, kwargs: Any) -> bool:
+def _same_size(func: Operator, args: Any, kwargs: Any) -> bool:
     return bool(args[0].shape == args[1].shape)
 
 
-def _always(func: Op, args: Any, kwargs: Any) -> bool:
+def _always(func: Operator, args: Any, kwargs: Any) -> bool:
     return True
 
 
-def _in_place_view(func: Op, args: Any, kwargs: Any) -> Any:
+def _in_place_view(func: Operator, args: Any, kwargs: Any) -> Any:
     if not isinstance(args[0], ShardedTensor):
         return on_wholes(func, args, kwargs)
     raise ShardingError(
-        f"{func} would change the shape or the storage of {args[0]._place.name} in place, and it is sharded. "
-        "Assign to its .data instead."
+        f"{func} would change the shape or the storage of {args[0]._sharding.name} in place, "
+        "and it is sharded. "
+        f"Assign to its .data instead.{args[0]._hint_for_optimizers()}"
     )
 
 
@@ -108,8 +115,12 @@ _BY_NAME: dict[str, Rule] = {
 }
 
 
+_TRACEABLE = {"detach", "alias", "empty_like", "zeros_like", "ones_like", "full_like"}
+_ON_PARTS = frozenset({elementwise, foreach, _convert})
+
+
 @functools.cache
-def rule_for(func: Op) -> Rule:
+def rule_for(func: Operator) -> Rule:
     name = name_of(func)
     if func.namespace == "c10d":
         return users_collective
@@ -132,24 +143,43 @@ def rule_for(func: Op) -> Rule:
     return reductions.reduction if name in reductions.NAMES and not mutated_arguments(func) else on_wholes
 
 
-def _decompose(func: Op, args: Any, kwargs: Any) -> Any:
+def _decompose(func: Operator, args: Any, kwargs: Any) -> Any:
     """Inference mode hands over `to`, `reshape` and their kin before torch has broken them down."""
     return func.decompose(*args, **kwargs)
 
 
+def _has_stand_ins(args: Any) -> bool:
+    for value in args:
+        first = value[0] if type(value) is list and value else value
+        if type(first) in compiled.KINDS:
+            return is_traced(first._part)
+    return False
+
+
 @never_compiled
 @untraced
-def _dispatch(cls: type, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _dispatch(cls: type, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    if func is _DEVICE:
+        return args[0]._native_device()
     kwargs = kwargs or {}
     if Unreduced in types:
         return NotImplemented
+    if _has_stand_ins(args):
+        on_parts = rule_for(func) in _ON_PARTS or name_of(func) in _TRACEABLE
+        return compiled.trace(func, args, kwargs, is_elementwise=on_parts)
     for observer in observers:
         observer(func, args, kwargs)
     try:
-        return rule_for(func)(func, args, kwargs)
+        rule = rule_for(func)
+        result = rule(func, args, kwargs)
+        if rule in _ON_PARTS:
+            record_history(func, args, kwargs, result)
+        return result
     finally:
         if written.owners:
             after_writes()
 
 
 ShardedTensor.__torch_dispatch__ = classmethod(_dispatch)  # type: ignore[assignment]
+ShardedTensor._assign_data = assign_data
+compiled.install()

@@ -1,23 +1,26 @@
 """Operations in which each element depends only on the same element of the operands."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch.tensors import Op, bump_versions, name_of
+from .._torch.dtensor import is_dtensor
+from .._torch.tensors import Operator, bump_versions, name_of
 from .._tree import map_instances
-from .agreement import agreed
+from .agreement import agreed, write_of
 from .fallback import on_wholes, targets_of, tensors_in, writes_first_argument
-from .parameter import PART_HOLDERS
+from .parameter import PART_HOLDERS, OffloadedParameter
 from .pickled import SavedPart
-from .place import Place
 from .sharded import ShardedTensor, Upcast, wrap
+from .spec import ShardSpec
 from .views import ShardedView, source_of
 from .writes import before_write, local_part, store
 
-_OVERWRITES = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
+_OFFLOADED = {kind for kind in PART_HOLDERS if issubclass(kind, OffloadedParameter)}
+OVERWRITES = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
 
 
 def is_model_code(tensors: Iterable[Tensor]) -> bool:
@@ -28,48 +31,52 @@ def is_model_code(tensors: Iterable[Tensor]) -> bool:
     """
     recording = torch.is_grad_enabled()
     for tensor in tensors:
-        if recording and tensor.requires_grad:
+        if recording and (tensor.requires_grad or type(tensor) in _OFFLOADED):
             return True
-        if isinstance(tensor, ShardedTensor) and source_of(tensor)._owner and tensor._place.ranks.computing():
+        if (
+            isinstance(tensor, ShardedTensor)
+            and source_of(tensor)._owner
+            and tensor._sharding.runtime.computing()
+        ):
             return True
     return False
 
 
-def _may_be_a_metric(tensors: list[Any], place: Place) -> bool:
+def _may_be_a_metric(tensors: list[Any], sharding: ShardSpec) -> bool:
     """As `loss * temperature` under `no_grad` is. Its other operand differs between the ranks."""
-    if place.ranks.stepping:
+    if sharding.runtime.state.updating:
         return False
-    has_number = any(map(_is_number, tensors))
+    has_number, is_scalar = any(map(_is_number, tensors)), math.prod(sharding.shape) == 1
     if any(getattr(tensor, "_owner", None) for tensor in tensors):
-        return has_number or place.cut.numel == 1
-    return has_number and (place.cut.numel == 1 or place.ranks.computing())
+        return has_number or is_scalar
+    return has_number and (is_scalar or sharding.runtime.computing())
 
 
-def elementwise(func: Op, args: Any, kwargs: Any) -> Any:
+def elementwise(func: Operator, args: Any, kwargs: Any) -> Any:
     """Runs on the parts, if they line up. In place, a whole operand is cut to fit."""
     lead = args[0]
-    if type(lead) in PART_HOLDERS and (parts := _parts_alike(args, kwargs, lead._place)):
+    if type(lead) in PART_HOLDERS and (parts := _parts_alike(args, kwargs, lead._sharding)):
         if writes_first_argument(func):
             before_write((lead,), (*args, *kwargs.values()))
             func(*parts, **kwargs)
             return lead
         tensors = [value for value in args if isinstance(value, Tensor)]
-        if not is_model_code(tensors) and not _may_be_a_metric(tensors, lead._place):
+        if not is_model_code(tensors) and not _may_be_a_metric(tensors, lead._sharding):
             result = func(*parts, **kwargs)
             return (
-                wrap(result, lead._place)
+                wrap(result, lead._sharding)
                 if type(result) is Tensor
-                else tuple(wrap(r, lead._place) for r in result)
+                else tuple(wrap(r, lead._sharding) for r in result)
             )
     return _mixed(func, args, kwargs)
 
 
-def _parts_alike(args: Any, kwargs: Any, place: Place) -> list[Any] | None:
+def _parts_alike(args: Any, kwargs: Any, sharding: ShardSpec) -> list[Any] | None:
     """The local arguments in the common case, an optimizer's: all tensors belong to one parameter."""
     parts = []
     for value in args:
         if type(value) in PART_HOLDERS:
-            if value._place is not place or (value._owner is not None and value._owner.unfilled):
+            if value._sharding is not sharding or (value._owner is not None and value._owner.unfilled):
                 return None
             parts.append(value._part)
         elif isinstance(value, Tensor):
@@ -79,33 +86,37 @@ def _parts_alike(args: Any, kwargs: Any, place: Place) -> list[Any] | None:
     return None if kwargs and any(isinstance(value, Tensor) for value in kwargs.values()) else parts
 
 
-def _mixed(func: Op, args: Any, kwargs: Any) -> Any:
+def _mixed(func: Operator, args: Any, kwargs: Any) -> Any:
     tensors, targets = list(tensors_in(args, kwargs)), targets_of(func, args, kwargs)
     lead = targets[0] if targets else next(t for t in tensors if isinstance(t, ShardedTensor))
     if not isinstance(lead, ShardedTensor) or isinstance(lead, ShardedView):
         return on_wholes(func, args, kwargs)
-    place = lead._place
+    sharding = lead._sharding
     if targets:
-        local = all(_lines_up(t, place) or (not t.ndim and t is not lead and _is_step(func)) for t in targets)
-        local = local and all(_lines_up(t, place) or _is_whole_operand(t, lead) for t in tensors)
+        local = all(
+            _lines_up(t, sharding) or (not t.ndim and t is not lead and _is_step(func)) for t in targets
+        )
+        local = local and all(_lines_up(t, sharding) or _is_whole_operand(t, lead) for t in tensors)
     else:
-        local = all(_lines_up(t, place) or _is_number(t) for t in tensors)
-        local = local and not is_model_code(tensors) and not _may_be_a_metric(tensors, place)
+        local = all(_lines_up(t, sharding) or _is_number(t) for t in tensors)
+        local = local and not is_model_code(tensors) and not _may_be_a_metric(tensors, sharding)
     if not local:
         return on_wholes(func, args, kwargs)
     sharded = [target for target in targets if isinstance(target, ShardedTensor)]
     operands = {id(t): t for t in tensors}
     if targets and not _is_step(func):
-        plain = [t for t in tensors if not isinstance(t, ShardedTensor | SavedPart)]
-        operands.update((id(t), agreed(t, lead)) for t in plain if t.ndim or not lead.ndim)
-    before_write(sharded, (*args, *kwargs.values()), whole=name_of(func) in _OVERWRITES)
-    parts = {key: t if _is_number(t) else local_part(t, place) for key, t in operands.items()}
+        plain = [t for t in tensors if not (isinstance(t, ShardedTensor | SavedPart) or is_dtensor(t))]
+        operands.update((id(t), agreed(t, lead, write_of(func))) for t in plain if t.ndim or not lead.ndim)
+    before_write(sharded, (*args, *kwargs.values()), whole=name_of(func) in OVERWRITES)
+    parts = {
+        key: lead._beside(t if _is_number(t) else local_part(t, sharding)) for key, t in operands.items()
+    }
     if name_of(func) == "copy_" and _is_number(args[1]):
         parts[id(args[1])] = parts[id(args[1])].expand(lead._part.shape)
     local_args, local_kwargs = map_instances(Tensor, lambda t: parts[id(t)], (args, kwargs))
     result = func(*local_args, **local_kwargs)
     if not targets:
-        return map_instances(Tensor, lambda part: wrap(part, place), result)
+        return map_instances(Tensor, lambda part: wrap(part, sharding), result)
     for target in sharded:
         if isinstance(target, Upcast) and not _is_step(func):
             store(target, parts[id(target)])
@@ -113,14 +124,16 @@ def _mixed(func: Op, args: Any, kwargs: Any) -> Any:
     return map_instances(Tensor, lambda part: originals[id(part)], result)
 
 
-def _is_step(func: Op) -> bool:
+def _is_step(func: Operator) -> bool:
     """A fused optimizer counts gradients and step numbers among its outputs."""
     return name_of(func).startswith("_fused_")
 
 
-def _lines_up(tensor: Tensor, place: Place) -> bool:
+def _lines_up(tensor: Tensor, sharding: ShardSpec) -> bool:
     return (
-        isinstance(tensor, ShardedTensor) and not isinstance(tensor, ShardedView) and tensor._place == place
+        isinstance(tensor, ShardedTensor)
+        and not isinstance(tensor, ShardedView)
+        and tensor._sharding == sharding
     )
 
 
@@ -136,12 +149,13 @@ def _is_whole_operand(tensor: Tensor, lead: Tensor) -> bool:
     return fits and not isinstance(tensor, ShardedTensor) and tensor.layout == torch.strided
 
 
-def foreach(func: Op, args: Any, kwargs: Any) -> Any:
+def foreach(func: Operator, args: Any, kwargs: Any) -> Any:
     """Lists of tensors, as optimizers pass them. All entries that line up go through one call."""
-    count = len(args[0])
-    if writes_first_argument(func) and not PART_HOLDERS.issuperset(map(type, args[0])):
-        # These kernels count their writes themselves, which they can't do from below autograd.
-        bump_versions([target for target in args[0] if not isinstance(target, ShardedTensor)])
+    count = len(next(value for value in args if type(value) is list))
+    if writes_first_argument(func) and not _is_step(func):
+        bump_versions(
+            args[0]
+        )  # These kernels count their writes themselves, which they can't from below autograd.
     lists = [index for index, value in enumerate(args) if type(value) is list and len(value) == count]
     numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     if not all(map(_is_number, numbers)) or "out" in kwargs:
@@ -152,8 +166,8 @@ def foreach(func: Op, args: Any, kwargs: Any) -> Any:
     in_place = name_of(func).endswith("_")
     if not in_place and is_model_code(tensors_in(args, kwargs)):
         return on_wholes(func, args, kwargs)
-    if (places := _common_places([args[index] for index in columns])) is not None:
-        return _on_parts(func, args, kwargs, columns, places)
+    if (shardings := _common_shardings([args[index] for index in columns])) is not None:
+        return _on_parts(func, args, kwargs, columns, shardings)
 
     def entries(rows: list[int]) -> list[Any]:
         return [[value[row] for row in rows] if i in lists else value for i, value in enumerate(args)]
@@ -161,7 +175,7 @@ def foreach(func: Op, args: Any, kwargs: Any) -> Any:
     lined_up, plain, results = [], [], {}
     for row in range(count):
         cells = [[args[index][row]] for index in columns]
-        if _common_places(cells) is not None:
+        if _common_shardings(cells) is not None:
             lined_up.append(row)
         elif not any(isinstance(cell, ShardedTensor) for (cell,) in cells):
             plain.append(row)
@@ -173,26 +187,29 @@ def foreach(func: Op, args: Any, kwargs: Any) -> Any:
     return None if in_place else [results[row] for row in range(count)]
 
 
-def _as_it_is(func: Op, args: Any, kwargs: Any) -> Any:
+def _as_it_is(func: Operator, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-def _common_places(columns: list[list[Any]]) -> list[Place] | None:
+def _common_shardings(columns: list[list[Any]]) -> list[ShardSpec] | None:
     if not all(PART_HOLDERS.issuperset(map(type, column)) for column in columns):
         return None
-    first, *others = ([tensor._place for tensor in column] for column in columns)
-    return first if all(places == first for places in others) else None
+    first, *others = ([tensor._sharding for tensor in column] for column in columns)
+    return first if all(shardings == first for shardings in others) else None
 
 
-def _on_parts(func: Op, args: Any, kwargs: Any, columns: list[int], places: list[Place]) -> Any:
+def _on_parts(func: Operator, args: Any, kwargs: Any, columns: list[int], shardings: list[ShardSpec]) -> Any:
     name, local = name_of(func), list(args)
     if in_place := name.endswith("_"):
-        before_write(args[0], (*args, *kwargs.values()), whole=name in _OVERWRITES)
+        before_write(args[0], (*args, *kwargs.values()), whole=name in OVERWRITES)
     for index in columns:
         if index or not in_place:
             for tensor in args[index]:
                 if tensor._owner is not None:
                     tensor._require_values()
         local[index] = [tensor._part for tensor in args[index]]
+    if kwargs.get("found_inf") is not None:
+        args[0][0]._await_scaling()
+    local = [args[columns[0]][0]._beside(value) if type(value) is Tensor else value for value in local]
     result = func(*local, **kwargs)
-    return None if in_place else list(map(wrap, result, places))
+    return None if in_place else list(map(wrap, result, shardings))

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.tensors import Op, name_of
+from .._torch.frames import dcp_is_staging
+from .._torch.tensors import Operator, make_wrapper, name_of
 from .elementwise import is_model_code
 from .fallback import on_wholes, tensors_in
 from .sharded import ShardedTensor, wrap
@@ -13,31 +14,33 @@ from .views import ShardedView
 from .writes import before_write
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+def _stand_in(tensor: ShardedTensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor._native_device())
 
 
-def new(func: Op, args: Any, kwargs: Any) -> Any:
-    return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
+def new(func: Operator, args: Any, kwargs: Any) -> Any:
+    if kwargs.get("device") == torch.device("cpu") and dcp_is_staging():  # It will fill in the attributes.
+        return make_wrapper(ShardedTensor, args[0].shape, dtype=args[0].dtype, device="cpu")
+    return func(torch.empty(0, dtype=args[0].dtype, device=args[0]._native_device()), *args[1:], **kwargs)
 
 
-def like(func: Op, args: Any, kwargs: Any) -> Any:
+def like(func: Operator, args: Any, kwargs: Any) -> Any:
     tensor, *rest = args
     kwargs = {key: value for key, value in kwargs.items() if key != "memory_format"}
     on_meta = kwargs.get("device") == torch.device("meta")
     is_random = name_of(func).startswith("rand")
     own_draw = is_random and is_model_code([tensor])
-    if isinstance(tensor, ShardedView) or on_meta or own_draw or tensor._place.ranks.computing():
+    if isinstance(tensor, ShardedView) or on_meta or own_draw or tensor._sharding.runtime.computing():
         return func(_stand_in(tensor), *rest, **kwargs)
     if is_random:
-        return wrap(_draw(func, tensor, rest, kwargs).clone(), tensor._place)
-    result = wrap(func(tensor._part, *rest, **kwargs), tensor._place)
+        return wrap(_draw(func, tensor, rest, kwargs).clone(), tensor._sharding)
+    result = wrap(func(tensor._part, *rest, **kwargs), tensor._sharding)
     result._uninitialized = name_of(func) == "empty_like"
     result._improvised = True
     return result
 
 
-def random_fill(func: Op, args: Any, kwargs: Any) -> Any:
+def random_fill(func: Operator, args: Any, kwargs: Any) -> Any:
     tensor, *rest = args
     if isinstance(tensor, ShardedView) or len(list(tensors_in(args, kwargs))) > 1:
         return on_wholes(func, args, kwargs)
@@ -47,15 +50,16 @@ def random_fill(func: Op, args: Any, kwargs: Any) -> Any:
     return tensor
 
 
-def _draw(func: Op, tensor: ShardedTensor, rest: Any, kwargs: Any) -> Tensor:
+def _draw(func: Operator, tensor: ShardedTensor, rest: Any, kwargs: Any) -> Tensor:
     """Draws the whole, so that the numbers and the generator's state are those of one process."""
-    place = tensor._place
-    part = place.part_of(func(_stand_in(tensor), *rest, **kwargs))
-    replicas = place.topology.replicas
-    if replicas.size > 1 and not place.ranks.filling:
-        place.ranks.meet(f"filling {place.name} with random numbers")
-        shared = part.to(replicas.device).contiguous()
-        if shared.numel():
-            replicas.broadcast(shared)
-        part = shared.to(part.device)
-    return part
+    sharding = tensor._sharding
+    whole = func(_stand_in(tensor), *rest, **kwargs)
+    if not sharding.has_copies or sharding.runtime.state.filling:
+        return sharding.part_of(whole)
+    sharding.runtime.meet(f"filling {sharding.name} with random numbers")
+    if sharding.split:
+        return sharding.part_of(sharding.holders.broadcast(whole)).to(whole.device)
+    shared = sharding.part_of(whole).to(sharding.topology.device).contiguous()
+    if shared.numel():
+        sharding.topology.replicas.broadcast(shared)
+    return shared.to(whole.device)

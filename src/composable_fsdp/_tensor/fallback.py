@@ -7,10 +7,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._torch.autograd import in_backward
-from .._torch.tensors import Op, mutated_arguments
+from .._torch.autograd import in_backward, in_func_grad
+from .._torch.tensors import Operator, mutated_arguments
 from .._tree import leaves, map_instances
-from .agreement import agreed
+from .agreement import agreed, write_of
 from .sharded import ShardedTensor
 from .views import ShardedView, source_of
 from .writes import before_write, store
@@ -25,22 +25,22 @@ def tensors_in(args: Any, kwargs: Any) -> Iterator[Tensor]:
 
 
 @functools.cache
-def _mutated(func: Op) -> list[tuple[int, str]]:
+def _mutated(func: Operator) -> list[tuple[int, str]]:
     return mutated_arguments(func)
 
 
 @functools.cache
-def writes_first_argument(func: Op) -> bool:
+def writes_first_argument(func: Operator) -> bool:
     return any(index == 0 for index, _ in _mutated(func))
 
 
-def targets_of(func: Op, args: Any, kwargs: Any) -> list[Tensor]:
+def targets_of(func: Operator, args: Any, kwargs: Any) -> list[Tensor]:
     """The tensors that `func` writes to."""
     found = [args[index] if index < len(args) else kwargs.get(name) for index, name in _mutated(func)]
     return list(tensors_in(found, {}))
 
 
-def users_collective(func: Op, args: Any, kwargs: Any) -> Any:
+def users_collective(func: Operator, args: Any, kwargs: Any) -> Any:
     """`dist.all_reduce(param.grad)` and its kin. They end later, and don't say which tensors they write."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -53,15 +53,19 @@ def users_collective(func: Op, args: Any, kwargs: Any) -> Any:
     return _on_wholes(func, run, args, kwargs, list(leaves((args, kwargs))), ())
 
 
-def on_wholes(func: Op, args: Any, kwargs: Any) -> Any:
+def on_wholes(func: Operator, args: Any, kwargs: Any) -> Any:
     return _on_wholes(func, func, args, kwargs, targets_of(func, args, kwargs), leaves((args, kwargs)))
 
 
-def _on_wholes(func: Op, run: Any, args: Any, kwargs: Any, targets: list[Any], numbers: Iterable[Any]) -> Any:
+def _on_wholes(
+    func: Operator, run: Any, args: Any, kwargs: Any, targets: list[Any], numbers: Iterable[Any]
+) -> Any:
     targets = [tensor for tensor in targets if isinstance(tensor, ShardedTensor)]
     written = {_identity(source_of(tensor)): source_of(tensor) for tensor in targets}
     dtypes = {t.dtype for t in tensors_in(args, kwargs) if not isinstance(t, ShardedTensor) and t.ndim}
-    devices = {t.device for t in tensors_in(args, kwargs) if not isinstance(t, ShardedTensor) and t.ndim}
+    devices = {
+        t._native_device() if isinstance(t, ShardedTensor) else t.device for t in tensors_in(args, kwargs)
+    }
     wholes: dict[int, Tensor] = {}
     originals: dict[int, Tensor] = {}
 
@@ -69,11 +73,17 @@ def _on_wholes(func: Op, run: Any, args: Any, kwargs: Any, targets: list[Any], n
         source = source_of(tensor)
         key, owner = _identity(source), source._owner
         if key not in wholes:
+            _note_use(source)
             if owner is None or key in written or not owner.stores(source._part):
-                whole = source._gather(f"gathering {source._place.name} for {func}")
+                whole = source._gather(f"gathering {source._sharding.name} for {func}")
             else:
-                whole = _as_operand(owner.read(), source, dtypes, devices)
-            wholes[key] = whole
+                whole = _in_precision(owner.read(), source, dtypes)
+            # An offloaded tensor goes to the device if another operand is there, or a forward reads it.
+            compute_device = source._sharding.topology.device
+            on_device = compute_device in devices or (
+                owner is not None and source._sharding.runtime.computing()
+            )
+            wholes[key] = whole.to(compute_device if on_device else source.device)
         result = tensor.replay(wholes[key]) if isinstance(tensor, ShardedView) else wholes[key]
         originals[id(result)] = tensor
         operands.append(result)
@@ -84,11 +94,24 @@ def _on_wholes(func: Op, run: Any, args: Any, kwargs: Any, targets: list[Any], n
     result = run(*whole_args, **whole_kwargs)
     if not written:
         return result
-    parts = [source._place.part_of(agreed(wholes[key], source)) for key, source in written.items()]
+    parts = [
+        source._sharding.part_of(agreed(wholes[key], source, write_of(func)))
+        for key, source in written.items()
+    ]
     before_write(list(written.values()), numbers)
     for source, part in zip(written.values(), parts, strict=True):
         store(source, part)
     return map_instances(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+
+
+def _note_use(tensor: ShardedTensor) -> None:
+    """Notice the gradients that no runtime will average. See Note [Whose value]."""
+    if tensor._owner is None:
+        if tensor.requires_grad and torch.is_grad_enabled() and not tensor._is_gradient:
+            tensor._history = tensor._history._replace(trained_alone=True)
+    elif in_func_grad():
+        tensor._owner.note_gradients_by_hand()
+        tensor._sharding.runtime.draws.mark()
 
 
 def _identity(tensor: ShardedTensor) -> int:
@@ -96,14 +119,11 @@ def _identity(tensor: ShardedTensor) -> int:
     return id(vars(tensor).get("_part", tensor))
 
 
-def _as_operand(
-    whole: Tensor, param: ShardedTensor, dtypes: set[torch.dtype], devices: set[torch.device]
-) -> Tensor:
-    """A weight that is read outside its unit, in the precision and on the device of what it meets."""
+def _in_precision(whole: Tensor, param: ShardedTensor, dtypes: set[torch.dtype]) -> Tensor:
+    """A weight that is read outside its unit, in the precision of what it meets."""
     assert param._owner is not None
-    compute_dtype, place = param._owner.compute_dtype, param._place
-    in_forward = place.ranks.computing() and (torch.is_grad_enabled() or not in_backward())
+    compute_dtype, sharding = param._owner.compute_dtype, param._sharding
+    in_forward = sharding.runtime.computing() and (torch.is_grad_enabled() or not in_backward())
     if whole.dtype not in dtypes and (compute_dtype in dtypes or in_forward):
-        whole = whole.to(compute_dtype)
-    on_device = place.topology.device in devices or (not devices and in_forward)
-    return whole.to(place.topology.device if on_device else param.device)
+        return whole.to(compute_dtype)
+    return whole

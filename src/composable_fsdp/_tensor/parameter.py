@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch.modules import grad_scaler_would_refuse_float16
-from .._torch.tensors import Unobserved, allow_foreach
-from .place import Place
+from .._torch.dtensor import DTensorSlots
+from .._torch.frames import grad_scaler_would_refuse_float16
+from .._torch.tensors import Unobserved, become, native_grad
 from .sharded import ShardedTensor, Upcast, wrap
+from .spec import ShardSpec
 from .unreduced import Unreduced
 from .views import ShardedView
 
-OWN_ATTRIBUTES = ("_part", "_place", "_owner", "_grad_value", "_uninitialized", "_is_param")
+OWN_ATTRIBUTES = ("_part", "_sharding", "_owner", "_grad_value", "_uninitialized", "_is_param")
 
 
 class ShardedParameter(ShardedTensor):
@@ -26,36 +27,51 @@ class ShardedParameter(ShardedTensor):
 
     def _set_grad(self, value: Tensor | None = None) -> None:
         if value is not None and value is not self._grad_value:
-            self._place.ranks.note_assignment(f"{self._place.name}.grad")
+            self._sharding.runtime.note_assignment(f"{self._sharding.name}.grad")
             value = self._as_gradient(value)
             vars(value).update(_is_gradient=True, _improvised=False)
+            if isinstance(value, ShardedTensor):
+                value._announce_history(f"{self._sharding.name}.grad")
         self._grad_value = value
+        if self._sharding.is_compiled:
+            self._show_native_grad(self._sharding.runtime.state.updating)
+
+    def _show_native_grad(self, show: bool) -> None:
+        """The compiler's guards read `.grad` in C++. Outside a step that must not keep a gradient alive."""
+        grad = self._grad_value
+        fits = type(grad) is ShardedTensor and (grad.dtype, grad.device) == (self.dtype, self.device)
+        native_grad.__set__(self, grad if show and fits else None)
 
     # Optimizers read this several times for each parameter, so the getter is not a Python function.
     grad: Any = property(operator.attrgetter("_grad_value"), _set_grad, _set_grad)
 
     def _as_gradient(self, value: Tensor) -> Tensor:
         """A whole tensor is one rank's gradient, as `autograd.grad` gives it, so it is averaged."""
-        place = self._place
+        sharding = self._sharding
         if not isinstance(value, Tensor):
-            raise TypeError(f"{place.name}.grad must be a tensor or None, not {type(value).__name__}.")
+            raise TypeError(f"{sharding.name}.grad must be a tensor or None, not {type(value).__name__}.")
         if value.shape != self.shape:
             raise ShardingError(
-                f"{place.name} has shape {tuple(self.shape)}, so its .grad can't have {tuple(value.shape)}."
+                f"{sharding.name} has shape {tuple(self.shape)}, "
+                f"so its .grad can't have {tuple(value.shape)}."
             )
-        if isinstance(value, Unreduced) or (type(value) in PART_HOLDERS and cast(Any, value)._place == place):
+        if isinstance(value, Unreduced) or (
+            type(value) in PART_HOLDERS and cast(Any, value)._sharding == sharding
+        ):
             return value
         if isinstance(value, ShardedView) or hasattr(value, "full_tensor"):
             whole = cast(Any, value.detach()).full_tensor()
         else:
-            if place.topology.size > 1:
-                place.ranks.meet(f"averaging the tensor that is assigned to {place.name}.grad")
+            if sharding.topology.size > 1:
+                sharding.runtime.meet(f"averaging the tensor that is assigned to {sharding.name}.grad")
             with Unobserved():
-                whole = place.topology.combine(value.to(self.dtype), mean=place.mean)
-        return wrap(place.part_of(whole).to(self.device, copy=True), place)
+                whole = sharding.topology.combine(value.to(self.dtype), mean=sharding.mean)
+        return wrap(sharding.part_of(whole).to(self._part.device, copy=True), sharding)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
-        twin = make_parameter(self.to_local().clone(), copy.copy(self._place), self.requires_grad, type(self))
+        twin = make_parameter(
+            self._values().clone(), copy.copy(self._sharding), self.requires_grad, type(self)
+        )
         memo[id(self)] = twin
         vars(twin).update(
             copy.deepcopy({k: v for k, v in vars(self).items() if k not in OWN_ATTRIBUTES}, memo)
@@ -70,32 +86,78 @@ class LowPrecisionParameter(ShardedParameter):
         grad = self._grad_value
         if grad is not None and grad.dtype == torch.float16 and grad_scaler_would_refuse_float16():
             raise ShardingError(
-                f"GradScaler can't unscale the float16 gradient of {self._place.name}. "
+                f"GradScaler can't unscale the float16 gradient of {self._sharding.name}. "
                 "Set keep_low_precision_grads=False, or train in bfloat16, which needs no scaler."
             )
-        if self._place.ranks.stepping and type(grad) is ShardedTensor and grad.dtype != self.dtype:
+        if self._sharding.runtime.state.stepping and type(grad) is ShardedTensor and grad.dtype != self.dtype:
             return Upcast.of(grad, self.dtype)
         return grad
 
     grad: Any = property(_get_grad, ShardedParameter._set_grad, ShardedParameter._set_grad)
 
 
-PART_HOLDERS: frozenset[type] = frozenset({ShardedTensor, ShardedParameter, LowPrecisionParameter})
-"""The types whose `_part` is their storage."""
+class OffloadedParameter(ShardedParameter):
+    """Stored on the host, and computed with on an accelerator.
 
-allow_foreach(*PART_HOLDERS, Upcast)
+    Note [Two devices]: autograd gives each node the stream and the thread of its tensor's device, and a
+    node on the host can't take a gradient from an accelerator. Optimizers, though, must find a parameter
+    where its `.grad` is. So the device that torch's C++ sees is asked for each time: it is the accelerator
+    while gradients are enabled, and in a forward or a backward. Python sees it only in the latter. A frozen
+    parameter follows the same rule, so that results from both kinds can be combined.
+    """
+
+    _asks_for_device = True
+
+    def _native_device(self) -> torch.device:
+        return self._sharding.topology.device if torch.is_grad_enabled() else self.device
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._sharding.topology.device if self._sharding.runtime.computing() else self._part.device
+
+    @property
+    def is_cpu(self) -> bool:  # type: ignore[override]
+        return self.device.type == "cpu"
+
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        return self.device.type == "cuda"
+
+
+class OffloadedLowPrecisionParameter(OffloadedParameter, LowPrecisionParameter):
+    pass
+
+
+_KINDS: dict[tuple[bool, bool], type[ShardedParameter]] = {
+    (False, False): ShardedParameter,
+    (True, False): LowPrecisionParameter,
+    (False, True): OffloadedParameter,
+    (True, True): OffloadedLowPrecisionParameter,
+}
+_FROM_DTENSORS = {kind: type(kind.__name__, (kind, DTensorSlots), {}) for kind in _KINDS.values()}
+
+
+def parameter_type(
+    *, keeps_low_precision_grads: bool, offloaded: bool, was_dtensor: bool = False
+) -> type[ShardedParameter]:
+    kind = _KINDS[keeps_low_precision_grads, offloaded]
+    return _FROM_DTENSORS[kind] if was_dtensor else kind
+
+
+PART_HOLDERS: frozenset[type] = frozenset({ShardedTensor, *_KINDS.values(), *_FROM_DTENSORS.values()})
+"""The types whose `_part` is their storage."""
 
 
 def make_parameter(
-    part: Tensor, place: Place, requires_grad: bool, kind: type[ShardedParameter] = ShardedParameter
+    part: Tensor, sharding: ShardSpec, requires_grad: bool, kind: type[ShardedParameter] = ShardedParameter
 ) -> ShardedParameter:
     with torch.inference_mode(False):
-        return cast(ShardedParameter, wrap(part, place, kind).requires_grad_(requires_grad))
+        return cast(ShardedParameter, wrap(part, sharding, kind).requires_grad_(requires_grad))
 
 
 def promote(tensor: ShardedTensor, kind: type[ShardedParameter]) -> None:
     """Make a parameter of our own from `nn.Parameter(sharded)`, which is only a marked alias."""
     tensor.grad = None
-    tensor._part, tensor._place = tensor.to_local().clone(), copy.copy(tensor._place)
+    part, sharding = tensor._values().clone(), copy.copy(tensor._sharding)
+    become(tensor, make_parameter(part, sharding, tensor.requires_grad, kind))
     tensor._owner, tensor._versioned, tensor._improvised = None, True, False
-    tensor.__class__ = kind

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._errors import ShardingError
 from .._torch.tensors import NO_TORCH_FUNCTION, make_wrapper
-from .place import Place
+from .spec import ShardSpec
 
 
 class SavedPart(Tensor):
@@ -27,14 +27,14 @@ class SavedPart(Tensor):
     def __init__(self, *state: object) -> None:
         pass
 
-    def part_for(self, place: Place) -> Tensor:
-        rank = place.topology.shards.rank
-        if self.shape != place.cut.shape or self.bounds != place.cut.bounds(rank):
+    def part_for(self, sharding: ShardSpec) -> Tensor:
+        rank = sharding.topology.shards.rank
+        if self.shape != sharding.shape or self.bounds != sharding.bounds:
             raise ShardingError(
-                f"The saved part of {place.name} is not the part that rank {rank} owns. torch.save writes "
+                f"The saved part of {sharding.name} is not the part that rank {rank} owns. torch.save writes "
                 "one rank's shards; use save_checkpoint to load on other ranks or at another world size."
             )
-        return self.part.view(place.cut.part_shape(rank))
+        return self.part.view(sharding.cut.part_shape(rank))
 
     def to_local(self) -> Tensor:
         return self.part
@@ -61,4 +61,5 @@ class SavedPart(Tensor):
         return SavedPart, (self.part, tuple(self.shape), self.bounds)
 
 
+# The one thing that importing the package tells torch: a program may load such a file before it shards.
 torch.serialization.add_safe_globals([SavedPart])

@@ -1,6 +1,8 @@
 """Reductions over a whole tensor: each rank reduces its part, and all combine the results alike."""
 
 import math
+import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +11,8 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch.tensors import Op, argument, foreach_norm, name_of
+from .._torch.frames import unscaling_scaler
+from .._torch.tensors import Operator, argument, foreach_norm, name_of
 from .elementwise import is_model_code
 from .fallback import on_wholes
 from .sharded import ShardedTensor, Upcast
@@ -17,24 +20,27 @@ from .views import ShardedView
 
 NAMES = {"sum", "mean", "max", "min", "amax", "amin", "any", "all", "linalg_vector_norm", "norm"}
 
+first_uses: weakref.WeakKeyDictionary[torch.amp.GradScaler, list[Any]] = weakref.WeakKeyDictionary()
+"""At which step and on which gradient each scaler was first used. `join` pairs the ranks' scalers by it."""
+
 
 def _precise(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 
 
 def _stack(tensor: ShardedTensor, partial: Tensor, what: str) -> Tensor:
-    place = tensor._place
-    return place.ranks.stack(place.topology, partial, f"computing the {what} of {place.name}")
+    return tensor._sharding.stack(partial, f"computing the {what} of {tensor._sharding.name}")
 
 
-def reduction(func: Op, args: Any, kwargs: Any) -> Any:
+def reduction(func: Operator, args: Any, kwargs: Any) -> Any:
     tensor, name = args[0], name_of(func)
     dims = argument(func, args, kwargs, "dim")
-    everything = dims is None or (isinstance(dims, list) and len(dims) in (0, tensor.ndim))
+    counts = (tensor.ndim,) if name in ("any", "all") else (0, tensor.ndim)  # to these, none means none
+    everything = dims is None or (isinstance(dims, list) and len(dims) in counts)
     simple = everything and not argument(func, args, kwargs, "keepdim") and tensor.numel()
     if not simple or isinstance(tensor, ShardedView) or is_model_code([tensor]):
         return on_wholes(func, args, kwargs)
-    part, dtype = tensor.to_local(), argument(func, args, kwargs, "dtype")
+    part, dtype = tensor._values(), argument(func, args, kwargs, "dtype")
     if name.endswith("norm"):
         order = argument(func, args, kwargs, "p" if name == "norm" else "ord")
         return norms([tensor], 2 if order is None else order, dtype)[0]
@@ -44,8 +50,10 @@ def reduction(func: Op, args: Any, kwargs: Any) -> Any:
         ).sum()
         total = total / tensor.numel() if name == "mean" else total
         return total.to(dtype or part.dtype) if dtype or part.is_floating_point() else total
+    if tensor._sharding.split:  # A rank does not know which of its peers' parts are empty.
+        return on_wholes(func, args, kwargs)
     combine = getattr(torch, name)
-    cut = tensor._place.cut
+    cut = tensor._sharding.cut
     partials = _stack(tensor, combine(part if part.numel() else part.new_zeros(1)), name)
     return combine(torch.stack([partials[r] for r in range(cut.ranks) if len(range(*cut.bounds(r)))]))
 
@@ -56,7 +64,7 @@ def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) ->
     groups: defaultdict[object, list[tuple[int, ShardedTensor]]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
         if isinstance(tensor, ShardedTensor) and not isinstance(tensor, ShardedView):
-            groups[tensor._place.topology, tensor.dtype, tensor.device].append((index, tensor))
+            groups[tensor._sharding.stacking, tensor.dtype, tensor.device].append((index, tensor))
         else:
             whole = tensor.full_tensor() if isinstance(tensor, ShardedView) else tensor
             results[index] = torch.linalg.vector_norm(whole, order, dtype=dtype)
@@ -84,20 +92,30 @@ def combine_norms(partials: Tensor, order: float) -> Tensor:
     return combined
 
 
-def foreach_norms(func: Op, args: Any, kwargs: Any) -> Any:
+def foreach_norms(func: Operator, args: Any, kwargs: Any) -> Any:
     if is_model_code(args[0]):
         return on_wholes(func, args, kwargs)
     return norms(args[0], argument(func, args, kwargs, "ord"), argument(func, args, kwargs, "dtype"))
 
 
-def unscale(func: Op, args: Any, kwargs: Any) -> None:
+def unscale(func: Operator, args: Any, kwargs: Any) -> None:
     """`GradScaler`'s check. All ranks must learn of an overflow, or only some would step."""
     grads, found_inf, inverse_scale = args
     sharded = [grad for grad in grads if isinstance(grad, ShardedTensor)]
     if any(isinstance(grad, ShardedView | Upcast) for grad in sharded):
         raise ShardingError("GradScaler can unscale a parameter's .grad, but not a view or a cast of it.")
+    for grad in sharded[:1]:
+        grad._await_scaling()
+        if grad._sharding.in_pipeline:
+            warnings.warn(
+                "GradScaler sees an overflow only in its own stage of the pipeline, so the stages' scales "
+                "and weights will part. Compute in bfloat16, which needs no scaling.",
+                stacklevel=2,
+            )
+        if (scaler := unscaling_scaler()) is not None:
+            first_uses.setdefault(scaler, [grad._sharding.runtime.clock, grad._sharding.name])
     func(
         [grad._part if isinstance(grad, ShardedTensor) else grad for grad in grads], found_inf, inverse_scale
     )
-    for grad in {grad._place.topology: grad for grad in sharded}.values():
+    for grad in {grad._sharding.stacking: grad for grad in sharded}.values():
         found_inf.copy_(_stack(grad, found_inf, "overflow check").amax(0))

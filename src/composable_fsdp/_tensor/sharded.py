@@ -1,36 +1,62 @@
 """The tensor that reports a whole shape and holds one rank's part."""
 
 import copy
-from typing import Any, cast
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch.tensors import NO_TORCH_FUNCTION, Unobserved, make_wrapper
+from .._torch.frames import dcp_is_staging
+from .._torch.tensors import NO_TORCH_FUNCTION, Unobserved, is_traced, make_wrapper, on_own_storage
+from .history import HISTORY, NO_HISTORY, History
 from .pickled import SavedPart
-from .place import Owner, Place
+from .spec import Owner, ShardSpec
+
+HOW_TO_SAVE = (
+    "To save the weights, call full_state_dict, save_checkpoint or "
+    "composable_fsdp.integrations.transformers.save_pretrained on all ranks."
+)
 
 
 class ShardedTensor(Tensor):
     """Behaves as the whole tensor would. `dispatch` holds the rules that make it so."""
 
     _part: Tensor
-    _place: Place
+    _sharding: ShardSpec
     _owner: Owner | None = None
     """Set on a parameter and on its aliases."""
     _versioned = True
     """False for `.data`, whose writes autograd does not see."""
     _uninitialized = False
     """True for the result of `empty_like`, until it is written to."""
+    _memory_format: torch.memory_format | None = None
+    """What `to` was asked for. A parameter to which this is assigned takes it over."""
     _is_gradient = False
+    _is_state = False
+    """True for an entry of `state_dict()`, which is known to be a shard."""
     _improvised = False
     """True for the result of `zeros_like` and its kin, in which a program may collect its own values."""
+    _asks_for_device = False
+    """Whether torch's C++ calls `_native_device`. See Note [Two devices]."""
+    _assign_data: ClassVar[Callable[["ShardedTensor", Tensor], None]]
+    """Like `__torch_dispatch__`, it is a rule that needs this class, so `dispatch` supplies it."""
 
     __torch_function__ = NO_TORCH_FUNCTION
 
+    def _native_device(self) -> torch.device:
+        return self.device
+
     def to_local(self) -> Tensor:
         """This rank's part. It shares memory with this tensor, and has no gradient."""
+        if self._owner is not None:
+            self._owner.lend()
+        return self._values()
+
+    def _values(self) -> Tensor:
+        """The part, to be read."""
         self._require_values()
         return self._part.detach()
 
@@ -38,19 +64,62 @@ class ShardedTensor(Tensor):
         """The whole, as a new plain tensor. All ranks must call this."""
         if self.requires_grad and torch.is_grad_enabled():
             return cast(Tensor, _FullTensor.apply(self))
-        return self._gather(f"gathering {self._place.name} with full_tensor()", in_step=False)
+        return self._gather(f"gathering {self._sharding.name} with full_tensor()", in_step=False)
 
     def _gather(self, doing: str, *, in_step: bool = True) -> Tensor:
         self._require_values()
+        if self._history.tally is not None:
+            self._sharding.runtime.require_equal(f"a tensor like {self._sharding.name}", self._history.tally)
         with Unobserved():
-            return self._place.gather(self._part, doing, in_step=in_step)
+            return self._sharding.gather(self._part, doing, in_step=in_step, history=self._history.digest)
+
+    @property
+    def _history(self) -> History:
+        part = vars(self).get("_part")
+        return NO_HISTORY if part is None else getattr(part, HISTORY, NO_HISTORY)
+
+    @_history.setter
+    def _history(self, history: History) -> None:
+        if (part := vars(self).get("_part")) is not None:
+            setattr(part, HISTORY, history)
+
+    @property
+    def _is_watched(self) -> bool:
+        """Whether the ranks compare each write to it as it is made, so that it needs no history."""
+        return self._owner is not None or self._is_gradient
+
+    def _history_of_copy(self) -> History:
+        if self._is_watched:
+            return History(self._sharding.runtime.clock + 1)  # 0 means that there is no history
+        return History(*self._history[:2])
+
+    def _announce_history(self, target: str) -> None:
+        """This tensor goes into a weight or a gradient, so all ranks must have computed it alike."""
+        digest, tally, _ = self._history
+        if digest:
+            self._sharding.runtime.note_change(target, digest)
+        if tally is not None:
+            self._sharding.runtime.require_equal(target, tally)
+
+    def _hint_for_optimizers(self) -> str:
+        stepping = self._sharding.runtime.state.stepping
+        return " An optimizer that needs whole matrices gets them from distribute_optimizer." * stepping
 
     def _require_values(self) -> None:
         if self._owner is not None and self._owner.unfilled:
             self._owner.fill()
 
+    def _beside(self, operand: Tensor) -> Tensor:
+        """An operand from the device that computes, brought to the host if this tensor is offloaded."""
+        return operand.to(self._part.device) if operand.device == self._sharding.topology.device else operand
+
+    def _await_scaling(self) -> None:
+        """`GradScaler` and fused optimizers copy the scale to an offloaded gradient's host and don't wait."""
+        if self._part.is_cpu:
+            self._sharding.topology.shards.streams.synchronize()
+
     def _alias(self) -> "ShardedTensor":
-        alias = wrap(self._part, self._place)
+        alias = wrap(self._part, self._sharding)
         alias._owner, alias._versioned = self._owner, self._versioned
         alias._is_gradient, alias._improvised = self._is_gradient, self._improvised
         return alias
@@ -64,9 +133,7 @@ class ShardedTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        from .writes import assign_data
-
-        assign_data(self, value)
+        self._assign_data(value)
 
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1 or not isinstance(args[0], Tensor):
@@ -74,17 +141,68 @@ class ShardedTensor(Tensor):
         self.data = args[0]
         return self
 
-    def data_ptr(self) -> int:
-        if self._place.cut.ranks == 1:
-            return self.to_local().data_ptr()
+    # torch does the following in C, on memory that it takes to hold the whole.
+
+    def _memory(self, wanted: str) -> Tensor:
+        """The whole in this rank's memory, if it is there."""
+        if not self._sharding.is_divided:
+            return self.to_local()
         raise ShardingError(
-            f"{self._place.name} is sharded, so no one pointer leads to its {self.numel()} elements. "
-            "Give the kernel .to_local(), or call it inside the module's forward or summon_full_params."
+            f"{self._sharding.name} is sharded, so no one pointer leads to its {self.numel()} elements, as "
+            f"{wanted} needs. Use .to_local() or .full_tensor(), or call it inside the module's forward or "
+            f"summon_full_params.{self._hint_for_optimizers() or ' ' + HOW_TO_SAVE}"
         )
+
+    def data_ptr(self) -> int:
+        if dcp_is_staging():
+            self._require_values()
+            return 0
+        return self._memory("data_ptr").data_ptr()
+
+    const_data_ptr = data_ptr
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._memory("DLPack").__dlpack__(*args, **kwargs)
+
+    def __dlpack_device__(self) -> Any:
+        return self._memory("DLPack").__dlpack_device__()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """That of this rank's part, by whose address hooks tell a weight from an activation."""
+        part = vars(self).get("_part")
+        if part is None or is_traced(part) or part.device.type in ("meta", "xla"):
+            return super().untyped_storage()
+        with Unobserved():  # To the compiler, an empty storage is one that was freed.
+            return (on_own_storage(part) if part.numel() else part.new_empty(1)).untyped_storage()
+
+    def share_memory_(self) -> Tensor:
+        if self._sharding.topology.device.type != "cpu" and not self.is_cpu:
+            return self  # as for any tensor on an accelerator
+        raise ShardingError(
+            f"{self._sharding.name} is sharded, so it can't move to shared memory for another process. "
+            "Share a plain copy, from full_state_dict."
+        )
+
+    def _edit_whole(self, method: str, *args: Any) -> Tensor:
+        whole = cast(ShardedTensor, self.detach()).full_tensor().requires_grad_(self.requires_grad)
+        getattr(whole, method)(
+            *(arg.full_tensor() if isinstance(arg, ShardedTensor) else arg for arg in args)
+        )
+        return self.copy_(whole)
+
+    def apply_(self, callable: Callable[..., Any]) -> Tensor:
+        return self._edit_whole("apply_", callable)
+
+    def map_(self, other: Tensor, callable: Callable[..., Any]) -> Tensor:
+        return self._edit_whole("map_", other, callable)
+
+    def map2_(self, x: Tensor, y: Tensor, callable: Callable[..., Any]) -> Tensor:
+        return self._edit_whole("map2_", x, y, callable)
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.full_tensor().numpy(force=force)
-        array.flags.writeable = self._owner is None  # It is a copy, so an edit of a weight would be lost.
+        if self._is_watched:
+            array.flags.writeable = False  # It is a copy, so an edit of a weight or a gradient would be lost.
         return array
 
     def tolist(self) -> Any:
@@ -94,7 +212,7 @@ class ShardedTensor(Tensor):
         return self._part.is_pinned()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        group = self._place.topology.shards
+        group = self._sharding.topology.shards
         local = "unfilled" if self._owner is not None and self._owner.unfilled else repr(self._part)
         return (
             f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, "
@@ -105,24 +223,32 @@ class ShardedTensor(Tensor):
         return format(self.item(), spec) if spec and not self.ndim else repr(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
-        twin = wrap(self.to_local().clone(), copy.copy(self._place))
+        twin = wrap(self._values().clone(), copy.copy(self._sharding))
+        twin._history = self._history_of_copy()
         return cast(ShardedTensor, twin.requires_grad_(self.requires_grad))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        cut, rank = self._place.cut, self._place.topology.shards.rank
-        if cut.ranks == 1:
-            return self.to_local().clone().__reduce_ex__(protocol)
-        return SavedPart, (self.to_local().clone(), cut.shape, cut.bounds(rank))
+        if not self._sharding.is_divided:
+            return self._values().clone().__reduce_ex__(protocol)
+        if (self._is_watched or self._history.digest) and not self._is_state:
+            warnings.warn(
+                f"Only this rank's rows of {self._sharding.name} are saved. It is sharded, although it is no "
+                f"DTensor: test for hasattr(tensor, 'full_tensor'). {HOW_TO_SAVE}",
+                stacklevel=2,
+            )
+        return SavedPart, (self._values().clone(), self._sharding.shape, self._sharding.bounds)
 
 
-def wrap(part: Tensor, place: Place, kind: type[ShardedTensor] = ShardedTensor) -> ShardedTensor:
-    tensor: ShardedTensor = make_wrapper(kind, place.cut.shape, dtype=part.dtype, device=part.device)
-    tensor._part, tensor._place = part, place
+def wrap(part: Tensor, sharding: ShardSpec, kind: type[ShardedTensor] = ShardedTensor) -> ShardedTensor:
+    tensor: ShardedTensor = make_wrapper(
+        kind, sharding.shape, dtype=part.dtype, device=part.device, dispatch_device=kind._asks_for_device
+    )
+    tensor._part, tensor._sharding = part, sharding
     return tensor
 
 
-def wrap_gradient(part: Tensor, place: Place) -> ShardedTensor:
-    grad = wrap(part, place)
+def wrap_gradient(part: Tensor, sharding: ShardSpec) -> ShardedTensor:
+    grad = wrap(part, sharding)
     grad._is_gradient = True
     return grad
 
@@ -136,7 +262,7 @@ class Upcast(ShardedTensor):
     @staticmethod
     def of(grad: ShardedTensor, dtype: torch.dtype) -> "Upcast":
         upcast: Upcast = make_wrapper(Upcast, grad.shape, dtype=dtype, device=grad.device)
-        upcast._low, upcast._place = grad._part, grad._place
+        upcast._low, upcast._sharding = grad._part, grad._sharding
         return upcast
 
     @property
@@ -156,8 +282,9 @@ class Upcast(ShardedTensor):
 class _FullTensor(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
+        ctx.device = tensor._sharding.topology.device  # where an offloaded parameter takes its gradient
         return tensor.full_tensor()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
+        return grad.to(ctx.device)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch.tensors import Op, make_wrapper
+from .._torch.tensors import Operator, make_wrapper
 from .sharded import ShardedTensor
 
 Step = Callable[[Tensor], Tensor]
@@ -30,9 +30,9 @@ class ShardedView(ShardedTensor):
             strides=meta.stride(),
             storage_offset=meta.storage_offset(),
             dtype=meta.dtype,
-            device=source.device,
+            device=source._native_device(),
         )
-        view.source, view.steps, view.meta, view._place = source, steps, meta, source._place
+        view.source, view.steps, view.meta, view._sharding = source, steps, meta, source._sharding
         return view
 
     def replay(self, whole: Tensor) -> Tensor:
@@ -43,17 +43,21 @@ class ShardedView(ShardedTensor):
     @property
     def _part(self) -> Tensor:  # type: ignore[override]
         raise ShardingError(
-            f"A view of {self._place.name} has no local part. Take the view of .to_local() or .full_tensor()."
+            f"A view of {self._sharding.name} has no local part. "
+            "Take the view of .to_local() or .full_tensor()." + self._hint_for_optimizers()
         )
 
     def _gather(self, doing: str, *, in_step: bool = True) -> Tensor:
         return self.replay(self.source._gather(doing, in_step=in_step)).clone()
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.source.untyped_storage()
+
     def _alias(self) -> ShardedTensor:
         return ShardedView.of(self.source.data, self.steps, self.meta)  # type: ignore[arg-type]
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"ShardedView(shape={tuple(self.shape)}, dtype={self.dtype}, of {self._place.name})"
+        return f"ShardedView(shape={tuple(self.shape)}, dtype={self.dtype}, of {self._sharding.name})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
         return ShardedView.of(copy.deepcopy(self.source, memo), self.steps, self.meta)
@@ -66,12 +70,12 @@ def source_of(tensor: ShardedTensor) -> ShardedTensor:
     return tensor.source if isinstance(tensor, ShardedView) else tensor
 
 
-def view(func: Op, args: Any, kwargs: Any) -> Any:
+def view(func: Operator, args: Any, kwargs: Any) -> Any:
     tensor, *rest = args
     with torch.inference_mode(tensor.is_inference()):
         if isinstance(tensor, ShardedView):
             source, steps, meta = tensor.source, tensor.steps, tensor.meta
-        elif func in _ALIASES:
+        elif func is _DETACH or (func is _ALIAS and tensor._native_device() == tensor._part.device):
             return tensor._alias()
         else:
             source, steps, meta = tensor, (), torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
@@ -88,4 +92,4 @@ def view(func: Op, args: Any, kwargs: Any) -> Any:
         ]
 
 
-_ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+_DETACH, _ALIAS = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)

@@ -3,19 +3,23 @@
 import dataclasses
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from .._errors import ShardingError
 from .._layout import Cut
-from .._torch.tensors import Unobserved, bump_versions, native_data
-from .agreement import agreed
+from .._torch.tensors import Unobserved, bump_versions, memory_format_of, native_data
+from .agreement import Write, agreed
+from .history import numbers_in
 from .pickled import SavedPart
-from .place import Owner, Place
 from .sharded import ShardedTensor, Upcast, wrap
+from .spec import Owner, ShardSpec
 from .views import ShardedView
+
+EQUAL_ON_ALL_RANKS = "_fsdp_equal"
+"""An attribute of a number that the library has computed alike on all ranks, and so need not compare."""
 
 
 class _Written(threading.local):
@@ -28,12 +32,17 @@ written = _Written()
 
 
 def before_write(
-    targets: Sequence[ShardedTensor], arguments: Iterable[Any] | None = None, *, whole: bool = False
+    targets: Sequence[ShardedTensor],
+    arguments: Iterable[Any] | None = None,
+    *,
+    whole: bool = False,
+    counted: bool = True,
 ) -> None:
-    """Announce a write. `whole` says that the old values don't matter.
+    """Announce a write. `whole` says that the old values don't matter. Unless it is `counted`,
+    the ranks need not announce it equally often.
 
-    `arguments` are those of the operation that writes, if one does. Their numbers go into a digest that
-    the ranks compare, so that a learning rate that differs between them is noticed.
+    `arguments` are those of the operation that writes, if one does. The ranks compare their numbers, so
+    that a learning rate or a count that differs between them is noticed.
     """
     owners: list[Owner] = []
     versioned = []
@@ -44,7 +53,7 @@ def before_write(
             continue
         if owner.summoned:
             raise ShardingError(
-                f"{target._place.name} is summoned, and writing it back would undo this change. Take "
+                f"{target._sharding.name} is summoned, and writing it back would undo this change. Take "
                 "optimizer steps outside summon_full_params, or pass writeback=False."
             )
         if owner.unfilled:
@@ -53,40 +62,54 @@ def before_write(
             else:
                 owner.fill()
         if not owners:
-            place = target._place
+            sharding = target._sharding
+            passes = sharding.runtime.backward_passes
+        target._sharding.written_after = passes
         owners.append(owner)
         if target._versioned:
             versioned.append(owner)
+    operands = list(arguments or ())
     if not owners:
-        if targets and targets[0]._is_gradient and not targets[0]._place.ranks.stepping:
-            place = targets[0]._place
-            place.ranks.before_gradient_write(place.name, hash((len(targets), *_numbers(arguments or ()))))
+        if targets and targets[0]._is_gradient:
+            sharding = targets[0]._sharding
+            sharding.runtime.note_change(f"{sharding.name}.grad", hash((len(targets), *numbers_in(operands))))
+            if not sharding.runtime.state.updating:
+                _compare_operands(targets[0], f"{sharding.name}.grad", operands)
         return
-    if place.ranks.before_write(place.name, hash((len(targets), *_numbers(arguments or ())))):
+    state = sharding.runtime.state
+    stepping = state.note_write(owners[0])
+    if not stepping and not state.filling:
+        _compare_operands(targets[0], sharding.name, operands)
+    if sharding.runtime.before_write(
+        sharding.name, counted * hash((len(targets), *numbers_in(operands))), owners
+    ):
         for owner in versioned:
             owner.outdate()
     else:
         bump_versions([owner.mirror for owner in versioned if owner.mirror is not None])
-    if arguments is not None and not place.ranks.stepping:
+    if arguments is not None and not stepping:
         written.owners = [*written.owners, *owners]
 
 
 def after_writes() -> None:
     owners, written.owners = written.owners, ()
-    for ranks in dict.fromkeys(owner.runtime for owner in owners):
-        ranks.after_write([owner for owner in owners if owner.runtime is ranks])
+    for runtime in dict.fromkeys(owner.runtime for owner in owners):
+        runtime.after_write([owner for owner in owners if owner.runtime is runtime])
 
 
-def _numbers(arguments: Iterable[Any]) -> list[float]:
-    found: list[float] = []
-    for value in arguments:
-        if type(value) is float or type(value) is int:
-            found.append(value)
-        elif type(value) is list and value and type(value[0]) is float:
-            found += value
-        elif type(value) is Tensor and not value.ndim and value.is_cpu and value.dtype == torch.int64:
-            found.append(value.item())  # a count
-    return [number for number in found if number == number]  # NaN hashes by its address
+def _compare_operands(target: ShardedTensor, name: str, operands: list[Any]) -> None:
+    """Numbers that come as tensors, and the histories of sharded operands."""
+    for value in operands:
+        for operand in value if type(value) is list else [value]:
+            if isinstance(operand, ShardedTensor):
+                operand._announce_history(name)
+            elif (
+                type(operand) is Tensor
+                and not operand.ndim
+                and target.ndim
+                and not hasattr(operand, EQUAL_ON_ALL_RANKS)
+            ):
+                target._sharding.runtime.require_equal(name, operand)
 
 
 def store(target: ShardedTensor, part: Tensor) -> None:
@@ -96,16 +119,20 @@ def store(target: ShardedTensor, part: Tensor) -> None:
         target._part.copy_(part)
 
 
-def local_part(value: Tensor, place: Place) -> Tensor:
-    """What this rank owns of `value`, if it is cut as `place` says."""
+def local_part(value: Tensor, sharding: ShardSpec) -> Tensor:
+    """What this rank owns of `value`, if it is cut as `sharding` says."""
     if isinstance(value, SavedPart):
-        return value.part_for(place)
-    if isinstance(value, ShardedTensor) and not isinstance(value, ShardedView) and value._place == place:
+        return value.part_for(sharding)
+    if (
+        isinstance(value, ShardedTensor)
+        and not isinstance(value, ShardedView)
+        and value._sharding == sharding
+    ):
         value._require_values()
         return value._part
     if hasattr(value, "full_tensor"):
         value = value.detach().full_tensor()  # type: ignore[attr-defined]
-    return place.part_of(value.detach())
+    return sharding.part_of(value.detach())
 
 
 def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
@@ -117,20 +144,35 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
         return
     if value is tensor or vars(value).get("_part") is tensor._part:
         return
-    place, owner, old = tensor._place, tensor._owner, tensor._part
+    sharding, owner, old = tensor._sharding, tensor._owner, tensor._part
     if value.is_meta:
-        raise ShardingError(f"{place.name} is sharded, and can't go back to the meta device.")
+        raise ShardingError(f"{sharding.name} is sharded, and can't go back to the meta device.")
     if value.shape != tensor.shape:
-        place = dataclasses.replace(place, cut=Cut.by_rows(tuple(value.shape), place.cut.ranks))
-    place.ranks.note_assignment(f"the .data of {place.name}")
+        if sharding.split:
+            raise ShardingError(
+                f"{sharding.name} was a DTensor, so its shape can't change once it is sharded."
+            )
+        sharding = dataclasses.replace(sharding, cut=Cut.by_rows(tuple(value.shape), sharding.cut.ranks))
+    sharding.runtime.note_assignment(f"the .data of {sharding.name}")
+    if owner is not None and isinstance(tensor, torch.nn.Parameter):
+        kept = sharding.memory_format if value.ndim == tensor.ndim else None
+        is_sharded = isinstance(value, ShardedTensor)
+        sharding.memory_format = (
+            (cast(Any, value)._memory_format or kept) if is_sharded else memory_format_of(value)
+        )
     is_whole = not isinstance(value, SavedPart) and not hasattr(value, "full_tensor")
-    part = local_part(agreed(value, tensor) if is_whole else value, place)
+    part = local_part(agreed(value, tensor, Write.REPLACE) if is_whole else value, sharding)
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     if not is_parameter:
         tensor._owner = owner = None
+        if tensor._is_gradient and isinstance(value, ShardedTensor):
+            value._announce_history(f"{sharding.name}.grad")
     elif owner is not None and not getattr(value, "_uninitialized", False):
         owner.unfilled = False
-        place.ranks.before_write(place.name, 1)
+        sharding.runtime.state.note_write(owner)
+        sharding.runtime.before_write(sharding.name, 1, [owner])
+        if isinstance(value, ShardedTensor):
+            value._announce_history(sharding.name)
         owner.outdate()
         bump_versions([tensor])
     with Unobserved():
@@ -143,9 +185,11 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
             old.data = old.clone()
             tensor._part.copy_(part)
         else:
-            tensor._part, tensor._place = part.clone(memory_format=torch.contiguous_format), place
+            tensor._part, tensor._sharding = part.clone(memory_format=torch.contiguous_format), sharding
     if (value.shape, part.dtype, part.device) != (tensor.shape, tensor.dtype, tensor.device):
         with torch.inference_mode(False):
-            native_data.__set__(tensor, wrap(tensor._part, place))
+            native_data.__set__(tensor, wrap(tensor._part, sharding))
     if owner is not None:
         owner.rebind(tensor._part)
+    elif isinstance(value, ShardedTensor) and not tensor._is_watched:
+        tensor._history = value._history_of_copy()

@@ -1,1 +1,1 @@
-"""Every private or version-dependent name of torch that the library uses."""
+"""The private or version-dependent names of torch. tests/test_reach_into_torch.py lists them."""

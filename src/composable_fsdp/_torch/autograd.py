@@ -1,18 +1,17 @@
 """The engine, its nodes and its hooks."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, cast
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 
 Node = torch.autograd.graph.Node
 _C: Any = torch._C
 _torch: Any = torch
+CastNode: type[Node] = _C._functions.ToCopyBackward0
 
 graph_task: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Node | None] = _C._current_autograd_node
@@ -36,6 +35,11 @@ def in_backward() -> bool:
     return graph_task() != -1
 
 
+def in_func_grad() -> bool:
+    """Whether `torch.func.grad` or its kin runs. They forbid these hooks, which shows even in dispatch."""
+    return not saved_tensor_hooks_allowed()
+
+
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     return cast(Any, _C._autograd._top_saved_tensors_default_hooks(False))  # type: ignore[no-any-return]
 
@@ -44,9 +48,13 @@ def after_backward(callback: Callable[[], None]) -> None:
     _torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def run_when_ready(node: Node) -> None:
-    """Have the engine run `node` as soon as its inputs are there, not in the order of creation."""
-    cast(Any, node)._set_sequence_nr(2**63)
+def set_priority(node: Node | None, priority: int) -> None:
+    """Of the nodes whose inputs are there, the engine runs the highest first: as a rule, the newest."""
+    cast(Any, node)._set_sequence_nr(priority)
+
+
+def run_when_ready(node: Node | None) -> None:
+    set_priority(node, 2**63)
 
 
 @contextlib.contextmanager
@@ -63,26 +71,3 @@ def accumulator(param: Tensor) -> Node:
         node = param.view_as(param).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
         param.requires_grad_(trainable)
     return cast(Node, node)
-
-
-def wrap_recomputations(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """From now on `wrap` is called as each `checkpoint` starts, and its result is what backward runs.
-
-    torch has no hook for this, so the two places where it keeps the function are patched.
-    """
-    module: Any = torch.utils.checkpoint
-    start_frame, forward = module._CheckpointFrame.__init__, module.CheckpointFunction.forward
-
-    @functools.wraps(start_frame)
-    def start_wrapped_frame(frame: Any, recompute_fn: Any, *args: Any, **kwargs: Any) -> None:
-        start_frame(frame, wrap(recompute_fn), *args, **kwargs)
-
-    @functools.wraps(forward)
-    def reentrant_forward(ctx: Any, run_function: Any, *args: Any) -> Any:
-        again = wrap(run_function)
-        outputs = forward(ctx, run_function, *args)
-        ctx.run_function = again
-        return outputs
-
-    module._CheckpointFrame.__init__ = start_wrapped_frame
-    module.CheckpointFunction.forward = staticmethod(reentrant_forward)

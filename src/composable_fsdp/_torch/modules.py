@@ -1,63 +1,19 @@
-"""Modules, their callers, and the compiler."""
+"""Modules, their hooks, and the compiler."""
 
 import copy
-import sys
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
+from .frames import called_modules
+
 F = TypeVar("F", bound=Callable[..., Any])
 BatchNorm = nn.modules.batchnorm._NormBase
 _C: Any = torch._C
 _torch: Any = torch
-
-
-def _callers_of(method: str) -> Iterator[object]:
-    """The modules that are running `nn.Module`'s `method` in this thread."""
-    code, frame = getattr(nn.Module, method).__code__, sys._getframe().f_back
-    while frame is not None:
-        if frame.f_code is code:
-            yield frame.f_locals["self"]
-        frame = frame.f_back
-
-
-def grad_scaler_would_refuse_float16() -> bool:
-    """Whether the caller was called by `GradScaler`, on its way to unscale gradients in place."""
-    frame = sys._getframe(2)
-    return frame.f_code.co_name == "_unscale_grads_" and not frame.f_locals.get("allow_fp16")
-
-
-def optimizer_steps_running() -> int:
-    """More than one if a `step` has called that of its base class, or of an optimizer that it wraps."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return sum(
-        frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
-        for frame in frames
-    )
-
-
-def dcp_wants_wholes() -> bool:
-    """Whether torch's `get_state_dict` is running with `full_state_dict=True`, and so on all ranks.
-
-    It gathers only DTensors, and would pass off one rank's part of any other type as the whole.
-    """
-    frame = sys._getframe().f_back
-    while frame is not None and frame.f_globals.get("__name__") != "torch.distributed.checkpoint.state_dict":
-        frame = frame.f_back
-    return frame is not None and bool(getattr(frame.f_locals.get("info"), "full_state_dict", False))
-
-
-def in_module_cast() -> bool:
-    """Whether `module.to`, `module.half` or the like is running."""
-    return any(True for _ in _callers_of("_apply"))
-
-
-def running_calls(module: nn.Module | None) -> int:
-    return sum(caller is module for caller in _callers_of("_call_impl"))
 
 
 def copy_forward_hooks(original: nn.Module, twin: nn.Module, memo: dict[int, Any]) -> None:
@@ -69,6 +25,7 @@ def copy_forward_hooks(original: nn.Module, twin: nn.Module, memo: dict[int, Any
 submodules_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+initial_scale_of: Callable[[torch.amp.GradScaler], float] = attrgetter("_init_scale")
 
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 """The attributes under which `torch.compile` and torch's checkpoint wrapper hold a module."""
@@ -77,6 +34,28 @@ STATE_DICT_METADATA = "_metadata"
 
 def forget_cached_weights(rnn: nn.RNNBase) -> None:
     rnn._flat_weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
+
+
+def _leave_unflattened() -> None:
+    pass
+
+
+def never_flatten(rnn: nn.RNNBase) -> None:
+    """With cuDNN, `flatten_parameters` moves the weights into a buffer of its own, behind our back.
+
+    The module calls it whenever its weights change, as they do in each forward. cuDNN makes a copy instead.
+    """
+    vars(rnn)["flatten_parameters"] = _leave_unflattened
+
+
+def any_compiled(modules: Iterable[nn.Module | None]) -> bool:
+    """Whether `torch.compile` was applied to one of `modules`, or to one whose call is running."""
+    return any(_is_compiled(module) for module in (*modules, *called_modules()) if module is not None)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    in_place = module._compiled_call_impl or hasattr(module.forward, "_torchdynamo_orig_callable")
+    return bool(in_place) or "_orig_mod" in submodules_of(module)
 
 
 def mark_managed(module: nn.Module) -> None:

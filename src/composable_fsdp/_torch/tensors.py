@@ -11,14 +11,13 @@ from torch import Tensor
 
 from .autograd import in_functorch
 
-Op = torch._ops.OpOverload
+Operator = torch._ops.OpOverload
 DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 _C: Any = torch._C
 _torch: Any = torch
 
 COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
-make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 make_subclass: Callable[..., Any] = Tensor._make_subclass
 use_count: Callable[[Tensor], int] = _C.TensorBase._use_count
 native_data: Any = _C.TensorBase.data
@@ -36,6 +35,36 @@ without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = 
 )
 
 
+def make_wrapper(kind: type, shape: Sequence[int], *, guarded: bool = True, **options: Any) -> Any:
+    """A tensor with no memory. C code that asks for its pointer raises, and does not read address 0."""
+    wrapper = _torch.Tensor._make_wrapper_subclass(kind, shape, **options)
+    if guarded:
+        _C._set_throw_on_mutable_data_ptr(wrapper)
+    return wrapper
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a part, which is otherwise a plain tensor, is one of the compiler's stand-ins."""
+    return type(tensor) is not Tensor
+
+
+def untraceable(func: Operator) -> Exception:
+    """The error at which the compiler breaks its graph, and runs the operation itself."""
+    error: Exception = _torch._subclasses.fake_tensor.UnsupportedOperatorException(func)
+    return error
+
+
+def on_own_storage(part: Tensor) -> Tensor:
+    """The same memory, cut out of its bucket. Otherwise `torch.save` would write the whole bucket, or fail on
+    a DTensor at an offset, and safetensors would take neighbours for tied weights.
+    """
+    if not part.numel():
+        return part.new_empty(part.shape)
+    start = int(part.storage_offset()) * part.element_size()
+    storage: torch.UntypedStorage = part.untyped_storage()[start : start + part.nbytes]
+    return part.new_empty(0).set_(storage, 0, part.shape, part.stride())
+
+
 def storage_holders(storage: torch.UntypedStorage) -> int:
     """How many tensors use `storage`."""
     return int(_C._storage_Use_Count(storage._cdata)) - 1
@@ -44,6 +73,34 @@ def storage_holders(storage: torch.UntypedStorage) -> int:
 def tensor_holders(tensor: Tensor) -> int:
     """How many views and autograd nodes refer to `tensor`."""
     return use_count(tensor) - 1
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its values are just its elements in memory."""
+    wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not (wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested)
+
+
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def memory_format_of(tensor: Tensor) -> torch.memory_format | None:
+    """Channels last, or `None`. A 1 by 1 kernel is contiguous too, and only its strides tell."""
+    wanted = CHANNELS_LAST.get(tensor.ndim)
+    if (
+        wanted is None
+        or tensor.device.type == "xla"
+        or tensor.layout != torch.strided
+        or tensor.shape[1] == 1
+    ):
+        return None
+    return wanted if tensor.is_contiguous(memory_format=wanted) and tensor.stride(-1) != 1 else None
+
+
+def address_of(tensor: Tensor) -> int:
+    """Where any tensor starts in memory, or 0 if it has none of its own."""
+    with without_torch_function():
+        return tensor.data_ptr() if is_dense(tensor) and _C._has_storage(tensor) else 0
 
 
 def replay_view(view: Tensor, base: Tensor) -> Tensor:
@@ -78,19 +135,19 @@ def allow_foreach(*types: type) -> None:
         importlib.import_module(module)._foreach_supported_types.extend(types)
 
 
-def mutated_arguments(func: Op) -> list[tuple[int, str]]:
+def mutated_arguments(func: Operator) -> list[tuple[int, str]]:
     """The position and name of each argument that `func` writes to."""
     arguments = enumerate(func._schema.arguments)
     return [(index, a.name) for index, a in arguments if a.alias_info is not None and a.alias_info.is_write]
 
 
-def name_of(func: Op) -> str:
+def name_of(func: Operator) -> str:
     """`add_` for `aten.add_.Tensor`, and nothing for an operator that is not torch's own."""
     namespace, _, name = func._schema.name.partition("::")
     return name if namespace == "aten" else ""
 
 
-def argument(func: Op, args: Any, kwargs: Any, name: str) -> Any:
+def argument(func: Operator, args: Any, kwargs: Any, name: str) -> Any:
     """The value that a call gives to an argument, or `None` if `func` has no such argument."""
     for index, formal in enumerate(func._schema.arguments):
         if formal.name == name:
@@ -99,9 +156,10 @@ def argument(func: Op, args: Any, kwargs: Any, name: str) -> Any:
 
 
 class Unobserved:
-    """The library's own work on plain tensors, hidden from autograd, inference mode and dispatch modes.
+    """The library's own work on plain tensors, hidden from autograd, inference mode and torch's modes.
 
-    Selective checkpointing, for one, expects the same operations in forward and in recomputation.
+    Selective checkpointing, for one, expects the same operations in forward and in recomputation. Only a
+    dispatch mode that sets `sees_library` is not shut out.
     """
 
     __slots__ = ("_grad", "_guards")
@@ -109,8 +167,11 @@ class Unobserved:
     def __enter__(self) -> None:
         self._grad = torch.is_grad_enabled()  # first: a guard takes effect as it is made
         self._guards = guards = [_C._InferenceMode(False)] if torch.is_inference_mode_enabled() else []
-        if _C._len_torch_dispatch_stack():
+        modes = _C._len_torch_dispatch_stack()
+        if modes and not getattr(_C._get_dispatch_stack_at(modes - 1), "sees_library", False):
             guards.append(_C._DisableTorchDispatch())
+        if _C._len_torch_function_stack():
+            guards.append(_C.DisableTorchFunction())
         if in_functorch():
             guards.append(_C._DisableFuncTorch())
         for guard in guards:
@@ -121,3 +182,13 @@ class Unobserved:
         while self._guards:
             self._guards.pop().__exit__(None, None, None)
         _C._set_grad_enabled(self._grad)
+
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """The sum of the elements' bits, on the tensor's device."""
+    bits = _BITS.get(tensor.dtype.itemsize, torch.int64)
+    with Unobserved():
+        return tensor.detach().contiguous().view(-1).view(bits).sum(dtype=bits)

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from .._torch.tensors import Unobserved
-from .watch import Watch
+from .links import Links
+from .watchdog import Watchdog
 
 _INLINE = 248
 """Values up to this size are exchanged in one message."""
 
 
 class Channel:
-    """The channel of ranks that can't disagree, or can't be asked: each hears its own words from all."""
+    """For one rank, or for ranks that don't really exist: every rank seems to have sent what this one has."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -33,9 +34,11 @@ class Channel:
 
 
 class GlooChannel(Channel):
-    def __init__(self, backend: Any, watch: Watch) -> None:
-        super().__init__(backend.size())
-        self._backend, self._watch = backend, watch
+    """The channel of real ranks, over their gloo links."""
+
+    def __init__(self, links: Links, watchdog: Watchdog) -> None:
+        super().__init__(links.size)
+        self._links, self._watchdog = links, watchdog
 
     def bitwise_or(self, data: bytes) -> bytes:
         buffer = bytearray(data)
@@ -45,14 +48,8 @@ class GlooChannel(Channel):
         return bytes(buffer)
 
     def _spread(self, bits: Tensor) -> None:
-        """Each round doubles the ranks that one has heard from. To hear one twice does an OR no harm."""
-        backend, rank, heard = self._backend, self._backend.rank(), torch.empty_like(bits)
-        with self._watch:
-            for distance in (1 << exponent for exponent in range((self.size - 1).bit_length())):
-                received = backend.recv([heard], (rank - distance) % self.size, 0)
-                backend.send([bits], (rank + distance) % self.size, 0).wait()
-                received.wait()
-                bits |= heard
+        with self._watchdog:
+            self._links.bitwise_or(bits)
 
     def exchange(self, value: Any) -> list[Any]:
         text = json.dumps(value, separators=(",", ":")).encode()
@@ -63,9 +60,9 @@ class GlooChannel(Channel):
 
     def _all_gather(self, data: bytes, width: int) -> list[bytearray]:
         received = bytearray(self.size * width)
+        start = self._links.rank * width
+        received[start : start + len(data)] = data
         self.messages += 1
-        with Unobserved():
-            mine = torch.frombuffer(bytearray(data.ljust(width)), dtype=torch.uint8)
-            rows = torch.frombuffer(received, dtype=torch.uint8).split(width)
-            self._watch.wait(self._backend.allgather([list(rows)], [mine]))
+        with Unobserved(), self._watchdog:
+            self._links.all_gather(torch.frombuffer(received, dtype=torch.uint8).view(self.size, width))
         return [received[rank * width : (rank + 1) * width] for rank in range(self.size)]

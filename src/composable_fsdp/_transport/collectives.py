@@ -1,14 +1,25 @@
 """`torch.distributed` collectives: NCCL and its kin, on any number of hosts."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._torch.groups import all_gather_single, reduce_scatter_single
-from .base import Transport, Wait
-from .watch import Watch
+from .._torch.groups import (
+    all_gather_coalesced,
+    all_gather_single,
+    reduce_scatter_coalesced,
+    reduce_scatter_single,
+)
+from .base import Transport
+from .communicators import Communicator, Communicators
+from .storage import BucketSpec, Shards
+from .streams import Wait
+
+_COALESCING = "nccl", "xccl", "gloo", "fake"
+"""The back ends that take several tensors in one call. Others need not."""
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -24,49 +35,79 @@ class CollectivesTransport(Transport):
     """Asynchronous collectives into buffers that are held until the wait.
 
     On NCCL a collective starts behind the calling stream's work and `wait` puts the calling stream
-    behind the collective, without blocking the host. A buffer that is released only after its wait is
-    therefore never reused while a stream needs it.
+    behind the collective, without blocking the host.
 
-    A group runs its collectives in turn, so gathers and reductions overlap only if they get one each.
+    A communicator runs its collectives in turn, so gathers and reductions overlap only if they get one
+    each. A group that only holds replicas gathers no weights, and keeps to one.
     """
 
     name = "collectives"
 
     def __init__(
-        self, gathers: dist.ProcessGroup, reductions: dist.ProcessGroup, device: torch.device, watch: Watch
+        self, communicators: Communicators, connect: Callable[[], Communicator], device: torch.device
     ) -> None:
-        super().__init__(gathers.rank(), gathers.size(), device)
-        self._gathers, self._reductions, self._watch = gathers, reductions, watch
-        self._can_average = device.type == "cuda" and "nccl" in dist.get_backend(reductions)
+        self.gathers = self.reductions = connect()
+        super().__init__(self.gathers.group.rank(), self.gathers.group.size(), device)
+        self._communicators, self._launch = communicators, communicators.launch
+        self._connect: Callable[[], Communicator] | None = connect
+        self._can_average = "nccl" in (self.reductions.backend or "")
+        self._coalesces = any(name in (self.reductions.backend or "gloo") for name in _COALESCING)
+
+    def allocate(self, specs: Sequence[BucketSpec]) -> list[Shards]:
+        connect, self._connect = self._connect, None
+        if connect and self._all_may_overlap():
+            self.gathers = connect()
+        return super().allocate(specs)
+
+    def _all_may_overlap(self) -> bool:
+        """The ranks' environments may differ, and all must open the same communicators."""
+        if self._communicators.overlap is None:  # torch's fake group stands in for the communicator
+            return False
+        objections = torch.full((1,), float(not self._communicators.overlap), device=self.device)
+        self.all_reduce(objections)()
+        return not objections.item()
 
     def _all_gather(self, out: Tensor, part: Tensor) -> Wait:
-        work = all_gather_single(as_bytes(out), as_bytes(part), group=self._gathers, async_op=True)
-        return self._waiter(work, out, part)
+        return self._launch(self.gathers, all_gather_single, as_bytes(out), as_bytes(part))
 
-    def _reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Wait:
-        op, scale = self._operation(scale)
-        work = reduce_scatter_single(as_real(out), as_real(source), op, group=self._reductions, async_op=True)
-        return self._waiter(work, out, source, scale)
-
-    def all_reduce(self, tensor: Tensor, scale: float = 1.0) -> Wait:
-        op, scale = self._operation(scale)
-        work = dist.all_reduce(as_real(tensor), op, group=self._reductions, async_op=True)
-        return self._waiter(work, tensor, tensor, scale)
-
-    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
-        self._watch.wait(
-            dist.broadcast(as_bytes(tensor), group_src=source, group=self._gathers, async_op=True)
+    def _all_gather_many(self, outs: Sequence[Tensor], parts: Sequence[Tensor]) -> Wait:
+        if len(outs) == 1 or not self._coalesces:
+            return super()._all_gather_many(outs, parts)
+        return self._launch(
+            self.gathers, all_gather_coalesced, *([*map(as_bytes, each)] for each in (outs, parts))
         )
 
-    def _operation(self, scale: float) -> tuple[Any, float]:
-        if self._can_average and scale == 1 / self.size:
-            return dist.ReduceOp.AVG, 1.0
-        return dist.ReduceOp.SUM, scale
+    def _reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Wait:
+        return self._reduce(reduce_scatter_single, scale, [out], as_real(out), as_real(source))
 
-    def _waiter(self, work: Any, out: Tensor, source: Tensor, scale: float = 1.0) -> Wait:
-        def wait(_held: Tensor = source) -> None:
-            self._watch.wait(work)
-            if scale != 1:
+    def _reduce_scatter_many(self, outs: Sequence[Tensor], sources: Sequence[Tensor], scale: float) -> Wait:
+        if len(outs) == 1 or not self._coalesces:
+            return super()._reduce_scatter_many(outs, sources, scale)
+        return self._reduce(
+            reduce_scatter_coalesced, scale, outs, *([*map(as_real, each)] for each in (outs, sources))
+        )
+
+    def all_reduce(self, tensor: Tensor, scale: float = 1.0) -> Wait:
+        return self._reduce(dist.all_reduce, scale, [tensor], as_real(tensor))
+
+    def all_to_all(self, out: Tensor, source: Tensor, out_sizes: list[int], source_sizes: list[int]) -> Wait:
+        sizes = ([size * out.itemsize for size in each] for each in (out_sizes, source_sizes))
+        return self._launch(self.gathers, dist.all_to_all_single, as_bytes(out), as_bytes(source), *sizes)
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        self._launch(self.gathers, dist.broadcast, as_bytes(tensor), group_src=source)()
+
+    def _reduce(
+        self, collective: Callable[..., Any], scale: float, outs: Sequence[Tensor], *args: Any
+    ) -> Wait:
+        averages = self._can_average and scale == 1 / self.size
+        wait = self._launch(
+            self.reductions, collective, *args, dist.ReduceOp.AVG if averages else dist.ReduceOp.SUM
+        )
+
+        def finish() -> None:
+            wait()
+            for out in outs if scale != 1 and not averages else ():
                 out.mul_(scale)
 
-        return wait
+        return finish

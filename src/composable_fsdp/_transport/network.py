@@ -2,11 +2,12 @@
 
 import contextlib
 import datetime
+import functools
 import hashlib
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -14,17 +15,20 @@ import torch
 import torch.distributed as dist
 
 from .._errors import ShardingError
-from .._torch.groups import default_store, gloo_backend, timeout_of
+from .._torch.groups import default_store, timeout_of
+from . import links
 from .base import Transport
 from .channel import Channel, GlooChannel
 from .collectives import CollectivesTransport
-from .gloo import GlooTransport
+from .communicators import Communicator, Communicators, backend_for
+from .gloo import gloo_transport
 from .shared_memory import SharedMemoryTransport, UnavailableError
 from .solo import SoloTransport
-from .storage import Shards, Spec
-from .watch import Watch
+from .storage import BucketSpec, Shards
+from .watchdog import Watchdog
 
 VARIABLE = "COMPOSABLE_FSDP_TRANSPORT"
+_LAZY = "TORCH_GLOO_LAZY_INIT"
 
 
 @dataclass(frozen=True)
@@ -45,19 +49,35 @@ class Group:
         return Group((dist.get_rank() if dist.is_initialized() else 0,))
 
 
-def default_group(device: torch.device) -> Group:
+def default_group(device: torch.device, timeout: datetime.timedelta | None = None) -> Group:
     """The default group, started from torchrun's variables if need be; with no launcher, one rank."""
     if not dist.is_initialized():
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
             return Group.alone()
-        backend = dist.get_default_backend_for_device(device)
-        store, rank, size = next(dist.rendezvous("env://"))
+        backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+        store, rank, size = next(
+            dist.rendezvous("env://", timeout=timeout or dist.constants.default_pg_timeout)
+        )
         # torchrun's store outlives a restart, and would hand out the addresses of the dead ranks.
         store = dist.PrefixStore(f"attempt{_attempt()}", store)
         backend = backend if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        with _lazy_gloo() if size > links.MOST_DIRECT else contextlib.nullcontext():
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     assert dist.group.WORLD is not None
     return Group.of(dist.group.WORLD)
+
+
+@contextlib.contextmanager
+def _lazy_gloo() -> Iterator[None]:
+    """A gloo group that is made in this block connects two ranks only when they first talk."""
+    if _LAZY in os.environ:
+        yield
+        return
+    os.environ[_LAZY] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_LAZY]
 
 
 def _attempt() -> str:
@@ -84,6 +104,8 @@ class Network:
 
     lockstep = False
     """Whether all ranks must ask for the same, because none can serve another."""
+    has_values = True
+    """Whether a tensor's values can be looked at during a step."""
 
     def __init__(self, ranks: Sequence[int], timeout_from: dist.ProcessGroup | None, doing: str) -> None:
         self.ranks = tuple(ranks)
@@ -93,14 +115,22 @@ class Network:
         self._transports: dict[object, Transport] = {}
         self._warned = False
         if self.simulated:
-            self.watch, self.channel = Watch(self.global_rank, (), 0), Channel(self.size)
-            return
-        self._timeout = self._timeout_of(timeout_from)
-        # The watch needs a connection of its own: a store's client is locked while it waits for a key.
-        store = cast(Any, self._store("watch", self.ranks)).clone()
-        self.watch = Watch(self.global_rank, self.ranks, self._timeout.total_seconds(), store)
-        self.watch.doing = doing
-        self.channel = GlooChannel(self.gloo(self.ranks), self.watch)
+            self._timeout = datetime.timedelta(0)
+            self.watchdog, self.channel = Watchdog(self.global_rank, (), 0), Channel(self.size)
+        else:
+            self._timeout = self._timeout_of(timeout_from)
+            # The watch needs a connection of its own: a store's client is locked while it waits for a key.
+            store = cast(Any, self._store("watch", self.ranks)).clone()
+            self.watchdog = Watchdog(self.global_rank, self.ranks, self._timeout.total_seconds(), store)
+            self.watchdog.doing = doing
+            everyone = self.link(self.ranks)
+            self.channel, self.watchdog.peer_is_gone = (
+                GlooChannel(everyone, self.watchdog),
+                everyone.is_broken,
+            )
+        self.communicators = Communicators(
+            self.watchdog, self._timeout, functools.partial(self._store, "device")
+        )
 
     def _own_rank(self) -> int:
         return Group.alone().ranks[0]
@@ -129,7 +159,7 @@ class Network:
         return transport
 
     def allocate(
-        self, group: Group, device: torch.device, specs: Sequence[Spec]
+        self, group: Group, device: torch.device, specs: Sequence[BucketSpec]
     ) -> tuple[Transport, list[Shards]]:
         transport = self.transport(group, device)
         try:
@@ -146,25 +176,17 @@ class Network:
             warnings.warn(f"Shared memory is not available ({error}), so collectives are used.", stacklevel=2)
         return self.transport(group, device, "collectives")
 
-    def gloo(self, ranks: Sequence[int]) -> Any:
+    def link(self, ranks: Sequence[int]) -> links.Links:
         store = self._store("gloo", ranks)
-        with self.watch:
-            backend = gloo_backend(store, ranks.index(self.global_rank), len(ranks), self._timeout)
-        self.watch.on_close(lambda: _hang_up(backend))
-        return backend
+        with self.watchdog:
+            made = links.Links(store, ranks.index(self.global_rank), len(ranks), self._timeout)
+        self.watchdog.on_close(made.hang_up)
+        return made
 
-    def process_groups(self, group: Group) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
-        """Groups for gathers and for reductions. Only the whole job can safely make new ones."""
-        if group.handle is not None and (self.simulated or len(group.ranks) < dist.get_world_size()):
-            return group.handle, group.handle
-        backend = dist.get_backend(group.handle)
-        partial = len(group.ranks) < dist.get_world_size()
-        with self.watch:
-            first, second = (
-                dist.new_group(list(group.ranks), self._timeout, backend, use_local_synchronization=partial)
-                for _ in range(2)
-            )
-        return first, second
+    def communicator(self, group: Group, device: torch.device) -> Communicator:
+        if self.simulated and group.handle is not None:
+            return Communicator(group.handle, backend_for(group.handle, device), device)
+        return self.communicators.open(group.ranks, group.handle, device)
 
     def run_traced_work(self) -> None:
         """Collective. Call it before the ranks read different tensors from a lazy device."""
@@ -174,8 +196,8 @@ class Network:
             transport.release_memory()
 
     def close(self) -> None:
-        self.watch.stop()
-        self.watch.close()
+        self.watchdog.stop()
+        self.watchdog.close()
         self._transports.clear()
 
     def _store(self, purpose: str, ranks: Sequence[int]) -> dist.Store:
@@ -185,19 +207,10 @@ class Network:
         return dist.PrefixStore(f"{name}/{_connections[name, self.global_rank]}", self._root_store())
 
 
-def _hang_up(backend: Any) -> None:
-    """gloo has no call that closes its connections, but a receive that times out does."""
-    for peer in set(range(backend.size())) - {backend.rank()}:
-        with contextlib.suppress(RuntimeError):
-            unsent = backend.recv([torch.empty(1, device="cpu")], peer, 2**31 - 1)
-            unsent.wait(datetime.timedelta(milliseconds=1))
-            return
-
-
 def _collectives(network: Network, group: Group, device: torch.device) -> Transport:
     if device.type == "cpu" and not network.simulated:
-        return GlooTransport(network.gloo(group.ranks), network.watch)
-    return CollectivesTransport(*network.process_groups(group), device, network.watch)
+        return gloo_transport(network.link(group.ranks), network.watchdog)
+    return CollectivesTransport(network.communicators, lambda: network.communicator(group, device), device)
 
 
 def _shared_memory(network: Network, group: Group, device: torch.device) -> Transport:
@@ -208,9 +221,9 @@ def _shared_memory(network: Network, group: Group, device: torch.device) -> Tran
         raise ShardingError(f"{VARIABLE}=shared-memory serves real CPU ranks only. Unset it for {device}.")
     channel = network.channel
     if group.ranks != network.ranks:
-        channel = GlooChannel(network.gloo(group.ranks), network.watch)
+        channel = GlooChannel(network.link(group.ranks), network.watchdog)
     try:
-        return SharedMemoryTransport(wire, channel, network.watch)
+        return SharedMemoryTransport(wire, channel, network.watchdog)
     except UnavailableError as error:
         return network.fall_back(group, device, error)
 

@@ -11,7 +11,7 @@ from .._layout import Layout
 from .._torch.tensors import chunk_cat
 
 Gradients = Sequence[Tensor | None]
-"""A slab's whole gradients on one rank. `None` counts as zeros."""
+"""A bucket's whole gradients on one rank. `None` counts as zeros."""
 
 _FEW, _SHORTEST_BLOCK = 1 << 20, 16
 """Up to this many elements, in blocks at least this long, a table sorts faster than views of columns."""
@@ -19,14 +19,14 @@ _FEW, _SHORTEST_BLOCK = 1 << 20, 16
 
 @functools.lru_cache(maxsize=32)
 def _orders(ranks: int, widths: tuple[tuple[int, ...], ...]) -> tuple[int, list[Tensor]]:
-    """A block size, and for each slab the blocks of the message that make up its whole."""
-    columns = [width for slab in widths for width in slab]
+    """A block size, and for each bucket the blocks of the message that make up its whole."""
+    columns = [width for bucket in widths for width in bucket]
     block = math.gcd(*columns)
     if block < _SHORTEST_BLOCK or not all(widths):
         return block, []
     numbers = torch.arange(ranks * sum(columns) // block, dtype=torch.int32, device="cpu").view(ranks, -1)
     pieces = iter(numbers.split([width // block for width in columns], dim=1))
-    return block, [torch.cat([next(pieces).reshape(-1) for _ in slab]) for slab in widths]
+    return block, [torch.cat([next(pieces).reshape(-1) for _ in bucket]) for bucket in widths]
 
 
 def unpack_weights(message: Tensor, layouts: Sequence[Layout], wholes: Sequence[Tensor]) -> None:
@@ -71,5 +71,7 @@ def pack_gradients(message: Tensor, layouts: Sequence[Layout], gradients: Sequen
         elif len(layout.widths) > len(layout.cuts):
             filled.append(zero.expand(ranks, layout.widths[-1]))
         pieces += [piece if piece.ndim else piece.view(1) for piece in filled if piece.numel()]
+    if message.device.type not in ("cpu", "meta"):  # One input that is not would cost CUDA's fused kernel.
+        pieces = [piece.contiguous() for piece in pieces]
     if pieces:
         chunk_cat(pieces, 0, ranks, out=message.view(ranks, -1))

@@ -19,11 +19,12 @@ import torch
 from torch import Tensor
 
 from . import host
-from .base import MIB, Transport, Wait, add_up, done
+from .base import MIB, Transport, add_up
 from .channel import Channel
 from .solo import VisibleTransport
-from .storage import Shards, Spec, Whole
-from .watch import Watch
+from .storage import BucketSpec, Shards, Whole
+from .streams import Wait, done
+from .watchdog import Watchdog
 
 T = TypeVar("T")
 
@@ -61,14 +62,14 @@ class SharedMemoryTransport(VisibleTransport):
 
     name = "shared-memory"
 
-    def __init__(self, wire: Transport, channel: Channel, watch: Watch) -> None:
+    def __init__(self, wire: Transport, channel: Channel, watchdog: Watchdog) -> None:
         super().__init__(wire.rank, wire.size, wire.device)
-        self._wire, self._channel, self._watch = wire, channel, watch
+        self._wire, self._channel, self._watchdog = wire, channel, watchdog
         if len(set(channel.exchange(host.host_identity()))) > 1:
             raise UnavailableError("the ranks are on different hosts")
         (ring,) = self._share(self.size * 2 * _LEAD * _SLOT_BYTES, [True])
         self._ring = _tensor(ring, torch.uint8, 0, ring.nbytes()).view(2 * _LEAD, self.size, _SLOT_BYTES)
-        self._signals = signals = host.Signals(self.rank, self.size, watch.timeout)
+        self._signals = signals = host.Signals(self.rank, self.size, watchdog.timeout)
         try:
             addresses = channel.exchange(signals.addresses())
             self._on_all_ranks(lambda: signals.connect(addresses))
@@ -76,18 +77,18 @@ class SharedMemoryTransport(VisibleTransport):
             signals.close()
             raise
         signals.listen()
-        watch.on_close(signals.close)
+        watchdog.on_close(signals.close)
         self._unread: deque[Wait] = deque()
         self._filled = 0
 
     # Weights
 
-    def allocate(self, specs: Sequence[Spec]) -> list[Shards]:
-        page = mmap.PAGESIZE  # A private page must not hide the writes to another slab.
+    def allocate(self, specs: Sequence[BucketSpec]) -> list[Shards]:
+        page = mmap.PAGESIZE  # A private page must not hide the writes to another bucket.
         sizes = [-(-spec.layout.whole_numel * spec.dtype.itemsize // page) * page for spec in specs]
         *starts, total = itertools.accumulate(sizes, initial=0)
         writable, readable = self._share(max(total, page), [True, False])
-        slabs = []
+        buckets = []
         for spec, start in zip(specs, starts, strict=True):
             layout, parts = spec.layout, []
             for cut, offset in zip(layout.cuts, layout.whole_offsets, strict=True):
@@ -97,8 +98,8 @@ class SharedMemoryTransport(VisibleTransport):
             whole = _MappedWhole(
                 _tensor(readable, spec.dtype, start, layout.whole_numel), layout, lasting=True
             )
-            slabs.append(Shards(spec, parts, visible=whole))
-        return slabs
+            buckets.append(Shards(spec, parts, visible=whole))
+        return buckets
 
     def fence(self) -> None:
         self._claim_slot()
@@ -162,7 +163,7 @@ class SharedMemoryTransport(VisibleTransport):
         return self._ring[self._filled % (2 * _LEAD)]
 
     def _publish(self, read: Wait) -> Wait:
-        with self._watch:
+        with self._watchdog:
             self._signals.signal()
         self._unread.append(read)
         self._filled += 1
@@ -170,7 +171,7 @@ class SharedMemoryTransport(VisibleTransport):
 
     def _read_up_to(self, count: int) -> None:
         while self._filled - len(self._unread) < count:
-            with self._watch:
+            with self._watchdog:
                 self._signals.wait()
             self._unread.popleft()()
 
@@ -178,6 +179,9 @@ class SharedMemoryTransport(VisibleTransport):
 
     def _all_gather(self, out: Tensor, part: Tensor) -> Wait:
         return self._wire._all_gather(out, part)
+
+    def all_to_all(self, out: Tensor, source: Tensor, out_sizes: list[int], source_sizes: list[int]) -> Wait:
+        return self._wire.all_to_all(out, source, out_sizes, source_sizes)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         self._wire.broadcast(tensor, source)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .base import Pending, Transport, Wait, done
-from .packing import Gradients, pack_gradients
-from .storage import Shards, Spec, Whole
+from .base import Pending, ReduceMessage, Transport
+from .packing import pack_gradients
+from .storage import BucketSpec, Shards, Whole
+from .streams import Wait, done
 
 
 class VisibleTransport(Transport):
@@ -15,48 +16,55 @@ class VisibleTransport(Transport):
 
     takes_short_rows = True
 
-    def gathers_in_background(self, spec: Spec) -> bool:
+    def gathers_in_background(self, spec: BucketSpec) -> bool:
         return spec.offload and self.device.type != "cpu"
 
-    def gather(self, slabs: Sequence[Shards]) -> Pending[list[Whole]]:
+    def gather(self, buckets: Sequence[Shards]) -> Pending[list[Whole]]:
         wholes: list[Whole] = []
         waits: list[Wait] = []
-        for shards in slabs:
+        for shards in buckets:
             spec = shards.spec
             whole = shards.visible or Whole(
                 self.scratch.take(spec.layout.whole_numel, spec.dtype), spec.layout
             )
             if spec.offload or spec.compute_dtype != spec.dtype:
-                stored, flat = whole.flat, self.scratch.take(spec.layout.whole_numel, spec.compute_dtype)
-                whole = Whole(flat, spec.layout)
+                stored, whole = whole.flat, self._blank_whole(shards)
                 if spec.offload:
-                    with self.copier.aside():
-                        flat.copy_(stored, non_blocking=True)
-                    if event := self.copier.mark():
-                        waits.append(event.wait)
+                    with self.streams.aside("upload"):
+                        whole.flat.copy_(stored, non_blocking=True)
+                        waits.append(self.streams.mark())
                 else:
-                    flat.copy_(stored)
+                    whole.flat.copy_(stored)
             wholes.append(whole)
         return Pending(wholes, waits)
 
 
 class SoloTransport(VisibleTransport):
+    """Its shard is the whole, so it sends nothing."""
+
     name = "solo"
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(0, 1, device)
 
-    def private_shards(self, spec: Spec) -> Shards:
+    def private_shards(self, spec: BucketSpec) -> Shards:
         shards = super().private_shards(spec)
         assert shards.flat is not None
         shards.visible = Whole(shards.flat, spec.layout, lasting=True)
         return shards
 
-    def _reduce_message(
-        self, out: Tensor, specs: Sequence[Spec], gradients: Sequence[Gradients], scale: float
-    ) -> Wait:
-        pack_gradients(out, [spec.layout for spec in specs], gradients)
-        return self.all_reduce(out, scale)
+    def _reduce_messages(self, messages: Sequence[ReduceMessage], scale: float) -> Wait:
+        for out, specs, gradients in messages:
+            first = gradients[0][0]
+            if first is not None and first.dtype == out.dtype and first.numel() == out.numel():
+                torch.mul(first, scale, out=out.view(first.shape))
+            else:
+                pack_gradients(out, [spec.layout for spec in specs], gradients)
+                self.all_reduce(out, scale)
+        return done
+
+    def all_to_all(self, out: Tensor, source: Tensor, out_sizes: list[int], source_sizes: list[int]) -> Wait:
+        return self._all_gather(out, source)
 
     def _all_gather(self, out: Tensor, part: Tensor) -> Wait:
         out.copy_(part)

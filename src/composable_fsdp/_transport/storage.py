@@ -1,4 +1,4 @@
-"""The two states of a slab's weights: one rank's shards, and the gathered whole."""
+"""The two states of a bucket's weights: one rank's shards, and the gathered whole."""
 
 import weakref
 from dataclasses import dataclass
@@ -8,21 +8,24 @@ import torch
 from torch import Tensor
 
 from .._layout import Cut, Layout
-from .._torch.autograd import version_of
-from .._torch.tensors import Unobserved, storage_holders
-from .kept import Kept
+from .._torch.autograd import base_of, version_of
+from .._torch.tensors import Unobserved, bump_versions, storage_holders
+from .reused import ReusedTensors
 
 
 @dataclass(frozen=True, eq=False)
-class Spec:
-    """All that a rank needs to take part in a slab's messages."""
+class BucketSpec:
+    """All that a rank needs to take part in a bucket's messages."""
 
     layout: Layout
     dtype: torch.dtype
     compute_dtype: torch.dtype
     reduce_dtype: torch.dtype
+    grad_dtype: torch.dtype
     offload: bool = False
     pin: bool = False
+    nominal_numel: int = 0
+    """The whole's on the first tensor-parallel rank, where the ranks' differ but must decide alike."""
 
 
 def part_of(whole: Tensor, cut: Cut, rank: int) -> Tensor:
@@ -38,24 +41,51 @@ def parts_of(shard: Tensor, layout: Layout, rank: int) -> list[Tensor]:
 
 
 class Whole:
-    """A slab's gathered weights, in the dtype and on the device that compute with them."""
+    """A bucket's gathered weights, in the dtype and on the device that compute with them.
 
-    def __init__(self, flat: Tensor, layout: Layout, *, lasting: bool = False) -> None:
+    Note [Emptied wholes]: to make a tensor and an autograd edge for each parameter costs the host more than
+    the gather does. So a whole that nothing else refers to gives up only its memory, and the bucket's next
+    gather fills it again.
+    """
+
+    def __init__(
+        self, flat: Tensor, layout: Layout, *, lasting: bool = False, refillable: bool = False
+    ) -> None:
         self.flat, self.layout = flat, layout
         self.lasting = lasting
         """Whether this is the stored weights' own memory, which costs nothing to keep."""
-        self.kept: list[weakref.ref[Kept]] = []
+        self.refillable = refillable
+        """Whether it has a storage to itself, and no keeper but the handle that gathered it."""
+        self.filling = object()
+        """Tells this gather into it from the next."""
+        self.reused: list[weakref.ref[ReusedTensors]] = []
         """Aliases that units keep from one forward to the next."""
         self.versions: list[int] = []
         """Those of `tensors` when they were last looked at."""
 
     @cached_property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> ReusedTensors:
         """The parameters. They are no views, so each has a version counter of its own, as plain ones have."""
         sizes, places = self.layout.pieces
         with Unobserved():
             pieces = self.flat.unsafe_split_with_sizes(sizes)
-            return [pieces[at] if len(shape) == 1 else pieces[at].view(shape).data for at, shape in places]
+            return ReusedTensors(
+                pieces[at] if len(shape) == 1 else pieces[at].view(shape).data for at, shape in places
+            )
+
+    def empty(self) -> bool:
+        """Give up the memory of a refillable whole that is not aliased. Returns whether it could."""
+        storage = self.flat.untyped_storage()
+        if not storage.resizable() or self.tensors.is_shared():
+            return False
+        storage.resize_(0)
+        return True
+
+    def refill(self) -> None:
+        """Take memory again. The versions move on, for programs that cache what they derive from a weight."""
+        self.flat.untyped_storage().resize_(self.flat.nbytes)
+        bump_versions(self.tensors)
+        self.filling, self.versions = object(), []
 
     def take_edits(self) -> set[int]:
         """The parameters that have been written to since the last call."""
@@ -66,9 +96,13 @@ class Whole:
 
     def is_aliased(self) -> bool:
         """Whether a tensor outside this object still uses its memory."""
-        kept = [weights for ref in self.kept if (weights := ref())]
-        own = 1 + len(vars(self).get("tensors", ())) + sum(map(len, kept))
-        return storage_holders(self.flat.untyped_storage()) > own or any(map(Kept.is_shared, kept))
+        own = 1 + len(vars(self).get("tensors", ()))
+        for ref in self.reused:
+            if weights := ref():
+                if weights.is_shared():
+                    return True
+                own += len(weights)
+        return storage_holders(self.flat.untyped_storage()) > own
 
     def forget_edits(self) -> None:
         """Show the stored weights again, after this rank wrote to a lasting whole."""
@@ -76,11 +110,21 @@ class Whole:
 
 @dataclass(eq=False)
 class Shards:
-    """What one rank stores of a slab. The optimizer writes `parts`, which is what a gather reads."""
+    """What one rank stores of a bucket. The optimizer writes `parts`, which is what a gather reads."""
 
-    spec: Spec
+    spec: BucketSpec
     parts: list[Tensor]
     flat: Tensor | None = None
     """The shard as one vector, where the parts lie side by side."""
     visible: Whole | None = None
     """All ranks' parts, where this rank can read them without a message."""
+    emptied: Whole | None = None
+    """See Note [Emptied wholes]."""
+
+    def is_aliased(self) -> bool:
+        """Whether a tensor outside this object uses the memory of a part."""
+        if self.flat is not None:
+            return storage_holders(self.flat.untyped_storage()) > 1 + len(self.parts)
+        return any(
+            storage_holders(part.untyped_storage()) > 1 + (base_of(part) is not None) for part in self.parts
+        )

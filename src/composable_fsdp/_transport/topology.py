@@ -9,25 +9,51 @@ from torch import Tensor
 from .._layout import Cut
 from .base import Pending, Reduced, Transport
 from .packing import Gradients
-from .storage import Spec
+from .storage import BucketSpec
 
 
 class Reduction:
-    """Gradients on their way: summed within the shard group, and then across the replicas."""
+    """Gradients on their way: summed within the shard group, then across the replicas, then downloaded.
 
-    def __init__(self, first: Pending[Reduced], replicas: Transport, scale: float) -> None:
-        self._pending, self._scale = first, scale
-        self._replicas = replicas if replicas.size > 1 else None
+    On an accelerator all stages are queued at once, on side streams, so that the computation waits for
+    none of them before `wait`. Elsewhere a wait blocks the host, and so is put off for as long as it can be.
+    """
+
+    def __init__(
+        self, first: Pending[Reduced], topology: "Topology", specs: Sequence[BucketSpec], scale: float
+    ) -> None:
+        self._pending, self._specs, self._scale = first, specs, scale
+        self._replicas = topology.replicas if topology.replicas.size > 1 else None
+        self._streams, self._downloads = topology.shards.streams, any(spec.offload for spec in specs)
+        # See Note [Memory belongs to a stream]. A wait holds the message that was sent.
+        self._held = [*first.waits, first.value] if self._streams.asynchronous else []
+        if self._streams.asynchronous or topology.shards.size == 1:
+            self.advance()
+        if self._streams.asynchronous:
+            self._download()
 
     def advance(self) -> None:
         """Start the second stage. All ranks must do so at the same point among their messages."""
         if replicas := self._replicas:
-            reduced, self._replicas = self._pending.wait(), None
-            waits = [replicas.all_reduce(buffer, self._scale) for buffer in reduced.buffers if buffer.numel()]
+            with self._streams.aside("relay"):
+                reduced, self._replicas = self._pending.wait(), None
+                waits = [replicas.all_reduce(part, self._scale) for part in reduced.buffers if part.numel()]
             self._pending = Pending(reduced, waits)
 
+    def _download(self) -> None:
+        if self._downloads:
+            self._downloads, streams = False, self._streams
+            with streams.aside("download"):
+                shards = [
+                    streams.download(shard, spec.grad_dtype, pin=spec.pin) if spec.offload else shard
+                    for shard, spec in zip(self._pending.wait().shards, self._specs, strict=True)
+                ]
+                self._pending = Pending(Reduced(shards, []), [streams.mark()])
+
     def wait(self) -> list[Tensor]:
+        """Each bucket's shard. That of an offloaded one is on the host, and ready after `finish_copies`."""
         self.advance()
+        self._download()
         return self._pending.wait().shards
 
 
@@ -37,6 +63,9 @@ class Topology:
 
     shards: Transport
     replicas: Transport
+    shard_ranks: tuple[int, ...] = ()
+    divisor: float | None = None
+    """What a mean divides the sum of the gradients by, if not by the number of ranks."""
 
     @property
     def size(self) -> int:
@@ -51,16 +80,17 @@ class Topology:
         return self.shards.device
 
     def reduce(
-        self, specs: Sequence[Spec], gradients: Sequence[Gradients], *, mean: bool, lasting: bool
+        self, specs: Sequence[BucketSpec], gradients: Sequence[Gradients], *, mean: bool, lasting: bool
     ) -> Reduction:
-        scales = [1 / self.shards.size, 1 / self.replicas.size] if mean else [1.0, 1.0]
-        if mean and any(spec.reduce_dtype == torch.float16 for spec in specs):
-            scales = [1 / self.size, 1.0]  # divided before either sum, which could overflow
+        scales, whole_scale = [1.0, 1.0], 1 / (self.divisor or self.size)
+        if mean:
+            # float16 is divided before either sum, which could overflow. gloo can't average, so a replica
+            # divides in the copy that makes its message.
+            at_once = any(spec.reduce_dtype == torch.float16 for spec in specs) or self.divisor
+            at_once = at_once or (self.shards.size == 1 and self.device.type == "cpu")
+            scales = [whole_scale, 1.0] if at_once else [1 / self.shards.size, 1 / self.replicas.size]
         first = self.shards.reduce(specs, gradients, scales[0], lasting=lasting)
-        reduction = Reduction(first, self.replicas, scales[1])
-        if self.shards.size == 1:
-            reduction.advance()
-        return reduction
+        return Reduction(first, self, specs, scales[1])
 
     def whole(self, part: Tensor, cut: Cut, *, in_step: bool = False) -> Tensor:
         """A new tensor made of all ranks' parts. `in_step` lets a lazy device trace the gather."""
@@ -68,7 +98,7 @@ class Topology:
             return part.clone(memory_format=torch.contiguous_format)
         lengths = [stop - start for start, stop in map(cut.bounds, range(cut.ranks))] if cut.flat else []
         stack = self.shards.stack if in_step else self.shards.stack_now
-        rows = stack(_padded(part, max(lengths) if cut.flat else cut.step))
+        rows = stack(padded(part, max(lengths) if cut.flat else cut.step))
         if cut.flat:
             whole = torch.cat([row[:n] for row, n in zip(rows, lengths, strict=True)])
         else:
@@ -94,9 +124,9 @@ class Topology:
     def combine(self, grad: Tensor, *, mean: bool) -> Tensor:
         """The mean or the sum of all ranks' own whole gradients, which no backward has reduced."""
         total = self.sum(grad.detach().to_dense())
-        return total / self.size if mean else total
+        return total / (self.divisor or self.size) if mean else total
 
 
-def _padded(part: Tensor, numel: int) -> Tensor:
+def padded(part: Tensor, numel: int) -> Tensor:
     flat = part.reshape(-1)
     return flat if flat.numel() == numel else torch.cat([flat, flat.new_zeros(numel - flat.numel())])

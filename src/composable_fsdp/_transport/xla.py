@@ -5,6 +5,7 @@ Importing this module imports torch_xla, so only code that has met an XLA device
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,16 +16,28 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch import Tensor
 
+from .._errors import ShardingError
 from .._layout import Layout
-from .base import Pending, Reduced, Transport, Tuning, Wait, done
+from .base import Pending, Reduced, Transport, Tuning
 from .packing import Gradients
-from .storage import Shards, Spec, Whole
+from .reused import ReusedTensors
+from .storage import BucketSpec, Shards, Whole
+from .streams import Wait, done
+
+PIN_VARIABLE = "COMPOSABLE_FSDP_XLA_PIN_LAYOUT"
 
 _LANE = 128
 """TPU collectives are efficient on multiples of this many elements."""
 
 TUNING = Tuning(alone_bytes=1 << 16, message_bytes=0, shard_size_multiple=_LANE)
 """Matrices travel alone: the compiler reads a bias again in backward, which keeps all its message alive."""
+
+
+def pins_layouts() -> bool:
+    choice = os.environ.get(PIN_VARIABLE, "").strip() or "1"
+    if choice not in ("0", "1"):
+        raise ShardingError(f"{PIN_VARIABLE} is {choice!r}. Set it to 0 or 1.")
+    return choice == "1"
 
 
 def barrier(tensors: Sequence[Tensor]) -> None:
@@ -55,7 +68,7 @@ def _padded(tensor: Tensor, numel: int) -> Tensor:
 class _TracedWhole(Whole):
     def __init__(self, flat: Tensor, layout: Layout, tensors: list[Tensor]) -> None:
         super().__init__(flat, layout)
-        self.tensors = tensors
+        self.tensors = ReusedTensors(tensors)
 
     def is_aliased(self) -> bool:
         return False
@@ -66,6 +79,11 @@ class XlaTransport(Transport):
 
     Note [Element 0]: torch_xla orders collectives by adding zero times the first element of one result
     to the next input. An infinity there would spread, so every row of a message starts with zeros.
+
+    Note [Pinned layouts]: each rank compiles its own graph, and the graphs differ where rows don't divide
+    evenly. The compiler may then lay out a collective's operand differently on two ranks, which corrupts
+    it (pytorch/xla 3511). So layouts are pinned, as torch_xla's own functions pin them by default. One
+    graph can't hold both pinned and unpinned all-reduces. A pinned all-gather is made of an all-reduce.
     """
 
     name = "xla"
@@ -74,26 +92,41 @@ class XlaTransport(Transport):
     def __init__(self, groups: Sequence[Sequence[int]], device: torch.device, host: Transport) -> None:
         super().__init__(host.rank, host.size, device)
         self.tuning, self._host = TUNING, host
-        self._options: dict[str, Any] = {"groups": [list(group) for group in groups], "pin_layout": False}
+        self._options: dict[str, Any] = {
+            "groups": [list(group) for group in groups],
+            "pin_layout": pins_layouts(),
+        }
+        self._gather_options = self._options
         self._on_cpu_devices = xr.device_type() == "CPU"
         if self._on_cpu_devices:
             self._options["channel_id"] = 1  # without one the CPU runtime aborts
+            self._gather_options = {**self._options, "pin_layout": False}  # and it has no all-reduce
 
-    def gathers_in_background(self, spec: Spec) -> bool:
+    def allocate(self, specs: Sequence[BucketSpec]) -> list[Shards]:
+        cuts = (cut for spec in specs for cut in spec.layout.cuts)
+        uneven = any(cut.part_shape(0) != cut.part_shape(self.size - 1) for cut in cuts)
+        if uneven and not self._options["pin_layout"]:
+            raise ShardingError(
+                f"{PIN_VARIABLE}=0 is safe only if all ranks compile the same graph, but some parameters "
+                f"don't divide evenly among {self.size} ranks. Unset it, or replicate those."
+            )
+        return super().allocate(specs)
+
+    def gathers_in_background(self, spec: BucketSpec) -> bool:
         return False  # the compiler overlaps what it can
 
     # Weights
 
-    def private_shards(self, spec: Spec) -> Shards:
+    def private_shards(self, spec: BucketSpec) -> Shards:
         shapes = (cut.part_shape(self.rank) for cut in spec.layout.cuts)
         return Shards(spec, [torch.zeros(s, dtype=spec.dtype, device="cpu").to(self.device) for s in shapes])
 
-    def gather(self, slabs: Sequence[Shards]) -> Pending[list[Whole]]:
-        rows = [self._row(shards) for shards in slabs]
+    def gather(self, buckets: Sequence[Shards]) -> Pending[list[Whole]]:
+        rows = [self._row(shards) for shards in buckets]
         if self.size > 1:
             barrier([*rows, *self.anchors])
         wholes: list[Whole] = []
-        for shards, row in zip(slabs, rows, strict=True):
+        for shards, row in zip(buckets, rows, strict=True):
             layout, matrix = shards.spec.layout, self._gather_message_rows(row)
             tensors = [
                 piece.reshape(-1)[: cut.numel].reshape(cut.shape).clone()
@@ -128,12 +161,14 @@ class XlaTransport(Transport):
     # Gradients
 
     def reduce(
-        self, specs: Sequence[Spec], gradients: Sequence[Gradients], scale: float, *, lasting: bool
+        self, specs: Sequence[BucketSpec], gradients: Sequence[Gradients], scale: float, *, lasting: bool
     ) -> Pending[Reduced]:
-        shards = [self._sum_rows(self._matrix(*slab), scale) for slab in zip(specs, gradients, strict=True)]
+        shards = [
+            self._sum_rows(self._matrix(*bucket), scale) for bucket in zip(specs, gradients, strict=True)
+        ]
         return Pending(Reduced(shards, shards), [])
 
-    def _matrix(self, spec: Spec, grads: Gradients) -> Tensor:
+    def _matrix(self, spec: BucketSpec, grads: Gradients) -> Tensor:
         layout, dtype = spec.layout, spec.reduce_dtype
         filled = [
             torch.zeros(cut.numel, dtype=dtype, device=self.device) if grad is None else grad.to(dtype)
@@ -162,7 +197,7 @@ class XlaTransport(Transport):
         if self.size == 1:
             return row[_LANE:].unsqueeze(0)
         wire = row.to(torch.int32) if row.dtype == torch.bool else row
-        message: Tensor = xm.all_gather(wire.unsqueeze(0), 0, **self._options)
+        message: Tensor = xm.all_gather(wire.unsqueeze(0), 0, **self._gather_options)
         return message[:, _LANE:].to(row.dtype)
 
     def _sum_rows(self, matrix: Tensor, scale: float) -> Tensor:

@@ -1,9 +1,10 @@
 """Finds and connects the ranks of a torch_xla job. They may be threads of one process."""
 
 import datetime
+import functools
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ import torch_xla.runtime as xr
 from .._errors import ShardingError
 from .._torch.groups import default_store
 from .base import Transport
-from .gloo import GlooTransport
+from .gloo import gloo_transport
 from .network import Group, Network
 from .solo import SoloTransport
 from .xla import XlaTransport
@@ -65,11 +66,14 @@ def groups_of(mesh: Any, process_group: Any, *, shard: bool) -> tuple[Group, Gro
 
 
 class XlaNetwork(Network):
+    """Owns the host's links between XLA ranks, and the transports whose collectives are traced."""
+
     lockstep = True
+    has_values = False
 
     def __init__(self, ranks: Sequence[int], timeout_from: dist.ProcessGroup | None, doing: str) -> None:
         super().__init__(ranks, timeout_from, doing)
-        self.watch.follow_this_thread()
+        self.watchdog.follow_this_thread()
 
     def run_traced_work(self) -> None:
         torch_xla.sync()  # Each read would run the collectives behind it, which the others may not.
@@ -84,7 +88,13 @@ class XlaNetwork(Network):
         return _TIMEOUT
 
     def _root_store(self) -> dist.Store:
-        return _shared_store()
+        return self._own_store
+
+    @functools.cached_property
+    def _own_store(self) -> dist.Store:
+        """A client is locked while it waits for a key, which the rank on the next thread may have to set."""
+        store: dist.Store = cast(Any, _shared_store()).clone()
+        return store
 
     def transport(self, group: Group, device: torch.device, choice: str | None = None) -> Transport:
         if device.type != "xla":
@@ -93,6 +103,6 @@ class XlaNetwork(Network):
             )
         if group not in self._transports:
             alone, cpu = len(group.ranks) == 1, torch.device("cpu")
-            host = SoloTransport(cpu) if alone else GlooTransport(self.gloo(group.ranks), self.watch)
+            host = SoloTransport(cpu) if alone else gloo_transport(self.link(group.ranks), self.watchdog)
             self._transports[group] = XlaTransport(group.partition, device, host)
         return self._transports[group]

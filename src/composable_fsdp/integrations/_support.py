@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .._api.sharding import fully_shard
 from .._api.training import units_of
 from .._checkpoint import manifest
-from .._checkpoint.team import Team
+from .._checkpoint.group import CheckpointGroup
 from .._errors import CheckpointError, ShardingError
 from .._tensor.sharded import ShardedTensor
 
@@ -40,6 +40,11 @@ def shard_options(given: object, **defaults: Any) -> dict[str, Any]:
 def check_ranks(model: nn.Module, world_size: int, remedy: str) -> None:
     """A trainer deals the data out to its own ranks. Were the model's others, they would train apart."""
     sizes = {unit: unit.runtime.network.size for unit in units_of(model, "A trainer")}
+    if parallel := next((unit for unit, size in sizes.items() if size > len(unit.settings.data_ranks)), None):
+        raise ShardingError(
+            f"{parallel.name} has tensor or expert parallelism, and the trainer would deal a batch of its "
+            "own to each rank. Train it in a loop of your own."
+        )
     widest = max(sizes.values())
     for unit, size in sizes.items():
         if size != world_size and size in (1, widest):
@@ -57,12 +62,12 @@ def has_adapters(model: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def drafting(team: Team, path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
+def drafting(group: CheckpointGroup, path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
     """The folder `path` and a hidden one in it, which the first rank makes and removes.
 
     Files are written there first, so that a save that fails leaves the earlier one as it was.
     """
-    folder = team.do(lambda: manifest.path_of(path))
+    folder = group.do(lambda: manifest.path_of(path))
     with contextlib.ExitStack() as stack:
 
         def begin() -> str:
@@ -71,8 +76,8 @@ def drafting(team: Team, path: str | os.PathLike[str]) -> Iterator[tuple[Path, P
             folder.mkdir(parents=True, exist_ok=True)
             return stack.enter_context(tempfile.TemporaryDirectory(prefix=".saving-", dir=folder))
 
-        yield folder, Path(team.from_first(begin))
-    team.do(lambda: None)
+        yield folder, Path(group.from_first(begin))
+    group.do(lambda: None)
 
 
 def move_files(draft: Path, folder: Path) -> None:

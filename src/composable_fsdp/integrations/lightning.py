@@ -16,7 +16,7 @@ from .._api import arguments
 from .._api.sharding import fully_shard
 from .._checkpoint import full_state_dict, load_checkpoint, save_checkpoint
 from .._errors import CheckpointError
-from .._runtime.scope import unit_around
+from .._runtime.units.lookup import unit_around
 from .._tensor.sharded import ShardedTensor
 from ._support import check_ranks, gathered, require, shard_options
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._checkpoint.group import CheckpointGroup
 from .._checkpoint.model import ModelState
-from .._checkpoint.team import Team
 from .._errors import ShardingError
 from ._support import drafting, gathered, has_adapters, move_files, require
 
@@ -29,25 +29,25 @@ def save_adapter(model: nn.Module, path: str | os.PathLike[str], **options: Any)
         path: The folder.
         options: Keywords of the model's own `save_pretrained`, such as `selected_adapters`.
     """
-    team = Team(model, "save_adapter")
+    group = CheckpointGroup(model, "save_adapter")
     tuned: Any = getattr(model, "_orig_mod", model)
     if not has_adapters(tuned):
         raise ShardingError(f"save_adapter takes a PeftModel, and {type(model).__name__} is not one.")
-    team.prepare()
-    state = team.do(lambda: ModelState(tuned, team).values)
-    wanted = team.do(lambda: _adapter_tensors(tuned, state, options))
+    group.prepare()
+    state = group.do(lambda: ModelState(tuned, group).values)
+    wanted = group.do(lambda: _adapter_tensors(tuned, state, options))
     # PEFT looks through all the keys, so the rest is there, without values. Every rank runs its
     # `save_pretrained`, which for prompt tuning calls a part of the model.
     state = _without_values(state) | gathered(wanted, keep=True)
-    with drafting(team, path) as (folder, draft):
-        is_first = team.rank == 0
+    with drafting(group, path) as (folder, draft):
+        is_first = group.rank == 0
         with contextlib.nullcontext(draft) if is_first else tempfile.TemporaryDirectory() as target:
-            team.do(
+            group.do(
                 lambda: tuned.save_pretrained(
                     str(target), state_dict=state, is_main_process=is_first, **options
                 )
             )
-        team.from_first(lambda: move_files(draft, folder))
+        group.from_first(lambda: move_files(draft, folder))
 
 
 def _without_values(state: dict[str, Any]) -> dict[str, Any]:

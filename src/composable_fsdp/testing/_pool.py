@@ -31,13 +31,13 @@ class RankError(AssertionError):
 
 
 class RankPool:
-    """`world_size` processes with a default process group, on the CPU or on one GPU each.
+    """`world_size` processes with a default process group, on the CPU or on GPUs.
 
     They start on first use, and again after a failure.
 
     Args:
         world_size: The number of ranks.
-        device_type: `"cpu"` or `"cuda"`.
+        device_type: `"cpu"` or `"cuda"`. If there are more ranks than GPUs, they share them.
         initializer: Called once in each new rank.
     """
 
@@ -126,6 +126,13 @@ def _dumps(value: object) -> bytes:
     return bytes(cloudpickle.dumps(value))
 
 
+def take_gpu(rank: int, size: int) -> None:
+    if size > torch.cuda.device_count():
+        # NCCL refuses two ranks on one GPU of one host, so each passes for a host of its own.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+
+
 def _serve(rank: int, size: int, device_type: str, folder: str, initializer: bytes, pipe: Connection) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     if sys.platform == "linux":
@@ -135,7 +142,7 @@ def _serve(rank: int, size: int, device_type: str, folder: str, initializer: byt
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
     if device_type == "cuda":
-        torch.cuda.set_device(rank)
+        take_gpu(rank, size)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo",
         init_method=f"file://{folder}/store",

@@ -86,6 +86,7 @@ def sharding_options() -> st.SearchStrategy[dict[str, Any]]:
             "flatten_parameters": st.booleans(),
             "shard_size_multiple": st.sampled_from([1, 3, 128]),
             "prefetch": st.integers(0, 3),
+            "weight_cache": st.sampled_from([1000, "1MiB"]),
             "cpu_offload": st.booleans(),
             "sync_module_states": st.booleans(),
         },

@@ -24,6 +24,8 @@ from ..._checkpoint.reader import Saved, Source
 
 
 class Files:
+    """Owns the folder's open files, and knows which tensors need transformers' conversions."""
+
     def __init__(self, model: nn.Module, folder: Path) -> None:
         self._model = model
         paths, places = find_files(folder, folder)

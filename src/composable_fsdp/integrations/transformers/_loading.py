@@ -15,19 +15,24 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 from transformers.core_model_loading import build_glob_alternation
 
 from ..._api import arguments
-from ..._api.sharding import fully_shard
+from ..._checkpoint.group import CheckpointGroup
 from ..._checkpoint.model import ModelState, refuse_keys
 from ..._checkpoint.pretrained import without_leftovers
-from ..._checkpoint.team import Team
 from ..._errors import CheckpointError, ShardingError
 from .._support import shard_options
 from ._files import Files
+from ._parallel import shard
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def from_config(
-    model_class: Any, config: PreTrainedConfig, *, dtype: torch.dtype = torch.float32, **options: Any
+    model_class: Any,
+    config: PreTrainedConfig,
+    *,
+    dtype: torch.dtype = torch.float32,
+    distributed_config: Any = None,
+    **options: Any,
 ) -> PreTrainedModel:
     """A new sharded model, initialised as transformers would. All ranks must call this.
 
@@ -35,10 +40,12 @@ def from_config(
         model_class: Such as `AutoModelForCausalLM` or `LlamaForCausalLM`.
         config: The model's config.
         dtype: That of the stored weights. `mixed_precision` sets the one to compute in.
+        distributed_config: As for `from_pretrained`.
         options: Keywords of `fully_shard`. The default `policy` is `"auto"`.
     """
     options = shard_options(options)
-    model = fully_shard(_on_meta(model_class, config, dtype), **options)
+    model = _on_meta(model_class, config, dtype)
+    shard(model, distributed_config, options)
     initialize(model)
     return model
 
@@ -50,6 +57,7 @@ def from_pretrained(
     config: PreTrainedConfig | None = None,
     dtype: torch.dtype = torch.float32,
     strict: bool = True,
+    distributed_config: Any = None,
     **options: Any,
 ) -> PreTrainedModel:
     """A sharded model with pretrained weights, in evaluation mode. All ranks must call this.
@@ -60,6 +68,8 @@ def from_pretrained(
         config: Instead of the folder's, for instance with another `num_labels` or `attn_implementation`.
         dtype: That of the stored weights. `mixed_precision` sets the one to compute in.
         strict: Refuse missing and unexpected weights. If False, a new head is initialised.
+        distributed_config: transformers' `DistributedConfig`, or a dict of its fields. With `tp_size` or
+            `ep_size` the model's own plans are applied, and the rest is sharded over `fsdp_size` ranks.
         options: Keywords of `fully_shard`. The default `policy` is `"auto"`.
     """
     options, folder = shard_options(options), _folder_of(name_or_path)
@@ -74,7 +84,7 @@ def from_pretrained(
         model.generation_config = GenerationConfig.from_pretrained(folder)
     with contextlib.closing(Files(model, folder)) as files:
         _untie_what_differs(model, files)
-    fully_shard(model, **options)
+    shard(model, distributed_config, options)
     for key in load_weights(model, folder, strict=strict, api="from_pretrained"):
         vars(model.get_parameter_or_buffer(key))["_is_hf_initialized"] = True
     initialize(model)
@@ -88,22 +98,22 @@ def initialize(model: Any) -> None:
     A `param_init_fn` could not do this, because many models initialise a layer from the block around it.
     """
     model.initialize_weights()
-    Team(model, "initialising the model", only_reading=True).prepare()
+    CheckpointGroup(model, "initialising the model", only_reading=True).prepare()
 
 
 def load_weights(model: nn.Module, folder: Path, *, strict: bool, api: str) -> list[str]:
     """Returns the keys of the tensors that were loaded."""
-    team = Team(model, api, only_reading=True)
+    group = CheckpointGroup(model, api, only_reading=True)
     with contextlib.ExitStack() as stack:
-        files = team.do(lambda: stack.enter_context(contextlib.closing(Files(model, folder))))
-        state = team.do(lambda: ModelState(model, team))
+        files = group.do(lambda: stack.enter_context(contextlib.closing(Files(model, folder))))
+        state = group.do(lambda: ModelState(model, group))
         loaded: dict[str, Any] = dict(files.direct)
-        team.do(lambda: state.match(loaded))
-        team.do(team.do(lambda: state.stage(loaded)))
+        group.do(lambda: state.match(loaded))
+        group.do(group.do(lambda: state.stage(loaded)))
         converted = files.converted()
-        while pair := team.do(lambda: next(converted, None)):
+        while pair := group.do(lambda: next(converted, None)):
             key, value = pair
-            team.do(lambda: state.match({key: value}))  # noqa: B023
+            group.do(lambda: state.match({key: value}))  # noqa: B023
             if key in state.direct:
                 state.direct[key].detach().copy_(value)
             loaded[key] = value.to("meta")
@@ -114,7 +124,7 @@ def load_weights(model: nn.Module, folder: Path, *, strict: bool, api: str) -> l
         optional = [*(getattr(model, "_keys_to_ignore_on_load_missing", None) or ())]
         optional += map(re.escape, getattr(model, "_keys_to_ignore_on_save", None) or ())
         missing = [key for key in missing if not any(re.search(pattern, key) for pattern in optional)]
-        team.do(lambda: refuse_keys(missing, without_leftovers(model, unexpected)))
+        group.do(lambda: refuse_keys(missing, without_leftovers(model, unexpected)))
     return [key for key in loaded if key in state.direct]
 
 

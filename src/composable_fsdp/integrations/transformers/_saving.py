@@ -13,11 +13,11 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..._api import arguments
+from ..._checkpoint.group import CheckpointGroup
 from ..._checkpoint.model import ModelState, plain_name
 from ..._checkpoint.pretrained import INDEX, SINGLE
-from ..._checkpoint.team import Team
 from ..._errors import CheckpointError
-from ..._runtime.scope import unit_around
+from ..._runtime.units.lookup import unit_around
 from .._support import drafting, gathered, has_adapters, move_files
 
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
@@ -33,21 +33,21 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard
         path: The folder. Weights that were saved there before are replaced once the new ones are written.
         max_shard_bytes: The most that a file holds, unless one unit is larger.
     """
-    team = Team(model, "save_pretrained")
+    group = CheckpointGroup(model, "save_pretrained")
     model = getattr(model, "_orig_mod", model)
     if has_adapters(model):
         from ..peft import save_adapter
 
         return save_adapter(model, path)
-    team.prepare()
+    group.prepare()
 
     def plan() -> list[dict[str, Tensor]]:
         if type(max_shard_bytes) is not int or max_shard_bytes < 1:
             raise arguments.wrong("max_shard_bytes", max_shard_bytes, "a positive integer")
-        return _split(model, _tensors_to_save(model, team), max_shard_bytes)
+        return _split(model, _tensors_to_save(model, group), max_shard_bytes)
 
-    groups, places, sizes = team.do(plan), dict[str, str](), list[int]()
-    with drafting(team, path) as (folder, draft):
+    groups, places, sizes = group.do(plan), dict[str, str](), list[int]()
+    with drafting(group, path) as (folder, draft):
 
         def write(name: str, tensors: dict[str, Tensor]) -> None:
             if isinstance(model, PreTrainedModel):
@@ -68,16 +68,17 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard
             for name in stale:
                 (folder / name).unlink()
 
-        for number, group in enumerate(groups, 1):
+        for number, tensors in enumerate(groups, 1):
             name = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else SINGLE
-            wholes = gathered(group, keep=team.rank == 0)
-            team.from_first(lambda: write(name, wholes))  # noqa: B023
+            wholes = gathered(tensors, keep=group.rank == 0)
+            group.from_first(lambda: write(name, wholes))  # noqa: B023
             wholes.clear()
-        team.from_first(finish)
+        group.from_first(finish)
 
 
-def _tensors_to_save(model: nn.Module, team: Team) -> dict[str, Tensor]:
-    state = ModelState(model, team).values
+def _tensors_to_save(model: nn.Module, group: CheckpointGroup) -> dict[str, Tensor]:
+    found = ModelState(model, group)
+    found.refuse_quantized(state := found.values)
     if other := [key for key, value in state.items() if not isinstance(value, Tensor)]:
         raise CheckpointError(f"{other[0]} is not a tensor, so safetensors can't hold it.")
     ties = getattr(model, "all_tied_weights_keys", {})

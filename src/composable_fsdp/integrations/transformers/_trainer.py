@@ -12,10 +12,12 @@ from transformers import PreTrainedModel, Seq2SeqTrainer, Trainer
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from ..._api.sharding import fully_shard
+from ..._api.summon import summon_full_params
 from ..._api.training import clip_grad_norm_
 from ..._checkpoint import load_checkpoint, save_checkpoint
-from ..._errors import ShardingError
-from ..._runtime.scope import unit_around
+from ..._checkpoint.group import CheckpointGroup, attempt, verdict
+from ..._errors import CheckpointError, ShardingError
+from ..._runtime.units.lookup import unit_around
 from .._support import check_ranks, has_adapters, shard_options
 from ._loading import initialize, load_weights
 from ._saving import save_pretrained
@@ -92,6 +94,22 @@ class ShardedTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """All ranks must call this."""
         output_dir = str(self.args.output_dir) if output_dir is None else output_dir
+        if self._has_own_format():
+            with summon_full_params(self.model, writeback=False, rank0_only=not self.args.save_on_each_node):
+                report, error = attempt(lambda: self._save(output_dir) if self.args.should_save else None)
+            group = CheckpointGroup(self.model, "save_model")
+            if problem := verdict(group.api, group.ranks, group.ask(lambda: report)):
+                raise CheckpointError(problem) from error
+        else:
+            self._save_by_units(output_dir)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _has_own_format(self) -> bool:
+        """A subclass's own `_save` expects a plain model, so the first rank is given the whole of it."""
+        return type(self)._save is not Trainer._save
+
+    def _save_by_units(self, output_dir: str) -> None:
         save_pretrained(self.model, output_dir)
         if self.args.should_save:
             processor = self.processing_class
@@ -99,8 +117,6 @@ class ShardedTrainer(Trainer):
             if processor is not None:
                 processor.save_pretrained(output_dir)
             torch.save(self.args, os.path.join(output_dir, TRAINING_ARGS_NAME))
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         save_checkpoint(
@@ -130,7 +146,9 @@ class ShardedTrainer(Trainer):
         self._load_weights(str(self.state.best_model_checkpoint))
 
     def _load_weights(self, checkpoint: str) -> None:
-        if has_adapters(self.model):
+        if self._has_own_format() and Path(checkpoint, _SHARDED).exists():
+            load_checkpoint(Path(checkpoint, _SHARDED), self.model, restore_rng=False)
+        elif has_adapters(self.model) or self._has_own_format():
             super()._load_from_checkpoint(checkpoint)
         else:
             load_weights(self.model, Path(checkpoint), strict=True, api=type(self).__name__)

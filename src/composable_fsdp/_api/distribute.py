@@ -1,0 +1,242 @@
+"""`distribute_optimizer`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._errors import ShardingError
+from .._runtime.optim.owners import Owned, Round, assign, cost_of, rounds_of
+from .._runtime.optim.stand_ins import StandIns, is_number
+from .._runtime.runtime import Runtime
+from .._runtime.units.lookup import unit_of
+from .._runtime.units.param import managed_of
+from .._tensor.sharded import ShardedTensor, wrap
+from .._torch.modules import never_compiled
+from .._torch.tensors import foreach_copy
+from .._transport.topology import Topology
+from . import arguments
+
+OWNER, WHOLE = "owner", "whole"
+"""The keys of a parameter's state. All know the owner's global rank, and only the owner has the rest."""
+
+
+def distribute_optimizer(
+    optimizer_class: Callable[..., Optimizer], params: Iterable[Any], **defaults: Any
+) -> Optimizer:
+    """An optimizer that steps each parameter whole on one rank, as for Muon, Shampoo and SOAP.
+
+    The result is the plain optimizer's, provided that it treats each parameter on its own.
+
+    Args:
+        optimizer_class: It is given plain tensors that stand for the parameters.
+        params: Parameters or groups of them, the same ones on all ranks.
+        defaults: The optimizer's own keywords.
+    """
+    if not callable(optimizer_class):
+        raise arguments.wrong("optimizer_class", optimizer_class, "a class such as torch.optim.Muon")
+    return DistributedOptimizer(optimizer_class, params, defaults)
+
+
+def _part(tensor: Tensor) -> Tensor:
+    return tensor._values() if isinstance(tensor, ShardedTensor) else tensor.detach()
+
+
+def _position(param: Tensor) -> tuple[int, int]:
+    """The same on all ranks, also if they list a `set` of parameters."""
+    managed = managed_of(param)
+    return (managed.bucket.number, managed.index) if managed and managed.bucket else (-1, 0)
+
+
+class DistributedOptimizer(Optimizer):
+    """Owns the choice of owners, and has each step its parameters with the plain optimizer, `inner`.
+
+    Its own groups and state are what counts, so schedulers and loads need not know of `inner`. A parameter
+    gets its owner when it first needs one. One that no runtime manages is stepped by each rank itself.
+    """
+
+    def __init__(
+        self, kind: Callable[..., Optimizer], params: Iterable[Any], defaults: dict[str, Any]
+    ) -> None:
+        self._owners: dict[Tensor, int] = {}
+        self._loads: dict[Topology, list[int]] = {}
+        self._ranks: dict[Topology, list[int]] = {}
+        super().__init__(params, {})
+        self._stand_ins = StandIns(self, kind, defaults)
+        self._failure: Exception | None = None
+        self.inner = self._stand_ins.inner
+        self.defaults.update(self.inner.defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if hasattr(self, "inner"):
+            self._stand_ins.add_group(self.param_groups[-1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise ShardingError("A distributed optimizer can't be copied or pickled. Use save_checkpoint.")
+
+    # Owners
+
+    def _place(self, param: Tensor) -> tuple[Runtime, Topology] | None:
+        managed = managed_of(param)
+        unit = unit_of(managed)
+        if managed is None or unit is None or unit.settings.local_from is not None:
+            return None
+        if isinstance(param, ShardedTensor) and param._sharding.split:
+            raise ShardingError(
+                f"distribute_optimizer can't give {managed.name} one owner, since it was a DTensor. Use the "
+                "optimizer by itself, which gathers the whole matrix on each rank."
+            )
+        if managed.bucket is None:
+            unit.root().prepare()
+        assert managed.bucket is not None
+        return managed.runtime, managed.bucket.topologies[0]
+
+    def _by_place(self, wanted: Callable[[Tensor], bool]) -> dict[tuple[Runtime, Topology], list[Tensor]]:
+        params = (param for group in self.param_groups for param in group["params"] if wanted(param))
+        places = {param: place for param in params if (place := self._place(param))}
+        found = defaultdict(list)
+        for param in sorted(places, key=_position):
+            found[places[param]].append(param)
+        return found
+
+    def _assign_owners(self) -> None:
+        new = self._by_place(lambda param: param not in self._owners)
+        for (runtime, topology), params in new.items():
+            self._ranks_of(runtime, topology)
+            loads = self._loads.setdefault(topology, [0] * topology.size)
+            costs = [cost_of(param.shape) * param.requires_grad for param in params]
+            self._owners.update(zip(params, assign(costs, loads), strict=True))
+
+    def _is_mine(self, param: Tensor) -> bool:
+        place = self._place(param)
+        return place is None or self._owners[param] == place[1].rank
+
+    def _global_owner(self, param: Tensor) -> int | None:
+        place = self._place(param)
+        return place and self._ranks_of(*place)[self._owners[param]]
+
+    def _ranks_of(self, runtime: Runtime, topology: Topology) -> list[int]:
+        """Collective the first time, since a rank does not know the other replicas' groups."""
+        if topology not in self._ranks:
+            runtime.meet("choosing the owners of a distributed optimizer")
+            mine = torch.tensor(runtime.network.global_rank, device=topology.device)
+            self._ranks[topology] = topology.replicas.stack(topology.shards.stack(mine)).flatten().tolist()
+        return self._ranks[topology]
+
+    def entry_for(self, param: Tensor, read: Callable[[], Any]) -> dict[str, Any]:
+        """Collective. This rank's state of `param`, given a way to read the plain optimizer's."""
+        self._assign_owners()
+        return {OWNER: self._global_owner(param), **({WHOLE: read()} if self._is_mine(param) else {})}
+
+    # Stepping
+
+    @never_compiled
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._assign_owners()
+        self._stand_ins.begin(self)
+        by_place, self._failure = self._by_place(lambda param: param.grad is not None), None
+        for (runtime, topology), params in by_place.items():
+            runtime.meet("taking a step of a distributed optimizer")
+            self._check_state(runtime, params)
+            _follow_leader(runtime, topology, params)
+            self._step_in_rounds(topology, params)
+        listed = (param for group in self.param_groups for param in group["params"])
+        own = [param for param in listed if param.grad is not None and not self._place(param)]
+        if own or not self._stand_ins.was_called:
+            self._step_whole(own, [(param.detach(), param.grad) for param in own])
+        self._finish(dict.fromkeys(runtime for runtime, _ in by_place))
+        return loss
+
+    def _finish(self, runtimes: Iterable[Runtime]) -> None:
+        """Tell the others of an error, and of counters that advance only where a group was stepped."""
+        failure, self._failure, changes = self._failure, None, self._stand_ins.changes
+        numbers = {name: value for name, value in changes.items() if is_number(value)}
+        for network in (runtime.network for runtime in runtimes):
+            if not any(network.channel.bitwise_or(bytes([bool(failure or numbers)]))):
+                continue
+            said = network.channel.exchange([failure and repr(failure), numbers])
+            for rank, (error, _) in zip(network.ranks, said, strict=True):
+                if error:
+                    name = type(self.inner).__name__
+                    raise ShardingError(f"{name}.step() failed on rank {rank}: {error}") from failure
+            for _, theirs in reversed(said):
+                changes.update(theirs)
+        if failure:
+            raise failure
+        self._stand_ins.finish(self, changes)
+
+    def _check_state(self, runtime: Runtime, params: Sequence[Tensor]) -> None:
+        lost = [p for p in params if self.state.get(p) and (WHOLE in self.state[p]) != self._is_mine(p)]
+        if any(runtime.network.channel.bitwise_or(bytes([bool(lost)]))):
+            raise ShardingError(
+                "A distributed optimizer was given another rank's or a plain optimizer's state_dict(). Each "
+                "rank has the state only of what it owns: use save_checkpoint and load_checkpoint."
+            )
+
+    def _step_in_rounds(self, topology: Topology, params: Sequence[Tensor]) -> None:
+        """The next round's parts arrive, and the last one's return, while the owners work on this one."""
+        cuts = (
+            managed.bucket.spec.layout.cuts[managed.index]
+            for p in params
+            if (managed := managed_of(p)) and managed.bucket
+        )
+        entries = [Owned(param, cut, self._owners[param]) for param, cut in zip(params, cuts, strict=True)]
+        batches = rounds_of(entries, topology)
+        rounds = [Round(batch, topology) for batch in batches]
+
+        def fetch(at: int) -> Any:
+            return rounds[at].fetch({id(e.param): (_part(e.param), _part(e.param.grad)) for e in batches[at]})  # type: ignore[arg-type]
+
+        arriving, returning = fetch(0), None
+        for at, now in enumerate(rounds):
+            wholes = now.wholes(arriving)
+            arriving = fetch(at + 1) if at + 1 < len(rounds) else None
+            stepped = self._step_whole([entry.param for entry in now.mine], wholes) if wholes else []
+            if returning:
+                self._store(rounds[at - 1].parts(returning))
+            returning = now.give_back(stepped)
+        assert returning is not None
+        self._store(rounds[-1].parts(returning))
+
+    def _step_whole(self, params: Sequence[Tensor], wholes: Sequence[tuple[Tensor, Any]]) -> list[Tensor]:
+        """An owner whose optimizer raises must go on with the exchanges, or the others would wait for it."""
+        homes = [_part(param).device for param in params]  # An offloaded parameter is stepped on the host.
+        at_home = [(whole.to(home), grad.to(home)) for (whole, grad), home in zip(wholes, homes, strict=True)]
+        states = [self.state.get(param, {}).get(WHOLE) for param in params]
+        try:
+            stepped = self._stand_ins.call(params, at_home, states)
+        except Exception as error:
+            self._failure = self._failure or error
+            return [whole for whole, _ in at_home]
+        for param, (_, state) in zip(params, stepped, strict=True):
+            self.state[param] = {OWNER: self._global_owner(param), WHOLE: state}
+        return [whole for whole, _ in stepped]
+
+    def _store(self, parts: Sequence[tuple[Owned, Tensor]]) -> None:
+        params, values = [entry.param for entry, _ in parts], []
+        for entry, flat in parts:
+            param, own = entry.param, _part(entry.param)
+            part = flat.view(own.shape).to(own.device)
+            values.append(wrap(part, param._sharding) if isinstance(param, ShardedTensor) else part)
+            if not self._is_mine(param):
+                self.state[param] = {OWNER: self._global_owner(param)}
+                self._stand_ins.forget(param)
+        foreach_copy(params, values)
+
+
+def _follow_leader(runtime: Runtime, topology: Topology, params: Sequence[Tensor]) -> None:
+    """A rank at the end of `join` has not seen replicated gradients clipped or unscaled, and may own some."""
+    if leader := runtime.schedule.leader:
+        for param in params:
+            for tensor in () if isinstance(param, ShardedTensor) else (param, param.grad):
+                assert tensor is not None
+                shared = tensor.detach().contiguous()
+                topology.replicas.broadcast(shared, leader.rank)
+                tensor.detach().copy_(shared)

@@ -1,0 +1,30 @@
+"""All that the library changes in torch for the whole process. The first model that is set up does it."""
+
+import threading
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._runtime.optim.optimizers import watch_optimizers
+from .._runtime.setup.assumptions import check_assumptions, warn_if_torch_is_newer
+from .._runtime.setup.build import watch_modules
+from .._tensor.parameter import PART_HOLDERS
+from .._tensor.sharded import Upcast
+from .._torch.tensors import allow_foreach
+from .state_dict_hooks import add_optimizer_hook
+
+_lock = threading.Lock()
+_hooked = False
+
+
+def hook_into_torch() -> None:
+    global _hooked
+    with _lock:
+        if _hooked:
+            return
+        check_assumptions()
+        warn_if_torch_is_newer()
+        _hooked = True
+        watch_modules()
+        watch_optimizers()
+        register_optimizer_step_pre_hook(add_optimizer_hook)
+        allow_foreach(*PART_HOLDERS, Upcast)

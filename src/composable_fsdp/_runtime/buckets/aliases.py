@@ -1,0 +1,44 @@
+"""Names the weight whose alias makes each step gather again."""
+
+import warnings
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..._errors import listing
+from ..._torch.heap import live_instances
+from ..._torch.tensors import address_of
+from ..._transport.storage import Whole
+from .bucket import Bucket
+
+
+def warn_of_aliases(buckets: Sequence[Bucket]) -> None:
+    """Storage counts its holders and does not know them, so this looks through all tensors. Call it once."""
+    tensors = live_instances(Tensor)
+    viewed = [
+        bucket.names[at] for bucket in buckets for whole in bucket.aliased for at in _viewed(whole, tensors)
+    ]
+    if viewed:
+        holder, names = "A tensor", listing(dict.fromkeys(viewed))
+    else:
+        holder = "An autograd graph, or torch's back end,"
+        names = "one of " + ", ".join(name for bucket in buckets[:1] for name in bucket.names)
+    warnings.warn(
+        f"{holder} still refers to the gathered copy of {names}. So its unit is gathered once more after "
+        "each change to the weights, which costs time and memory. Keep the parameter itself or a clone of "
+        "the weight, and drop graphs that are done with.",
+        stacklevel=2,
+    )
+
+
+def _viewed(whole: Whole, tensors: Sequence[Tensor]) -> list[int]:
+    """The parameters in whose memory one of `tensors` starts, other than the library's own."""
+    own = {id(whole.flat), *map(id, whole.tensors)}
+    for ref in whole.reused:
+        own.update(map(id, ref() or ()))
+    starts = [start for tensor in tensors if id(tensor) not in own and (start := address_of(tensor))]
+    return [
+        index
+        for index, weight in enumerate(whole.tensors)
+        if any(0 <= start - weight.data_ptr() < weight.nbytes for start in starts)
+    ]

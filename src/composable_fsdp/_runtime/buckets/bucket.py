@@ -1,0 +1,224 @@
+"""A bucket of parameters, and its gradients on their way into `.grad`."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import cast
+
+from torch import Tensor
+
+from ..._tensor.sharded import ShardedTensor
+from ..._tensor.unreduced import Unreduced
+from ..._torch.autograd import Node
+from ..._torch.tensors import foreach_add
+from ..._transport.storage import Shards, Whole
+from ..._transport.topology import Topology
+from .adapter import Adapter, TrainableAdapter
+from .gradients import GradientSet, accumulate, forbid_differentiation, store_gradient, stored_gradient
+
+
+class Accumulators(list[Node | None]):
+    """The autograd nodes of a bucket's parameters.
+
+    A node holds its parameter in C++, where the garbage collector can't follow. So only the unit holds
+    these, and nothing that a parameter refers to.
+    """
+
+
+class Bucket:
+    """Parameters of one unit and dtype that are stored and sent together. It owns this rank's shard.
+
+    In a backward its gradients are first `fresh`: whole, and this rank's own. Under `no_sync` they are held
+    like that. Otherwise they are taken for a reduction, `receive`d as a reduced shard, and `deliver`ed into
+    `.grad` once all ranks have met. A bucket is retired when a cast or a move gives its parameters a new one.
+    """
+
+    def __init__(
+        self,
+        params: Sequence[Tensor],
+        shards: Shards,
+        topologies: Sequence[Topology],
+        *,
+        mean: bool,
+        local_from: int | None,
+    ) -> None:
+        self.params = list(map(weakref.ref, params))
+        self.names = [""] * len(params)
+        self.adapters: dict[int, Adapter] = {}
+        """By index, for the parameters that a module expects to be more than plain tensors."""
+        self.always_reduced = False
+        """See Note [Fixed places]."""
+        self.shards, self.spec, self.mean = shards, shards.spec, mean
+        self.topologies = topologies
+        """The ranks that average, and for post-local SGD those that do after `local_from` backward passes."""
+        self.local_from, self.backward_passes = local_from, 0
+        self.number = -1
+        self.accumulators: weakref.ref[Accumulators] = weakref.ref(Accumulators())
+        self.sync = True
+        """False under `no_sync`."""
+        self.retired = False
+        self.edited: Whole | None = None
+        """A whole that a forward wrote to. It stands in for a gather until the ranks merge their edits."""
+        self.aliased: list[Whole] = []
+        """Earlier wholes that user code still refers to. Each gather brings them up to date."""
+        self.cached: Whole | None = None
+        """See Note [One cache]."""
+        self.is_lent = False
+        """Whether the program was given a plain tensor on the shard, through which it can write unseen."""
+        self._changed = False
+        self.first_refresh = math.inf
+        """`backward_passes` when it was first gathered for their sake alone."""
+        self.fresh: list[Tensor | None] = [None] * len(params)
+        """This rank's whole gradients, until they are reduced."""
+        self.differentiable = False
+        self.used = 0
+        """A bit for each parameter that some rank had a gradient for."""
+        self._ever_used = 0
+        self._incoming: list[Tensor] = []
+        self._set: GradientSet | None = None
+        self._uses_set = len(params) > 1 and topologies[0].shards.results.keeps and not self.spec.offload
+
+    @property
+    def stage(self) -> int:
+        """Which of `topologies` reduces now."""
+        return int(self.local_from is not None and self.backward_passes >= self.local_from)
+
+    @property
+    def computes_in_place(self) -> bool:
+        """Whether weights that this rank can see need neither a cast nor an upload."""
+        return self.spec.compute_dtype == self.spec.dtype and not self.spec.offload
+
+    # Changes, for the cache
+
+    def note_change(self) -> None:
+        self._changed, self.cached = True, None
+
+    def take_change(self) -> bool:
+        """Whether the shard may have changed since the last call."""
+        changed, self._changed = self._changed or self.is_lent, False
+        self.is_lent = self.is_lent and self.shards.is_aliased()
+        return changed
+
+    # Before the reduction
+
+    def trainable_adapter(self, index: int) -> TrainableAdapter:
+        """Only a parameter that can be trained gets a gradient."""
+        return cast(TrainableAdapter, self.adapters[index])
+
+    def add(self, index: int, grad: Tensor) -> None:
+        if grad.requires_grad:
+            grad, self.differentiable = grad.detach(), True
+        if grad.is_sparse:
+            grad = grad.to_dense()
+        earlier = self.fresh[index]
+        self.fresh[index] = grad if earlier is None else earlier + grad
+
+    def hold(self) -> None:
+        """Keep the fresh gradients on this rank, in `.grad`."""
+        for index, (ref, grad) in enumerate(zip(self.params, self.fresh, strict=True)):
+            if grad is not None and (param := ref()) is not None:
+                old = stored_gradient(param)
+                if isinstance(old, Unreduced):
+                    old.own += grad
+                else:
+                    own = self.topologies[0].shards.results.copy_of(grad, self.spec.reduce_dtype)
+                    store_gradient(param, Unreduced.of(param, own, old, self.names[index]))
+        self.fresh = [None] * len(self.params)
+
+    def held(self) -> list[tuple[int, Tensor, Unreduced]]:
+        params = ((index, param) for index, ref in enumerate(self.params) if (param := ref()) is not None)
+        return [
+            (i, param, grad) for i, param in params if isinstance(grad := stored_gradient(param), Unreduced)
+        ]
+
+    def take_gradients(self, *, with_held: bool) -> list[Tensor | None]:
+        grads, self.fresh = self.fresh, [None] * len(self.params)
+        for index, param, held in self.held() if with_held else ():
+            fresh = grads[index]
+            grads[index] = held.own if fresh is None else held.own.add_(fresh)
+            store_gradient(param, held.reduced)
+        return grads
+
+    # After it
+
+    def keeps_result(self) -> bool:
+        """Whether the reduced shard itself will be `.grad`."""
+        param, spec = self.params[0](), self.spec
+        in_place = spec.reduce_dtype == spec.grad_dtype and not spec.offload and not self._uses_set
+        return in_place and param is not None and stored_gradient(param) is None
+
+    def receive(self, shard: Tensor, *, now: bool) -> None:
+        """Take a reduced shard. Unless `now`, `.grad` is left alone: the user may be about to zero it."""
+        transport = self.topologies[0].shards
+        if self.spec.offload:
+            self._incoming.append(shard)
+        elif now and (grads := self._gradient_parts()):
+            foreach_add(grads, transport.split(shard, self.spec.layout))
+        elif self._incoming:
+            self._incoming[0].add_(shard)
+        elif self._uses_set and (gradients := self._free_set()):
+            self._incoming.append(gradients.flat.copy_(shard))
+        elif shard.dtype == self.spec.grad_dtype:
+            self._incoming.append(shard)
+        else:
+            self._incoming.append(transport.results.take(shard.numel(), self.spec.grad_dtype).copy_(shard))
+
+    def _free_set(self) -> GradientSet | None:
+        if not (self._set and self._set.is_free()):
+            params, transport, self._set = [ref() for ref in self.params], self.topologies[0].shards, None
+            if all(param is not None for param in params):
+                flat = transport.results.take(self.spec.layout.shard_numel, self.spec.grad_dtype)
+                self._set = GradientSet(flat, transport.split(flat, self.spec.layout), params)
+        return self._set
+
+    def _gradient_parts(self) -> list[Tensor] | None:
+        parts = []
+        for ref in self.params:
+            param = ref()
+            grad = None if param is None else stored_gradient(param)
+            if type(grad) is ShardedTensor:
+                parts.append(grad._part)
+            elif type(grad) is Tensor and not grad.is_sparse:
+                parts.append(grad)
+            else:
+                return None
+        return parts
+
+    def accumulating(self) -> int:
+        """A bit for each parameter that has a reduced gradient already, which all ranks must agree on."""
+        mask = 0
+        for index, ref in enumerate(self.params if self.local_from is None else ()):
+            if (param := ref()) is not None and (grad := stored_gradient(param)) is not None:
+                mask |= (not isinstance(grad, Unreduced) or grad.reduced is not None) << index
+        return mask
+
+    def deliver(self) -> list[Tensor]:
+        """Add what has arrived to `.grad`, and return the parameters that any rank used."""
+        used, incoming, differentiable = self.used, self._incoming, self.differentiable
+        self.discard()
+        self.backward_passes += 1
+        params = [ref() if used >> index & 1 else None for index, ref in enumerate(self.params)]
+        if used & ~self._ever_used:
+            self._ever_used |= used
+            for param in params:
+                if isinstance(param, ShardedTensor):
+                    param._sharding.gets_gradients = True
+        transport = self.topologies[0].shards
+        if self.spec.offload:
+            transport.streams.finish_copies()
+        for shard in incoming:
+            if self._set and shard is self._set.flat:
+                self._set.deliver(params)
+                continue
+            for param, part in zip(params, transport.split(shard, self.spec.layout), strict=True):
+                if param is not None:
+                    accumulate(param, part)
+        if differentiable:
+            self._set = None
+            for param, name in zip(params, self.names, strict=True):
+                if param is not None and (grad := stored_gradient(param)) is not None:
+                    forbid_differentiation(grad, name)
+        return [param for param in params if param is not None]
+
+    def discard(self) -> None:
+        self.used, self._incoming, self.differentiable = 0, [], False

@@ -1,0 +1,149 @@
+"""`weight_cache`: gathered buckets that stay until their weights change.
+
+Note [One cache]: a rank skips the gather of a cached bucket, so all ranks must hold the same ones. They do,
+because all take part in every gather, and decide only from those and from one message on the host. That
+comes before the first gather of each segment, and says which buckets any rank has changed. No write that we
+see can follow it in the same segment: see Note [Writes wait for readers]. One through `to_local()` can, so
+the message is sent again before each further forward.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from ..._transport.channel import Channel
+from ..._transport.storage import BucketSpec, Whole
+from .bucket import Bucket
+
+_PERIOD = 16
+"""The choice of buckets is made again after this many segments, and at first after 2, 4 and 8."""
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    """What a call asked for."""
+
+    bytes: int = 0
+    auto: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.bytes or self.auto)
+
+    def __or__(self, other: "CacheSize") -> "CacheSize":
+        return CacheSize(max(self.bytes, other.bytes), self.auto or other.auto)
+
+
+def gathered_bytes(spec: BucketSpec) -> int:
+    return (spec.nominal_numel or spec.layout.whole_numel) * spec.compute_dtype.itemsize
+
+
+class WeightCache:
+    """Owns the choice of buckets, by their numbers. Each `Bucket` holds its own whole.
+
+    A gather of a bucket that has not changed since its last is one that the cache could save. Each byte of
+    a bucket saves as many bytes as it has such gathers, so those with the most are chosen. Until the next
+    choice, a bucket that has not been seen before is taken if there is room.
+    """
+
+    def __init__(
+        self, channel: Channel, find: Callable[[int], Bucket | None], spare: Callable[[], int | None]
+    ) -> None:
+        """`spare` gives the bytes that this rank's device has left, or `None` if it is too early to tell."""
+        self.size = CacheSize()
+        self._channel, self._find, self._spare = channel, find, spare
+        self._measured: int | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self._sizes: dict[int, int] = {}
+        """Of the buckets that have been gathered lately."""
+        self._current: set[int] = set()
+        """Those that have not changed since their last gather."""
+        self._chosen: set[int] = set()
+        self._held: set[int] = set()
+        self._gathers, self._savings = Counter[int](), Counter[int]()
+        self._segments = self._used = 0
+
+    def resize(self, size: CacheSize) -> None:
+        """Start afresh. All ranks must do so at the same meeting."""
+        self._drop(set(self._held))
+        self._forget()
+        self.size, self._measured = size, self._measured if size.auto else None
+
+    def forget_measurement(self) -> None:
+        self._measured = None
+
+    @property
+    def _budget(self) -> int:
+        return max(self.size.bytes, self._measured or 0)
+
+    # Gathers
+
+    def holds(self, number: int) -> bool:
+        """Call it once for each gather of the bucket."""
+        self._gathers[number] += 1
+        self._savings[number] += number in self._current
+        return number in self._held
+
+    def offer(self, number: int, spec: BucketSpec, whole: Whole) -> None:
+        """The bucket is being gathered into `whole`."""
+        if whole.lasting:
+            return
+        self._current.add(number)
+        if number not in self._sizes:
+            self._sizes[number] = gathered_bytes(spec)
+            self._choose_if_room(number)
+        if number in self._chosen:
+            self._held.add(number)
+            if bucket := self._find(number):
+                bucket.cached, whole.refillable = whole, False
+
+    def _choose_if_room(self, number: int) -> None:
+        if self._used + self._sizes[number] <= self._budget:
+            self._chosen.add(number)
+            self._used += self._sizes[number]
+
+    def _drop(self, numbers: set[int]) -> None:
+        for number in numbers & self._held:
+            if bucket := self._find(number):
+                bucket.cached = None
+        self._held -= numbers
+
+    # Before the first gather of a segment or a forward
+
+    def agree(self, *, opens_segment: bool) -> None:
+        """Collective. Drop what any rank has changed, and now and then choose anew."""
+        numbers = list(self._sizes)
+        changed = sum(self._has_changed(number) << place for place, number in enumerate(numbers))
+        spare = self._spare() if opens_segment and self.size.auto and self._measured is None else None
+        said = (changed << 1 | (spare is None)).to_bytes(len(numbers) // 8 + 1, "little")
+        heard = int.from_bytes(self._channel.bitwise_or(said), "little")
+        stale = (
+            {number for place, number in enumerate(numbers) if heard >> place + 1 & 1}
+            if heard >> 1
+            else set()
+        )
+        self._current -= stale
+        self._drop(stale)
+        self._segments += opens_segment
+        if not heard & 1:
+            self._measured = min(self._channel.exchange(spare))
+            self._choose(self._savings)
+        elif opens_segment and (self._segments in (2, 4, 8) or self._segments % _PERIOD == 0):
+            self._choose(self._savings)
+
+    def _has_changed(self, number: int) -> bool:
+        bucket = self._find(number)
+        return bucket is None or bucket.take_change()
+
+    def _choose(self, savings: Mapping[int, int]) -> None:
+        """Among equals those that are held stay. One that changes before each gather is useless."""
+        before, self._chosen, self._used = self._chosen, set(), 0
+        useful = (number for number in self._sizes if savings[number] or number in self._current)
+        for number in sorted(useful, key=lambda number: (-savings[number], number not in before, number)):
+            self._choose_if_room(number)
+        self._drop(before - self._chosen)
+        # A bucket that was neither gathered nor kept may be gone. If it comes back, it is new.
+        self._sizes = {n: size for n, size in self._sizes.items() if self._gathers[n] or n in self._chosen}
+        self._current &= self._sizes.keys()
+        self._gathers, self._savings = Counter(), Counter()

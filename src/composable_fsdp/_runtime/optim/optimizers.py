@@ -1,0 +1,253 @@
+"""What must happen around the step of any optimizer that has managed parameters."""
+
+import contextlib
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from ..._errors import ShardingError
+from ..._tensor.parameter import ShardedParameter
+from ..._tensor.sharded import ShardedTensor, wrap
+from ..._tensor.writes import local_part
+from ..._torch.autograd import in_backward
+from ..._torch.frames import optimizer_step_frame
+from ..._torch.modules import never_compiled
+from ..buckets.gradients import stored_gradient
+from ..runtime import Runtime
+from ..units.lookup import live_roots
+from ..units.param import ManagedParam, managed_count, managed_of
+from .replicas import Replicas
+
+_KERNEL_CHOICES = {"foreach", "fused", "capturable", "differentiable"}
+"""Options that change no result."""
+
+
+@dataclass
+class _Known:
+    key: tuple[object, ...]
+    groups: list[dict[str, Any]]
+    """Loading a state dict replaces this list."""
+    managed_params: dict[Runtime, list[ManagedParam]]
+    replicas: Replicas
+    last_step: int = 0
+    age: int = 0
+    """As `last_step`, but a load leaves it. Ranks that differ in it are using twins, with other state."""
+    strays: set[int] = field(default_factory=set)
+    """The identities of parameters that no unit manages, until the next step has looked for them."""
+    common_groups: dict[int, None] = field(default_factory=dict)
+    """The groups with a parameter that is the same on all ranks."""
+    common_params: dict[Runtime, list[Tensor]] = field(default_factory=dict)
+    settled: set[int] = field(default_factory=set)
+    """The identities of the parameters whose state has its lasting form."""
+    members: list[ManagedParam | None] = field(default_factory=list)
+    managed_count: int = field(default_factory=managed_count)
+
+    def is_outdated(self) -> bool:
+        """Another model that is set up, or planned, perhaps on this rank alone, must change nothing here."""
+        before, self.managed_count = self.managed_count, managed_count()
+        return before != self.managed_count and self.members != _members(self.groups)
+
+
+def _members(groups: list[dict[str, Any]]) -> list[ManagedParam | None]:
+    return [managed_of(param) for group in groups for param in group["params"]]
+
+
+_known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
+
+
+def managed_by(optimizer: Optimizer) -> dict[Runtime, list[ManagedParam]]:
+    return _look_at(optimizer).managed_params
+
+
+def last_step_of(optimizer: Optimizer) -> int:
+    """Its runtime's clock after its last step, or 0. Loading a state dict makes it 0 again."""
+    return _look_at(optimizer).last_step
+
+
+def _look_at(optimizer: Optimizer) -> _Known:
+    groups, known = optimizer.param_groups, _known.get(optimizer)
+    key = id(optimizer.state), [len(group["params"]) for group in groups]
+    if known is None or known.key != key or known.groups is not groups or known.is_outdated():
+        earlier = known if known and known.groups is groups and known.key[0] == key[0] else None
+        age = known.age if known else 0
+        known = _known[optimizer] = _Known(key, groups, {}, Replicas(), age=age, members=_members(groups))
+        if earlier:
+            known.settled, known.last_step = earlier.settled, earlier.last_step
+        settled = known.settled
+        for number, group in enumerate(groups):
+            for param in group["params"]:
+                if managed := managed_of(param):
+                    known.managed_params.setdefault(managed.runtime, []).append(managed)
+                    if not managed.bucket or managed.bucket.local_from is None:
+                        known.common_groups[number] = None
+                        known.common_params.setdefault(managed.runtime, []).append(param)
+                    if not isinstance(param, ShardedParameter):
+                        known.replicas.add(managed, param)
+                    elif id(param) not in settled:
+                        settled.add(id(param))
+                        _shard_state(optimizer.state.get(param, {}), param)
+                else:
+                    known.strays.add(id(param))
+    return known
+
+
+def _take_on(strays: set[int]) -> None:
+    """What a model gained in its last forward, or past torch's hooks, has this rank's own gradient."""
+    for root in live_roots():
+        module = root.module()
+        if module is not None and not strays.isdisjoint(map(id, module.parameters())):
+            root.prepare()
+
+
+def _shard_state(state: dict[str, Any], param: ShardedParameter) -> None:
+    """State that was made before sharding, or loaded, is whole or a saved part.
+
+    Note [State keeps its form]: state that is made later may come from `to_local()`, and on some rank
+    have the whole parameter's shape by chance. So each parameter's state is looked at only once.
+    """
+    for key, value in state.items():
+        whole = (
+            isinstance(value, Tensor) and not isinstance(value, ShardedTensor) and value.shape == param.shape
+        )
+        if whole and (param.ndim or type(value) is not Tensor):  # a plain scalar may be a step count
+            state[key] = wrap(local_part(value, param._sharding).to(param.device, copy=True), param._sharding)
+
+
+@never_compiled
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    known = _look_at(optimizer)
+    if known.strays:
+        _take_on(known.strays)
+        known = _look_at(optimizer)
+        known.strays = set()
+    place = _place_of_closure(type(optimizer).step)
+    closure = args[place] if len(args) > place else kwargs.get("closure")
+    closure = closure if callable(closure) else None
+    if in_backward():
+        _refuse_step_in_backward(known)
+    known.replicas.refuse_unseen_casts()
+    if closure is None:
+        known.replicas.average_assigned_gradients()
+    known.replicas.compare_edits()
+    for runtime, managed_params in known.managed_params.items():
+        runtime.recover()
+        if closure is None:
+            _refuse_unreduced(runtime, managed_params)
+        if runtime.state.start_step(optimizer_step_frame()) and runtime.observer:
+            runtime.observer.observe_step(optimizer, closure)
+        runtime.count_step()
+        _note_settings(runtime, optimizer, known)
+    _show_native_grads(known, True)
+    known.last_step = known.age = max((runtime.clock for runtime in known.managed_params), default=0)
+    if closure is None or not known.managed_params:
+        return None
+    wrapped = functools.partial(_run_closure, optimizer, closure)
+    if len(args) > place:
+        return (*args[:place], wrapped, *args[place + 1 :]), kwargs
+    return args, {**kwargs, "closure": wrapped}
+
+
+@functools.cache
+def _place_of_closure(step: Callable[..., Any]) -> int:
+    """Among the positional arguments of `step`. A wrapper's `*args` are taken to start with it."""
+    for place, formal in enumerate(inspect.signature(step).parameters.values()):
+        if formal.kind is formal.VAR_POSITIONAL:
+            return max(place, 1)
+        if formal.name == "closure" and formal.kind is not formal.KEYWORD_ONLY:
+            return place
+    return sys.maxsize
+
+
+def _note_settings(runtime: Runtime, optimizer: Optimizer, known: _Known) -> None:
+    """All ranks must step with the same options, and have gradients for the same parameters."""
+    name, numbers = type(optimizer).__name__, list[float]()
+    for group in map(optimizer.param_groups.__getitem__, known.common_groups):
+        for key in sorted(optimizer.defaults.keys() - _KERNEL_CHOICES):
+            option = group.get(key)
+            for value in option if isinstance(option, tuple | list) else [option]:
+                if type(value) is Tensor:
+                    runtime.require_equal(f"the weights by {name}'s {key}", value)
+                elif isinstance(value, Real) and value == value:
+                    numbers.append(float(value))
+    params = known.common_params.get(runtime, ())
+    numbers += [stored_gradient(param) is None for param in params]
+    has_state = any(optimizer.state.get(param) for param in params)
+    runtime.count_write(f"a step of {name}", hash((*numbers, has_state and known.age)))
+
+
+def _show_native_grads(known: _Known, show: bool) -> None:
+    for params in known.common_params.values():
+        for param in params:
+            if type(param) is ShardedParameter and param._sharding.is_compiled:
+                param._show_native_grad(show)
+
+
+def _refuse_step_in_backward(known: _Known) -> None:
+    for runtime, managed_params in known.managed_params.items():
+        for managed in managed_params:
+            if managed.bucket and runtime.backward.has_reached(managed.bucket):
+                raise ShardingError(
+                    f"An optimizer steps {managed.name} in the middle of backward, as under "
+                    "_apply_optimizer_in_backward, and the averaged gradient is not there yet. Step in a "
+                    "hook of register_post_accumulate_grad_hook, which runs once it is."
+                )
+
+
+def _refuse_unreduced(runtime: Runtime, managed_params: list[ManagedParam]) -> None:
+    for bucket in runtime.backward.holding:
+        for index, _, grad in bucket.held():
+            if any(managed.bucket is bucket and managed.index == index for managed in managed_params):
+                raise grad.refusal()
+
+
+def _run_closure(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+    with contextlib.ExitStack() as stack:
+        for runtime in managed_by(optimizer):
+            stack.enter_context(runtime.state.closure())
+        loss = closure()
+        _look_at(optimizer).replicas.average_assigned_gradients()
+    _show_native_grads(_look_at(optimizer), True)
+    for runtime, managed_params in managed_by(optimizer).items():
+        _refuse_unreduced(runtime, managed_params)
+    if isinstance(optimizer, torch.optim.LBFGS):
+        # It steers by the loss, which must be the one that the averaged gradients belong to.
+        runtime, managed_params = next(iter(managed_by(optimizer).items()))
+        if bucket := next((managed.bucket for managed in managed_params if managed.bucket), None):
+            mine = torch.as_tensor(loss).detach()
+            losses = runtime.stack(
+                bucket.topologies[bucket.stage], mine, "averaging the loss", across_replicas=True
+            )
+            return losses.mean(0) if bucket.mean else losses.sum(0)
+    return loss
+
+
+@never_compiled
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    known = _known.get(optimizer)
+    # A step that ran the model may have applied a rank's own gradients, so the next compares the replicas.
+    if known and all(runtime.state.updating for runtime in known.managed_params):
+        known.replicas.note_versions()
+    if known:
+        _show_native_grads(known, False)
+    for runtime, managed_params in known.managed_params.items() if known else ():
+        if (
+            runtime.state.finish_step(optimizer_step_frame())
+            and runtime.weights_are_aliased
+            and not runtime.backward.delivering
+        ):
+            runtime.refresh_aliases(managed_params)
+
+
+def watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)

@@ -1,0 +1,91 @@
+"""Keeps an optimizer's replicated parameters equal. They are plain tensors, so each step has to look."""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ..._errors import ShardingError
+from ..._torch.autograd import version_of
+from ..._torch.tensors import checksum
+from ..units.lookup import unit_of
+from ..units.param import ManagedParam
+from ..units.unit import Unit
+
+_WAITS = 3
+"""How often the host may wait for a device, to compare edits."""
+
+
+@dataclass
+class _Members:
+    """One unit's parameters in the optimizer, and how the last step left them."""
+
+    managed_params: list[ManagedParam] = field(default_factory=list)
+    params: list[Tensor] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    deliveries: int = 0
+
+
+class Replicas:
+    """Owns what the last step left of one optimizer's replicated parameters, to tell what has changed."""
+
+    def __init__(self) -> None:
+        self._members: weakref.WeakKeyDictionary[Unit, _Members] = weakref.WeakKeyDictionary()
+        self._waits = 0
+
+    def add(self, managed: ManagedParam, param: Tensor) -> None:
+        if unit := unit_of(managed):
+            members = self._members.setdefault(unit, _Members())
+            members.managed_params.append(managed)
+            members.params.append(param)
+
+    def refuse_unseen_casts(self) -> None:
+        """A cast is noticed only once, so the unit's parameters in other optimizers count too."""
+        for unit in list(self._members):
+            if unit.check_plain_parameters() and any(p.grad is not None for p in unit.params):
+                raise ShardingError(
+                    f"{unit.name} was cast or moved after replicate, and has not been called since, so its "
+                    "gradients may not have been averaged. Call the module itself, not only its parts or "
+                    "methods."
+                )
+
+    def average_assigned_gradients(self) -> None:
+        """A `.grad` that no backward has delivered was assigned, and may be this rank's own."""
+        for unit, members in self._shared():
+            before, members.deliveries = members.deliveries, sum(s.backward_passes for s in unit.handle.own)
+            # It may also be left from the last step. That can be averaged again, but not summed.
+            if before != members.deliveries or (before and not unit.settings.mean):
+                continue
+            for managed, param in zip(members.managed_params, members.params, strict=True):
+                if managed.bucket and type(param.grad) is Tensor:
+                    unit.runtime.meet(f"averaging the tensor that was assigned to {managed.name}.grad")
+                    param.grad = managed.bucket.topologies[0].combine(param.grad, mean=managed.bucket.mean)
+
+    def compare_edits(self) -> None:
+        """Put what the program has written since the last step into the digest that the ranks compare."""
+        for unit, members in self._shared():
+            versions, runtime = list(map(version_of, members.params)), unit.runtime
+            if versions == members.versions or runtime.network.lockstep:
+                continue
+            if not members.params[0].is_cpu and members.versions:
+                self._waits += 1
+                if self._waits > _WAITS:
+                    continue
+            sums = [int(checksum(param)) for param in members.params]
+            runtime.count_write(f"editing {unit.name}", hash(tuple(sums)))
+
+    def note_versions(self) -> None:
+        for members in self._members.values():
+            members.versions = list(map(version_of, members.params))
+
+    def _shared(self) -> Iterator[tuple[Unit, _Members]]:
+        """Under post-local SGD replicas differ, and inside `join` they are made equal at the end."""
+        for unit, members in list(self._members.items()):
+            settings = unit.settings
+            if (
+                settings.local_from is None
+                and len(settings.replica_group.ranks) > 1
+                and not unit.runtime.observer
+            ):
+                yield unit, members

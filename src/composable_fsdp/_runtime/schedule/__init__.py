@@ -1,0 +1,1 @@
+"""One order of messages for all ranks."""

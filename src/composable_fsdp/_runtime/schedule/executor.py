@@ -1,0 +1,316 @@
+"""Turns ops into calls of a transport, and keeps the reductions that are in flight."""
+
+import functools
+import itertools
+import operator
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from ..._transport.base import Pending, Transport, Tuning
+from ..._transport.network import Network
+from ..._transport.solo import VisibleTransport
+from ..._transport.storage import BucketSpec, Whole
+from ..._transport.streams import DeviceStreams
+from ..._transport.topology import Reduction, Topology
+from ..buckets.bucket import Bucket
+from ..buckets.cache import CacheSize, WeightCache
+from .labels import phase
+from .ops import AllGather, Op, Read, Reduce, Servable, SmallGather
+from .plan import Cost
+
+_IN_FLIGHT = 2
+"""How many reductions may be in flight, unless together they are within `Tuning.slack_bytes`."""
+
+
+@dataclass(eq=False)
+class Route:
+    """What a rank needs to serve some buckets, even after its own program has dropped them."""
+
+    name: str
+    buckets: list[weakref.ref[Bucket]]
+    numbers: list[int]
+    """Those of the buckets' own routes."""
+    specs: list[BucketSpec]
+    topologies: Sequence[Topology]
+    mean: bool
+    prefetch: int | None = None
+    unit: int = -1
+    """The number of the handle that owns the buckets."""
+    cache: CacheSize = field(default_factory=CacheSize)
+    """The largest that the unit or one above it was given."""
+    completions: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    """For parameters of which the bucket has only a region: what makes the whole, with the other ranks."""
+
+    def is_dead(self) -> bool:
+        return any(bucket() is None for bucket in self.buckets)
+
+
+_Wanted = tuple[weakref.ref[Bucket], int, BucketSpec]
+
+
+def _start(transport: Transport, wanted: Sequence[_Wanted]) -> Pending[list[Whole]]:
+    return transport.gather(
+        [b.shards if (b := ref()) else transport.private_shards(s) for ref, _, s in wanted]
+    )
+
+
+class Executor:
+    """Owns the routes, by which ops name buckets, and the reductions that are in flight.
+
+    A reduction is started, stays in flight while backward goes on, and is then handed to its bucket. The
+    next meeting tells each bucket which of its parameters any rank had a gradient for.
+    """
+
+    def __init__(self, network: Network, flags: Callable[[], int], spare: Callable[[], int | None]) -> None:
+        self.cache = WeightCache(network.channel, self._bucket, spare)
+        self.routes: dict[int, Route] = {}
+        self.topologies: dict[Topology, int] = {}
+        self.devices: list[DeviceStreams] = []
+        """Of the accelerators that the topologies are on."""
+        self.gathered = False
+        """Whether some rank may have read the weights since all last met."""
+        self.accumulating = False
+        """Whether this rank is in a backward of its own, so that results may go straight into `.grad`."""
+        self.reduced: dict[int, weakref.ref[Bucket]] = {}
+        """The buckets whose results wait for the end of backward."""
+        self.flags = 0
+        """The OR of all ranks' `flags()` at the last meeting."""
+        self.offer: Callable[[Bucket], list[Tensor | None]] | None = None
+        """The gradients that a rank adds to a reduction that it only serves."""
+        self._watchdog, self._flags = network.watchdog, flags
+        self._numbers = itertools.count()
+        self._fenced: set[Transport] = set()
+        self._has_agreed = self._is_between_forwards = False
+        self._in_flight: deque[tuple[Reduction, list[Route], int]] = deque()
+        self._unreported: dict[int, int] = {}
+
+    def add_route(self, name: str, buckets: Sequence[Bucket], prefetch: int | None = None) -> int:
+        number, first = next(self._numbers), buckets[0]
+        specs = [bucket.spec for bucket in buckets]
+        numbers = [number if bucket.number < 0 else bucket.number for bucket in buckets]
+        self.routes[number] = Route(
+            name, list(map(weakref.ref, buckets)), numbers, specs, first.topologies, first.mean, prefetch
+        )
+        return number
+
+    def _bucket(self, number: int) -> Bucket | None:
+        return self.routes[number].buckets[0]() if number in self.routes else None
+
+    def reset_cache(self) -> None:
+        """Collective. Empty it, and size it for the routes that there are now."""
+        self.cache.resize(
+            functools.reduce(operator.or_, (r.cache for r in self.routes.values()), CacheSize())
+        )
+
+    def describe(self, op: Op) -> str:
+        if not isinstance(op, Servable):
+            return op.doing
+        route = self.routes.get(op.route)
+        name = route.name if route else "a dropped module"
+        if isinstance(op, AllGather):
+            return f"gathering {name} for {op.purpose}"
+        return f"reading a weight of {name}" if isinstance(op, Read) else f"reducing the gradients of {name}"
+
+    def can_serve(self, op: Op) -> bool:
+        if isinstance(op, Servable):
+            return not self.routes[op.route].is_dead()
+        return not isinstance(op, SmallGather)
+
+    def cost_of(self, op: AllGather | Reduce) -> Cost:
+        route = self.routes[op.route]
+        alone = any(spec.offload for spec in route.specs)  # Offload is there to spare the device's memory.
+        if isinstance(op, Reduce):
+            topology = route.topologies[op.stage]
+            tuning, lane, size = topology.shards.tuning, (topology, route.mean), _reduced_bytes(route)
+            if alone:
+                return Cost(lane, op.route, size, 0)
+            unit_size = tuning.unit_bytes if topology.shards.size > 1 else 0
+            return Cost(lane, op.route, size, tuning.message_bytes, unit=route.unit, unit_size=unit_size)
+        transport = route.topologies[0].shards
+        size = sum(spec.layout.whole_numel * spec.compute_dtype.itemsize for spec in route.specs)
+        if not any(map(transport.gathers_in_background, route.specs)):
+            return Cost(transport, op.route, size, 0, (route.prefetch or 0) * transport.lazy)
+        if route.prefetch is not None:
+            return Cost(transport, op.route, size, 0, route.prefetch)
+        return Cost(transport, op.route, size, 0 if alone else transport.tuning.message_bytes, 1)
+
+    def send(self, ops: Sequence[Any], payloads: Sequence[Any]) -> list[Callable[[], Any]]:
+        """Start one message, of ops of one type. Each that has a result gets a function that waits for it."""
+        op = ops[0]
+        self._watchdog.doing = self.describe(op)
+        if isinstance(op, SmallGather):
+            return [self._small_gather(op, payloads[0])]
+        routes = [self.routes[each.route] for each in ops]
+        with phase(op.kind, routes):
+            if isinstance(op, AllGather):
+                if self.cache.size:
+                    self._agree_on_cache(op)
+                return self._gather(routes, self._watchdog.doing)
+            if isinstance(op, Read):
+                return [self._read(routes[0], op.param)]
+            self._reduce(ops, routes, payloads)
+            return []
+
+    # Weights
+
+    def _before_reading(self, transport: Transport) -> None:
+        self.gathered = True
+        if transport not in self._fenced:
+            self._fenced.add(transport)
+            transport.fence()
+
+    def segment_closed(self, *, hard: bool) -> None:
+        """Each segment fences anew, which also orders the writes that we don't see, through `to_local`."""
+        self.gathered &= not hard
+        self._fenced.clear()
+        self._has_agreed = False
+
+    def forward_ended(self) -> None:
+        self._is_between_forwards = True
+
+    def _agree_on_cache(self, first: AllGather) -> None:
+        starts_forward = self._is_between_forwards and first.purpose != "backward"
+        if starts_forward or not self._has_agreed:
+            self.cache.agree(opens_segment=not self._has_agreed)
+            self._has_agreed, self._is_between_forwards = True, False
+
+    def _gather(self, routes: list[Route], doing: str) -> list[Callable[[], Any]]:
+        transport = routes[0].topologies[0].shards
+        self._before_reading(transport)
+        wanted = [
+            entry for route in routes for entry in zip(route.buckets, route.numbers, route.specs, strict=True)
+        ]
+        pending = self._gather_uncached(transport, wanted) if self.cache.size else _start(transport, wanted)
+        return [functools.partial(self._arrived, pending, route, doing) for route in routes]
+
+    def _gather_uncached(self, transport: Transport, wanted: list[_Wanted]) -> Pending[list[Whole]]:
+        """A cached whole may still be arriving, but then an earlier op waits for it."""
+        missing = {entry[1]: entry for entry in wanted if not self.cache.holds(entry[1])}
+        pending = _start(transport, list(missing.values())) if missing else Pending([], [])
+        fresh = dict(zip(missing, pending.value, strict=True))
+        for number, whole in fresh.items():
+            self.cache.offer(number, missing[number][2], whole)
+        # A rank that has dropped the model only serves, and never looks at the result.
+        found = [
+            fresh.get(number) or (bucket.cached if (bucket := ref()) else None) for ref, number, _ in wanted
+        ]
+        return Pending(cast("list[Whole]", found), pending.waits)
+
+    def _arrived(self, pending: Pending[list[Whole]], route: Route, doing: str) -> list[Whole]:
+        """Takes a route's wholes off the front of a message, which then no longer keeps them alive."""
+        if pending.waits:
+            self._watchdog.doing = doing
+            with phase("wait for gather", [route]):
+                pending.wait()
+        wholes = pending.value[: len(route.specs)]
+        del pending.value[: len(route.specs)]
+        return wholes
+
+    def _read(self, route: Route, index: int) -> Callable[[], Tensor]:
+        topology, bucket = route.topologies[0], route.buckets[0]()
+        self._before_reading(topology.shards)
+        shards = bucket.shards if bucket else topology.shards.private_shards(route.specs[0])
+        if isinstance(topology.shards, VisibleTransport) and not bucket:
+            whole = shards.parts[index].new_zeros(shards.spec.layout.cuts[index].shape)
+        elif shards.visible:
+            whole = shards.visible.tensors[index]
+        else:
+            whole = topology.whole(shards.parts[index], shards.spec.layout.cuts[index], in_step=True)
+        if complete := route.completions.get(index):
+            whole = complete(whole)
+        return lambda: whole
+
+    def _small_gather(self, op: SmallGather, tensor: Tensor | None) -> Callable[[], Tensor]:
+        topology = next(topology for topology, number in self.topologies.items() if number == op.topology)
+        if tensor is None:
+            tensor = torch.zeros(op.numel, dtype=getattr(torch, op.dtype), device=topology.device)
+        stacked = topology.shards.stack(tensor)
+        if op.across_replicas:
+            stacked = topology.replicas.stack(stacked).flatten(0, 1)
+        return lambda: stacked
+
+    # Gradients
+
+    def _reduce(self, ops: Sequence[Reduce], routes: list[Route], payloads: Sequence[Any]) -> None:
+        topology, specs = routes[0].topologies[ops[0].stage], [route.specs[0] for route in routes]
+        if offer := self.offer:
+            payloads = [offer(bucket) if (bucket := route.buckets[0]()) else None for route in routes]
+        gradients = [
+            grads or [None] * len(spec.layout.cuts) for grads, spec in zip(payloads, specs, strict=True)
+        ]
+        lasting = False
+        for op, route, grads in zip(ops, routes, gradients, strict=True):
+            used = sum(1 << index for index, grad in enumerate(grads) if grad is not None)
+            self._unreported[op.route] = self._unreported.get(op.route, 0) | used
+            self.reduced[op.route] = route.buckets[0]
+            if bucket := route.buckets[0]():
+                lasting = lasting or bucket.keeps_result()
+        if self._in_flight:
+            self._in_flight[-1][0].advance()
+        # Where the host does not block on it, make room before the next message is packed.
+        while topology.shards.streams.asynchronous and self._is_full(topology.shards.tuning):
+            self._finish_oldest()
+        reduction = topology.reduce(specs, gradients, mean=routes[0].mean, lasting=lasting)
+        is_in_place = lasting and topology.shards.size == 1  # The message is `.grad`, and so costs nothing.
+        self._in_flight.append((reduction, routes, 0 if is_in_place else sum(map(_reduced_bytes, routes))))
+        slack = topology.shards.tuning.slack_bytes
+        while len(self._in_flight) > _IN_FLIGHT and sum(size for *_, size in self._in_flight) > slack:
+            self._finish_oldest()
+
+    def _is_full(self, tuning: Tuning) -> bool:
+        """A whole unit's large gradients count for all that may be in flight."""
+        is_unit = (len(routes) > 1 and size > tuning.message_bytes for _, routes, size in self._in_flight)
+        return len(self._in_flight) >= _IN_FLIGHT or any(is_unit)
+
+    def _finish_oldest(self) -> None:
+        reduction, routes, _ = self._in_flight.popleft()
+        self._watchdog.doing = f"reducing the gradients of {routes[0].name}"
+        with phase("wait for reduce", routes):
+            for route, shard in zip(routes, reduction.wait(), strict=True):
+                if bucket := route.buckets[0]():
+                    bucket.receive(shard, now=self.accumulating)
+
+    def discard(self) -> None:
+        """Drop a backward's results. All ranks do so at one meeting, so none owes the others another."""
+        self.accumulating = False
+        self.reset_cache()  # A gather may have been left unfinished.
+        for ref in self.reduced.values():
+            if bucket := ref():
+                bucket.discard()
+        self.reduced.clear()
+
+    # Meetings
+
+    def report(self) -> bytes:
+        """Finish what is in flight, and say which parameters this rank had a gradient for."""
+        while self._in_flight:
+            self._finish_oldest()
+        masks = (
+            used.to_bytes(self._mask_bytes(number), "little") for number, used in self._unreported.items()
+        )
+        return bytes([self._flags()]) + b"".join(masks)
+
+    def absorb(self, report: bytes) -> None:
+        """Take in the OR of all ranks' reports."""
+        self.flags, start = report[0], 1
+        for number in self._unreported:
+            stop = start + self._mask_bytes(number)
+            if bucket := self.routes[number].buckets[0]():
+                bucket.used |= int.from_bytes(report[start:stop], "little")
+                if not bucket.used:
+                    bucket.discard()
+            start = stop
+        self._unreported.clear()
+
+    def _mask_bytes(self, number: int) -> int:
+        return (len(self.routes[number].specs[0].layout.cuts) + 7) // 8
+
+
+def _reduced_bytes(route: Route) -> int:
+    return route.specs[0].layout.whole_numel * route.specs[0].reduce_dtype.itemsize

@@ -1,0 +1,41 @@
+"""The schedule for devices that run a step as one compiled program."""
+
+import hashlib
+from typing import Any
+
+from .ops import FORWARD_END, IDLE, Op, Transfer
+from .schedule import NEEDED, Schedule
+
+
+class LockstepSchedule(Schedule):
+    """All ranks must ask for the same ops, and compare them only when the segment closes.
+
+    No rank can serve another, because the compiler drops a collective whose result a rank does not use.
+    To compare late is safe, because nothing runs before the segment closes.
+    """
+
+    def _ask(self, op: Op, payload: Any) -> Any:
+        if not isinstance(op, Transfer) and op != FORWARD_END:
+            self._compare(op)
+            self._meet(op)
+            self._close(hard=op != IDLE)
+            return [op]
+        if not self._log:
+            self._open_with(op)
+        if self._cursor and self._cursor.next_op() == op:
+            return self._step(NEEDED, payload)
+        self._cursor = None
+        return self._improvise(op, True, payload)
+
+    def _compare(self, closing: Op) -> None:
+        channel, ops = self._network.channel, [*self._log, closing]
+        self._network.watchdog.doing = self._executor.describe(closing)
+        if len(set(channel.exchange(hashlib.sha256(repr(ops).encode()).hexdigest()[:16]))) > 1:
+            traces = channel.exchange([[op, self._executor.describe(op)] for op in ops])
+            steps = zip(*traces, strict=False)
+            parting = next(step for step in steps if any(entry[0] != step[0][0] for entry in step))
+            raise self._mismatch(
+                "The ranks are doing different things",
+                [doing for _, doing in parting],
+                "On XLA every rank must run the same units in the same order, and make the same calls.",
+            )

@@ -1,0 +1,85 @@
+"""The operations that a rank's program can need from the other ranks.
+
+Ops are compared and hashed, and sent to other ranks as JSON, so their fields are plain values. Named tuples
+of different types are equal if their values are, so each type ends in a field that holds its kind.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+
+class AllGather(NamedTuple):
+    """Gather the buckets of one unit."""
+
+    route: int
+    purpose: str
+    kind: str = "gather"
+
+
+class Read(NamedTuple):
+    """Gather one parameter of a bucket, which the program uses outside its unit."""
+
+    route: int
+    param: int
+    kind: str = "read"
+
+
+class Reduce(NamedTuple):
+    """Reduce the gradients of one bucket. Its payload is this rank's whole gradients."""
+
+    route: int
+    stage: int
+    """Which of the route's topologies reduces."""
+    kind: str = "reduce"
+
+
+class SmallGather(NamedTuple):
+    """Gather a few numbers, such as norms, from each rank. Its payload is this rank's."""
+
+    doing: str
+    topology: int
+    across_replicas: bool
+    numel: int
+    dtype: str
+    kind: str = "small gather"
+
+
+class Meet(NamedTuple):
+    """Wait for all ranks, which must ask for the same, and close the segment."""
+
+    doing: str
+    followed: bool = False
+    """Whether ranks that have reached the end of `join` take part, by doing what the others do."""
+    history: int = 0
+    """Of the sharded tensor that the ranks are about to gather, which each must have computed alike."""
+    kind: str = "meet"
+
+
+class Signal(NamedTuple):
+    """Says where a rank's program is, and sends no tensor."""
+
+    name: str
+    doing: str
+    kind: str = "signal"
+
+
+FORWARD_END = Signal("forward end", "finishing a forward pass")
+"""An outermost forward has returned. Here a rank serves the gathers of the units that it skipped."""
+IDLE = Signal("idle", "finishing a forward pass")
+"""Closes the segment once no rank needs anything, whatever the others wait for."""
+JOINED = Signal("joined", "waiting at the end of join")
+
+Op = AllGather | Read | Reduce | SmallGather | Meet | Signal
+Servable = AllGather | Read | Reduce
+"""What a rank can take part in although its own program does not need it."""
+Transfer = AllGather | Read | Reduce | SmallGather
+"""What sends tensors."""
+Trace = tuple[Op, ...]
+
+_TYPES: dict[str, Callable[..., Op]] = {
+    kind._field_defaults["kind"]: kind for kind in (AllGather, Read, Reduce, SmallGather, Meet, Signal)
+}
+
+
+def from_json(values: Sequence[Any]) -> Op:
+    return _TYPES[values[-1]](*values)

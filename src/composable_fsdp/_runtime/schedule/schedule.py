@@ -1,0 +1,327 @@
+"""Keeps all ranks' messages in one order, whatever each rank's program does.
+
+Note [One order]: no rank ever sends a message that the others will not send. All follow one plan, which is
+made from the ops of earlier steps, and talk only when it runs out. These words are used throughout:
+
+    op       one thing that a rank's program needs from the others, such as a unit's all-gather
+    serve    take part in an op that only other ranks need
+    meeting  one small message on the host, in which each rank says what it needs next
+    segment  the stretch between two closing meetings: as a rule, one training step
+    trace    the ops of one segment, in order
+
+A meeting is a bitwise OR. It holds a digest of each rank's request and the digest's complement, which shows
+whether all agree, and says which ops and parameters any rank has used. Only ranks that disagree go on to
+exchange their requests in full.
+"""
+
+import hashlib
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..._errors import RankMismatchError, ShardingError, name_ranks
+from ..._torch.tensors import Unobserved
+from ..._transport.network import Network
+from ..._transport.streams import at_home
+from .checks import REPORT_BYTES, LateChecks
+from .cursor import Cursor
+from .executor import Executor
+from .forecast import Forecast, merge, remember
+from .ops import FORWARD_END, IDLE, JOINED, Meet, Op, Servable, SmallGather, Trace, Transfer, from_json
+from .plan import MessagePlan
+
+NEEDED, _SERVED, _FAKED = 1, 2, 4
+"""A rank's role in an op. It fakes one that it can't serve, which is an error if another rank needed it."""
+_WARY_SEGMENTS = 64
+_NOT_YET = object()
+
+_DIFFERENT_THINGS = "The ranks are doing different things"
+_OTHER_CHANGES = "not made the same changes to the weights"
+_USE_JOIN = "If ranks have different numbers of batches, run them inside `with join(model):`."
+_SAME_CALLS = (
+    f"Every rank must make the same collective calls, also when only one uses the result. {_USE_JOIN}"
+)
+_SAME_CHANGES = (
+    "Every rank must take the same optimizer steps, with the same learning rate and other options, zero "
+    f"the same gradients and make the same edits. {_USE_JOIN}"
+)
+
+
+def _is_call(op: Op) -> bool:
+    """Whether the program has asked for this itself, as for a norm, and not by running the model."""
+    return isinstance(op, SmallGather) or (isinstance(op, Meet) and not op.followed)
+
+
+class Leader(NamedTuple):
+    """Inside `join`: the first rank that still trains, as the last meeting showed it."""
+
+    rank: int
+    request: Op
+    note: Any
+
+
+class Schedule:
+    """Owns the current plan, the log of the running segment, and the forecast of the next.
+
+    A segment starts with no plan or with a forecast one, follows it, goes on by meetings, and is closed.
+    A `RankMismatchError` is raised on all ranks at one meeting, and all start afresh. Any other error
+    leaves this rank out of step, so the schedule is then broken for good.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        executor: Executor,
+        on_close: Callable[[bool], None],
+        running: Callable[[], set[int]],
+    ) -> None:
+        """`running` gives the handles in and below the outermost forward that this rank is in, if any."""
+        self.writes = 0
+        """A digest of this rank's changes to the weights. Ranks that meet must have made the same."""
+        self.last_write = "nothing"
+        self.checks = LateChecks(network)
+        self.mismatches = 0
+        self.clock = 0
+        """Counts optimizer steps, and is equal on all ranks also after they have taken different numbers."""
+        self.is_busy = False
+        """Whether an op is being done. Only a signal handler or another thread can find it true."""
+        self.note: Callable[[], Any] | None = None
+        """What this rank tells joined ranks."""
+        self.leader: Leader | None = None
+        """Set once some rank has joined."""
+        self._network, self._executor, self._on_close = network, executor, on_close
+        self._running = running
+        self._lock = threading.RLock()
+        self._broken: str | None = None
+        self.forget()
+
+    def forget(self) -> None:
+        """Start afresh. All ranks must do so at the same meeting."""
+        self._forecast = Forecast()
+        self._plans: dict[tuple[Trace, bool], MessagePlan] = {}
+        self._wary = 0
+        self._begin(None)
+
+    def ask(self, op: Op, payload: Any = None) -> Any:
+        """Return once `op` has been done, with its result."""
+        with self._lock, Unobserved():
+            if self._broken:
+                raise ShardingError(self._broken)
+            self.is_busy = True
+            try:
+                return at_home(self._executor.devices, self._ask, op, payload)
+            except RankMismatchError:
+                raise
+            except BaseException as error:
+                if not self._network.simulated:
+                    # The others are at another message now, so they must fail rather than wait.
+                    doing = self._executor.describe(op)
+                    self._broken = f"This rank left the others after {error!r} while {doing}."
+                    self._network.watchdog.close()
+                self._begin(None)
+                raise
+            finally:
+                self.is_busy = False
+
+    # The protocol. To get an op done, a rank repeats these steps:
+    #
+    # 1. It serves the plan up to the op. If the op comes next, it does it, and nobody has had to talk.
+    # 2. Otherwise it has reached a meeting: one that the plan has, or the one at the plan's end. There all
+    #    ranks learn each other's requests, or raise if these can't go together.
+    # 3. If the segment has had no op yet, and an earlier one began with this request, all take up its plan.
+    # 4. Otherwise all carry out the most urgent requests. A rank whose own is still open starts over.
+
+    def _ask(self, op: Op, payload: Any) -> Any:
+        while True:
+            if self._serve_up_to(op):
+                return self._step(NEEDED, payload)
+            request = FORWARD_END if self._only_passes_meeting(op) else op
+            requests = self._meet(request)
+            if not self._take_up_plan(requests):
+                result = self._carry_out(requests, op if request == op else None, payload)
+                if result is not _NOT_YET:
+                    return result
+
+    def _serve_up_to(self, op: Op) -> bool:
+        """Returns whether `op` comes next. If not, this rank is at a meeting."""
+        if (cursor := self._cursor) is None:
+            return False
+        index, meeting = cursor.plan.find(op, cursor.position), cursor.plan.next_meeting(cursor.position)
+        stop = meeting if index is None else min(index, meeting)
+        while cursor.position < stop:
+            self._step(_SERVED)
+        return stop < meeting
+
+    def _only_passes_meeting(self, op: Op) -> bool:
+        """Whether this rank is at a meeting inside the plan, and can leave `op` until after it."""
+        if self._cursor is None or not self._is_inside_plan():
+            return False
+        plan, meeting = self._cursor.plan, self._cursor.position
+        if not isinstance(op, Servable):
+            return True
+        return plan.find(op, meeting) is not None and not self._ends_own_forward(plan, meeting)
+
+    def _take_up_plan(self, requests: list[Op]) -> bool:
+        servable = [request for request in requests if isinstance(request, Servable)]
+        if self._is_inside_plan() or not (servable or len(requests) == 1):
+            return False
+        return self._open_with(servable[0] if servable else requests[0])
+
+    def _carry_out(self, requests: list[Op], mine: Op | None, payload: Any) -> Any:
+        """Returns the result of `mine`, or `_NOT_YET`. What closes the segment waits for all else."""
+        if servable := [request for request in requests if isinstance(request, Servable)]:
+            results: dict[Op | None, Any] = {op: self._improvise(op, op == mine, payload) for op in servable}
+            return results.get(mine, _NOT_YET)
+        if FORWARD_END in requests:
+            if self._is_inside_plan():
+                self._step(NEEDED if mine == FORWARD_END else _SERVED)
+            else:
+                self._improvise(FORWARD_END, mine == FORWARD_END, None)
+            return None if mine == FORWARD_END else _NOT_YET
+        if IDLE in requests:
+            self._close(hard=False)
+            return None if mine == IDLE else _NOT_YET
+        if isinstance(mine, SmallGather):
+            return self._improvise(mine, True, payload)
+        self._close(hard=True)
+        return requests
+
+    # Following a plan
+
+    def _is_inside_plan(self) -> bool:
+        return self._cursor is not None and self._cursor.next_op() is not None
+
+    def _ends_own_forward(self, plan: MessagePlan, meeting: int) -> bool:
+        """Whether `meeting` ends this rank's forward. After it, the others may not serve our all-gathers."""
+        running, gathered = self._running(), plan.gathered_before(meeting)
+        return bool(running and (not gathered or running & gathered))
+
+    def _begin(self, trace: Trace | None) -> None:
+        self._log: list[Op] = []
+        self._mine, self._anyone = bytearray(), bytearray()
+        """For each op of the log: this rank's role in it, and the OR of all ranks' roles."""
+        self._opening: Op | None = None
+        self._improvised = False
+        self._cursor: Cursor | None = None
+        if trace:
+            key = trace, self._wary > 0
+            plan = self._plans.get(key) or MessagePlan(trace, self._executor.cost_of, wary=key[1])
+            self._cursor = Cursor(remember(self._plans, key, plan), self._executor)
+
+    def _open_with(self, op: Op) -> bool:
+        """Take up the plan that starts with `op`, if no rank has needed anything yet."""
+        if not isinstance(op, Transfer) or self._opening or any(flags & NEEDED for flags in self._anyone):
+            return False
+        self._begin(self._forecast.opening_with(op))
+        self._opening = op
+        return self._cursor is not None
+
+    def _step(self, role: int, payload: Any = None) -> Any:
+        """Do the plan's next op."""
+        cursor = self._cursor
+        assert cursor is not None
+        self._record(cursor.plan.ops[cursor.position], role)
+        return cursor.advance(payload)
+
+    def _improvise(self, op: Op, needed: bool, payload: Any) -> Any:
+        """Do an op that the plan lacks, in a message of its own."""
+        self._improvised = True
+        self._record(op, NEEDED if needed else _SERVED)
+        results = [] if op == FORWARD_END else self._executor.send([op], [payload if needed else None])
+        return results[0]() if results else None
+
+    def _record(self, op: Op, role: int) -> None:
+        self._log.append(op)
+        if op == FORWARD_END:
+            self._executor.forward_ended()
+        self._mine.append(role if role == NEEDED or self._executor.can_serve(op) else _FAKED)
+
+    def _close(self, *, hard: bool) -> None:
+        """`hard` means that all ranks asked to meet, so that none is in a forward or a backward."""
+        trace = tuple(op for op, flags in zip(self._log, self._anyone, strict=True) if flags & NEEDED)
+        self._wary -= 1
+        if NEEDED | _SERVED in self._anyone:
+            self._wary = _WARY_SEGMENTS
+            if self._improvised:
+                trace = merge(
+                    tuple(
+                        op for op, role in zip(self._log, bytes.fromhex(roles), strict=True) if role == NEEDED
+                    )
+                    for roles in self._network.channel.exchange(self._mine.hex())
+                )
+        self._forecast.record(trace, self._opening)
+        self._begin(self._forecast.certain())
+        self._on_close(hard)
+
+    # Meetings
+
+    def _meet(self, request: Op) -> list[Op]:
+        """The ranks' requests, without repeats. Raises on all of them if they can't go on together."""
+        report = self._executor.report()
+        self._network.watchdog.doing = self._executor.describe(request)
+        digest = hashlib.blake2b(repr((*request, self.writes)).encode(), digest_size=8).digest()
+        head, roles = digest + bytes(byte ^ 0xFF for byte in digest), self._mine[len(self._anyone) :]
+        answer = self._network.channel.bitwise_or(head + roles + report + self.checks.report())
+        answer, checked = answer[:-REPORT_BYTES], answer[-REPORT_BYTES:]
+        start = len(self._anyone)
+        self._anyone += answer[16 : 16 + len(roles)]
+        self._executor.absorb(answer[16 + len(roles) :])
+        if max(self._anyone[start:], default=0) >= _FAKED:
+            self._check_faked(start)
+        requests = [request] if answer[:16] == head else self._compare_requests(request)
+        if problem := self.checks.verdict(checked):
+            raise self._start_over(problem)
+        return requests
+
+    def _compare_requests(self, mine: Op) -> list[Op]:
+        said = self._network.channel.exchange([mine, self.writes, self.last_write, self.note and self.note()])
+        encoded, writes, last_writes, notes = zip(*said, strict=True)
+        requests = list(map(from_json, encoded))
+        distinct, doings = list(dict.fromkeys(requests)), list(map(self._executor.describe, requests))
+        if len(set(writes)) > 1:
+            doings = [f"{doing}, after {last}" for doing, last in zip(doings, last_writes, strict=True)]
+            # A rank that is held up in a call of its own may just not have got to the others' changes.
+            if len(distinct) > 1 and any(map(_is_call, distinct)):
+                raise self._mismatch(f"{_DIFFERENT_THINGS}, and have {_OTHER_CHANGES}", doings, _SAME_CALLS)
+            raise self._mismatch(f"The ranks have {_OTHER_CHANGES}", doings, _SAME_CHANGES)
+        if all(isinstance(op, Meet) for op in distinct) and len(set(doings)) == 1:
+            raise self._mismatch(
+                "The ranks have not made the same changes to a sharded tensor",
+                [f"{doings[0]}, history {distinct.index(request) + 1}" for request in requests],
+                "Each rank has only its part of an average or a copy of the weights, so every rank must "
+                "update it, at the same steps and with the same numbers.",
+            )
+        first, *others = [request for request in distinct if request != JOINED]
+        if JOINED in distinct:
+            self.leader = Leader(requests.index(first), first, notes[requests.index(first)])
+        can_go_on = any(isinstance(op, Servable) or op in (FORWARD_END, IDLE) for op in distinct)
+        if not can_go_on and (others or not (isinstance(first, Meet) and first.followed)):
+            raise self._mismatch(_DIFFERENT_THINGS, doings, _SAME_CALLS)
+        return distinct
+
+    def _check_faked(self, start: int) -> None:
+        for index in range(start, len(self._log)):
+            if self._anyone[index] & NEEDED and self._anyone[index] & _FAKED:
+                doing = self._executor.describe(self._log[index])
+                raise self._mismatch(
+                    "The ranks did different things",
+                    self._network.channel.exchange(doing if self._mine[index] == NEEDED else f"not {doing}"),
+                    "Every rank must make the same collective calls, and keep the model while others use it.",
+                )
+
+    def _mismatch(self, problem: str, doings: list[str], remedy: str) -> RankMismatchError:
+        ranks = defaultdict(list)
+        for rank, doing in zip(self._network.ranks, doings, strict=True):
+            ranks[doing].append(rank)
+        found = "; ".join(f"{name_ranks(who)}: {doing}" for doing, who in ranks.items())
+        return self._start_over(f"{problem} ({found}). {remedy}")
+
+    def _start_over(self, message: str) -> RankMismatchError:
+        self.writes, self.leader = 0, None
+        self.mismatches += 1
+        self.clock = self.mismatches << 40
+        self.forget()
+        self.checks.forget()
+        self._executor.discard()
+        return RankMismatchError(message)

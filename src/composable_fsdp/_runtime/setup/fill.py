@@ -1,0 +1,293 @@
+"""Gives values to a model that was built on the meta device, one module at a time.
+
+Every rank draws each whole tensor from the same generator state, in the order of `Module.apply`, and
+keeps its part. So the weights depend on neither the world size nor the units, and nothing is sent.
+"""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._errors import ShardingError
+from ..._tensor.parameter import OWN_ATTRIBUTES, ShardedParameter
+from ..._torch.autograd import version_of
+from ..._torch.modules import buffers_of, parameters_of
+from ..._torch.tensors import NO_TORCH_FUNCTION, become
+from ..units.lookup import unit_at
+from ..units.param import ManagedParam, managed_of
+from ..units.refs import TensorRef
+from ..units.unit import Unfilled, Unit
+
+Init = Callable[[nn.Module], object]
+_order = itertools.count()
+_left_behind: dict[str, Tensor] = {}
+_generator_lock = threading.RLock()
+"""Ranks that are threads of one process, as on XLA, share the host's generator."""
+
+
+def _canary(dtype: torch.dtype) -> Any:
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.nan
+    return True if dtype == torch.bool else torch.iinfo(dtype).max - 42
+
+
+def _blank(like: Tensor, device: torch.device) -> Tensor:
+    return torch.full(like.shape, _canary(like.dtype), dtype=like.dtype, device=device)
+
+
+def _is_blank(tensor: Tensor, original: Tensor) -> bool:
+    """Whether anything is left of the canary. Small integers could be it by chance, so all must be."""
+    if not tensor.numel() or (isinstance(tensor, _BlankBuffer) and tensor.loaded):
+        return False
+    if tensor.is_meta or tensor.is_floating_point() or tensor.is_complex():
+        return tensor.is_meta or bool(tensor.isnan().any())
+    is_ours = tensor is original or isinstance(tensor, _BlankBuffer)
+    untouched = tensor.dtype != torch.bool or (is_ours and not version_of(tensor))
+    return untouched and bool((tensor == _canary(tensor.dtype)).all())
+
+
+class _BlankBuffer(Tensor):
+    """Stays blank through `module.to_empty`, which would otherwise put garbage in its place."""
+
+    loaded = False
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = NO_TORCH_FUNCTION(func, types, args, kwargs or {})
+        if func is Tensor.copy_ and type(args[1]) is not cls:
+            note_loaded(args[0])
+        return _blank(result, result.device).as_subclass(cls) if func is torch.empty_like else result
+
+
+class _MetaBlank(Tensor):
+    """On the meta device, and blank after `module.to_empty`, so that what an initialiser leaves out shows."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = NO_TORCH_FUNCTION(func, types, args, kwargs or {})
+        if func is torch.empty_like:
+            return _blank(result, result.device)
+        return result.as_subclass(cls) if func is Tensor.detach else result
+
+
+def note_loaded(tensor: Tensor) -> None:
+    """A buffer is about to be overwritten whole, with values that may look like the canary."""
+    if isinstance(tensor, _BlankBuffer):
+        tensor.loaded = True
+
+
+def leave_blank(unfilled: Unfilled, ref: TensorRef, blanks: dict[int, Tensor], device: torch.device) -> None:
+    """Move a whole tensor off the meta device, so that a load can write to it. Ties stay, by `blanks`."""
+    tensor = ref.tensor
+    if not isinstance(tensor, nn.Parameter):
+        ref.holder[ref.key] = blanks.setdefault(id(tensor), _blank(tensor, device).as_subclass(_BlankBuffer))
+    elif tensor.is_meta:
+        become(tensor, nn.Parameter(_blank(tensor, device), tensor.requires_grad))
+    unfilled.whole.append((ref, ref.tensor))
+
+
+def _rng_states(device: torch.device) -> dict[str, Tensor]:
+    """Of the host's generator and, by its type, of the one that draws on `device`."""
+    on_device = (
+        {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
+    )
+    return {**on_device, "cpu": torch.get_rng_state()}
+
+
+def _set_rng_states(states: dict[str, Tensor], device: torch.device) -> None:
+    if device.type in states and device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(states[device.type], device)
+    torch.set_rng_state(states["cpu"])
+
+
+def _seeded_state(kind: str, seed: int, device: torch.device) -> Tensor:
+    if kind == "cpu":
+        return torch.Generator().manual_seed(seed).get_state()
+    module = torch.get_device_module(device)
+    with torch.random.fork_rng(range(module.device_count()), device_type=kind):
+        module.manual_seed_all(seed)
+        return _rng_states(device)[kind]
+
+
+def generator_state(device: torch.device) -> dict[str, str]:
+    """This rank's, as JSON."""
+    states = _rng_states(device)
+    for kind, state in states.items():
+        if kind in _left_behind and torch.equal(state, _left_behind[kind]):
+            # Nothing was drawn since the last model was sharded, and two models must not start out alike.
+            seed = int.from_bytes(hashlib.sha256(bytes(state.tolist())).digest()[:7], "little")
+            states[kind] = _seeded_state(kind, seed, device)
+    return {kind: bytes(state.tolist()).hex() for kind, state in states.items()}
+
+
+def take_seed(state: dict[str, str], device: torch.device) -> tuple[int, dict[str, Tensor]]:
+    for kind in state:
+        torch.rand(1, device="cpu" if kind == "cpu" else device)
+    _left_behind.update(_rng_states(device))
+    tensors = {
+        kind: torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8) for kind, text in state.items()
+    }
+    return next(_order), tensors
+
+
+@contextlib.contextmanager
+def _seeded(states: dict[str, Tensor], device: torch.device) -> Iterator[None]:
+    """`device` is also made the current one, which an initialiser means by a name such as `"cuda"`."""
+    before = _rng_states(device)
+    try:
+        _set_rng_states(states, device)
+        with (
+            contextlib.nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index)
+        ):
+            yield
+    finally:
+        _set_rng_states(before, device)
+
+
+def _missing(units: list[Unit]) -> dict[int, str]:
+    """The names of the tensors that have no values, by their identity."""
+    missing = {
+        id(param): managed.name
+        for unit in units
+        for managed, param in unit.params.items()
+        if managed.unfilled
+    }
+    for unit in units:
+        for ref, blank in unit.unfilled.whole:
+            if ref.holder.get(ref.key) is not None and _is_blank(ref.tensor, blank):
+                missing[id(ref.tensor)] = ref.name if unit.parent is None else f"{unit.name}.{ref.name}"
+    return missing
+
+
+def fill(root: Unit, wanted: ManagedParam | None = None) -> None:
+    """Raises if `wanted`, or without it anything, is still unfilled afterwards."""
+    units, module = root.tree(), root.module()
+    seeded = [unit.unfilled for unit in units if unit.unfilled.seed]
+    if seeded and module is not None and (missing := _missing(units)):
+        first = min(seeded, key=lambda unfilled: unfilled.seed[0] if unfilled.seed else 0)
+        assert first.seed is not None
+        with (
+            _generator_lock,
+            root.runtime.state.fill(),
+            _seeded(first.seed[1], first.device),
+            _ordinary_mode(),
+        ):
+            root.runtime.before_write(root.name, 0, [m for unit in units for m, _ in unit.params.items()])
+            _Filler(set(missing), first.device).visit(module, None, None)
+    missing = _missing(units)
+    if names := list(missing.values()) if wanted is None else [wanted.name] * wanted.unfilled:
+        more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+        raise ShardingError(
+            f"Nothing filled {', '.join(names[:4])}{more}, which came from the meta device. Load values "
+            "for it, set it in its module's reset_parameters, or pass a param_init_fn that does."
+        )
+    if not missing:
+        for unit in units:
+            for ref, _ in unit.unfilled.whole:
+                if isinstance(buffer := ref.holder.get(ref.key), _BlankBuffer):
+                    vars(buffer).pop("loaded", None)
+                    buffer.__class__ = Tensor  # type: ignore[assignment]
+            unit.unfilled = Unfilled()
+
+
+@contextlib.contextmanager
+def _ordinary_mode() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _own_tensors(module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
+    holders = parameters_of(module), buffers_of(module)
+    return [
+        (holder, key, tensor) for holder in holders for key, tensor in holder.items() if tensor is not None
+    ]
+
+
+def _like(tensor: Tensor, value: Tensor) -> Tensor:
+    if isinstance(tensor, nn.Parameter):
+        value = nn.Parameter(value, tensor.requires_grad)
+    vars(value).update({key: item for key, item in vars(tensor).items() if key not in OWN_ATTRIBUTES})
+    return value
+
+
+class _Filler:
+    """Walks the modules, children first, and runs each one's initialiser on blank whole tensors."""
+
+    def __init__(self, missing: set[int], device: torch.device) -> None:
+        self._missing, self._device = missing, device
+        self._filled: set[int] = set()
+        self._seen: set[int] = set()
+
+    def visit(self, module: nn.Module, init: Init | None, family: Init | None) -> None:
+        """`family` is how the nearest Hugging Face model around `module` initialises its parts."""
+        if id(module) in self._seen:
+            return
+        self._seen.add(id(module))
+        if unit := unit_at(module):
+            init = unit.settings.param_init_fn or init
+        if hasattr(module, "config"):
+            family = getattr(module, "_init_weights", family)
+        for child in list(module.children()):
+            self.visit(child, init, family)
+        own = _own_tensors(module)
+        below = [entry for submodule in list(module.modules())[1:] for entry in _own_tensors(submodule)]
+        reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+        calls = [call for call in (reset, family and functools.partial(family, module)) if call]
+        if any(id(tensor) in self._missing for *_, tensor in own or below):
+            if init and own:
+                calls = [functools.partial(init, module)]
+                if not self._run(calls, own, below, self._device, again=True):
+                    # It may act only on what it finds on the meta device, as it would under FSDP.
+                    self._run(calls, own, below, torch.device("meta"), again=True)
+            elif not init and calls:
+                self._run(calls, own, below, self._device, again=False)
+
+    def _run(
+        self, calls: list[Any], own: list[Any], below: list[Any], device: torch.device, *, again: bool
+    ) -> bool:
+        """The calls get blanks in place of the module's own tensors, and can't reach loaded ones below it.
+
+        Returns whether they have filled any.
+        """
+        kind = _MetaBlank if device.type == "meta" else Tensor
+        blanks = {id(tensor): _like(tensor, _blank(tensor, device).as_subclass(kind)) for *_, tensor in own}
+        loaded = [entry for entry in below if id(entry[2]) not in self._missing]
+        for holder, key, tensor in loaded:
+            holder[key] = _like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+        for holder, key, tensor in own:
+            holder[key] = blanks[id(tensor)]
+        try:
+            with self._device:
+                for call in calls:
+                    call()
+            results = [(tensor, holder.get(key)) for holder, key, tensor in own]
+        finally:
+            for holder, key, tensor in (*own, *loaded):
+                holder[key] = tensor
+        for tensor, value in results:
+            wanted = id(tensor) in self._missing and (again or id(tensor) not in self._filled)
+            if wanted and value is not None and not _is_blank(value, blanks[id(tensor)]):
+                self._filled.add(id(tensor))
+                _store(tensor, value.detach())
+        return any(id(tensor) in self._filled for tensor, _ in results)
+
+
+def _store(tensor: Tensor, value: Tensor) -> None:
+    managed = managed_of(tensor)
+    if value.shape != tensor.shape:
+        name = managed.name if managed else "a buffer"
+        raise ShardingError(
+            f"Initialisation gave {name} the shape {tuple(value.shape)}, not {tuple(tensor.shape)}."
+        )
+    if isinstance(tensor, ShardedParameter) and managed:
+        tensor._part.copy_(tensor._sharding.part_of(value))
+        managed.unfilled = False
+    else:
+        tensor.copy_(value)

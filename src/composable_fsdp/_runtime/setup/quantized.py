@@ -1,0 +1,73 @@
+"""Finds the quantized parameters that can be sharded, and turns them into bytes."""
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..._errors import ShardingError
+from ..._tensor.packing import ASSEMBLED, Packing, drop_values, is_from_bitsandbytes
+from ..._tensor.sharded import ShardedTensor
+from ..._torch.tensors import become
+from ..step import stashes
+from .scope import Scope
+
+
+def packing_of(param: Tensor) -> Packing | None:
+    return param._sharding.packing if isinstance(param, ShardedTensor) else Packing.of(param)
+
+
+def show_weights(scope: Scope) -> None:
+    for _, module in scope.modules:
+        if stashes.is_stashing(module):
+            stashes.show_weight(module)
+
+
+def is_same_weight(present: Any, new: Any) -> bool:
+    """In a forward, PEFT assigns `weight.to(device)` back, for which bitsandbytes makes a new object."""
+    if type(new) is not type(present) or ASSEMBLED not in getattr(present, "__dict__", ()):
+        return False
+    return new is present or (_is_bitsandbytes(new) and new.is_set_to(present))
+
+
+def _is_bitsandbytes(param: Tensor) -> bool:
+    return is_from_bitsandbytes(param, "Params4bit", "Int8Params")
+
+
+def check_quantized(param: Tensor, name: str, *, replicated: bool) -> bool:
+    """Whether it is quantized. It raises for one that can't be sharded."""
+    kind, packing = type(param).__name__, packing_of(param)
+    if packing is None:
+        if _is_bitsandbytes(param):
+            raise ShardingError(
+                f"{name} is a {kind} that is not quantized yet, or that an evaluation has repacked. Move the "
+                "model to its device, which quantizes it, and shard it before it runs."
+            )
+        return False
+    if param.requires_grad:
+        raise ShardingError(f"{name} is a {kind}, which can be sharded only if it is frozen.")
+    if replicated or param.device.type in ("meta", "xla"):
+        what = "replicated" if replicated else f"sharded on {param.device.type}"
+        raise ShardingError(f"{name} is a {kind}, which can't be {what}. Pass it in ignored_params.")
+    return True
+
+
+def keep_descriptions(scope: Scope) -> None:
+    """torchao gives a layer an `extra_repr` that reads the weight's shape."""
+    for _, module in scope.modules:
+        if "extra_repr" in vars(module) and any(map(Packing.of, module.parameters(recurse=False))):
+            vars(module)["extra_repr"] = functools.partial(str, module.extra_repr())
+
+
+def pack(param: Tensor, packing: Packing) -> None:
+    """It stays the same object."""
+    vector = packing.pack(param)
+    assert vector is not None
+    drop_values(param)
+    become(param, nn.Parameter(vector, requires_grad=False))
+
+
+def watch_layers(scope: Scope) -> None:
+    for _, module in scope.modules:
+        if stashes.is_stashing(module) and isinstance(module.weight, ShardedTensor):
+            stashes.watch(module)

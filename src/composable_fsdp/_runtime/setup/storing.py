@@ -1,0 +1,254 @@
+"""Forms a unit's buckets and moves its parameters into them."""
+
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..._errors import ShardingError
+from ..._layout import Layout, Member, form_buckets, is_short_stack
+from ..._options import MixedPrecision
+from ..._tensor.parameter import ShardedParameter, make_parameter, parameter_type, promote
+from ..._tensor.sharded import ShardedTensor, wrap
+from ..._tensor.spec import ShardSpec
+from ..._tensor.writes import local_part
+from ..._torch.autograd import accumulator
+from ..._torch.dtensor import DTensorSlots, is_dtensor
+from ..._torch.tensors import become, memory_format_of, native_data, tensor_holders
+from ..._transport.base import Tuning
+from ..._transport.storage import BucketSpec, Shards, part_of
+from ..._transport.topology import Topology
+from ..buckets.bucket import Bucket
+from ..units.param import managed_of
+from ..units.refs import TensorRef
+from ..units.settings import Settings
+from .meshes import split_of
+from .quantized import pack, packing_of
+from .scan import UnitScan
+
+
+def dtypes_of(
+    dtype: torch.dtype, stays_float32: bool, precision: MixedPrecision
+) -> tuple[torch.dtype, torch.dtype]:
+    """The dtypes in which a parameter computes and is reduced."""
+    if not dtype.is_floating_point:
+        return dtype, dtype
+    compute_dtype = dtype if stays_float32 else precision.param_dtype or dtype
+    return compute_dtype, precision.reduce_dtype or compute_dtype
+
+
+def specs_for(
+    tensor_refs: Sequence[TensorRef], settings: Settings, tuning: Tuning, *, pin: bool = False
+) -> list[tuple[list[TensorRef], BucketSpec]]:
+    """Divide one unit's parameters into buckets. Needs no ranks, only their number."""
+    ranks = len(settings.shard_group.ranks)
+    kinds, members, splits = [], [], [split_of(ref.tensor) for ref in tensor_refs]
+    for ref, split in zip(tensor_refs, splits, strict=True):
+        packing = packing_of(ref.tensor)
+        stored = torch.uint8 if packing else ref.tensor.dtype
+        kinds.append(kind := (stored, *dtypes_of(stored, ref.stays_float32, settings.precision)))
+        shape = (packing.nbytes,) if packing else split.largest if split else tuple(ref.tensor.shape)
+        flat = not settings.flatten and is_short_stack(shape, stored.itemsize, ranks, of_experts=bool(split))
+        members.append(
+            Member(shape, kind[1].itemsize, (kind, ref.tensor.requires_grad), flat or bool(packing))
+        )
+    shapes = [split.region.shape if split else m.shape for m, split in zip(members, splits, strict=True)]
+    alone_bytes = float("inf") if settings.flatten else tuning.alone_bytes
+    most_bytes = tuning.message_bytes if settings.plain else float("inf")
+    buckets = []
+    for indices in form_buckets(members, ranks, alone_bytes=alone_bytes, most_bytes=most_bytes):
+        arrange = functools.partial(
+            Layout,
+            ranks=ranks,
+            flatten=settings.flatten or members[indices[0]].flat,
+            multiple=settings.multiple or tuning.shard_size_multiple,
+        )
+        layout = arrange([shapes[i] for i in indices])
+        nominal = arrange([members[i].shape for i in indices]).whole_numel if any(splits) else 0
+        dtype, compute_dtype, reduce_dtype = kinds[indices[0]]
+        grad_dtype = compute_dtype if settings.precision.keep_low_precision_grads else dtype
+        spec = BucketSpec(
+            layout, dtype, compute_dtype, reduce_dtype, grad_dtype, settings.offload, pin, nominal
+        )
+        buckets.append(([tensor_refs[i] for i in indices], spec))
+    return buckets
+
+
+@dataclass
+class Allocation:
+    """A bucket whose storage is ready, and whose parameters have not been touched yet."""
+
+    scan: UnitScan
+    tensor_refs: list[TensorRef]
+    shards: Shards
+    topologies: list[Topology]
+
+
+def allocate(scans: Sequence[UnitScan]) -> list[Allocation]:
+    """Collective. Units with the same ranks and device get their storage in one go."""
+    wanted: defaultdict[Any, list[tuple[UnitScan, list[TensorRef], BucketSpec]]] = defaultdict(list)
+    for scan in scans:
+        if scan.own:
+            settings, device = scan.unit.settings, scan.device
+            tuning = scan.unit.runtime.network.transport(settings.shard_group, device).tuning
+            pin = settings.offload and settings.pin and device.type != "cpu"
+            wanted[id(settings), device] += [
+                (scan, *bucket) for bucket in specs_for(scan.own, settings, tuning, pin=pin)
+            ]
+    allocations = []
+    for (_, device), buckets in wanted.items():
+        unit, specs = buckets[0][0].unit, [spec for *_, spec in buckets]
+        settings, network = unit.settings, unit.runtime.network
+        if settings.plain:
+            transport, storage = (
+                network.transport(settings.shard_group, device),
+                [Shards(spec, []) for spec in specs],
+            )
+        else:
+            transport, storage = network.allocate(settings.shard_group, device, specs)
+        topologies = [
+            unit.runtime.topology(
+                transport, network.transport(group, device), (settings.shard_group, group), settings.divisor
+            )
+            for group in (settings.replica_group, settings.local_group)
+            if group is not None
+        ]
+        if settings.offload and device.type != "cpu":
+            unit.runtime.connect_hosts(topologies[0], (settings.shard_group, settings.replica_group))
+        allocations += [
+            Allocation(scan, tensor_refs, shards, topologies)
+            for (scan, tensor_refs, _), shards in zip(buckets, storage, strict=True)
+        ]
+    return allocations
+
+
+def from_first_rank(tensor: Tensor, topology: Topology) -> Tensor:
+    if tensor.is_meta:
+        return topology.broadcast(torch.empty(tensor.shape, dtype=tensor.dtype, device=topology.device))
+    return topology.broadcast(tensor.detach().clone())
+
+
+def syncing(scan: UnitScan, topology: Topology) -> Topology:
+    """The ranks among which a plain tensor becomes the first one's. With `sync_module_states` that is all."""
+    has_peers = scan.syncs and scan.unit.runtime.network.size > topology.size
+    return scan.unit.runtime.everyone(topology.device) if has_peers else topology
+
+
+def store(allocation: Allocation, unfilled: set[str]) -> Bucket:
+    """Collective. Each parameter stays the same object, and its whole is freed before the next is cut."""
+    unit, spec, topology = allocation.scan.unit, allocation.shards.spec, allocation.topologies[0]
+    settings, params = unit.settings, [ref.tensor for ref in allocation.tensor_refs]
+    splits = list(map(split_of, params))
+    for index, (ref, param, split) in enumerate(zip(allocation.tensor_refs, params, splits, strict=True)):
+        name, managed, grad = allocation.scan.name_of(ref), managed_of(param), param.grad
+        if (packing := packing_of(param)) and not isinstance(param, ShardedTensor):
+            pack(param, packing)
+        kind = parameter_type(
+            keeps_low_precision_grads=settings.precision.keep_low_precision_grads,
+            offloaded=spec.offload and topology.device.type != "cpu",
+            was_dtensor=is_dtensor(param),
+        )
+        if type(param) is ShardedTensor:
+            promote(param, kind)
+        if not settings.plain:
+            sharding = ShardSpec(spec.layout.cuts[index], topology, unit.runtime, name, settings.mean)
+            sharding.packing = packing
+            if split:
+                sharding.split = split
+                sharding.with_peers = unit.runtime.connect(
+                    (settings.shard_group, split.peers), topology.device
+                )
+            if isinstance(param, ShardedParameter):
+                sharding.memory_format = param._sharding.memory_format
+                sharding.in_pipeline = param._sharding.in_pipeline
+                sharding.by_hand = param._sharding.by_hand
+                sharding.gets_gradients = param._sharding.gets_gradients
+                allocation.shards.parts[index] = _move(param, allocation.shards.parts[index], sharding)
+            else:
+                sharding.memory_format = None if split else memory_format_of(param)
+                if name not in unfilled:
+                    _cut(param, allocation.shards.parts[index], sharding, allocation.scan)
+                _convert(param, allocation.shards.parts[index], sharding, kind)
+            param.grad = grad
+        elif managed is None and name not in unfilled:
+            _replicate(param, topology, settings.mean)
+        if managed is None or managed.unit() is not unit:
+            managed = unit.own(param, name)
+            managed.unfilled = name in unfilled and not settings.plain
+    bucket = Bucket(
+        params, allocation.shards, allocation.topologies, mean=settings.mean, local_from=settings.local_from
+    )
+    members = [managed for param in params if (managed := managed_of(param))]
+    for index, managed in enumerate(members):
+        if managed.bucket:
+            managed.bucket.retired, bucket.backward_passes = True, managed.bucket.backward_passes
+        managed.attach(bucket, index)
+    bucket.accumulators, bucket.sync = weakref.ref(unit.params.hold_accumulators(members)), unit.sync
+    bucket.number = unit.runtime.executor.add_route(unit.name, [bucket])
+    for index, (param, split) in enumerate(zip(params, splits, strict=True)):
+        if packing := packing_of(param):
+            bucket.adapters[index] = packing
+        elif split:
+            bucket.adapters[index], peers = split, cast(Any, param)._sharding.with_peers
+            complete = functools.partial(split.whole_from, topology=peers)
+            unit.runtime.executor.routes[bucket.number].completions[index] = complete
+    return bucket
+
+
+def _cut(param: Tensor, part: Tensor, sharding: ShardSpec, scan: UnitScan) -> None:
+    topology, sync = sharding.topology, scan.syncs
+    local = (sharding.split.take_apart(param)[0] if sharding.split else param).detach()
+    if sync:
+        local = from_first_rank(local, topology if sharding.split else syncing(scan, topology))
+    own = part_of(local, sharding.cut, topology.shards.rank)
+    if not sync and topology.replicas.size > 1 and part.numel():
+        own = own.to(topology.device, copy=True).contiguous()
+        topology.replicas.broadcast(own)
+    part.copy_(own)
+
+
+def _convert(param: Tensor, part: Tensor, sharding: ShardSpec, kind: type[ShardedParameter]) -> None:
+    param.grad = None
+    if param.requires_grad and tensor_holders(param):
+        name = sharding.name
+
+        def refuse(grads: Any) -> None:
+            raise ShardingError(
+                f"{name} was sharded between a forward and its backward. Run the forward again."
+            )
+
+        accumulator(param).register_prehook(refuse)
+    become(param, make_parameter(part, sharding, param.requires_grad, kind))
+    if isinstance(param, DTensorSlots):
+        param._drop_dtensor()
+
+
+def _move(param: ShardedParameter, part: Tensor, sharding: ShardSpec) -> Tensor:
+    """Put a sharded parameter into new storage. Its aliases share the returned object, and so follow."""
+    old, owner = param._part, param._owner
+    part.copy_(old if param._sharding == sharding else local_part(param, sharding))
+    if old.shape == part.shape and param._sharding == sharding:
+        old.data = part
+        part = old
+    param._part, param._sharding = part, sharding
+    if part.device != param.device:
+        native_data.__set__(param, wrap(part, sharding))
+    if owner is not None and part is not old:
+        owner.rebind(part)
+    return part
+
+
+def _replicate(param: Tensor, topology: Topology, mean: bool) -> None:
+    if param.device != topology.device:
+        moved = nn.Parameter(param.detach().to(topology.device), param.requires_grad)
+        moved.grad = None if param.grad is None else param.grad.to(topology.device)
+        become(param, moved)
+    if topology.size > 1:
+        param.detach().copy_(from_first_rank(param, topology))
+        if param.grad is not None:
+            param.grad = topology.combine(param.grad, mean=mean)

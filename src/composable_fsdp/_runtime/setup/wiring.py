@@ -1,0 +1,211 @@
+"""Connects units whose parameters are stored to their modules and to each other."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from ..._options import ShardingStrategy
+from ..._torch.modules import mark_managed, never_flatten
+from ..._transport.streams import DeviceStreams
+from ..buckets.bucket import Bucket
+from ..buckets.cache import CacheSize
+from ..buckets.handle import Handle
+from ..step.forward import WeightBinding
+from ..step.weights import WeightOrigin
+from ..units.hooks import UnitHooks
+from ..units.lookup import HOOKS, count_entries, note_gradients_by_hand
+from ..units.param import managed_of
+from ..units.unit import Subtree, Unit, Wiring
+from . import storing
+from .scan import UnitScan
+from .scope import Scope
+
+
+def connect(scans: Sequence[UnitScan], new_handles: set[Unit]) -> None:
+    """Give units their names, their place in the tree, their hooks, and the list of weights to swap."""
+    on_several_meshes = len({scan.unit.runtime for scan in scans}) > 1
+    fixed = on_several_meshes or any(scan.unit.settings.has_dtensors for scan in scans)
+    for scan in scans:
+        unit, scope = scan.unit, scan.scope
+        unit.name = scan.path or type(unit.module()).__name__
+        unit.children = [child for _, child in scope.children]
+        for child in unit.children:
+            child.parent = weakref.ref(unit)
+        if unit in new_handles:
+            _make_handle(scan)
+        _rename(scan)
+        _add_hooks(unit, scope)
+        unit.wiring = _wiring(scan, fixed and not unit.runtime.network.lockstep)
+        unit.subtree = _subtree(scan)
+        if fixed:
+            unit.runtime.network.communicators.expect_others()
+        if unit.settings.plain:
+            unit.params.note_addresses()
+        unit.needs_setup = (
+            unit.stale or bool(unit.unfilled.seed) or any(child.needs_setup for child in unit.children)
+        )
+    for scan in scans:
+        scan.unit.handle.ancestors = frozenset(unit.handle.number for unit in scan.unit.ancestors())
+        _note_in_routes(scan.unit)
+    for runtime in dict.fromkeys(unit.runtime for unit in new_handles):
+        runtime.units_were_set_up()
+
+
+def _note_in_routes(unit: Unit) -> None:
+    routes, size = unit.runtime.executor.routes, CacheSize()
+    for above in (unit, *unit.ancestors()):
+        size |= above.settings.cache
+    for bucket in unit.handle.own:
+        routes[bucket.number].unit, routes[bucket.number].cache = unit.handle.number, size
+
+
+def _wiring(scan: UnitScan, fixed: bool) -> Wiring:
+    unit, scope, bindings = scan.unit, scan.scope, _bindings(scan, fixed)
+    for bucket in unit.handle.own:
+        bucket.always_reduced = fixed
+    dtypes = {binding.dtype for binding in bindings if binding.dtype.is_floating_point}
+    dtypes = dtypes or {child.wiring.dtype for child in unit.children if child.wiring.dtype}
+    precision = unit.settings.precision
+    dtype = precision.param_dtype or (dtypes.pop() if len(dtypes) == 1 else None)
+    transports = [bucket.topologies[0].shards for bucket in unit.handle.buckets]
+    inner = scope.with_parameters if _has_inner_hooks(unit) else []
+    return Wiring(
+        bindings=bindings,
+        buffers=[
+            (ref.holder, ref.key, wanted)
+            for ref in scope.buffers
+            if not ref.stays_float32
+            and (wanted := precision.param_dtype if ref.in_norm else precision.buffer_dtype)
+        ],
+        recurrent=[weakref.ref(module) for _, module in scope.modules if isinstance(module, nn.RNNBase)],
+        inner_modules=[weakref.ref(module) for module in inner if module is not unit.module()],
+        dtype=dtype,
+        fixed=fixed,
+        foreign_dtypes=_foreign_dtypes(unit, dtype),
+        lazy=next((transport for transport in transports if transport.lazy and transport.size > 1), None),
+        streams=next((each.streams for each in transports if isinstance(each.streams, DeviceStreams)), None),
+    )
+
+
+def _subtree(scan: UnitScan) -> Subtree:
+    unit, below = scan.unit, [child.subtree for child in scan.unit.children]
+    modules = [weakref.ref(module) for _, module in scan.scope.modules]
+    modules += [module for subtree in below for module in subtree.modules]
+    plain = [ref for subtree in below for ref in subtree.plain_units]
+    return Subtree(
+        modules=modules,
+        entries=count_entries(modules),
+        plain_units=[*plain, weakref.ref(unit)] if unit.settings.plain else plain,
+        gathers=unit.runtime.plans_gathers_of(unit.handle) or any(subtree.gathers for subtree in below),
+    )
+
+
+def _foreign_dtypes(unit: Unit, own: torch.dtype | None) -> frozenset[torch.dtype]:
+    precision = unit.settings.precision
+    if precision.cast_forward_inputs is False:
+        return frozenset()
+    others = [
+        child for child in unit.children if child.settings.precision.param_dtype != precision.param_dtype
+    ]
+    returned = (child.settings.precision.output_dtype or child.wiring.dtype for child in others)
+    return frozenset(dtype for dtype in returned if dtype and dtype != own)
+
+
+def _make_handle(scan: UnitScan) -> None:
+    unit = scan.unit
+    handle = unit.handle = Handle(unit.name, unit.handle.own, _borrowed(scan), unit.settings.strategy)
+    if handle.buckets:
+        handle.number = unit.runtime.executor.add_route(unit.name, handle.buckets, unit.settings.prefetch)
+    for bucket in handle.own:
+        unit.runtime.handle_of[bucket] = weakref.ref(handle)
+
+
+def _rename(scan: UnitScan) -> None:
+    unit, routes = scan.unit, scan.unit.runtime.executor.routes
+    unit.handle.name = unit.name
+    for number in (unit.handle.number, *(bucket.number for bucket in unit.handle.own)):
+        if number in routes:
+            routes[number].name = unit.name
+    for ref in reversed(scan.scope.parameters):
+        if (managed := managed_of(ref.tensor)) and managed.unit() is unit:
+            managed.rename(scan.name_of(ref))
+
+
+def _bindings(scan: UnitScan, fixed: bool) -> list[WeightBinding]:
+    unit, settings, handle = scan.unit, scan.unit.settings, scan.unit.handle
+    positions = {bucket: position for position, bucket in enumerate(handle.buckets)}
+    bindings: dict[Bucket, WeightBinding] = {}
+    seen: dict[int, int] = {}
+    for ref in scan.scope.parameters:
+        managed = managed_of(ref.tensor)
+        if managed is None or managed.bucket is None:
+            continue
+        bucket, spec, plain = managed.bucket, managed.bucket.spec, not managed.bucket.shards.parts
+        # A weight that is tied to another unit's replica needs no gather, but it does need this one's cast.
+        if bucket not in positions and not (plain and settings.precision.param_dtype):
+            continue
+        if bucket not in bindings:
+            in_place = bucket.shards.visible and bucket.computes_in_place
+            reshards = not in_place and settings.strategy is not ShardingStrategy.SHARD_GRAD_OP
+            origin = None
+            if not plain:
+                origin = WeightOrigin(
+                    unit.runtime.residents,
+                    handle,
+                    positions[bucket],
+                    reshards
+                    or bool(bucket.adapters),  # Autograd can't tell that a DTensor's memory has changed.
+                    note_gradients_by_hand,
+                    unit.runtime.backward.arrive_early,
+                    fixed,
+                )
+            dtype = storing.dtypes_of(spec.dtype, ref.stays_float32, settings.precision)[0]
+            bindings[bucket] = WeightBinding(bucket, origin, dtype)
+        binding = bindings[bucket]
+        if id(ref.tensor) not in seen:
+            seen[id(ref.tensor)] = len(binding.params)
+            binding.indices.append(managed.index)
+            binding.params.append(ref.tensor)
+        binding.tensor_refs.append((ref.holder, ref.key, seen[id(ref.tensor)]))
+    return list(bindings.values())
+
+
+def _has_inner_hooks(unit: Unit) -> bool:
+    """A replica that needs no cast works without its unit being open."""
+    return not unit.settings.plain or unit.settings.precision.param_dtype is not None
+
+
+def _add_hooks(unit: Unit, scope: Scope) -> None:
+    hooked = set(map(id, scope.with_parameters if _has_inner_hooks(unit) else ()))
+    for path, module in scope.modules:
+        if HOOKS not in vars(module):
+            UnitHooks(unit, module).install(hooks=not path or id(module) in hooked)
+            if isinstance(module, nn.RNNBase):
+                never_flatten(module)
+            if not unit.settings.plain:
+                mark_managed(module)
+
+
+def _borrowed(scan: UnitScan) -> list[Bucket]:
+    """The buckets of other units that hold weights tied to this one's, where one gather can fetch both."""
+    unit, buckets = scan.unit, dict[Bucket, None]()
+    transport = unit.handle.own[0].topologies[0].shards if unit.handle.own else None
+    for ref in [] if unit.settings.plain else scan.scope.parameters:
+        managed = managed_of(ref.tensor)
+        if (
+            managed
+            and managed.bucket
+            and managed.unit() is not unit
+            and managed.runtime is unit.runtime
+            and managed.bucket.shards.parts
+        ):
+            transport = transport or managed.bucket.topologies[0].shards
+            if managed.bucket.topologies[0].shards is transport:
+                buckets[managed.bucket] = None
+    return list(buckets)
+
+
+def needs_handle(scan: UnitScan) -> bool:
+    return _borrowed(scan) != scan.unit.handle.borrowed

@@ -1,0 +1,1 @@
+"""What happens to weights and gradients in a forward and a backward."""

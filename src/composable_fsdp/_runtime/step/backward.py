@@ -1,0 +1,223 @@
+"""Takes gradients from autograd, has them reduced, and delivers them at the end of backward.
+
+Note [No hooks on outputs]: a gradient is caught where autograd would accumulate it, so it does not
+matter how the weight was used or how the result left its unit. The engine knows which of a bucket's
+parameters it will reach; when the last of them arrives, the bucket is reduced.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._torch.autograd import (
+    accumulates_all,
+    after_backward,
+    graph_task,
+    in_backward,
+    post_accumulate_hooks,
+    running_node,
+    will_run,
+)
+from ..._torch.modules import untraced
+from ..._torch.tensors import Unobserved
+from ..._transport.streams import at_home
+from ..._tree import leaves
+from ..buckets.bucket import Bucket
+from ..schedule.executor import Executor
+from ..schedule.labels import phase
+from ..schedule.ops import Meet, Reduce
+from ..schedule.schedule import Schedule
+
+END = Meet("finishing a backward pass", followed=True)
+
+
+class Backward:
+    """Owns the progress of the running backward: which gradients each bucket still waits for.
+
+    It is idle until the first gradient arrives, and then reduces each bucket as it completes. When autograd's
+    engine is done, the ranks meet and it delivers `.grad`. If the backward raises, `recover` makes it idle.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        executor: Executor,
+        on_bucket: Callable[[Bucket], None],
+        on_unsynced: Callable[[], None],
+        on_delivery: Callable[[list[Bucket]], None],
+    ) -> None:
+        self.delivering = False
+        self.holding: weakref.WeakSet[Bucket] = weakref.WeakSet()
+        """The buckets that may hold gradients from under `no_sync`."""
+        self._schedule, self._executor = schedule, executor
+        self._on_bucket, self._on_unsynced, self._on_delivery = on_bucket, on_unsynced, on_delivery
+        self._callback: weakref.ref[Callable[[], None]] | None = None
+        self._watched_task, self._owes_meeting = -1, False
+        self._awaited: dict[tuple[Bucket, int], int] = {}
+        """How many more gradients each bucket gets from each (nested) call of the engine."""
+        self._reached: set[int] = set()
+        self._postponed: list[tuple[dict[int, Any], dict[int, Any]]] = []
+
+    def arrive(self, bucket: Bucket, index: int, param: Tensor, grad: Tensor | None) -> None:
+        self._begin()
+        if hooks := post_accumulate_hooks(param):
+            # autograd is about to call them, and `.grad` is not there yet.
+            self._postponed.append((hooks, dict(hooks)))
+            hooks.clear()
+        if grad is not None:
+            is_plain = index not in bucket.adapters
+            bucket.add(index, grad if is_plain else bucket.trainable_adapter(index).plain_gradient(grad))
+        key = bucket, graph_task()
+        count = self._awaited.get(key) or self._expected(bucket)
+        if count > 1:
+            self._awaited[key] = count - 1
+        else:
+            self._awaited.pop(key, None)
+            self._complete(bucket)
+
+    def arrive_early(self, bucket: Bucket, index: int, grad: Tensor) -> None:
+        """Take a plain gradient that autograd can't carry on, since the parameter has another shape."""
+        self._begin()
+        if (key := (bucket, graph_task())) not in self._awaited:
+            self._awaited[key] = self._expected(bucket)
+        bucket.add(index, grad)
+
+    def watch(self, output: Any, syncs: Callable[[], bool]) -> None:
+        """Meet the others after a backward through `output`, even if it reaches none of our parameters."""
+
+        @untraced
+        def started(gradients: object) -> None:
+            if not accumulates_all():
+                if self._watched_task != graph_task():
+                    self._watched_task = graph_task()
+                    after_backward(self._partial_backward_is_done)
+            elif syncs():
+                self._begin()
+                self._executor.accumulating = True
+
+        for leaf in leaves(output):
+            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                leaf.grad_fn.register_prehook(started)
+
+    @untraced
+    def _partial_backward_is_done(self) -> None:
+        if not self._executor.accumulating and running_node() is None:
+            self._on_unsynced()
+
+    def _expected(self, bucket: Bucket) -> int:
+        self._executor.accumulating |= bucket.sync
+        self._reached.add(bucket.number)
+        if len(bucket.params) == 1:
+            return 1
+        return sum(will_run(node) for node in bucket.accumulators() or () if node is not None)
+
+    def _complete(self, bucket: Bucket) -> None:
+        with Unobserved():
+            if not bucket.sync:
+                bucket.hold()
+                self.holding.add(bucket)
+                return
+            grads = bucket.take_gradients(with_held=bucket in self.holding)
+        self.holding.discard(bucket)
+        self._on_bucket(bucket)
+        if bucket.always_reduced or any(grad is not None for grad in grads):
+            self._schedule.ask(Reduce(bucket.number, bucket.stage), grads)
+
+    def _begin(self) -> None:
+        if self._callback is not None and self._callback() is not None:
+            return
+        self.recover()
+        callback = functools.partial(self._engine_is_done)
+        self._callback = weakref.ref(callback)
+        after_backward(callback)
+
+    @untraced
+    def _engine_is_done(self) -> None:
+        outer = running_node()
+        if outer is None:
+            with phase("finish backward"):
+                self._finish()
+            return
+        # This was a backward inside another, as reentrant checkpointing makes. Wait for the outer one.
+        assert self._callback is not None
+        callback = self._callback()
+        assert callback is not None
+
+        @untraced
+        def defer(*gradients: object) -> None:
+            hook.remove()
+            after_backward(callback)
+
+        hook = outer.register_hook(defer)
+
+    def _finish(self) -> None:
+        try:
+            leftovers = {bucket for bucket, _ in self._awaited}
+            if self._executor.accumulating:
+                leftovers.update(bucket for bucket in self.holding if bucket.sync)
+            for bucket in sorted(leftovers, key=lambda bucket: bucket.number):
+                self._complete(bucket)
+            synced = self._executor.accumulating
+            if synced:
+                self._schedule.ask(END)
+            else:
+                self._on_unsynced()
+        finally:
+            self._reset()
+        if synced:
+            self.deliver()
+
+    def take_held(self, bucket: Bucket) -> list[Tensor | None]:
+        self.holding.discard(bucket)
+        return bucket.take_gradients(with_held=True)
+
+    def deliver(self, *, call_hooks: bool = True) -> None:
+        """Called on every rank once all have met at the end of backward."""
+        with Unobserved():
+            params = at_home(self._executor.devices, self._set_gradients)
+        if not call_hooks:
+            return
+        self.delivering = True
+        try:
+            with torch.no_grad():
+                for param in reversed(params):
+                    if hooks := post_accumulate_hooks(param):
+                        for hook in list(hooks.values()):
+                            hook(param)
+        finally:
+            self.delivering = False
+
+    def _set_gradients(self) -> list[Tensor]:
+        reduced, self._executor.reduced = self._executor.reduced, {}
+        buckets = [bucket for _, ref in sorted(reduced.items()) if (bucket := ref()) and bucket.used]
+        self._on_delivery(buckets)
+        return [param for bucket in buckets for param in bucket.deliver()]
+
+    def has_reached(self, bucket: Bucket) -> bool:
+        """Whether the running backward has given `bucket` a gradient, which is not in `.grad` yet."""
+        return bucket.number in self._reached
+
+    def recover(self, *, alone: bool = False) -> None:
+        """Drop what is left of a backward that raised. It must have raised on every rank.
+
+        `alone` leaves the meeting for later, since the other ranks need not take part in what comes next.
+        """
+        if self._callback is not None and (self._callback() is None or not in_backward()):
+            self._owes_meeting |= self._executor.accumulating
+            self._reset()
+        if self._owes_meeting and not alone:
+            self._owes_meeting = False
+            self._schedule.ask(Meet("going on after a backward pass that raised an error"))
+            self._executor.discard()
+
+    def _reset(self) -> None:
+        for bucket, _ in self._awaited:
+            bucket.fresh = [None] * len(bucket.params)
+        for hooks, saved in self._postponed:
+            hooks.update(saved)
+        self._callback, self._awaited, self._reached, self._postponed = None, {}, set(), []
+        self._executor.accumulating = False

@@ -1,0 +1,96 @@
+"""Brings edits of whole weights, made in a forward or under `summon_full_params`, back to the shards."""
+
+import weakref
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ..._errors import RankMismatchError
+from ..._transport.channel import Channel
+from ..._transport.storage import Whole, part_of
+from ..._transport.topology import Topology
+from ..buckets.bucket import Bucket
+from ..schedule.executor import Executor
+
+
+def differs(first: Tensor, second: Tensor) -> Tensor:
+    return (first != second) & ~(first.isnan() & second.isnan())
+
+
+def merge(mine: Tensor, original: Tensor, topology: Topology) -> tuple[Tensor, Tensor, Tensor]:
+    """The merged tensor, where any rank changed it, and whether this rank wrote something else there."""
+    changed = differs(mine, original)
+    wide = torch.complex128 if mine.is_complex() else torch.float64
+    editors = topology.sum(changed.to(torch.float32))
+    mean = topology.sum(torch.where(changed, mine.to(wide), 0)) / editors.clamp(min=1)
+    merged = torch.where(editors > 0, mean.to(mine.dtype), original)
+    conflict = changed & ~torch.isclose(mine.to(wide), merged.to(wide), atol=1e-8, equal_nan=True)
+    return merged, editors > 0, conflict.any()
+
+
+class Edits:
+    """Owns the edits that forwards have made to gathered weights, until they are merged into the shards.
+
+    An edit stays on its rank, which goes on using it, until the segment closes. Ranks may have edited
+    different elements, as `Embedding(max_norm=...)` does, or the same elements alike. Anything else has no
+    counterpart in one process, and is an error.
+    """
+
+    def __init__(self, channel: Channel, executor: Executor) -> None:
+        self._channel, self._executor = channel, executor
+        self._indices: weakref.WeakKeyDictionary[Bucket, set[int]] = weakref.WeakKeyDictionary()
+
+    def __bool__(self) -> bool:
+        return bool(self._indices)
+
+    def note(self, bucket: Bucket, whole: Whole | None, indices: Iterable[int]) -> None:
+        bucket.edited = whole
+        if whole:
+            whole.refillable = False
+        self._indices.setdefault(bucket, set()).update(indices)
+
+    def merge_all(self) -> None:
+        """Collective."""
+        mine = [[bucket.number, index] for bucket, indices in self._indices.items() for index in indices]
+        conflicts = []
+        for number, index in sorted(
+            {tuple(edit) for edits in self._channel.exchange(mine) for edit in edits}
+        ):
+            bucket = self._executor.routes[number].buckets[0]()
+            if bucket is not None:
+                bucket.note_change()
+                conflicts += [bucket.names[index]] * _merge_parameter(bucket, index)
+        for bucket in self._indices:
+            if bucket.edited:
+                bucket.edited.forget_edits()
+            bucket.edited = None
+        self._indices.clear()
+        # This also keeps ranks that share memory from reading before all have written.
+        if name := next((names[0] for names in self._channel.exchange(conflicts) if names), None):
+            raise RankMismatchError(
+                f"The ranks wrote different values to {name} during forward, so there is no one model any "
+                "more. Make the edit the same on all ranks, or keep each rank's own values in a buffer."
+            )
+
+
+def _merge_parameter(bucket: Bucket, index: int) -> bool:
+    """Returns whether the ranks' edits contradict each other."""
+    topology, cut, param = (
+        bucket.topologies[bucket.stage],
+        bucket.spec.layout.cuts[index],
+        bucket.params[index](),
+    )
+    if cut.ranks == 1 and (not bucket.shards.parts or bucket.computes_in_place):
+        # The edit went straight into a replica, and the old values are gone.
+        assert param is not None
+        stored = bucket.shards.parts[index] if bucket.shards.parts else param.detach()
+        return bool(differs(topology.broadcast(stored.clone()), stored).any())
+    part = bucket.shards.parts[index]
+    original = topology.whole(part, cut).to(topology.device, bucket.spec.compute_dtype)
+    merged, changed, conflict = merge(
+        bucket.edited.tensors[index] if bucket.edited else original, original, topology
+    )
+    new, where = (part_of(tensor, cut, topology.shards.rank).to(part.device) for tensor in (merged, changed))
+    part.copy_(torch.where(where, new.to(part.dtype), part))
+    return bool(conflict)

@@ -1,0 +1,48 @@
+"""All that the runtime knows of units, parameters, `join` and the planner, which are built on it."""
+
+from typing import Protocol
+
+from torch.optim import Optimizer
+
+from ..buckets.bucket import Bucket
+
+
+class RunningForward(Protocol):
+    """A unit whose forward is running, as the runtime sees it."""
+
+    def routes(self) -> set[int]:
+        """Those of this unit and of all below it."""
+
+    def was_interrupted(self) -> bool:
+        """Whether the forward has ended without its hook, as it does on `KeyboardInterrupt`."""
+
+    def unwind(self) -> None:
+        """Put the parameters back, also in the units inside that an interruption has left open."""
+
+
+class StoredParam(Protocol):
+    """A parameter, as the runtime sees it."""
+
+    bucket: Bucket | None
+
+    def model(self) -> object | None:
+        """Equal for all parameters of one model."""
+
+
+class Observer:
+    """Is told what a rank does that no operation on a tensor would show. `join` and the planner have one."""
+
+    def observe_forward(self, forward: RunningForward) -> None:
+        """A unit has been opened."""
+
+    def observe_read(self, bucket: Bucket, index: int) -> None:
+        """A parameter is about to be read outside its unit."""
+
+    def observe_assignment(self, name: str) -> None:
+        """Something is being assigned to a sharded tensor's `.data` or `.grad`."""
+
+    def observe_step(self, optimizer: Optimizer, closure: object) -> None:
+        """An outermost optimizer step starts."""
+
+    def observe_meeting(self) -> None:
+        """All ranks have met, and closed the segment."""

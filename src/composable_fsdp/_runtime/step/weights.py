@@ -1,0 +1,298 @@
+"""The plain tensors that stand in for a unit's parameters while its forward runs."""
+
+import contextlib
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._errors import ShardingError
+from ..._tensor.packing import ASSEMBLED, Packing
+from ..._torch.autograd import accumulates_all, gradient_hooks, run_when_ready, running_node
+from ..._torch.modules import untraced
+from ..._torch.tensors import (
+    NO_TORCH_FUNCTION,
+    Unobserved,
+    make_subclass,
+    native_data,
+    native_grad_fn,
+    native_requires_grad,
+    without_torch_function,
+)
+from ..._transport.storage import Whole
+from ..buckets.bucket import Bucket
+from ..buckets.handle import Handle, Residents
+
+
+@dataclass(eq=False)
+class WeightOrigin:
+    """Says how to gather a bucket's weights again. Autograd saves this in place of the weights."""
+
+    residents: Residents
+    handle: Handle
+    position: int
+    reshards: bool
+    """Whether the whole is dropped after forward, so that autograd must not hold it."""
+    on_gradient_by_hand: Callable[[Tensor | None, Tensor | None], None]
+    """Told of a parameter and its gradient, if the program takes that with `autograd.grad`."""
+    on_plain_gradient: Callable[[Bucket, int, Tensor], None]
+    """Takes the gradient of a parameter that has an adapter."""
+    fixed: bool = False
+    """See Note [Fixed places]."""
+    aliases: list[tuple[int, Tensor]] = field(default_factory=list)
+    """Handed out through `.data`. Each has a version counter of its own, and may be written to."""
+    assigned: dict[int, "Weight"] = field(default_factory=dict)
+    """Those that `.data = ...` has pointed at other memory, until the forward ends."""
+    copies: list["Weight"] = field(default_factory=list)
+    """Those in another memory format, until the forward ends."""
+    renew: Callable[["WeightOrigin", int], None] | None = None
+    """While a forward runs: gives the modules a new weight for one parameter."""
+
+    @cached_property
+    def bucket(self) -> Bucket:
+        return self.handle.buckets[self.position]
+
+    def parameter(self, index: int) -> Tensor | None:
+        return self.bucket.params[index]()
+
+    def for_autograd(self, index: int, grad: Tensor | None) -> Tensor | None:
+        """A weight's gradient as its parameter's. It is made whole only for the program to see."""
+        if index not in self.bucket.adapters or grad is None:
+            return grad
+        param = self.parameter(index)
+        if param is None or not param.requires_grad:
+            return None
+        if gradient_hooks(param) or not accumulates_all():
+            return self.bucket.trainable_adapter(index).whole_gradient(grad)
+        self.on_plain_gradient(self.bucket, index, grad)
+        return None
+
+
+class Weight(Tensor):
+    """A view of gathered memory, whose gradient goes to the parameter. It shares that one's attributes."""
+
+    __slots__ = ("bucket_index", "origin")
+    origin: WeightOrigin
+    bucket_index: int
+
+    __torch_function__ = NO_TORCH_FUNCTION
+    _is_param = True
+    """Makes it an instance of `nn.Parameter`, the only kind of subclass that a compiled graph accepts."""
+
+    @property
+    def data(self) -> Tensor:
+        with torch.inference_mode(False):
+            alias: Tensor = native_data.__get__(self)
+        if self.origin.handle.users:
+            self.origin.aliases.append((self.bucket_index, alias))
+        return alias
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value is self:
+            return
+        if self.origin.renew is None:
+            self._parameter().data = value
+        elif value.shape != self.shape:
+            name = self.origin.bucket.names[self.bucket_index]
+            raise ShardingError(f"{name} is sharded, so its shape can't change in its unit's forward.")
+        else:
+            native_data.__set__(self, value)
+            self.origin.assigned[self.bucket_index] = self
+
+    @property
+    def grad(self) -> Tensor | None:
+        param = self.origin.parameter(self.bucket_index)
+        return None if param is None else param.grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self._parameter().grad = value
+
+    @property
+    def grad_fn(self) -> None:  # type: ignore[override]
+        """Hidden, since a module refuses a parameter that has one."""
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        param = self._parameter()
+        if param.requires_grad != mode:
+            param.requires_grad_(mode)
+            if self.origin.renew:
+                self.origin.renew(self.origin, self.bucket_index)
+        return self
+
+    requires_grad: Any = property(native_requires_grad.__get__, requires_grad_)  # type: ignore[arg-type]
+
+    def register_hook(self, hook: Any) -> Any:
+        return self._parameter().register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        return self._parameter().register_post_accumulate_grad_hook(hook)
+
+    def _parameter(self) -> Tensor:
+        param = self.origin.parameter(self.bucket_index)
+        if param is None:
+            raise ShardingError(f"This weight is from {self.origin.handle.name}, which no longer has it.")
+        return param
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.as_subclass(Tensor))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().clone().__reduce_ex__(protocol)
+
+
+class CastWeight(Weight):
+    """The copy that autocast would have made of a frozen weight."""
+
+    __slots__ = ()
+
+
+_AUTOCAST = {"linear", "conv1d", "conv2d", "conv3d", "matmul", "__matmul__", "__rmatmul__", "mm", "addmm"}
+
+
+class FrozenWeight(Weight):
+    """autocast's copy of a frozen weight leaves no trace of where it came from, so this makes it first."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with without_torch_function():
+            if getattr(func, "__name__", "") in _AUTOCAST:
+                args = [value._precast() if isinstance(value, FrozenWeight) else value for value in args]
+            return func(*args, **kwargs or {})
+
+    def _precast(self) -> Tensor:
+        kind = self.device.type
+        if not torch.is_autocast_enabled(kind) or self.dtype in (
+            torch.float64,
+            torch.get_autocast_dtype(kind),
+        ):
+            return self
+        cast: Weight = make_subclass(CastWeight, self.to(torch.get_autocast_dtype(kind)))
+        cast.origin, cast.bucket_index = self.origin, self.bucket_index
+        return cast
+
+
+class Gather(torch.autograd.Function):
+    """Ties weights to their parameters. Gradients pass through whole; see Note [No hooks on outputs]."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: list[Weight], *params: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.origins = weights[0].origin, [weight.bucket_index for weight in weights]
+        ctx.weights = list(map(weakref.ref, weights))
+        return tuple(weights)
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        origin, indices = ctx.origins
+        if origin.bucket.adapters:
+            grads = tuple(map(origin.for_autograd, indices, grads))
+        if not accumulates_all():
+            for index, grad in zip(indices, grads, strict=True):
+                origin.on_gradient_by_hand(origin.parameter(index), grad)
+        return None, *grads
+
+
+memory_format_for: Callable[[Tensor], torch.memory_format | None] = operator.attrgetter(
+    "_sharding.memory_format"
+)
+
+
+def as_computed(gathered: Tensor, param: Tensor | None) -> Tensor:
+    """Gathered weights are contiguous, so one that is channels last is a copy."""
+    if param is None or not (memory_format := memory_format_for(param)):
+        return gathered
+    with Unobserved():
+        return gathered.clone(memory_format=memory_format)
+
+
+def expose(
+    origin: WeightOrigin,
+    whole: Whole,
+    indices: Sequence[int],
+    params: Sequence[Tensor],
+    *,
+    record: bool,
+    autocast: bool,
+    earlier: dict[int, Tensor] | None = None,
+) -> list[Weight]:
+    """Weights for some parameters of one bucket.
+
+    `record` ties them to the parameters in autograd, by way of any `earlier` weights.
+    """
+    tensors, weights = whole.tensors, []
+    trainable, inputs = [], []
+    for index, param in zip(indices, params, strict=True):
+        needs_grad = param.requires_grad
+        frozen = autocast and not needs_grad and param.is_floating_point()
+        copied = memory_format_for(param)
+        tensor = as_computed(tensors[index], param) if copied else tensors[index]
+        weight: Weight = make_subclass(FrozenWeight if frozen else Weight, tensor)
+        weight.origin, weight.bucket_index, weight.__dict__ = origin, index, param.__dict__
+        weights.append(weight)
+        if copied:
+            origin.copies.append(weight)
+        if needs_grad and record:
+            tied_to = earlier.get(index, param) if earlier else param
+            if gradient_hooks(param):
+                # Beside others it would get a call with no gradient when it is not used.
+                _tie([weight], [tied_to])
+            else:
+                trainable.append(weight)
+                inputs.append(tied_to)
+    if trainable:
+        _tie(trainable, inputs)
+    return weights
+
+
+def _tie(weights: list[Weight], params: Sequence[Tensor]) -> None:
+    first = Gather.apply(weights, *params)[0]
+    if not weights[0].origin.fixed:
+        run_when_ready(native_grad_fn.__get__(first))
+
+
+def assemble(origin: WeightOrigin, indices: Sequence[int], weights: Sequence[Tensor]) -> list[Tensor]:
+    """The weights as their modules expect them."""
+    adapters, results = origin.bucket.adapters, list(weights)
+    for at, index in enumerate(indices):
+        if index in adapters:
+            results[at] = adapters[index].assemble(weights[at])
+            vars(results[at]).update({ASSEMBLED: weights[at], "_is_param": True})
+            # A DTensor counts its own writes. Those to a quantized weight's tensors count for the whole.
+            if not (results[at].is_inference() or isinstance(adapters[index], Packing)):
+                origin.aliases.append((index, results[at]))
+    return results
+
+
+def inputs_of_running_node() -> dict[WeightOrigin, dict[int, Tensor]]:
+    """The weights that were given to the custom `Function` whose backward is running.
+
+    Adjoint methods and hand-written checkpointing call a module again, and ask `autograd.grad` for these.
+    """
+    node: Any = running_node()
+    found: dict[WeightOrigin, dict[int, Tensor]] = {}
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        return found
+    edges = [(gather, output) for gather, output in node.next_functions if hasattr(gather, "origins")]
+    saved = {}
+    with contextlib.suppress(RuntimeError):  # under torch's own checkpoint they can be had only once
+        tensors = [tensor for tensor in node.saved_tensors if tensor is not None] if edges else []
+        saved = {(native_grad_fn.__get__(tensor), tensor.output_nr): tensor for tensor in tensors}
+    for gather, output in edges:
+        weight = saved.get((gather, output), gather.weights[output]())
+        if weight is not None:
+            origin, indices = gather.origins
+            found.setdefault(origin, {})[indices[output]] = weight
+    return found

@@ -1,0 +1,1 @@
+"""Modules: their hooks, their state and their parameters."""

@@ -1,0 +1,41 @@
+"""Gives a deep copy of a module a unit of its own, which sets itself up when it is first used."""
+
+import copy
+import weakref
+from typing import Any, cast
+
+from torch import nn
+
+from .lookup import unit_around
+from .param import managed_of
+from .state import _State
+from .unit import Unit
+
+
+def unit_for_copy(unit: Unit, original: nn.Module, memo: dict[int, Any]) -> tuple[Unit, bool]:
+    """The unit of the copy of `original`, a module of `unit`, and whether only part of `unit` is copied.
+
+    The outermost module that is copied makes the unit, and leaves it in `memo` for those below.
+    """
+    twin, covered, partial = memo.get(~id(unit), (None, (), False))
+    if id(original) not in covered or original is unit.module():
+        twin, partial = _new_unit(unit, memo[id(original)], memo), original is not unit.module()
+        memo[~id(unit)] = twin, set(map(id, original.modules())), partial
+        _own_copies(twin, unit, original, memo)
+    return twin, partial
+
+
+def _new_unit(unit: Unit, module: nn.Module, memo: dict[int, Any]) -> Unit:
+    twin = memo[id(unit)] = copy.deepcopy(cast(_State, unit.state), memo)._new_unit(module)
+    twin.name, twin.params.stale, twin.needs_setup = unit.name, True, True
+    if parent := unit.parent and memo.get(id(unit.parent())):
+        twin.parent = weakref.ref(parent)
+        parent.children.append(twin)
+    return twin
+
+
+def _own_copies(twin: Unit, unit: Unit, original: nn.Module, memo: dict[int, Any]) -> None:
+    for module in original.modules():
+        for param in module.parameters(recurse=False) if unit_around(module) is unit else ():
+            if (managed := managed_of(param)) and not managed_of(copied := copy.deepcopy(param, memo)):
+                twin.own(copied, managed.name)

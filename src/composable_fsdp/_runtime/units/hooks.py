@@ -1,0 +1,204 @@
+"""The hooks through which a forward opens and closes a unit."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ..._errors import ShardingError
+from ..._torch.autograd import in_autocast, in_backward
+from ..._torch.frames import running_calls
+from ..._torch.modules import copy_forward_hooks, hook_around_forward, never_compiled
+from ..step.barriers import anchored, guard_outputs
+from ..step.casting import PRODUCTS, cast_floats, cast_leading, move
+from .copies import unit_for_copy
+from .lookup import HOOKS, count_entries
+from .opened import OpenUnit, open_units
+from .unit import Unit
+
+
+class UnitHooks:
+    """The forward hooks of one module of a unit. They keep the unit alive.
+
+    The unit's own module has hooks, and so does each submodule with some of its parameters. These inner
+    hooks do nothing while the unit is open. They open it when a method other than `forward`, or a
+    recomputation, calls the submodule directly.
+    """
+
+    def __init__(self, unit: Unit, module: nn.Module) -> None:
+        self.unit, self.module = unit, weakref.ref(module)
+        self.opened: OpenUnit | None = None
+        """Set while the unit is open by a call of this module."""
+        self._recursion, self._hooked = 0, False
+        # A recomputation has no outer unit to go by, so it treats the inputs as the last forward did.
+        self._was_outermost, self._did_cast = True, False
+
+    def install(self, *, hooks: bool) -> None:
+        module = self.module()
+        assert module is not None
+        vars(module)[HOOKS] = self
+        if hooks:
+            self._hooked = True
+            outer = module is self.unit.module()
+            before, after = (self._enter, self._leave) if outer else (self._enter_inner, self._leave_inner)
+            hook_around_forward(module, before, after)
+
+    # What torch calls. `torch.compile` traces the inner hooks, so they compare no objects by identity:
+    # a guard on one would hold for one block only.
+
+    def _enter_inner(self, module: nn.Module, args: Any, kwargs: Any = None) -> Any:
+        if kwargs is None:  # See `_enter`.
+            return None
+        if not self.unit.is_open or self.opened is not None:
+            return self._enter(module, args, kwargs)
+        foreign, dtype = self.unit.wiring.foreign_dtypes, self.unit.wiring.dtype
+        if foreign and dtype and next(module.parameters(recurse=False), None) is not None:
+            return cast_leading(args, foreign, dtype), kwargs
+        return None
+
+    def _leave_inner(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if self.opened is not None:
+            return self._leave(module, args, output)
+        return None
+
+    @never_compiled
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any = None) -> Any:
+        if kwargs is None:  # Code that swaps layers, as `prepare_qat` does, has given our hook to a new one.
+            return None
+        if self.opened and running_calls(module) > 1:
+            self._recursion += 1
+            return None
+        if self.opened:
+            self.opened.unwind()
+        if self.unit.is_open or self.unit.summoned:
+            return None
+        self._recursion = 0
+        return self._open(args, kwargs)
+
+    @never_compiled
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if self.opened is None:
+            return None
+        if self._recursion:
+            self._recursion -= 1
+            return None
+        return self._close(self.opened, output)
+
+    # Opening
+
+    def _open(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        unit, active = self.unit, open_units(self.unit.runtime)
+        outer, recomputing = (active[-1].unit, False) if active else (None, in_backward())
+        if outer is None and not recomputing:
+            self._look_for_changes()
+        borrowed = unit.handle.borrowed
+        if unit.needs_setup or (borrowed and any(bucket.retired for bucket in borrowed)):
+            unit.root().prepare()
+        if not recomputing:
+            precision = unit.settings.precision
+            changes = precision.param_dtype != (outer.settings.precision.param_dtype if outer else None)
+            self._did_cast = changes or bool(precision.cast_forward_inputs and precision.param_dtype)
+            self._was_outermost = outer is None
+        if self._was_outermost and (device := unit.settings.device) and device.type != "cpu":
+            args, kwargs = move((args, kwargs), device)
+        self._start((args, kwargs))
+        return self._cast_inputs(args, kwargs)
+
+    def _look_for_changes(self) -> None:
+        """Before an outermost forward: what has happened to the model that called none of our hooks."""
+        unit, subtree = self.unit, self.unit.subtree
+        unit.runtime.recover(alone=not subtree.gathers)
+        if count_entries(subtree.modules) != subtree.entries:  # as after `ModuleList.insert`
+            unit.request_setup()
+        for ref in subtree.plain_units:
+            if plain := ref():
+                plain.check_plain_parameters()
+
+    def _start(self, inputs: Any) -> None:
+        opened, lazy = OpenUnit(self.unit, self), self.unit.wiring.lazy
+        if lazy and inputs is not None:
+            with anchored(lazy, inputs):
+                opened.start()
+        else:
+            opened.start()
+
+    def _cast_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        unit, precision, dtype = self.unit, self.unit.settings.precision, self.unit.wiring.dtype
+        if precision.cast_forward_inputs is False or dtype is None:
+            return args, kwargs
+        if self._did_cast:
+            return cast_floats((args, kwargs), dtype)  # type: ignore[no-any-return]
+        caller = unit.parent() if unit.parent and self.module() is unit.module() else unit
+        if caller and caller.wiring.foreign_dtypes:
+            args = cast_leading(args, caller.wiring.foreign_dtypes, dtype)
+        if precision.param_dtype and isinstance(self.module(), PRODUCTS) and not in_autocast():
+            # Outside its unit a weight has its stored dtype, which `x.to(layer.weight.dtype)` hands in.
+            args = cast_leading(args, [binding.bucket.spec.dtype for binding in unit.wiring.bindings], dtype)
+        return args, kwargs
+
+    @contextlib.contextmanager
+    def reopened(self, inputs: Any = None) -> Iterator[None]:
+        """Have the weights in place for a recomputation, which calls `forward` past the module's hooks."""
+        if self.unit.is_open or self.unit.summoned or not in_backward():
+            yield
+            return
+        try:
+            self._start(inputs)
+            yield
+        finally:
+            if self.opened:  # a recursive call of the module has closed it already
+                self.opened.unwind()
+
+    # Closing
+
+    def _close(self, opened: OpenUnit, output: Any) -> Any:
+        opened.unwind()
+        if opened.forward.has_failed_on_all_ranks():
+            return None
+        if name := opened.forward.lost_cast:
+            raise ShardingError(
+                f"{name} is sharded, so it can't be cast while its unit's forward runs. Cast the module "
+                "before the forward, or use a cast copy of the weight, as in self.weight.double()."
+            )
+        if self.unit.wiring.fixed:
+            output = opened.forward.with_fixed_places(output)
+        if not in_backward():
+            self._prepare_backward(output, recorded=opened.forward.recorded)
+        dtype = self.unit.settings.precision.output_dtype
+        return cast_floats(output, dtype) if dtype and self.module() is self.unit.module() else output
+
+    def _prepare_backward(self, output: Any, *, recorded: bool) -> None:
+        unit, runtime = self.unit, self.unit.runtime
+        if unit.wiring.lazy:
+            reshards = any(binding.origin and binding.origin.reshards for binding in unit.wiring.bindings)
+            guard_outputs(output, runtime.residents, unit.handle, reshards=reshards)
+        if runtime.active:
+            return
+        runtime.state.note_forward()
+        runtime.draws.mark()
+        if unit.subtree.gathers:
+            runtime.forward_is_done(recorded=recorded)
+        if recorded and not runtime.network.lockstep:
+            ref = weakref.ref(unit)
+            runtime.backward.watch(output, lambda: (alive := ref()) is not None and alive.may_reduce())
+
+    # Copies
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "UnitHooks":
+        original = self.module()
+        assert original is not None
+        unit, partial = unit_for_copy(self.unit, original, memo)
+        twin = UnitHooks(unit, memo[id(original)])
+        twin._hooked = self._hooked
+        if partial and not self._hooked:
+            copy_forward_hooks(original, memo[id(original)], memo)
+            twin.install(hooks=True)
+        return twin
+
+    def __reduce__(self) -> Any:
+        raise ShardingError(
+            f"{self.unit.name} is sharded or replicated, so the module itself can't be pickled. "
+            "Save it with save_checkpoint, or save full_state_dict(model)."
+        )

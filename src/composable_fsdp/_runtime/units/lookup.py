@@ -1,0 +1,51 @@
+"""Finds the unit of a module or of a parameter."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import cast
+
+from torch import Tensor, nn
+from torch.utils.weak import TensorWeakRef
+
+from ..._tensor.parameter import ShardedParameter
+from ..._torch.modules import parameters_of, submodules_of
+from .param import ManagedParam, all_managed
+from .unit import Unit
+
+HOOKS = "_fsdp_hooks"
+"""The attribute in which each module of a unit keeps its `UnitHooks`. A deep copy takes it along."""
+
+
+def unit_around(module: nn.Module) -> Unit | None:
+    hooks = vars(module).get(HOOKS)
+    return hooks.unit if hooks else None
+
+
+def unit_at(module: nn.Module) -> Unit | None:
+    unit = unit_around(module)
+    return unit if unit and unit.module() is module else None
+
+
+def units_in(module: nn.Module) -> Iterator[Unit]:
+    """The units at and below `module`, depth first."""
+    return (unit for submodule in module.modules() if (unit := unit_at(submodule)))
+
+
+def unit_of(managed: ManagedParam | None) -> Unit | None:
+    return cast(Unit | None, managed and managed.unit())
+
+
+def live_roots() -> list[Unit]:
+    """The outermost units, in the order in which they were set up."""
+    return list(dict.fromkeys(unit.root() for unit in dict.fromkeys(map(unit_of, all_managed())) if unit))
+
+
+def count_entries(modules: Iterable[weakref.ref[nn.Module]]) -> int:
+    alive = [module for ref in modules if (module := ref()) is not None]
+    return sum(map(len, map(submodules_of, alive))) + sum(map(len, map(parameters_of, alive)))
+
+
+def note_gradients_by_hand(param: Tensor | None, grad: Tensor | None) -> None:
+    if isinstance(param, ShardedParameter) and param._owner:
+        param._sharding.own_gradient = None if grad is None else TensorWeakRef(grad)
+        param._owner.note_gradients_by_hand()

@@ -1,0 +1,195 @@
+"""The link from a parameter to its bucket and its unit."""
+
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any, Protocol, cast
+
+import torch
+from torch import Tensor
+
+from ..._errors import ShardingError
+from ..._tensor.parameter import ShardedParameter
+from ..._torch.autograd import Node, accumulator
+from ..._torch.modules import untraced
+from ..._torch.tensors import allow_any_grad_dtype, bump_versions
+from ..buckets.bucket import Bucket
+from ..runtime import Runtime
+
+_managed: weakref.WeakValueDictionary[int, "ManagedParam"] = weakref.WeakValueDictionary()
+_made = 0
+
+
+def managed_count() -> int:
+    """Changes whenever a parameter comes to be managed."""
+    return _made
+
+
+def all_managed() -> list["ManagedParam"]:
+    """In the order in which they were set up."""
+    return list(_managed.values())
+
+
+def managed_of(param: Tensor) -> "ManagedParam | None":
+    managed = _managed.get(id(param))
+    return managed if managed is not None and managed.param() is param else None
+
+
+class OwningUnit(Protocol):
+    """A unit, as its parameters see it."""
+
+    runtime: Runtime
+
+    @property
+    def stale(self) -> bool: ...
+
+    def root(self) -> "OwningUnit": ...
+
+    def parameters(self) -> Iterator[Tensor]: ...
+
+    def prepare(self, *, rescan: bool) -> None: ...
+
+    def fill(self, wanted: "ManagedParam") -> None: ...
+
+    def parameter_changed(self, managed: "ManagedParam") -> None: ...
+
+
+class ManagedParam:
+    """Links one parameter to its unit and to its place in a bucket, and hands on its gradients.
+
+    From the meta device it starts `unfilled`. A cast, a move or a new shape takes it out of its bucket
+    until the unit is set up again.
+    """
+
+    def __init__(self, param: Tensor, unit: OwningUnit, name: str) -> None:
+        self.param, self.unit, self.name = weakref.ref(param), weakref.ref(unit), name
+        self.runtime = unit.runtime
+        self.bucket: Bucket | None = None
+        self.index = 0
+        self.unfilled = self.summoned = False
+        self.compute_dtype = param.dtype
+        self.mirror: Tensor | None = None
+        self._part: Tensor | None = None
+        if isinstance(param, ShardedParameter):
+            param._owner, self._part = self, param._part
+        global _made
+        _managed[id(param)], _made = self, _made + 1
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """A copy of an alias of the parameter is no alias."""
+
+    def rename(self, name: str) -> None:
+        self.name = name
+        if isinstance(param := self.param(), ShardedParameter):
+            param._sharding.name = name
+        if self.bucket:
+            self.bucket.names[self.index] = name
+
+    def attach(self, bucket: Bucket, index: int) -> None:
+        self.bucket, self.index, self.compute_dtype = bucket, index, bucket.spec.compute_dtype
+        self.mirror = bucket.shards.visible.tensors[index] if bucket.shards.visible else None
+        bucket.names[index] = self.name
+        param, spec = self.param(), bucket.spec
+        if isinstance(param, ShardedParameter) and spec.dtype != spec.compute_dtype == spec.reduce_dtype:
+            allow_any_grad_dtype(param)
+
+    def catch_gradients(self) -> Node | None:
+        """Have the parameter's gradients go to the runtime, for as long as the returned node is held."""
+        param = self.param()
+        if param is None or not (param.is_floating_point() or param.is_complex()):
+            return None
+        node = accumulator(param)
+        metadata = cast(dict[str, object], node.metadata)
+        if metadata.get("composable_fsdp") != weakref.ref(self):
+            metadata["composable_fsdp"] = weakref.ref(self)
+            node.register_prehook(functools.partial(_catch, weakref.ref(self)))
+        return node
+
+    def model(self) -> object | None:
+        return unit.root() if (unit := self.unit()) else None
+
+    def _live_unit(self) -> OwningUnit:
+        if unit := self.unit():
+            return unit
+        raise ShardingError(f"{self.name} is sharded, and its module no longer exists. Keep the module.")
+
+    # What the sharded tensor asks of its owner
+
+    def fill(self) -> None:
+        if self.runtime.state.filling:
+            self.unfilled = False  # a parent is initialising it, piece by piece
+        else:
+            self._live_unit().root().fill(self)
+
+    def stores(self, part: Tensor) -> bool:
+        return part is self._part
+
+    def read(self) -> Tensor:
+        unit, param = self.unit(), self.param()
+        if isinstance(param, ShardedParameter) and (packing := param._sharding.packing):
+            raise ShardingError(
+                f"{self.name} is a sharded {packing.kind}, and only bytes outside its unit's forward. Use it "
+                "there, or inside summon_full_params."
+            )
+        if self.unfilled:
+            self.fill()
+        if unit is None and param is not None and param.requires_grad and torch.is_grad_enabled():
+            self._live_unit()
+        if unit is not None and unit.stale and not self.runtime.state.filling:
+            unit.root().prepare(rescan=False)
+        if self.bucket is None:
+            assert isinstance(param, ShardedParameter)
+            return param._gather(f"reading {self.name}")
+        return self.runtime.read(self.bucket, self.index)
+
+    def note_gradients_by_hand(self) -> None:
+        """It holds for the whole model, of which a rank may use only a part."""
+        param, unit = self.param(), self.unit()
+        if isinstance(param, ShardedParameter) and not param._sharding.by_hand and unit:
+            for other in unit.root().parameters():
+                if isinstance(other, ShardedParameter):
+                    other._sharding.by_hand = True
+
+    def lend(self) -> None:
+        if self.bucket:
+            self.bucket.is_lent = True
+
+    def outdate(self) -> None:
+        if self.mirror is not None:
+            bump_versions([self.mirror])
+        for whole in self.bucket.aliased if self.bucket else ():
+            bump_versions([whole.tensors[self.index]])
+            whole.take_edits()
+
+    def rebind(self, part: Tensor) -> None:
+        old, self._part = self._part, part
+        assert old is not None
+        sharding = getattr(self.param(), "_sharding", None)
+        if self.bucket and (old.dtype, old.device, self.bucket.spec.layout.cuts[self.index].shape) == (
+            part.dtype,
+            part.device,
+            sharding and sharding.cut.shape,
+        ):
+            self.bucket.shards.parts[self.index] = part
+            return
+        if self.bucket:
+            self.bucket.retired = True
+        self.bucket = self.mirror = None
+        if unit := self.unit():
+            unit.parameter_changed(self)
+
+
+@untraced
+def _catch(ref: weakref.ref[ManagedParam], grads: tuple[Tensor | None]) -> tuple[None] | None:
+    managed = ref()
+    param = managed.param() if managed else None
+    if managed is None or param is None:
+        return None
+    if managed.bucket is None:
+        raise ShardingError(
+            f"{managed.name} was cast or moved between a forward and its backward. Run the forward again."
+        )
+    managed.runtime.backward.arrive(
+        managed.bucket, managed.index, param, grads[0] if param.requires_grad else None
+    )
+    return (None,)

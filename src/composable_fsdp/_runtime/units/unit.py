@@ -1,0 +1,165 @@
+"""A module whose parameters are gathered together."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..._transport.base import Transport
+from ..._transport.streams import DeviceStreams
+from ..buckets.handle import Handle
+from ..runtime import Runtime
+from ..step.forward import WeightBinding
+from .owned import OwnedParams
+from .param import ManagedParam
+from .refs import TensorRef
+from .settings import Settings
+
+
+class Callbacks(NamedTuple):
+    """What a unit needs from `setup`, which is built on units and so can't be imported here."""
+
+    prepare: Callable[["Unit", bool], None]
+    fill: Callable[["Unit", ManagedParam | None], None]
+
+
+@dataclass
+class Wiring:
+    """What a unit's forward needs to know about its modules. Each set-up replaces it."""
+
+    bindings: list[WeightBinding] = field(default_factory=list)
+    buffers: list[tuple[dict[str, Any], str, torch.dtype]] = field(default_factory=list)
+    """Those that a forward sees in another dtype than they are stored in."""
+    recurrent: list[weakref.ref[nn.RNNBase]] = field(default_factory=list)
+    inner_modules: list[weakref.ref[nn.Module]] = field(default_factory=list)
+    """The submodules with hooks, which have nothing to do while the unit is open."""
+    dtype: torch.dtype | None = None
+    """The dtype in which floating-point parameters compute, if there is only one."""
+    foreign_dtypes: frozenset[torch.dtype] = frozenset()
+    """The other dtypes in which child units compute, and so return."""
+    lazy: Transport | None = None
+    """The transport that gathers this unit, if a compiler is between it and the device."""
+    streams: DeviceStreams | None = None
+    fixed: bool = False
+    """See Note [Fixed places]."""
+
+
+@dataclass
+class Subtree:
+    """What an outermost forward needs to know about all units at and below its own. Set-up replaces it."""
+
+    modules: list[weakref.ref[nn.Module]] = field(default_factory=list)
+    entries: int = 0
+    """How many submodules and parameters `modules` had."""
+    plain_units: list[weakref.ref["Unit"]] = field(default_factory=list)
+    gathers: bool = False
+    """Whether any of the units needs the other ranks in forward."""
+
+
+@dataclass
+class Unfilled:
+    """What a unit from the meta device needs until it is filled. Sharded parameters carry their own mark."""
+
+    seed: tuple[int, dict[str, Tensor]] | None = None
+    """When the unit was made, and the state of rank 0's generators then."""
+    whole: list[tuple[TensorRef, Tensor]] = field(default_factory=list)
+    """Buffers and parameters that each rank holds whole, with the blank that was put there."""
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+
+class Unit:
+    """Owns its parameters, the handle on their buckets, and its child units.
+
+    A unit needs set-up when it is new, and again after a cast, a move, a deep copy or a new submodule. Once
+    set up it is at rest, except while it is open for a forward or summoned by `summon_full_params`.
+
+    Its module's hooks keep it alive. It refers to modules only weakly, so a dropped model is freed at once.
+    """
+
+    def __init__(
+        self, module: nn.Module, state: object, settings: Settings, runtime: Runtime, callbacks: Callbacks
+    ) -> None:
+        self.module, self.name = weakref.ref(module), type(module).__name__
+        self.state, self.settings, self.runtime, self._callbacks = state, settings, runtime, callbacks
+        self.parent: weakref.ref[Unit] | None = None
+        self.children: list[Unit] = []
+        self.params = OwnedParams(lazy=runtime.network.lockstep)
+        self.handle = Handle(self.name, [], [], settings.strategy)
+        self.wiring, self.subtree, self.unfilled = Wiring(), Subtree(), Unfilled()
+        self.needs_setup = False
+        """Whether anything in this unit's tree may have changed since the last set-up."""
+        self.is_open = self.summoned = False
+        self.sync = True
+        """False under `no_sync`."""
+
+    # The tree
+
+    def ancestors(self) -> Iterator["Unit"]:
+        unit = self
+        while parent := unit.parent and unit.parent():
+            yield (unit := parent)
+
+    def root(self) -> "Unit":
+        return [self, *self.ancestors()][-1]
+
+    def tree(self) -> list["Unit"]:
+        """This unit and those below it, children first."""
+        return list(dict.fromkeys([*(unit for child in self.children for unit in child.tree()), self]))
+
+    def parameters(self) -> Iterator[Tensor]:
+        """Those of this unit's tree."""
+        return (param for unit in self.tree() for param in unit.params)
+
+    # Gradients
+
+    def set_sync(self, sync: bool) -> None:
+        self.sync = sync
+        for bucket in self.handle.own:
+            bucket.sync = sync
+
+    def may_reduce(self) -> bool:
+        """Whether a backward through this unit's tree may reduce a gradient on some rank."""
+        trains = self.sync and any(param.requires_grad for param in self.params)
+        return trains or any(child.may_reduce() for child in self.children)
+
+    # Changes
+
+    def own(self, param: Tensor, name: str) -> ManagedParam:
+        managed = ManagedParam(param, self, name)
+        self.params.add(managed, param)
+        return managed
+
+    @property
+    def stale(self) -> bool:
+        """Whether the buckets must be made again."""
+        return self.params.stale
+
+    def request_setup(self) -> None:
+        for unit in (self, *self.ancestors()):
+            unit.needs_setup = True
+
+    def parameter_changed(self, managed: ManagedParam) -> None:
+        self.wiring.bindings = []
+        self.params.renew(managed)
+        self.request_setup()
+
+    def check_plain_parameters(self) -> bool:
+        """Catch up with casts and moves, which a plain parameter does not report. True if there was one."""
+        if not self.params.have_moved():
+            return False
+        changed = [managed for managed, _ in self.params.items() if self.params.has_changed(managed)]
+        for managed in changed:
+            self.parameter_changed(managed)
+        self.params.note_addresses()
+        return bool(changed)
+
+    def prepare(self, *, rescan: bool = True) -> None:
+        """Set up what has changed in this unit's tree. All ranks must do so together."""
+        self._callbacks.prepare(self, rescan)
+
+    def fill(self, wanted: ManagedParam | None = None) -> None:
+        """Give values to what is still on the meta device in this unit's tree."""
+        self._callbacks.fill(self, wanted)

@@ -1,0 +1,129 @@
+"""Lets `torch.compile` trace an optimizer's arithmetic on the parts, through torch's protocol for wrappers.
+
+A compiled graph writes to the parts and calls none of our rules. That is safe only inside an optimizer's
+step, whose hooks check and announce it as a whole. Anywhere else the compiler is shown an opaque object, and
+breaks the graph. So it does at an operation that would need the other ranks.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from .._layout import Cut
+from .._torch.frames import in_module_cast
+from .._torch.tensors import Operator, is_traced, make_wrapper, untraceable
+from .._tree import map_instances
+from .fallback import targets_of, tensors_in
+from .parameter import ShardedParameter
+from .sharded import ShardedTensor
+from .spec import ShardSpec
+from .writes import before_write
+
+KINDS = ShardedTensor, ShardedParameter
+
+
+@dataclasses.dataclass(frozen=True)
+class _Context:
+    """The compiler reuses a graph for tensors with an equal one. A cut by rows follows from the shape."""
+
+    kind: type[ShardedTensor]
+    ranks: tuple[int, ...]
+    flat_cut: Cut | None
+    updating: bool
+    example: ShardSpec = dataclasses.field(compare=False, repr=False)
+
+
+def _context_of(tensor: ShardedTensor, kind: type[ShardedTensor] | None = None) -> _Context:
+    sharding = tensor._sharding
+    flat_cut = sharding.cut if sharding.cut.flat else None
+    return _Context(
+        kind or type(tensor),
+        sharding.topology.shard_ranks,
+        flat_cut,
+        sharding.runtime.state.updating,
+        sharding,
+    )
+
+
+def _flatten(tensor: ShardedTensor) -> tuple[list[str], _Context]:
+    context = _context_of(tensor)
+    if type(tensor) is ShardedParameter and context.updating and not is_traced(tensor._part):
+        tensor._sharding.is_compiled = True
+        tensor._show_native_grad(True)
+    return ["_compiled_part"], context
+
+
+def _compiled_part(tensor: ShardedTensor) -> Tensor:
+    """A graph is about to get the part, and may write to it."""
+    if tensor._owner is not None and tensor._sharding.runtime.state.updating:
+        before_write([tensor.data], counted=False)  # type: ignore[list-item]
+    return tensor._part
+
+
+def _unflatten(inner: dict[str, Tensor], context: _Context, shape: Any, strides: Any) -> ShardedTensor:
+    part, sharding = inner["_compiled_part"], context.example
+    tensor: ShardedTensor = make_wrapper(
+        context.kind,
+        shape,
+        strides=strides,
+        dtype=part.dtype,
+        device=part.device,
+        guarded=not is_traced(part),
+    )
+    if not is_traced(part) and tuple(shape) != sharding.cut.shape:
+        sharding = dataclasses.replace(sharding, cut=Cut.by_rows(tuple(shape), sharding.cut.ranks))
+    tensor._part, tensor._sharding = part, sharding
+    return tensor
+
+
+class _OnlyInAStep:
+    """The compiler asks a tensor whether it has this method, and calls the class's."""
+
+    def __get__(self, tensor: ShardedTensor | None, kind: type) -> Callable[..., Any]:
+        if tensor is None or (type(tensor) in KINDS and _is_traceable(tensor)):
+            return _unflatten
+        raise AttributeError("__tensor_unflatten__")
+
+
+def _is_traceable(tensor: ShardedTensor) -> bool:
+    sharding = tensor._sharding
+    return is_traced(tensor._part) or (
+        sharding.runtime.state.updating and not sharding.split and not in_module_cast()
+    )
+
+
+def trace(func: Operator, args: Any, kwargs: Any, *, is_elementwise: bool) -> Any:
+    """Runs an operation on the compiler's stand-ins for the parts."""
+    tensors = list(tensors_in(args, kwargs))
+    sharded = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
+    lead, context = sharded[0], _context_of(sharded[0], ShardedTensor)
+    lines_up = all(
+        tensor.shape == lead.shape and _context_of(tensor, ShardedTensor) == context for tensor in sharded
+    )
+    has_wholes = any(tensor.ndim for tensor in tensors if not isinstance(tensor, ShardedTensor))
+    targets = targets_of(func, args, kwargs)
+    if (
+        not (is_elementwise and lines_up)
+        or has_wholes
+        or not all(isinstance(t, ShardedTensor) for t in targets)
+    ):
+        raise untraceable(func)
+    part_args, part_kwargs = map_instances(ShardedTensor, lambda tensor: tensor._part, (args, kwargs))
+    result = func(*part_args, **part_kwargs)
+    if targets:
+        return None if result is None else targets[0]
+    return map_instances(
+        Tensor, lambda part: _unflatten({"_compiled_part": part}, context, lead.shape, lead.stride()), result
+    )
+
+
+def install() -> None:
+    members = {
+        "__tensor_flatten__": _flatten,
+        "__tensor_unflatten__": _OnlyInAStep(),
+        "_compiled_part": property(_compiled_part),
+    }
+    for name, member in members.items():
+        setattr(ShardedTensor, name, member)

@@ -1,0 +1,36 @@
+"""How a sharded tensor that is neither a weight nor a gradient was computed.
+
+Its parts make one whole only if all ranks have computed them alike. A rank may do as it likes with a
+temporary, though. So the ranks compare histories only when they gather the tensor, save it, or write it
+into a weight or a gradient. What an optimizer does to its state needs none, since all take the same steps.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+HISTORY = "_fsdp_history"
+"""An attribute of the part, which all aliases share."""
+
+
+class History(NamedTuple):
+    digest: int = 0
+    """Of the operations, their numbers, and the steps at which they read weights and gradients."""
+    tally: Tensor | None = None
+    """The checksum of the numbers that came as tensors, which stays on their device."""
+    trained_alone: bool = False
+    """Whether autograd has taken it for a leaf. No runtime averages its gradient, which is a rank's own."""
+
+
+NO_HISTORY = History()
+
+
+def numbers_in(arguments: Iterable[Any]) -> list[float]:
+    found: list[float] = []
+    for value in arguments:
+        if type(value) is float or type(value) is int:
+            found.append(value)
+        elif type(value) is list and value and type(value[0]) in (float, int):
+            found += value
+    return [number for number in found if number == number]  # NaN hashes by its address

@@ -1,0 +1,45 @@
+"""Gives each sharded result of an operation on parts its history."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch.tensors import Operator, checksum, name_of
+from .elementwise import OVERWRITES
+from .fallback import targets_of, tensors_in
+from .history import History, numbers_in
+from .sharded import ShardedTensor
+
+_COPIES = {"copy_", "_foreach_copy_", "_to_copy", "clone"}
+
+
+def record_history(func: Operator, args: Any, kwargs: Any, result: Any) -> None:
+    lead = args[0]
+    if not isinstance(lead, ShardedTensor):
+        lead = next(t for t in tensors_in(args, kwargs) if isinstance(t, ShardedTensor))
+    if lead._sharding.runtime.state.updating:
+        return
+    results = targets_of(func, args, kwargs) or (result if isinstance(result, list | tuple) else [result])
+    name = name_of(func)
+    arguments = [*args[name in OVERWRITES :], *kwargs.values()]
+    numbers = [] if name in _COPIES else [len(name), *numbers_in(arguments)]
+    for row, tensor in enumerate(results):
+        if isinstance(tensor, ShardedTensor) and not tensor._is_watched:
+            operands = [v[row] if type(v) is list and len(v) > row else v for v in arguments]
+            tensor._history = _derived(tensor, operands, numbers)
+
+
+def _derived(result: ShardedTensor, operands: Sequence[Any], numbers: Sequence[float]) -> History:
+    """Without `numbers` it is a copy, which has the history of its source."""
+    sources = [operand._history_of_copy() for operand in operands if isinstance(operand, ShardedTensor)]
+    digests = [source.digest for source in sources]
+    tallies = [source.tally for source in sources if source.tally is not None]
+    if result.ndim and result.device.type != "xla":
+        tallies += [checksum(t).long() for t in operands if type(t) is Tensor and not t.ndim]
+    return result._history._replace(
+        digest=hash((*digests, *numbers)) if numbers else sum(digests),
+        tally=functools.reduce(torch.add, tallies) if tallies else None,
+    )

@@ -1,0 +1,106 @@
+"""How tensor or expert parallelism has divided a parameter, before it is sharded any further."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._layout import Shape
+from .._region import Region
+from .._torch.dtensor import local_of, sharded_along, wrapper_like
+from .._transport.network import Group
+from .._transport.topology import Topology, padded
+
+
+@dataclass(frozen=True)
+class MeshSplit:
+    """A DTensor's shape and placements. It is the adapter of a parameter that was one.
+
+    The ranks of its mesh are peers. Each has one region of the whole, which is what its unit shards.
+    """
+
+    shape: Shape
+    mesh: Any
+    placements: tuple[Any, ...]
+
+    @staticmethod
+    def of(dtensor: Any) -> "MeshSplit":
+        return MeshSplit(tuple(dtensor.shape), dtensor.device_mesh, tuple(dtensor.placements))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MeshSplit":
+        return self
+
+    def __str__(self) -> str:
+        return f"{', '.join(map(str, self.placements))} on a mesh of {tuple(self.mesh.shape)}"
+
+    @cached_property
+    def peers(self) -> Group:
+        ranks = tuple(sorted(self.mesh.mesh.flatten().tolist()))
+        return Group(ranks, self.mesh.get_group() if self.mesh.ndim == 1 else None)
+
+    @cached_property
+    def regions(self) -> list[Region]:
+        """In the order of `peers`."""
+        coordinates = itertools.product(*map(range, self.mesh.shape))
+        placed = sorted(zip(self.mesh.mesh.flatten().tolist(), coordinates, strict=True))
+        return [self._region_at(coordinate) for _, coordinate in placed]
+
+    @cached_property
+    def region(self) -> Region:
+        """This rank's."""
+        return self._region_at(self.mesh.get_coordinate())
+
+    @cached_property
+    def largest(self) -> Shape:
+        """The shape of the first peer's region, by which all peers arrange their buckets alike."""
+        return self._region_at([0] * self.mesh.ndim).shape
+
+    @cached_property
+    def distinct(self) -> tuple[int, ...]:
+        """For each region that has elements, the first peer that has it."""
+        first = {region: peer for peer, region in reversed(list(enumerate(self.regions)))}
+        return tuple(sorted(peer for region, peer in first.items() if region.boxes))
+
+    def _region_at(self, coordinate: Any) -> Region:
+        region = Region.all_of(self.shape)
+        for placement, index, count in zip(self.placements, coordinate, self.mesh.shape, strict=True):
+            if along := sharded_along(placement):
+                region = region.chunk(along[0] % len(self.shape), index, count, along[1])
+        return region
+
+    @cached_property
+    def _strides(self) -> Shape:
+        return torch.empty(self.shape, device="meta").stride()
+
+    def whole_from(self, local: Tensor, topology: Topology) -> Tensor:
+        """Collective. The replicas of `topology` are the peers."""
+        rows = topology.replicas.stack(padded(local, math.prod(self.largest)))
+        whole = local.new_empty(self.shape)
+        for peer in self.distinct:
+            region = self.regions[peer]
+            region.put(whole, rows[peer, : math.prod(region.shape)].view(region.shape))
+        return whole
+
+    # The adapter
+
+    def take_apart(self, tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        return local_of(tensor), wrapper_like(tensor)
+
+    def assemble(self, plain: Tensor) -> Tensor:
+        """Its backward sums a partial gradient over the peers."""
+        from torch.distributed.tensor import DTensor
+
+        shape = torch.Size(self.shape)
+        return DTensor.from_local(plain, self.mesh, self.placements, shape=shape, stride=self._strides)
+
+    def plain_gradient(self, whole: Tensor) -> Tensor:
+        return self.region.take(whole.to_dense())
+
+    def whole_gradient(self, plain: Tensor) -> Tensor:
+        whole: Tensor = self.assemble(plain.to_dense()).full_tensor()  # type: ignore[attr-defined]
+        return whole

@@ -1,0 +1,133 @@
+"""Asks the call stack what torch is doing, where it has no hook to say so.
+
+A frame is known by the identity of its code or its module, never by a name. So if torch drops one of these
+functions, the lookup raises, and does not just stop matching.
+"""
+
+import inspect
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .._errors import ShardingError
+
+_MODULE_CALL, _MODULE_APPLY = nn.Module._call_impl.__code__, nn.Module._apply.__code__
+_UNSCALE = torch.amp.GradScaler._unscale_grads_.__code__
+_OPTIMIZER_STEP = Optimizer.profile_hook_step(print).__code__
+
+
+class RunningCall:
+    """A call that is running now. Its frame is not kept, since that would keep its arguments alive."""
+
+    __slots__ = ("_code", "_identity", "_thread")
+
+    def __init__(self, frame: FrameType) -> None:
+        self._identity, self._code, self._thread = id(frame), frame.f_code, threading.get_ident()
+
+    def is_running(self) -> bool:
+        here = self._thread == threading.get_ident()
+        return self._is_at_or_above(sys._getframe(1) if here else sys._current_frames().get(self._thread))
+
+    def encloses(self, frame: FrameType) -> bool:
+        """Whether `frame`, of this thread, was called from within this call."""
+        if self._thread != threading.get_ident():  # a hook in the backward of this call's closure
+            return self.is_running()
+        return self._is_at_or_above(frame.f_back)
+
+    def _is_at_or_above(self, frame: FrameType | None) -> bool:
+        identity = self._identity
+        while frame is not None and id(frame) != identity:
+            frame = frame.f_back
+        return frame is not None and frame.f_code is self._code
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = sys._getframe().f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def called_modules() -> list[nn.Module]:
+    """The modules whose call is running in this thread, innermost first."""
+    return [frame.f_locals["self"] for frame in _frames() if frame.f_code is _MODULE_CALL]
+
+
+def running_calls(module: nn.Module | None) -> int:
+    return sum(called is module for called in called_modules())
+
+
+def in_module_cast() -> bool:
+    """Whether `module.to`, `module.half` or the like is running."""
+    return any(frame.f_code is _MODULE_APPLY for frame in _frames())
+
+
+def grad_scaler_would_refuse_float16() -> bool:
+    """Whether `GradScaler` is on its way to unscale gradients in place."""
+    return any(frame.f_code is _UNSCALE and not frame.f_locals["allow_fp16"] for frame in _frames())
+
+
+def dcp_wants_wholes() -> bool:
+    """Whether torch's `get_state_dict` is running with `full_state_dict=True`, and so on all ranks.
+
+    It gathers only DTensors, and would pass off one rank's part of any other type as the whole.
+    """
+    module: Any = sys.modules.get("torch.distributed.checkpoint.state_dict")
+    if module is None:
+        return False
+    options = module._StateDictInfo
+    return any(
+        isinstance(value, options) and value.full_state_dict
+        for frame in _frames()
+        if frame.f_globals is vars(module)
+        for value in frame.f_locals.values()
+    )
+
+
+def transformers_is_saving() -> bool:
+    """Whether a Hugging Face model's own `save_pretrained` is running, to write more than adapters."""
+    module: Any = sys.modules.get("transformers.modeling_utils")
+    if module is None:
+        return False
+    code = inspect.unwrap(module.PreTrainedModel.save_pretrained).__code__
+    saving = (frame.f_locals["self"] for frame in _frames() if frame.f_code is code)
+    return any(not getattr(model, "_hf_peft_config_loaded", False) for model in saving)
+
+
+def optimizer_step_frame() -> FrameType:
+    """For a global hook on optimizers: the call that runs the hooks and, between them, the step."""
+    for frame in _frames():
+        if frame.f_code is _OPTIMIZER_STEP:
+            return frame
+    raise ShardingError(
+        "An optimizer's hooks were not called by torch.optim.Optimizer's own step, so the library can't see "
+        "when the step ends. Upgrade composable-fsdp."
+    )
+
+
+def optimizers_in_mid_step() -> list[Optimizer] | None:
+    """Those whose own `step` is running in this thread, and not just a hook around it.
+
+    `None` if no step is running in this thread at all.
+    """
+    steps = [(f, f.f_back.f_locals) for f in _frames() if f.f_back and f.f_back.f_code is _OPTIMIZER_STEP]
+    own = [
+        names["self"] for frame, names in steps if frame.f_code is getattr(names["func"], "__code__", None)
+    ]
+    return own if steps else None
+
+
+def unscaling_scaler() -> torch.amp.GradScaler | None:
+    return next((frame.f_locals["self"] for frame in _frames() if frame.f_code is _UNSCALE), None)
+
+
+def dcp_is_staging() -> bool:
+    """Whether `async_save` is copying. It knows a wrapper by a null pointer, and copies its attributes."""
+    module: Any = sys.modules.get("torch.distributed.checkpoint._state_dict_stager")
+    return module is not None and any(frame.f_globals is vars(module) for frame in _frames())

@@ -1,0 +1,61 @@
+"""Flags that the ranks raise in the job's store, which works however their collectives are stuck.
+
+A flag is a count and a bitmap. So the board has a fixed size, and to see whether any rank has raised
+anything is one small request, whatever the world. The bitmap is read only to name ranks in a message.
+"""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch.distributed as dist
+
+Flag = Literal["waiting", "present"]
+"""A rank has waited for long; a rank has lost a connection, or answers the roll call of one that has."""
+
+_FLAGS: tuple[Flag, ...] = ("waiting", "present")
+_BITS = 62
+
+
+class Board:
+    """One rank's access. The store may die with a rank, and from then on the board shows nothing."""
+
+    def __init__(self, store: dist.Store, rank: int, ranks: Sequence[int]) -> None:
+        self.is_gone = False
+        self._store, self._ranks = store, ranks
+        self._word, self._bit = divmod(ranks.index(rank), _BITS)
+        self._raised: set[Flag] = set()
+        self._lock = threading.Lock()
+        for flag in _FLAGS:
+            store.add(flag, 0)  # A store waits for a key that does not exist.
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        try:
+            return None if self.is_gone else getattr(self._store, method)(*args)
+        except RuntimeError:
+            self.is_gone = True
+            return None
+
+    def show(self, flag: Flag, raised: bool = True) -> None:
+        with self._lock:
+            if change := raised - (flag in self._raised):
+                self._raised ^= {flag}
+                self._ask("add", f"{flag}/{self._word}", change << self._bit)
+                self._ask("add", flag, change)
+
+    def show_waiting(self, doing: str) -> None:
+        if "waiting" not in self._raised:
+            self._ask("set", "doing", doing)
+            self.show("waiting")
+
+    def awaited_for(self) -> str:
+        """What the rank that last began to wait was doing. Ask only if there is one."""
+        return str((self._ask("get", "doing") or b"").decode())
+
+    def counts(self) -> dict[Flag, int]:
+        values = self._ask("multi_get", list(_FLAGS)) or [0] * len(_FLAGS)
+        return dict(zip(_FLAGS, map(int, values), strict=True))
+
+    def ranks_with(self, flag: Flag) -> set[int]:
+        words = [self._ask("add", f"{flag}/{word}", 0) or 0 for word in range(len(self._ranks) // _BITS + 1)]
+        return {rank for at, rank in enumerate(self._ranks) if words[at // _BITS] >> at % _BITS & 1}

@@ -1,0 +1,289 @@
+"""`distribute_optimizer`, held against the plain optimizer on one process."""
+
+import functools
+import importlib.util
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.device import here, host_waits
+from support.models import Stack, backward, batch, by_block, loss_of
+from support.ranks import on_accelerators, on_ranks, square_mesh
+from torch import nn
+
+from composable_fsdp import (
+    MixedPrecision,
+    ShardingError,
+    distribute_optimizer,
+    fully_shard,
+    join,
+    load_checkpoint,
+    replicate,
+    save_checkpoint,
+)
+from composable_fsdp._runtime.optim import owners
+from composable_fsdp.testing import Twins, whole
+
+PUBLIC = pytest.mark.skipif(
+    not importlib.util.find_spec("pytorch_optimizer"), reason="needs pytorch-optimizer"
+)
+
+
+def public(name, **options):
+    def make(params, **more):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return getattr(importlib.import_module("pytorch_optimizer"), name)(params, **options, **more)
+
+    return make
+
+
+OPTIMIZERS = {
+    "muon": functools.partial(torch.optim.Muon, lr=0.02),
+    "adagrad": functools.partial(torch.optim.Adagrad, lr=0.02, eps=1e-3),
+    "shampoo": public("Shampoo", lr=0.02, momentum=0.5, matrix_eps=1e-2),
+    "soap": public("SOAP", lr=0.02, precondition_frequency=2, eps=1e-3),
+}
+
+
+def matrices(model):
+    return [param for param in model.parameters() if param.ndim == 2]
+
+
+def step_alike(twins, steps=3):
+    """Both get the same gradients, since these optimizers blow up any difference in rounding."""
+    for _ in range(steps):
+        twins.run(backward)
+        for want, got in zip(*(model.parameters() for model in twins), strict=True):
+            want.grad = None if got.grad is None else whole(got.grad).to(want)
+        twins.step()
+        twins.zero_grad()
+        twins.assert_same()
+
+
+def make_twins(kind, shard, choose=matrices):
+    twins = Twins(lambda: Stack(2), shard)
+    twins.optimizers = [kind(choose(twins.reference)), distribute_optimizer(kind, choose(twins.model))]
+    return twins
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in ("muon", "adagrad") else pytest.param(name, marks=PUBLIC) for name in OPTIMIZERS]
+)
+@on_ranks(world=3)
+def test_it_gives_the_plain_optimizers_weights_and_each_state_is_on_one_rank(name):
+    twins = make_twins(OPTIMIZERS[name], by_block())
+    step_alike(twins, 5)
+    mine = [
+        at for at, param in enumerate(matrices(twins.model)) if "whole" in twins.optimizers[1].state[param]
+    ]
+    dist.all_gather_object(everyone := [None] * 3, mine)
+    assert list(map(len, everyone)) == [2, 2, 2] and set().union(*everyone) == set(range(6))
+
+
+WAYS = {
+    "hybrid": lambda model: by_block(mesh=square_mesh())(model),
+    "replicated": replicate,
+    "flattened": by_block(flatten_parameters=True),
+    "cached": by_block(weight_cache="1MiB"),
+    "low precision gradients": by_block(
+        mixed_precision=MixedPrecision(torch.bfloat16, keep_low_precision_grads=True)
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@on_ranks(world=4)
+def test_with_other_ways_to_shard(way):
+    step_alike(make_twins(OPTIMIZERS["muon"], WAYS[way]))
+
+
+@on_ranks
+def test_with_offload_vectors_groups_and_a_scheduler():
+    def groups(model):
+        return [{"params": matrices(model), "lr": 0.1}, {"params": [model.head.bias]}]
+
+    twins = make_twins(functools.partial(torch.optim.RMSprop, eps=1e-3), by_block(cpu_offload=True), groups)
+    for model, optimizer in zip(twins, twins.optimizers, strict=True):
+        optimizer.add_param_group({"params": [model.stem.bias], "lr": 0.5})
+    schedulers = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5) for optimizer in twins.optimizers]
+    for _ in range(3):
+        step_alike(twins, 1)
+        for scheduler in schedulers:
+            scheduler.step()
+
+
+@PUBLIC
+@on_ranks
+def test_many_rounds_count_as_one_step():
+    twins = make_twins(OPTIMIZERS["soap"], by_block())
+    with mock.patch.object(owners, "_MESSAGES_IN_A_ROUND", 0):
+        step_alike(twins, 4)
+    assert twins.optimizers[1].param_groups[0]["step"] == 4
+
+
+class Counting(torch.optim.Optimizer):
+    """Keeps a counter in each place where optimizers do, and reads an attribute of the parameters."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+        self.calls, self.state["k"] = 0, torch.zeros((), device="cpu")
+
+    @torch.no_grad()
+    def step(self):
+        self.calls += 1
+        self.state["k"] += 1
+        for group in self.param_groups:
+            if params := [param for param in group["params"] if param.grad is not None]:
+                group["step"] = group.get("step", 0) + 1
+            for param in params:
+                count = self.calls + 2 * self.state["k"].item() + 4 * group["step"]
+                param -= param.grad * getattr(param, "factor", 1) / count
+
+
+@on_ranks
+def test_counters_advance_once_a_step_and_attributes_are_seen():
+    def groups(model):
+        model.head.weight.factor = 0.5
+        return [{"params": matrices(model)}, {"params": [model.head.bias]}]
+
+    twins = make_twins(Counting, by_block(), groups)
+    with mock.patch.object(owners, "_MESSAGES_IN_A_ROUND", 0):
+        step_alike(twins)
+    assert [group["step"] for group in twins.optimizers[1].param_groups] == [3, 3]
+
+
+@on_ranks
+def test_ranks_may_list_the_parameters_in_any_order_and_edit_the_list():
+    twins = make_twins(OPTIMIZERS["muon"], by_block(), lambda m: matrices(m)[1:][:: 1 - 2 * dist.get_rank()])
+    step_alike(twins, 1)
+    for model, optimizer in zip(twins, twins.optimizers, strict=True):
+        optimizer.param_groups[0]["params"] = matrices(model)[:-1]
+    step_alike(twins, 2)
+
+
+@on_ranks
+def test_an_owners_error_is_raised_on_all_ranks_which_can_go_on():
+    class Failing(torch.optim.SGD):
+        def step(self):
+            return 1 / (1 - dist.get_rank())
+
+    model = by_block()(Stack(1))
+    backward(model)
+    with pytest.raises(ShardingError, match=r"Failing.step\(\) failed on rank 1: ZeroDivisionError"):
+        distribute_optimizer(Failing, matrices(model)).step()
+    backward(model)
+
+
+@on_ranks
+def test_an_optimizer_that_copies_the_weights_as_it_is_made_is_refused():
+    def anchored(groups):
+        optimizer = torch.optim.SGD(groups)
+        optimizer.state.update({param: {"start": param.detach().clone()} for param in groups[0]["params"]})
+        return optimizer
+
+    with pytest.raises(ShardingError, match="reads the weights as it is made"):
+        distribute_optimizer(anchored, matrices(by_block()(Stack(1))))
+
+
+@pytest.mark.parametrize("replicated", [False, True])
+@on_ranks
+def test_inside_join_with_a_scaler(replicated):
+    model, scaler = (replicate if replicated else by_block())(Stack(1)), torch.amp.GradScaler(here().type)
+    optimizer = distribute_optimizer(
+        torch.optim.SGD, [model.head.weight, model.head.bias], lr=1.0, momentum=0.5
+    )
+    before = whole(model.head.bias).clone()
+    with join(model):
+        for _ in range(1 + 2 * dist.get_rank()):
+            scaler.scale(model(batch()).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    torch.testing.assert_close(whole(model.head.bias), before - (4 + 4 + 4))
+
+
+@on_accelerators
+def test_a_step_does_not_wait_for_the_device():
+    model = by_block()(Stack(2))
+    optimizer = distribute_optimizer(torch.optim.Muon, matrices(model))
+    backward(model)
+    optimizer.step()
+    assert host_waits(optimizer.step) == 0
+
+
+def resume(path, name, *, distributed=True, save=False):
+    torch.manual_seed(0)
+    model = by_block()(Stack(2))
+    make = functools.partial(distribute_optimizer, OPTIMIZERS[name]) if distributed else OPTIMIZERS[name]
+    optimizer = make(matrices(model))
+
+    def step(seed):
+        for param in matrices(model):
+            param.grad = torch.zeros_like(param)
+            param.grad.copy_(torch.arange(param.numel()).view(param.shape).add(seed).square().sin())
+        optimizer.step()
+
+    if save:
+        step(1), step(2)
+        save_checkpoint(path, model, optimizer)
+    else:
+        load_checkpoint(path, model, optimizer, restore_rng=False)
+    step(3), step(4)
+    return list(map(whole, matrices(model)))
+
+
+@pytest.mark.parametrize("name", ["muon", pytest.param("soap", marks=PUBLIC)])
+def test_its_state_resumes_at_any_world_size(ranks, tmp_path, name):
+    want = ranks(functools.partial(resume, tmp_path, name, save=True), world=3)[0]
+    tolerance = 1e-4 * (name == "soap")  # Its eigenvectors come back contiguous, and so round otherwise.
+    for world in (3, 2):
+        torch.testing.assert_close(
+            ranks(resume, tmp_path, name, world=world)[0], want, rtol=0, atol=tolerance
+        )
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_its_checkpoints_interchange_with_the_plain_optimizers(ranks, tmp_path, first):
+    want = ranks(functools.partial(resume, tmp_path, "adagrad", distributed=first, save=True))[0]
+    torch.testing.assert_close(
+        ranks(functools.partial(resume, tmp_path, "adagrad", distributed=not first))[0], want
+    )
+
+
+@on_ranks
+def test_what_is_wrong_is_named_on_all_ranks():
+    model = fully_shard(nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)))
+    with pytest.raises(ValueError, match="2D"):
+        distribute_optimizer(torch.optim.Muon, model.parameters())
+    with pytest.raises(ShardingError, match="optimizer_class"):
+        distribute_optimizer("Muon", model.parameters())
+    optimizer = distribute_optimizer(torch.optim.Muon, matrices(model))
+    loss_of(model(batch())).backward()
+    optimizer.step()
+    optimizer.state[model[0].weight], optimizer.state[model[1].weight] = list(
+        map(optimizer.state.get, matrices(model))
+    )[::-1]
+    with pytest.raises(ShardingError, match="another rank's"):
+        optimizer.step()
+
+
+@on_ranks
+def test_an_optimizer_that_needs_whole_matrices_is_told_of_it():
+    class Turning(torch.optim.SGD):
+        def step(self):
+            self.param_groups[0]["params"][0].grad.t_()
+
+    model = by_block()(Stack(1))
+    backward(model)
+    with pytest.raises(ShardingError, match="distribute_optimizer"):
+        Turning(model.parameters()).step()
+
+
+def test_owners_are_balanced_by_cost():
+    costs = list(map(owners.cost_of, [(8, 8), (8, 8), (16, 8), (4, 64), (1000,), (8, 2, 2, 2)]))
+    assert costs == [512, 512, 1024, 1024, 1000, 512]
+    loads = [0, 0]
+    assert owners.assign(costs, loads) == [1, 1, 0, 1, 0, 0] and loads == [2536, 2048]
