@@ -77,6 +77,7 @@ def test_a_pool_reports_a_failure_and_starts_again():
         for fail, message in [
             (lambda: 1 / 0, "ZeroDivisionError"),
             (lambda: os._exit(1), "The process died"),
+            (os.abort, "(?s)The process died.*Aborted.*in _answer"),
             (lambda: time.sleep(60), "No answer in 1 s"),
         ]:
             assert pool.run(dist.get_world_size) == [2, 2]

@@ -4,6 +4,8 @@ A frame is known by the identity of its code or its module, never by a name. So 
 functions, the lookup raises, and does not just stop matching.
 """
 
+import contextlib
+import gc
 import inspect
 import sys
 import threading
@@ -20,6 +22,24 @@ from .._errors import ShardingError
 _MODULE_CALL, _MODULE_APPLY = nn.Module._call_impl.__code__, nn.Module._apply.__code__
 _UNSCALE = torch.amp.GradScaler._unscale_grads_.__code__
 _OPTIMIZER_STEP = Optimizer.profile_hook_step(print).__code__
+_walking = threading.RLock()
+
+
+@contextlib.contextmanager
+def frame_of(thread: int) -> Iterator[FrameType | None]:
+    """Another thread's innermost frame, which is safe to walk within this block.
+
+    Python 3.11 can collect garbage while it makes an object for a frame. Freeing a tensor then lets the other
+    thread return from that frame, and the process crashes or deadlocks (CPython issue 106883).
+    """
+    with _walking:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield sys._current_frames().get(thread)
+        finally:
+            if collecting:
+                gc.enable()
 
 
 class RunningCall:
@@ -31,8 +51,10 @@ class RunningCall:
         self._identity, self._code, self._thread = id(frame), frame.f_code, threading.get_ident()
 
     def is_running(self) -> bool:
-        here = self._thread == threading.get_ident()
-        return self._is_at_or_above(sys._getframe(1) if here else sys._current_frames().get(self._thread))
+        if self._thread == threading.get_ident():
+            return self._is_at_or_above(sys._getframe(1))
+        with frame_of(self._thread) as frame:
+            return self._is_at_or_above(frame)
 
     def encloses(self, frame: FrameType) -> bool:
         """Whether `frame`, of this thread, was called from within this call."""

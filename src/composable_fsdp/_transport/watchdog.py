@@ -24,6 +24,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from .._errors import RankMismatchError, name_ranks
+from .._torch.frames import frame_of
 from .board import Board
 
 NOTICE_SECONDS = 30.0
@@ -48,12 +49,13 @@ def _notice(text: str) -> None:
 
 def _has_returned(thread: int) -> bool:
     """Whether a rank that is a thread is done, or has raised. Its pool reports that only once all have."""
-    frame = sys._current_frames().get(thread)
-    return frame is None or frame.f_code is _IDLE_WORKER
+    with frame_of(thread) as frame:
+        return frame is None or frame.f_code is _IDLE_WORKER
 
 
 def _position_of(thread: int) -> str:
-    stack = traceback.extract_stack(sys._current_frames().get(thread))
+    with frame_of(thread) as innermost:
+        stack = traceback.extract_stack(innermost)
     library = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(__file__))
     frame = next((frame for frame in reversed(stack) if not frame.filename.startswith(library)), stack[-1])
     return f"{frame.filename}:{frame.lineno} ({frame.line})"
@@ -194,7 +196,7 @@ class Watchdog:
     def _run(self) -> None:
         told = awaited_since = None
         while not self._stop.wait(self._period):
-            if _has_returned(self._owner):
+            if self._owner != threading.main_thread().ident and _has_returned(self._owner):
                 return self.close()
             counts, now = self._board.counts(), time.monotonic()
             if counts["present"]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import faulthandler
 import multiprocessing
 import os
 import sys
@@ -10,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -87,11 +89,11 @@ class RankPool:
     def _start(self) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", __name__])
-        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ranks-"))
+        self._folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ranks-")))
         initializer = _dumps(self._initializer)
         for rank in range(self.world_size):
             ours, theirs = context.Pipe()
-            args = rank, self.world_size, self._device_type, folder, initializer, theirs
+            args = rank, self.world_size, self._device_type, self._folder, initializer, theirs
             process = context.Process(target=_serve, args=args, daemon=True)
             process.start()
             theirs.close()
@@ -106,7 +108,7 @@ class RankPool:
                 try:
                     failure, results[rank] = cloudpickle.loads(pipe.recv_bytes())
                 except (EOFError, ConnectionError):
-                    failure = "The process died."
+                    failure = self._death_of(rank)
                 if failure:
                     failures[rank] = failure
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
@@ -114,6 +116,11 @@ class RankPool:
         if failures := failures | dict.fromkeys(waiting.values(), silence):
             raise RankError(failures)
         return [results[rank] for rank in range(self.world_size)]
+
+    def _death_of(self, rank: int) -> str:
+        """If it crashed, with the signal and the stack of each of its threads."""
+        crash = self._folder / f"crash-{rank}"
+        return f"The process died.\n{crash.read_text() if crash.exists() else ''}".strip()
 
 
 def _dumps(value: object) -> bytes:
@@ -133,7 +140,10 @@ def take_gpu(rank: int, size: int) -> None:
     torch.cuda.set_device(rank % torch.cuda.device_count())
 
 
-def _serve(rank: int, size: int, device_type: str, folder: str, initializer: bytes, pipe: Connection) -> None:
+def _serve(
+    rank: int, size: int, device_type: str, folder: Path, initializer: bytes, pipe: Connection
+) -> None:
+    faulthandler.enable(os.open(folder / f"crash-{rank}", os.O_WRONLY | os.O_CREAT))
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
