@@ -142,6 +142,8 @@ class Member:
     kind: Hashable
     flat: bool = False
     """Whether it is cut as a vector, in a bucket of its own."""
+    alone: bool = False
+    """Whether it has a bucket of its own, however small it is."""
 
 
 _PADDING_BYTES = 1 << 16
@@ -171,7 +173,7 @@ def form_buckets(
     steps = [Cut.by_rows(member.shape, ranks).step for member in members]
     for index, member in enumerate(members):
         size = steps[index] * member.itemsize
-        if size >= alone_bytes or member.flat:
+        if size >= alone_bytes or member.flat or member.alone:
             buckets.append([index])
             continue
         bucket, filled = filling.get(member.kind, ([], 0))

@@ -2,16 +2,12 @@
 
 import copy
 import functools
-import operator
-import warnings
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
-import transformers as hf
-from integrations.architectures import ARCHITECTURES
 from quantized.layers import KINDS, WIDTH, Adapted, adapted, bnb
+from safetensors.torch import save_file
 from support.models import backward, batch, loss_of
 from support.ranks import on_ranks, on_wire, square_mesh
 from torch import nn
@@ -26,13 +22,16 @@ from composable_fsdp import (
     full_state_dict,
     fully_shard,
     load_checkpoint,
+    load_full_state_dict,
+    load_pretrained,
+    load_sharded_state_dict,
     replicate,
     save_checkpoint,
     sharded_state_dict,
     summon_full_params,
 )
+from composable_fsdp._cli import main
 from composable_fsdp._runtime.units.lookup import units_in
-from composable_fsdp.integrations.peft import save_adapter
 from composable_fsdp.testing import whole
 
 
@@ -149,17 +148,57 @@ def test_summoned_weights_have_their_own_type_and_may_be_replaced(kind):
         model[1].base.weight = KINDS["nf4"](quant_type="fp4").weight
 
 
+def other_values(kind, shard=by_layer):
+    torch.manual_seed(5)
+    return shard(unrepacked(adapted(kind)))
+
+
+def save(kind, folder):
+    save_checkpoint(folder, pair(kind)[1])
+
+
+def load(kind, folder):
+    plain = pair(kind)[0]
+    for model in (other_values(kind), other_values(kind, lambda model: model)):
+        with torch.no_grad():
+            model(batch())
+        load_checkpoint(folder, model, restore_rng=False)
+        assert_same_output(plain, model)
+    with pytest.raises(CheckpointError, match=r"1\.base\.weight is .*, but Params4bit .*fp4"):
+        load_checkpoint(folder, other_values("fp4, plain scales"))
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8", "torchao nf4"])
+def test_a_checkpoint_loads_at_another_size_and_without_sharding(ranks, tmp_path, kind):
+    ranks(save, kind, tmp_path / "run")
+    ranks(load, kind, tmp_path / "run", world=3)
+    assert main(["inspect", str(tmp_path / "run"), "--verify"]) == 0
+    assert main(["consolidate", str(tmp_path / "run"), str(tmp_path / "whole.pt")]) != 0
+    assert not (tmp_path / "whole.pt").exists()
+
+
+@pytest.mark.parametrize("kind", ["nf4 in bfloat16", "int8", "torchao int8"])
 @on_ranks
-def test_a_checkpoint_takes_the_adapters_and_refuses_the_base(tmp_path):
-    plain, model = pair("nf4")
-    train(plain, model, steps=1)
-    for call in (functools.partial(save_checkpoint, tmp_path / "run"), full_state_dict, sharded_state_dict):
-        with pytest.raises(CheckpointError, match=r"1\.base\.weight is quantized"):
-            call(model)
-    save_checkpoint(tmp_path / "run", model, trainable_only=True)
-    _, resumed = pair("nf4")
-    load_checkpoint(tmp_path / "run", resumed)
-    assert_same_output(plain, resumed)
+def test_whole_state_dicts_are_those_of_the_plain_model(kind, tmp_path):
+    plain, model = pair(kind)
+    state, expected = full_state_dict(model, rank0_only=False), plain.state_dict()
+    assert {key: (type(v), v.dtype, v.shape) for key, v in state.items()} == {
+        key: (type(v), v.dtype, v.shape) for key, v in expected.items()
+    }
+    loads = [
+        lambda other: load_full_state_dict(other, state),
+        lambda other: load_sharded_state_dict(other, expected),
+        lambda other: load_sharded_state_dict(other, sharded_state_dict(model)),
+    ]
+    if "torchao" not in kind:
+        save_file(state, file := tmp_path / f"{dist.get_rank()}.safetensors")
+        save_checkpoint(tmp_path / "plain", plain)
+        loads += [lambda m: load_pretrained(m, file), lambda m: load_checkpoint(tmp_path / "plain", m)]
+    for load_into in loads:
+        load_into(other := other_values(kind))
+        assert_same_output(plain, other)
+    with pytest.raises(CheckpointError, match=r"1\.base\.weight is not quantized"):
+        load_full_state_dict(model, {"1.base.weight": torch.zeros(WIDTH, WIDTH)})
     with pytest.raises(ShardingError, match="only bytes outside its unit's forward"):
         torch.cat([model[1].base.weight])
 
@@ -177,53 +216,3 @@ def test_what_cannot_be_sharded_is_refused_and_left_as_it_was():
         with pytest.raises(ShardingError, match=message):
             api(nn.Sequential(layer))
         assert type(layer.weight) is kind
-
-
-def fine_tune(folder, dora):
-    config = hf.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
-    )
-    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", use_dora=dora)
-    models, ids = [], torch.arange(3, 15).view(2, 6)
-    for sharded in (False, True):
-        torch.manual_seed(0)
-        model = hf.AutoModelForCausalLM.from_pretrained(
-            folder / "base", quantization_config=config, device_map="cpu"
-        )
-        model = peft.prepare_model_for_kbit_training(
-            model, activation_checkpointing_kwargs={"use_reentrant": False}
-        )
-        model = peft.get_peft_model(model, lora).train()
-        optimizer = torch.optim.SGD(
-            trained(fully_shard(model, policy="auto") if sharded else model).values(), 0.5
-        )
-        params = list(model.parameters())
-        mine = ids.chunk(2)[dist.get_rank()] if sharded else ids
-        for _ in range(3):
-            model(mine, labels=mine, use_cache=False).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        assert not sharded or all(map(operator.is_, params, model.parameters()))
-        models.append(model if sharded else unrepacked(model))
-    assert_close(*({name: whole(p) for name, p in trained(each).items()} for each in models))
-    save_adapter(models[1], folder / "adapter")
-    base = hf.AutoModelForCausalLM.from_pretrained(
-        folder / "base", quantization_config=config, device_map="cpu"
-    )
-    fully_shard(base, strategy=ShardingStrategy.NO_SHARD)
-    with pytest.raises(ShardingError, match="save_pretrained"):
-        base.save_pretrained(folder / f"bytes-{dist.get_rank()}")
-    with summon_full_params(models[1]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Merge lora module to 4-bit")
-        for each in models:
-            each.merge_adapter()
-    assert_close(*(each(ids, use_cache=False).logits for each in models), atol=1e-2, rtol=0)
-    assert_close(*(each.eval().generate(ids[:1], max_new_tokens=3, do_sample=False) for each in models))
-
-
-@pytest.mark.cpu_only(reason="transformers chooses among the devices that bitsandbytes knows")
-@pytest.mark.parametrize("dora", [False, True])
-def test_qlora_with_peft(ranks, tmp_path, dora):
-    ARCHITECTURES["llama"].build(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "base")
-    ranks(fine_tune, tmp_path, dora)
-    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()

@@ -26,6 +26,7 @@ SIMULATED, GPU = "simulated", "gpu"
 def prepare_rank():
     warnings.simplefilter("error")
     warnings.filterwarnings("ignore", ".* is on the CPU and will be trained there")
+    warnings.filterwarnings("ignore", "invalid escape sequence")  # as Python first compiles a library
 
 
 def _prepare(transport, *more):

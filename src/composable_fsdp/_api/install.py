@@ -80,7 +80,7 @@ def install(
     wanted = {id(sub) for sub in chosen if id(sub) not in left_alone and not unit_around(sub)}
     units = {
         id(sub): state._new_unit(sub)
-        for sub in _children_first(module, set())
+        for sub in children_first(module, set())
         if id(sub) in wanted or sub is module
     }
     identities = set(map(id, ignored_params))
@@ -95,9 +95,9 @@ def install(
             vars(sub)[IGNORED_PARAMS] = keys | vars(sub).get(IGNORED_PARAMS, set())
 
 
-def _children_first(module: nn.Module, seen: set[int]) -> Iterator[nn.Module]:
+def children_first(module: nn.Module, seen: set[int]) -> Iterator[nn.Module]:
     seen.add(id(module))
     for child in module.children():
         if id(child) not in seen:
-            yield from _children_first(child, seen)
+            yield from children_first(child, seen)
     yield module

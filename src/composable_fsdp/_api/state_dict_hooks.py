@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 
 from .._errors import ShardingError
 from .._layout import Cut
+from .._runtime.optim import on_parts
+from .._runtime.optim.low_bit import library_of
 from .._runtime.setup.meshes import grid_of
 from .._runtime.units.lookup import unit_around, unit_of
 from .._runtime.units.param import managed_of
@@ -120,13 +122,20 @@ def add_optimizer_hook(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _after_optimizer_state_dict(optimizer: Optimizer, packed: dict[str, Any]) -> None:
-    if not dcp_wants_wholes():
+    library, wants_wholes, states = library_of(optimizer), dcp_wants_wholes(), packed["state"]
+    if not (library or wants_wholes):
         return
     for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
         for param, number in zip(group["params"], numbered["params"], strict=True):
-            if number in packed["state"]:
+            if number not in states:
+                continue
+            if library and on_parts.steps_on_part(optimizer, param):
+                if wants_wholes:
+                    states[number] = on_parts.as_whole(library, optimizer, param, states[number])
+                states[number] = on_parts.nested(states[number], param)
+            elif wants_wholes:
                 convert = functools.partial(as_dtensor, param=param)
-                packed["state"][number] = map_instances(ShardedTensor, convert, dict(packed["state"][number]))
+                states[number] = map_instances(ShardedTensor, convert, dict(states[number]))
 
 
 def _mesh_of(unit: Unit, device_type: str) -> DeviceMesh | None:

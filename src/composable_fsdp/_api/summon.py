@@ -200,7 +200,8 @@ def _gather(param: ShardedParameter, with_grads: bool) -> nn.Parameter:
     with torch.inference_mode(False):
         if packing := param._sharding.packing:
             return cast(nn.Parameter, packing.assemble(_whole_of(param)))
-        whole = nn.Parameter(_whole_of(param), param.requires_grad)
+        values, wrapping = _whole_of(param), param._sharding.wrapping
+        whole = nn.Parameter(wrapping.around(values) if wrapping else values, param.requires_grad)
         if with_grads and (grad := param.grad) is not None:
             if isinstance(grad, Unreduced):
                 raise grad.refusal()
@@ -231,11 +232,14 @@ def _write_back(summoned: list[_Summoned], with_grads: bool) -> None:
         exchange = managed.runtime.network.channel.exchange
         if whole is not None and (packing := param._sharding.packing):
             whole = packing.pack(whole)
+        values = (
+            wrapping.inside(whole) if whole is not None and (wrapping := param._sharding.wrapping) else whole
+        )
         if any(exchange(entry.whole is not None and (whole is None or whole.shape != param.shape))):
             raise RankMismatchError(
                 f"{managed.name} changed its shape or its kind under summon_full_params, which can't be kept."
             )
-        if (part := _merged_part(param, whole, exchange)) is not None:
+        if (part := _merged_part(param, values, exchange)) is not None:
             before_write([param], whole=True)
             param._part.copy_(part)
             torch.autograd.graph.increment_version(param)

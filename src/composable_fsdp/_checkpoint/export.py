@@ -37,6 +37,11 @@ class Export:
             checkpoint.file(rank)
         self._state = checkpoint.first.model()
         self.tensors = {key: value for key, value in self._state.items() if isinstance(value, Saved)}
+        if packed := [key for key, saved in self.tensors.items() if saved.quantized]:
+            raise CheckpointError(
+                f"{packed[0]} is quantized, and only its library can write it for other programs. Load the "
+                "checkpoint into the model, in one process if you like, and save that."
+            )
         self.others = {key: value for key, value in self._state.items() if key not in self.tensors}
         differing = dict.fromkeys(checkpoint.manifest["per_rank"])
         lacking = (name for name in differing if name not in checkpoint.first.tensors)

@@ -103,6 +103,7 @@ def _stage(
     for rank in set(holders.values()) - {group.rank}:
         offered |= view_of(rank).model({key for key in holders if holders[key] == rank}.__contains__)
     merged = [key for key in offered if key in mine and key in holders and _differ(offered[key], mine[key])]
+    offered = model.packed(offered)
     missing, unexpected = model.match(offered)
     unexpected = [key for key in unexpected if key not in elsewhere]
     omitted = set(own.state["omitted"])

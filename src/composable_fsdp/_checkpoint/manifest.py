@@ -146,10 +146,19 @@ def _fill_exactly(regions: list[Region], shape: Shape) -> bool:
     return len(regions) == len(set(regions)) == math.prod(map(len, choices))
 
 
+def _needs_format_2(body: Mapping[str, Any]) -> bool:
+    """It is format 1 with tiles, quantized weights, and optimizer state for one rank's part."""
+    state = body["state"]
+    return (
+        any("tiles" in entry for entry in body["tensors"].values())
+        or any(isinstance(value, dict) and "quantized" in value for _, value in state["model"])
+        or any("part" in entry for saved in state["optimizers"].values() for entry in saved["state"].values())
+    )
+
+
 def to_text(body: Mapping[str, Any]) -> str:
-    """One line for each field, so that `head` shows what matters. Format 2 is format 1 with tiles."""
-    has_tiles = any("tiles" in entry for entry in body["tensors"].values())
-    fields = {"format": FORMAT, "version": 2 if has_tiles else 1, **body}
+    """One line for each field, so that `head` shows what matters."""
+    fields = {"format": FORMAT, "version": 2 if _needs_format_2(body) else 1, **body}
     fields["checksum"] = digest(fields)
     lines = (f'"{key}": {json.dumps(value, allow_nan=False)}' for key, value in fields.items())
     text = "{\n" + ",\n".join(lines) + "\n}\n"

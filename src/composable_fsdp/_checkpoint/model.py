@@ -11,13 +11,17 @@ from torch import Tensor, nn
 from .._api.stages import is_list_of_stages
 from .._errors import CheckpointError, listing
 from .._runtime.setup.fill import note_loaded
+from .._runtime.step.stashes import is_stashing, show_weight
 from .._runtime.units.lookup import unit_of
 from .._runtime.units.param import managed_of
-from .._tensor.sharded import ShardedTensor
+from .._tensor.packing import Packing
+from .._tensor.pickled import SavedPart
+from .._tensor.sharded import ShardedTensor, wrap
 from .._tensor.writes import before_write
 from .._torch.dtensor import is_dtensor
 from .._torch.modules import STATE_DICT_METADATA, WRAPPER_NAMES
 from .._torch.tensors import is_dense
+from . import quantized
 from .group import CheckpointGroup
 from .reader import Saved, window_of
 
@@ -67,7 +71,7 @@ class ModelState:
     """A model's state dict under plain names, sorted into the model's own tensors and everything else."""
 
     def __init__(self, model: nn.Module, group: CheckpointGroup) -> None:
-        self.model, self.ranks, self._group = model, group.ranks, group
+        self.model, self.rank, self.ranks, self._group = model, group.rank, group.ranks, group
         with torch.no_grad():
             state = model.state_dict(keep_vars=True)
         name_of = _name_in_stage if _are_parts_of_one_model(model, state) else plain_name
@@ -78,6 +82,8 @@ class ModelState:
         stored = {id(tensor) for tensor in (*self.parameters.values(), *model.buffers())}
         self.direct: dict[str, Tensor] = {}
         """The values that are the model's own tensors, and not extra state or the work of a hook."""
+        self._to_unpack: dict[str, tuple[Packing, Saved]] = {}
+        """Quantized weights that were saved sharded, and are not sharded here."""
         for key, value in self.values.items():
             if isinstance(value, Tensor) and (nn.parameter.is_lazy(value) or value.is_meta):
                 remedy = "Shard its module, or call to_empty" if value.is_meta else "Run one forward"
@@ -98,21 +104,37 @@ class ModelState:
         ranks = _sharing(tensor)
         return self._group.ranks.index(ranks[0]) if ranks else self._group.rank
 
-    def refuse_quantized(self, keys: Iterable[str]) -> None:
-        """Their bytes are laid out for gathering, and no other program could read them."""
-        for key in keys:
-            if isinstance(value := self.values.get(key), ShardedTensor) and value._sharding.packing:
-                raise CheckpointError(
-                    f"{key} is quantized, which {self._group.api} can't take. Save with trainable_only=True, "
-                    "or use the model's own state dict inside summon_full_params."
-                )
+    def packed(self, offered: Mapping[str, Any], *, whole: bool = False) -> dict[str, Any]:
+        """`offered`, with the entries of each weight that is quantized and sharded here made into its bytes.
+
+        Unless it is `whole`, only this rank's part of each is kept.
+        """
+        offered = dict(offered)
+        for key in [key for key in self.values if key in offered]:
+            target, description = self.values[key], getattr(offered[key], "quantized", None)
+            packing = quantized.sharded_packing(target)
+            if isinstance(offered[key], Saved) and description:
+                packing = packing or self._plain_packing(key)
+                if packing is None or packing.description() != description:
+                    raise quantized.misfit(key, description, packing)
+                if not isinstance(target, ShardedTensor):
+                    self._to_unpack[key] = packing, offered.pop(key)
+            elif packing and not isinstance(offered[key], ShardedTensor | SavedPart):
+                entries = {name: offered.pop(name) for name in (key, *quantized.keys_beside(key, offered))}
+                vector, sharding = quantized.vector_from(key, packing, entries), target._sharding
+                offered[key] = vector if whole else wrap(sharding.part_of(vector).clone(), sharding)
+        return offered
+
+    def _plain_packing(self, key: str) -> Packing | None:
+        if is_stashing(module := self.model.get_submodule(self._keys[key].rpartition(".")[0])):
+            show_weight(module)
+        return Packing.of(self.values[key]) if isinstance(self.values[key], Tensor) else None
 
     def frozen(self) -> list[str]:
         return [k for k, v in self.values.items() if isinstance(v, nn.Parameter) and not v.requires_grad]
 
     def match(self, offered: Mapping[str, Any]) -> tuple[list[str], list[str]]:
         """The missing and the unexpected keys. Raises if an offered tensor does not fit."""
-        self.refuse_quantized(offered)
         wrong = []
         for key, target in self.values.items():
             if key not in offered:
@@ -130,7 +152,9 @@ class ModelState:
         if wrong:
             raise CheckpointError(f"The state does not fit: {listing(wrong)}.")
         tied = {id(tensor) for key, tensor in self.direct.items() if key in offered}
-        missing = [key for key, value in self.values.items() if key not in offered and id(value) not in tied]
+        found = {*offered, *self._to_unpack}
+        found.update(name for key in self._to_unpack for name in quantized.keys_beside(key, self.values))
+        missing = [key for key, value in self.values.items() if key not in found and id(value) not in tied]
         return missing, [key for key in offered if key not in self.values]
 
     def open_for_writing(self, keys: Iterable[str]) -> None:
@@ -164,6 +188,8 @@ class ModelState:
             start, part = window_of(self.direct[key])
             if isinstance(saved, Saved):
                 saved.as_seen_by(self.direct[key]).check(start, start + part.numel())
+        for _, saved in self._to_unpack.values():
+            saved.check(0, saved.stored.numel)
         direct = {key: saved for key, saved in reads.values() if isinstance(saved, Saved)}
         others = {
             key: value.whole() if isinstance(value, Saved) else value
@@ -176,6 +202,8 @@ class ModelState:
             with torch.no_grad():
                 for key, saved in direct.items():
                     saved.as_seen_by(self.direct[key]).read_into(*window_of(self.direct[key]))
+                for key, (packing, saved) in self._to_unpack.items():
+                    packing.unpack_into(self.values[key], saved.whole())
             self.finish(direct, others)
 
         return write

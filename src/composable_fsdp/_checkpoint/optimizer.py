@@ -12,15 +12,17 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._api.distribute import OWNER, WHOLE, DistributedOptimizer
 from .._api.state_dict_hooks import add_optimizer_hook
 from .._errors import CheckpointError, listing
+from .._runtime.optim import on_parts
+from .._runtime.optim.low_bit import library_of
 from .._runtime.optim.optimizers import managed_by
 from .._tensor.sharded import ShardedTensor, wrap
-from . import values
+from . import low_bit, values
 from .model import ModelState
 from .reader import Checkpoint, View
 
@@ -68,9 +70,13 @@ def _classes(optimizer: Optimizer) -> list[str]:
 
 
 def describe(
-    label: str, optimizer: Optimizer, model: ModelState, put: Callable[[Tensor | None], values.Put]
+    label: str,
+    optimizer: Optimizer,
+    model: ModelState,
+    put: Callable[[Tensor | None], values.Put],
+    put_own: values.Put,
 ) -> dict[str, Any]:
-    """`put` is told which parameter the tensors belong to."""
+    """`put` is told which parameter the tensors belong to. `put_own` is for those that no other rank has."""
     managed_by(_layers(optimizer)[-1])  # shards what the next step would: see Note [State keeps its form]
     names, packed, where = (
         _names(optimizer, model, label),
@@ -85,11 +91,15 @@ def describe(
             param = model.parameters[name]
             entry, cut = state.pop(number), isinstance(param, ShardedTensor) and not distributed
             found = entry.get(WHOLE) if distributed else entry
+            place, found = on_parts.unnested(found) if library_of(_layers(optimizer)[-1]) else (None, found)
+            store = put_own if place else put(None if distributed else param)
             described[name] = {
                 "dtype": values.dtype_name(param.dtype),
                 "sharded_from": model.first_holder(param) if cut else None,
-                "values": values.encode(found, f"{where}/{name}", put(None if distributed else param)),
+                "values": values.encode(found, f"{where}/{name}", store),
             }
+            if place:
+                described[name]["part"] = {"rank": model.rank, "place": str(place)}
             if distributed and entry[OWNER] is not None:
                 described[name]["owner"] = model.ranks.index(entry[OWNER])
     options = [{k: v for k, v in group.items() if k not in ("params", "param_names")} for group in groups]
@@ -184,9 +194,10 @@ def stage(
                 if param in optimizer.state:
                     staged.packed["state"][number] = optimizer.state[param]
             elif name in source.state["optimizers"][label]["state"]:
-                read = functools.partial(_read_from_owner, label, name, param, source)
-                if isinstance(last := _layers(optimizer)[-1], DistributedOptimizer):
-                    state = last.entry_for(param, functools.partial(read, whole=True))
+                last = _layers(optimizer)[-1]
+                read = functools.partial(_read, label, name, param, last, source)
+                if isinstance(last, DistributedOptimizer):
+                    state = last.entry_for(param, read)
                 else:
                     state = _cut_scalars(read(), param) if options.get("fused") else read()
                 staged.packed["state"][number] = state
@@ -195,13 +206,15 @@ def stage(
     return staged
 
 
-def _read_from_owner(label: str, name: str, param: Tensor, view: View, *, whole: bool = False) -> Any:
+def _read(label: str, name: str, param: Tensor, optimizer: Optimizer, view: View) -> Any:
     """A distributed optimizer's state is in the file of the rank that owned it, whatever the world is now."""
     if (owner := view.state["optimizers"][label]["state"][name].get("owner")) is not None:
         view = cast(Checkpoint, view.source).view_of(owner)[0]
     entry = view.state["optimizers"][label]["state"][name]
-    if whole:
-        return values.decode(entry["values"], lambda reference: view.tensor(reference["tensor"]).whole())
+    if "part" in entry or on_parts.steps_on_part(optimizer, param):
+        return low_bit.read_state(label, name, param, optimizer, view)
+    if isinstance(optimizer, DistributedOptimizer) or (library_of(optimizer) and type(param) is nn.Parameter):
+        return view.value(entry["values"])
     return _read_state(entry, param, view)
 
 

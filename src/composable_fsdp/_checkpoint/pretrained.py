@@ -48,6 +48,7 @@ def load_pretrained(
             paths, places = find_files(manifest.path_of(path), Path(path).expanduser())
             tensors = list_tensors(stack.enter_context(contextlib.closing(Source(paths))), places)
             offered = _renamed(tensors, _add_or_drop_prefix(state, tensors) if rename is None else rename)
+            offered = state.packed(offered)
             missing, unexpected = state.match(offered)
             unexpected = without_leftovers(model, unexpected)
             if arguments.flag("strict", strict):

@@ -4,7 +4,7 @@ import json
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,6 +65,8 @@ class Saved:
     name: str
     stored: Stored
     region: Region | None = None
+    quantized: Any = field(default=None, compare=False)
+    """For the bytes of a quantized weight: its `Packing.description`."""
 
     @property
     def shape(self) -> Shape:
@@ -204,7 +206,9 @@ class View:
     def model(self, wanted: Callable[[str], bool] = lambda key: True) -> dict[str, Any]:
         """The state dict, with a `Saved` for each value that is a tensor."""
         return {
-            key: self.tensor(name) if (name := values.tensor_name(value)) else self.value(value)
+            key: replace(self.tensor(name), quantized=value.get("quantized"))
+            if (name := values.tensor_name(value))
+            else self.value(value)
             for key, value in self.state["model"]
             if wanted(key)
         }

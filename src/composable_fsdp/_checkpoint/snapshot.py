@@ -67,7 +67,7 @@ class Snapshot:
     ) -> None:
         model, group = self._model, self._group
         omitted = dict.fromkeys(model.frozen() if trainable_only else ())
-        model.refuse_quantized(key for key in model.values if key not in omitted)
+        put_own = functools.partial(self._put, OWN)
         self._state = {
             "model": [
                 [key, values.encode(value, f"model/{key}", self._put_for(value))]
@@ -76,7 +76,7 @@ class Snapshot:
             ],
             "omitted": list(omitted),
             "optimizers": {
-                label: optimizer.describe(label, member, model, self._put_state_of)
+                label: optimizer.describe(label, member, model, self._put_state_of, put_own)
                 for label, member in optimizers.items()
             },
             "backward_passes": progress.backward_passes(model),
@@ -87,10 +87,9 @@ class Snapshot:
         else:
             with contextlib.suppress(CheckpointError):  # Only its parts of sharded tensors are wanted.
                 values.encode(extra, "extra", self._put_extra)
-        put = functools.partial(self._put, OWN)
         self._record = {
-            "rank_extra": values.encode(rank_extra, "rank_extra", put),
-            "random": values.encode(progress.random_state(model, group), "random", put),
+            "rank_extra": values.encode(rank_extra, "rank_extra", put_own),
+            "random": values.encode(progress.random_state(model, group), "random", put_own),
         }
 
     def _put_extra(self, name: str, tensor: Tensor) -> Any:
@@ -136,6 +135,8 @@ class Snapshot:
         cut = cut and (split is None or (kind == COMMON and tensor.numel() > 0))
         if isinstance(tensor, ShardedTensor) and cut and tensor._sharding.topology in self._groups:
             sharding, part, reference["sharded"] = tensor._sharding, tensor._values(), True
+            if sharding.packing:
+                reference["quantized"] = sharding.packing.description()
             stored = Stored(
                 part.dtype,
                 sharding.cut.shape,

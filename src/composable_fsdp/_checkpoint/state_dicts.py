@@ -1,7 +1,7 @@
 """State dicts of whole tensors, and of tensors cut by rows."""
 
 import copy
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -25,6 +25,7 @@ from . import values
 from .group import CheckpointGroup
 from .manifest import digest
 from .model import LoadResult, ModelState, plain_name, refuse_keys
+from .quantized import entries_of
 from .reader import window_of
 
 _CPU = torch.device("cpu")
@@ -71,9 +72,7 @@ def full_state_dict(
     def look() -> ModelState:
         arguments.flag("rank0_only", rank0_only)
         arguments.flag("trainable_only", trainable_only)
-        state = ModelState(model, group)
-        state.refuse_quantized(() if trainable_only else state.values)
-        return state
+        return ModelState(model, group)
 
     state = group.do(look)
     entries = {
@@ -101,7 +100,13 @@ def full_state_dict(
             raise failures[0]
 
     group.do(report)
-    return _like(state, {key: copies[id(value)] for key, value in entries.items()}) if keeps else {}
+    result, uses = dict[str, Any](), Counter(map(id, entries.values()))
+    for key, value in entries.items() if keeps else ():
+        result |= entries_of(key, value, copies[id(value)])
+        uses[id(value)] -= 1
+        if not uses[id(value)]:
+            del copies[id(value)]  # A quantized weight's entries are a second copy.
+    return _like(state, result) if keeps else {}
 
 
 def _by_plain_name(state: object) -> dict[str, Any]:
@@ -154,19 +159,21 @@ def load_full_state_dict(
     def stand_in(reference: Any) -> Tensor:
         return torch.empty(reference["shape"], dtype=values.dtype_named(reference["dtype"]), device="meta")
 
-    outline = dict(
-        group.from_first(lambda: [[k, values.encode(v, k, put)] for k, v in _by_plain_name(state).items()])
-    )
+    def describe() -> list[Any]:
+        offered = target.packed(_by_plain_name(state), whole=True)
+        return [[key, values.encode(value, key, put)] for key, value in offered.items()]
 
-    def check() -> tuple[ModelState, LoadResult]:
-        target = ModelState(model, group)
+    target = group.do(lambda: ModelState(model, group))
+    outline = dict(group.from_first(describe))
+
+    def check() -> LoadResult:
         offered = {k: stand_in(v) if isinstance(v, dict) and "tensor" in v else v for k, v in outline.items()}
         missing, unexpected = target.match(offered)
         if arguments.flag("strict", strict):
             refuse_keys(missing, unexpected)
-        return target, LoadResult(missing_keys=missing, unexpected_keys=unexpected)
+        return LoadResult(missing_keys=missing, unexpected_keys=unexpected)
 
-    target, result = group.do(check)
+    result = group.do(check)
     _agree_on(group, target.values, target)
     topology = _spanning(group)
 
@@ -207,7 +214,6 @@ def sharded_state_dict(model: nn.Module) -> dict[str, Any]:
     """
     group = CheckpointGroup(model, "sharded_state_dict", only_reading=True)
     state = group.do(lambda: ModelState(model, group))
-    state.refuse_quantized(state.values)
     _agree_on(group, state.values, state)
     entries: dict[int, Any] = {}
     for value in state.values.values():
@@ -228,7 +234,8 @@ def load_sharded_state_dict(model: nn.Module, state: Mapping[str, Any], *, stric
     group = CheckpointGroup(model, "load_sharded_state_dict", only_reading=True)
 
     def check() -> tuple[ModelState, dict[str, Any], LoadResult]:
-        target, offered = ModelState(model, group), _by_plain_name(state)
+        target = ModelState(model, group)
+        offered = target.packed(_by_plain_name(state))
         missing, unexpected = target.match(offered)
         if arguments.flag("strict", strict):
             refuse_keys(missing, unexpected)

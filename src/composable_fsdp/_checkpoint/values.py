@@ -23,6 +23,8 @@ MOST_LEVELS = 250
 
 _COLLECTIONS: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered_dict": OrderedDict, "dict": dict}
+_MOMENTS = "OptimState8bit", "OptimState4bit", "OptimStateFp8"
+"""The types in which torchao's optimizers keep their state."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -53,6 +55,9 @@ def encode(value: Any, where: str, put: Put, depth: int = 0) -> Any:
         if value.layout == torch.sparse_coo:
             value = value.detach().coalesce()
             return {"sparse": each([value.indices(), value.values(), list(value.shape)])}
+        if kind.__name__ in _MOMENTS and kind.__module__.startswith("torchao."):
+            names, context = value.__tensor_flatten__()  # type: ignore[attr-defined]
+            return {"torchao": each([kind.__name__, {name: getattr(value, name) for name in names}, context])}
         return put(where, value)
     if isinstance(value, list):
         return each(value)
@@ -141,6 +146,17 @@ def _from_numpy(content: list[Any]) -> Any:
     return array[0] if shape is None else array.reshape(shape)
 
 
+def _from_torchao(content: list[Any]) -> Any:
+    name, tensors, context = content
+    if name not in _MOMENTS:
+        raise CheckpointError(f"The checkpoint holds a value of the unknown kind {name!r}.")
+    try:
+        from torchao.optim import adam
+    except ImportError as error:
+        raise CheckpointError("The checkpoint holds torchao's state. Install torchao to load it.") from error
+    return getattr(adam, name).__tensor_unflatten__(tensors, context)
+
+
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     **_COLLECTIONS,
     "dict": dict,
@@ -156,5 +172,6 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "device": torch.device,
     "path": Path,
     "numpy": _from_numpy,
+    "torchao": _from_torchao,
     "sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
 }

@@ -17,6 +17,7 @@ from .._api.policy import Policy
 from .._errors import ShardingError
 from .._options import MixedPrecision, ShardingStrategy
 from .._planner import chart, hub, plan, sources
+from .._planner.adapters import QUANTIZATIONS
 from .._planner.optimizers import NAMED
 from .._planner.study import undisturbed
 from .._text import parse_size
@@ -54,6 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", metavar="DTYPE", help="mixed precision: compute in bf16 or fp16")
     add("--reduce-dtype", metavar="DTYPE", help="average gradients in this (default: as --precision)")
     add("--dtype", help="store the weights in this (default: fp32, or as the function makes them)")
+    add("--lora-rank", metavar="N", help="freeze the model, and train adapters on its linear layers")
+    add("--quantize", help=f"store the linear layers frozen, in {', '.join(QUANTIZATIONS)}")
     add("--optimizer", default="adamw", help=f"{', '.join(NAMED)} (default: adamw)")
     add("--recompute", action="store_true", help="recompute each unit's activations in backward")
     add("--offload", action="store_true", help="keep shards, gradients and optimizer in host memory")
@@ -86,11 +89,15 @@ def run(args: argparse.Namespace) -> int:
     dtype = _choice("--dtype", args.dtype, _DTYPES)
     optimizer = _choice("--optimizer", args.optimizer, {name: name for name in NAMED}) or "adamw"
     attention = _choice("--attention", args.attention, {"sdpa": "sdpa", "eager": "eager"})
+    quantize = _choice("--quantize", args.quantize, {name: name for name in QUANTIZATIONS})
+    lora_rank = _count("--lora-rank", args.lora_rank)
     if args.plot is not None:
         chart.check_target(args.plot)
     # What the model prints must not end up in the JSON.
     with undisturbed(), hub.no_hub_kernels(), contextlib.redirect_stdout(sys.stderr):
-        model, inputs = sources.load(args.model, batch=batch, seq=seq, dtype=dtype, attention=attention)
+        model, inputs = sources.load(
+            args.model, batch=batch, seq=seq, dtype=dtype, attention=attention, quantized=bool(quantize)
+        )
         result = plan(
             model,
             world_size=world_size,
@@ -107,6 +114,8 @@ def run(args: argparse.Namespace) -> int:
             device=args.device,
             weight_cache=args.weight_cache,
             tensor_parallel=_count("--tensor-parallel", args.tensor_parallel) or 1,
+            lora_rank=lora_rank,
+            quantize=quantize,
         )
         text = json.dumps(result.to_dict(limit), indent=2) if args.json else result.table(limit)
         if args.plot is not None:

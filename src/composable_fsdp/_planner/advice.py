@@ -1,14 +1,17 @@
 """Searches for the smallest changes that make a job fit."""
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .._errors import ShardingError
 from .._options import ShardingStrategy
 from .job import Job
 from .study import Study
 
 _MOST_RANKS, _MOST_CPU_RANKS = 1 << 14, 1 << 8
+_MOST_SAMPLES = 1 << 16
 TIGHT = 0.9
 """The driver, the collectives and fragmentation may need the rest of a device's memory."""
 _FIELDS = {"cpu_offload": "offload", "weight_cache": "cache"}
@@ -54,6 +57,23 @@ def recommended_cache(study: Study, job: Job, limit: int) -> int:
     costs = study.costs(replace(job, cache=0))
     room = int(TIGHT * limit) - costs.at_peak.total
     return max(min(room, sum(unit.gathered_bytes for unit in costs.units)), 0)
+
+
+def largest_batch(study: Study, job: Job, limit: int) -> int | None:
+    """The peak is nearly a straight line in the batch, so each guess lies on that through the last two."""
+    if not (size := study.batch_size):
+        return None
+    fits, too_large, last = 0, _MOST_SAMPLES + 1, None
+    while too_large - fits > 1:
+        try:
+            peak = study.with_batch_size(size).peak(job)
+        except ShardingError:  # The model, or its loss, takes only the batch that it was given.
+            return None
+        fits, too_large = (size, too_large) if peak <= limit else (fits, size)
+        slope = (peak - last[1]) / (size - last[0]) if last else study.costs(job).memory.activations / size
+        guess = size + math.floor((limit - peak) / slope) if slope > 0 else 8 * size
+        last, size = (size, peak), min(max(guess, fits + 1), too_large - 1)
+    return fits
 
 
 def _could_recompute(study: Study, job: Job) -> bool:

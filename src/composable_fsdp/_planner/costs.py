@@ -78,8 +78,8 @@ def costs_of(skeleton: Skeleton, trace: Recording, job: Job) -> Costs:
     trained = [(each.bucket, each.index) for each in managed if each.bucket]
     state, temporaries = optimizer_bytes(
         job.optimizer,
-        [(bucket.spec.layout.cuts[index].part_shape(0), bucket.spec.dtype) for bucket, index in trained],
-        foreach=job.hardware.fused_kernels and not job.offload,
+        [(bucket.spec.layout.cuts[index], bucket.spec.dtype) for bucket, index in trained],
+        fused_kernels=job.hardware.fused_kernels and not job.offload,
     )
     buckets = {bucket for bucket, _ in trained}
     gradients = sum(bucket.spec.layout.shard_numel * bucket.spec.grad_dtype.itemsize for bucket in buckets)

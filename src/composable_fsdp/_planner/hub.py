@@ -68,7 +68,9 @@ def fetch_config(name: str) -> dict[str, Any]:
     return read_config(Path(path))
 
 
-def model_from(fields: dict[str, Any], source: str, attention: str | None) -> nn.Module:
+def model_from(
+    fields: dict[str, Any], source: str, attention: str | None, quantized: bool = False
+) -> nn.Module:
     transformers, kind = _transformers(), fields.get("model_type")
     if not isinstance(kind, str):
         raise ShardingError(f"{source} has no model_type, so it is not the config of a Hugging Face model.")
@@ -80,8 +82,9 @@ def model_from(fields: dict[str, Any], source: str, attention: str | None) -> nn
         raise ShardingError(
             f"{source}: model_type {kind!r} {problem}. Upgrade transformers, or pass module:function."
         )
-    if fields.get("quantization_config"):
-        raise ShardingError(f"{source} is a quantized model, whose parameters can't be sharded.")
+    fields = dict(fields)
+    if fields.pop("quantization_config", None) and not quantized:
+        raise ShardingError(f"{source} is a quantized model. Say with --quantize how to plan it.")
     try:
         options = {"attn_implementation": attention} if attention else {}
         config = transformers.CONFIG_MAPPING[kind].from_dict(_without_code(fields), **options)

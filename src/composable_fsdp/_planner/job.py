@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._options import MixedPrecision, ShardingStrategy
@@ -11,6 +12,7 @@ from .._runtime.buckets.cache import CacheSize
 from .._runtime.units.settings import Settings
 from .._transport.base import Tuning
 from .._transport.network import Group
+from .._tree import leaves, map_instances
 from .meter import META
 from .optimizers import Factory
 
@@ -48,6 +50,27 @@ class Batch:
     kwargs: dict[str, Any]
     loss_fn: Callable[[Any], Tensor] | None
 
+    @property
+    def size(self) -> int:
+        """The first dimension of the first tensor, or 0 if there is none."""
+        tensors = (
+            leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor) and leaf.ndim
+        )
+        return next(map(len, tensors), 0)
+
+    def resized(self, size: int) -> "Batch":
+        """Each tensor that has a row for each sample gets `size` rows, by repeating its own."""
+        old = self.size
+
+        def resize(tensor: Tensor) -> Tensor:
+            if tensor.shape[:1] != (old,):
+                return tensor
+            rows = torch.arange(size, device=tensor.device) % old
+            return tensor.detach()[rows].requires_grad_(tensor.requires_grad)
+
+        args, kwargs = map_instances(Tensor, resize, (self.args, self.kwargs))
+        return Batch(args, kwargs, self.loss_fn)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
@@ -65,6 +88,8 @@ class Job:
     multiple: int | None
     prefetch: int | None
     cache: int
+    lora_rank: int | None
+    quantize: str | None
     hardware: Hardware
 
     @property

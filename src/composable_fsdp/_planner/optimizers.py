@@ -1,8 +1,10 @@
 """What an optimizer keeps and what its step allocates, found by running it on the meta device."""
 
+import contextlib
 import functools
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,18 +12,21 @@ from torch.optim import Optimizer
 
 from .._api.arguments import wrong
 from .._errors import ShardingError
-from .._layout import Shape
+from .._layout import Cut, Shape
+from .._runtime.optim.low_bit import LEAST_QUANTIZED, StateForm, library_of
 from .._text import first_line
 from .._tree import leaves
 from .meter import META, Meter
 
 Factory = Callable[[list[nn.Parameter]], Optimizer]
 
-NAMED: dict[str, Factory] = {
+NAMED: dict[str, Factory | StateForm] = {
     "adamw": torch.optim.AdamW,
     "adamw-fused": functools.partial(torch.optim.AdamW, fused=True),
     "adam": torch.optim.Adam,
     "adam-fused": functools.partial(torch.optim.Adam, fused=True),
+    "adamw-8bit": StateForm(moments=2, bits=8, block=256),
+    "adamw-4bit": StateForm(moments=2, bits=4, block=128),
     "sgd": torch.optim.SGD,
     "sgd-momentum": functools.partial(torch.optim.SGD, momentum=0.9),
     "adagrad": torch.optim.Adagrad,
@@ -38,17 +43,39 @@ def optimizer_of(value: object) -> str | Factory:
 
 
 def optimizer_bytes(
-    optimizer: str | Factory, parts: Iterable[tuple[Shape, torch.dtype]], *, foreach: bool
+    optimizer: str | Factory, params: Sequence[tuple[Cut, torch.dtype]], *, fused_kernels: bool
 ) -> tuple[int, int]:
-    """The state for `parts`, and the most that a step needs beside it. Step counters are left out."""
-    factory = NAMED[optimizer] if isinstance(optimizer, str) else optimizer
+    """The first rank's state, and the most that a step needs beside it. Step counters are left out."""
+    factory = _form_or_factory(NAMED[optimizer] if isinstance(optimizer, str) else optimizer)
+    if isinstance(factory, StateForm):
+        return _low_bit_bytes(factory, [cut for cut, _ in params], fused_kernels)
     state = at_once = largest = 0
-    for (shape, dtype), count in Counter(parts).items():
-        kept, passing, together = _probe(factory, shape, dtype, foreach)
+    for (shape, dtype), count in Counter((cut.part_shape(0), dtype) for cut, dtype in params).items():
+        kept, passing, together = _probe(factory, shape, dtype, fused_kernels)
         state += count * kept
         at_once += count * passing // 2 * together
         largest = max(largest, passing * (not together))
     return state, max(at_once, largest)
+
+
+def _form_or_factory(factory: Factory | StateForm) -> Factory | StateForm:
+    """The kernels of 8-bit and 4-bit optimizers do not run on the meta device."""
+    if isinstance(factory, StateForm):
+        return factory
+    with contextlib.suppress(Exception):  # `_probe` reports it
+        optimizer = factory([nn.Parameter(torch.empty(1, device=META))])
+        if library := library_of(optimizer):
+            return library.form(optimizer)
+    return factory
+
+
+def _low_bit_bytes(form: StateForm, cuts: Sequence[Cut], fused_kernels: bool) -> tuple[int, int]:
+    """Unless it is fused, a step holds one part's moments in float32, and about as many temporaries."""
+    sizes, state = [math.prod(cut.part_shape(0)) for cut in cuts], 0
+    for cut, size in zip(cuts, sizes, strict=True):
+        is_quantized = cut.numel >= LEAST_QUANTIZED and form.bits < 32
+        state += size * form.bits // 8 + 4 * math.ceil(size / form.block) if is_quantized else 4 * size
+    return form.moments * state, 0 if fused_kernels else 8 * form.moments * max(sizes, default=0)
 
 
 def _probe(factory: Factory, shape: Shape, dtype: torch.dtype, foreach: bool) -> tuple[int, int, bool]:

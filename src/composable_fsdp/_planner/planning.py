@@ -15,6 +15,7 @@ from .._errors import ShardingError
 from .._options import CPUOffload, MixedPrecision, ShardingStrategy
 from .._text import parse_size
 from . import advice, chart, report
+from .adapters import QUANTIZATIONS
 from .costs import Memory, UnitPlan
 from .job import Batch, Hardware, Job
 from .optimizers import Factory, optimizer_of
@@ -60,6 +61,13 @@ class Plan:
         """The smallest changes after which the job would fit. There are none if it does, or nothing helps."""
         return advice.alternatives(self._study, self._job, parse_size(memory))
 
+    def largest_batch(self, memory: int | float | str) -> int | None:
+        """The most samples for each rank that fit in `memory`, up to 65,536. It may be 0.
+
+        None if there are no example inputs, or the step does not run on more or fewer of their rows.
+        """
+        return advice.largest_batch(self._study, self._job, parse_size(memory))
+
     def recommended_cache(self, memory: int | float | str) -> int:
         """The `weight_cache` that fits in a device's `memory` with a margin, up to all the weights."""
         return advice.recommended_cache(self._study, self._job, parse_size(memory))
@@ -102,6 +110,8 @@ def plan(
     device: torch.device | str = "cuda",
     weight_cache: int | str = 0,
     tensor_parallel: int = 1,
+    lora_rank: int | None = None,
+    quantize: str | None = None,
 ) -> Plan:
     """Work out the memory and traffic of training `model` sharded, in this process and with no ranks.
 
@@ -119,6 +129,8 @@ def plan(
         device: The kind of device to plan for, `"cuda"`, `"xpu"` or `"cpu"`. It need not be present.
         tensor_parallel: How many of the ranks share each batch, and divide the layers as the model's
             `tp_plan` says. What they have is sharded over the rest.
+        lora_rank: Freeze the model, and train adapters of this rank on its linear layers.
+        quantize: Store the linear layers frozen, in bitsandbytes' `"nf4"`, `"fp4"` or `"int8"`.
 
     Raises:
         ShardingError: If an argument is wrong, or the model does not run on the meta device.
@@ -139,6 +151,11 @@ def plan(
             raise ShardingError(
                 'weight_cache="auto" needs the device. Ask the plan for recommended_cache(memory).'
             )
+        scheme = quantize.strip().lower() if isinstance(quantize, str) else quantize
+        if scheme not in (None, *QUANTIZATIONS):
+            raise arguments.wrong("quantize", quantize, f"one of {', '.join(QUANTIZATIONS)}, or None")
+        if scheme and tensor_parallel > 1:
+            raise ShardingError("Quantized weights can't have tensor parallelism.")
         job = Job(
             world_size=world_size,
             tensor_parallel=tensor_parallel,
@@ -152,6 +169,8 @@ def plan(
             multiple=arguments.count("shard_size_multiple", shard_size_multiple, 1),
             prefetch=arguments.count("prefetch", prefetch, 0),
             cache=cache.bytes,
+            lora_rank=arguments.count("lora_rank", lora_rank, 1),
+            quantize=scheme,
             hardware=Hardware.of(kind),
         )
         if job.offload and kind == "cpu":

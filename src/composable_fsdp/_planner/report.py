@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from .._text import format_size
-from .advice import TIGHT, alternatives, recommended_cache
+from .advice import TIGHT, alternatives, largest_batch, recommended_cache
 from .job import Job
 from .study import Study
 
@@ -39,6 +39,8 @@ def as_dict(study: Study, job: Job, limit: int | None) -> dict[str, Any]:
         "recompute": job.recompute,
         "cpu_offload": job.offload,
         "weight_cache": job.cache,
+        "lora_rank": job.lora_rank,
+        "quantize": job.quantize,
         "units": list(map(asdict, costs.units)),
         "memory": asdict(costs.memory) | unknown,
         "at_peak": asdict(costs.at_peak) | unknown,
@@ -51,6 +53,7 @@ def as_dict(study: Study, job: Job, limit: int | None) -> dict[str, Any]:
     if limit is not None:
         data["memory_limit"], data["fits"] = limit, costs.at_peak.total <= limit
         data["recommended_cache"] = recommended_cache(study, job, limit)
+        data["largest_batch"] = largest_batch(study, job, limit)
         data["alternatives"] = [
             {
                 "changes": {k: v.name if isinstance(v, enum.Enum) else v for k, v in found.changes.items()},
@@ -81,6 +84,8 @@ def _heading(data: dict[str, Any]) -> list[str]:
         data["tensor_parallel"] > 1 and f"tensor parallelism of {data['tensor_parallel']}",
         data["param_dtype"] and f"computing in {data['param_dtype']}",
         data["reduce_dtype"] and f"reducing in {data['reduce_dtype']}",
+        data["quantize"] and f"weights in {data['quantize']}",
+        data["lora_rank"] and f"LoRA of rank {data['lora_rank']}",
         f"{data['optimizer']} optimizer",
         data["recompute"] and "recomputation",
         data["cpu_offload"] and "CPU offload",
@@ -129,6 +134,9 @@ def _traffic(traffic: dict[str, int]) -> list[str]:
 
 def _verdict(data: dict[str, Any]) -> list[str]:
     limit, peak = data["memory_limit"], data["peak_bytes"]
+    batch = (
+        [f"The largest batch that fits is {size:,} for each rank."] if (size := data["largest_batch"]) else []
+    )
     if data["fits"]:
         before = " before activations" if data["memory"]["activations"] is None else ""
         lines = [f"It fits in {format_size(limit)}, with {format_size(limit - peak)} to spare{before}."]
@@ -136,11 +144,12 @@ def _verdict(data: dict[str, Any]) -> list[str]:
             lines.append("That is tight: the driver, the collectives and fragmentation also take memory.")
         if data["recommended_cache"] > data["weight_cache"] and not before:
             lines.append(f"There is room for a weight_cache of {format_size(data['recommended_cache'])}.")
-        return lines
+        return lines + batch
     verdict = f"It does not fit in {format_size(limit)}: it needs {format_size(peak - limit)} more."
     if not data["alternatives"]:
         return [
             verdict,
+            *batch,
             "No strategy, recomputation, offload or world size would make it fit. "
             "Try a smaller batch, a lower precision or smaller units.",
         ]
@@ -148,7 +157,7 @@ def _verdict(data: dict[str, Any]) -> list[str]:
         [", ".join(itertools.starmap(_change, found["changes"].items())), format_size(found["peak_bytes"])]
         for found in data["alternatives"]
     ]
-    return [verdict, "", *_columns([["It would fit with", "peak"], *rows])]
+    return [verdict, *batch, "", *_columns([["It would fit with", "peak"], *rows])]
 
 
 def _change(key: str, value: Any) -> str:

@@ -19,6 +19,7 @@ from .._runtime.units.unit import Unit
 from .._torch.dtensor import is_dtensor
 from .._torch.modules import parameters_of, submodules_of
 from .._tree import leaves
+from .adapters import adapt
 from .job import Job
 from .meter import Meter, blank_like
 from .parallel import shrink
@@ -39,6 +40,8 @@ class Skeleton:
         self.model = self._copy(model, memo).train()
         self.numel = sum(param.numel() for param in self.model.parameters())
         self.notes = shrink(self.model, job.tensor_parallel) if job.tensor_parallel > 1 else []
+        if job.lora_rank or job.quantize:
+            self.notes += adapt(self.model, job.lora_rank, job.quantize)
         self.recomputed: list[nn.Module] = [memo[id(module)] for module in recomputed or [model]]
         """What `checkpoint_module` gets in a plan with recomputation."""
         self.buffer_bytes = sum(buffer.nbytes for buffer in self.model.buffers())
@@ -99,4 +102,6 @@ def _check(model: nn.Module) -> None:
         if is_dtensor(param):
             raise ShardingError(f"{name} is a DTensor. Plan the plain model, with tensor_parallel.")
         if type(param) is not nn.Parameter or param.is_quantized or param.layout != torch.strided:
-            raise ShardingError(f"{name} is not a plain dense parameter, so it can't be sharded.")
+            raise ShardingError(
+                f"{name} is not a plain dense parameter. Plan the plain model, with quantize."
+            )

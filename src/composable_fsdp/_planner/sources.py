@@ -24,7 +24,13 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def load(
-    source: str, *, batch: int | None, seq: int | None, dtype: torch.dtype | None, attention: str | None
+    source: str,
+    *,
+    batch: int | None,
+    seq: int | None,
+    dtype: torch.dtype | None,
+    attention: str | None,
+    quantized: bool = False,
 ) -> tuple[nn.Module, Any]:
     source = source.strip()
     path, inputs = Path(os.path.expanduser(source)), None
@@ -34,13 +40,13 @@ def load(
             raise ShardingError(f"{source} has no config.json.")
         if path.suffix == ".py":
             raise ShardingError(f"Name the function that builds the model, as in {source}:build.")
-        model = hub.model_from(hub.read_config(path), str(path), attention)
+        model = hub.model_from(hub.read_config(path), str(path), attention, quantized)
     elif match := _FUNCTION.fullmatch(source):
         if attention:
             raise ShardingError(f"--attention is for Hugging Face configs. {source} chooses its own.")
         model, inputs = _call(_find(match["module"], match["name"]), source, sizes)
     elif _HUB_NAME.fullmatch(source) and path.suffix not in (".json", ".py"):
-        model = hub.model_from(hub.fetch_config(source), source, attention)
+        model = hub.model_from(hub.fetch_config(source), source, attention, quantized)
     else:
         raise ShardingError(f"There is no file or folder {source!r}.")
     if dtype:

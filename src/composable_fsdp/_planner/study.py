@@ -39,6 +39,7 @@ class Study:
         self.numel, self._skeleton, self._batch = skeleton.numel, skeleton, batch
         self._traces: dict[bool, Recording] = {}
         self._costs: dict[Job, Costs] = {}
+        self._resized: dict[int, Study] = {}
 
     @undisturbed()
     def trace(self, job: Job) -> Recording:
@@ -54,6 +55,16 @@ class Study:
         if job not in self._costs:
             self._costs[job] = costs_of(self._skeleton, self.trace(job), job)
         return self._costs[job]
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch.size if self._batch else 0
+
+    def with_batch_size(self, size: int) -> "Study":
+        assert self._batch is not None
+        if size != self.batch_size and size not in self._resized:
+            self._resized[size] = Study(self._skeleton, self._batch.resized(size))
+        return self._resized.get(size, self)
 
     def notes(self, job: Job) -> list[str]:
         return [*self.trace(job).notes, *self._skeleton.notes]

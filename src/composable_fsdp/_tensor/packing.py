@@ -12,7 +12,7 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -61,6 +61,7 @@ class Packing:
     """What else must be equal for equal bytes to stand for equal values."""
     pieces: tuple[Piece, ...]
     build: Build
+    counts_writes: ClassVar[bool] = False
 
     @staticmethod
     def of(param: Tensor) -> "Packing | None":
@@ -76,9 +77,15 @@ class Packing:
         pieces = ", ".join(f"{piece.dtype} {piece.shape}" for piece in self.pieces)
         return f"{self.kind} {self.meaning} of {pieces}"
 
+    def description(self) -> dict[str, Any]:
+        """For checkpoints. It leaves out torchao's settings, which change from one release to the next."""
+        pieces = [[str(p.dtype).removeprefix("torch."), list(p.shape), list(p.order)] for p in self.pieces]
+        settings = self.meaning if self.kind == "Params4bit" else ""
+        return {"kind": self.kind, "settings": settings, "pieces": pieces}
+
     @functools.cached_property
     def _starts(self) -> list[int]:
-        sizes = (-(-piece.nbytes // _ALIGNMENT) * _ALIGNMENT for piece in self.pieces)
+        sizes = (piece.nbytes + -piece.nbytes % _ALIGNMENT for piece in self.pieces)
         return list(itertools.accumulate(sizes, initial=0))
 
     @property
@@ -98,10 +105,18 @@ class Packing:
             view.copy_(tensor)
         return vector
 
+    def unpack_into(self, weight: Tensor, vector: Tensor) -> None:
+        """Overwrite a weight that is not sharded."""
+        found = _taken_apart(weight)
+        assert found is not None
+        for tensor, view in zip(found[0], self._views(vector), strict=True):
+            tensor.copy_(view)
+
     # The adapter. The weight is frozen, so it has no gradient to convert.
 
-    def assemble(self, plain: Tensor) -> Tensor:
-        weight = self.build(self._views(plain))
+    def assemble(self, plain: Tensor, *, apart: bool = False) -> Tensor:
+        """With `apart` each piece gets memory of its own, as it must have to be saved."""
+        weight = self.build([view.clone() if apart else view for view in self._views(plain)])
         vars(weight)["_is_param"] = True
         return weight
 
@@ -198,4 +213,5 @@ def _four_bits(weight: Any) -> tuple[list[Tensor], Build] | None:
 
 
 def _build_int8(kind: Callable[..., Tensor], views: list[Tensor]) -> Tensor:
-    return kind(views[0], requires_grad=False, CB=views[0], SCB=views[1])
+    """DoRA leaves the scales in the layer. A view would keep all the gathered bytes alive."""
+    return kind(views[0], requires_grad=False, CB=views[0], SCB=views[1].clone())

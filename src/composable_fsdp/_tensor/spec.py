@@ -11,6 +11,7 @@ from torch import Tensor
 from .._layout import Cut, Shape
 from .._transport.storage import part_of
 from .._transport.topology import Topology
+from .encoding import Wrapping
 from .packing import Packing
 from .split import MeshSplit
 
@@ -158,6 +159,8 @@ class ShardSpec:
     """How many backward passes the runtime had seen when the parameter was last written to."""
     packing: Packing | None = None
     """For a parameter that was quantized, and is now a vector of bytes."""
+    wrapping: Wrapping | None = None
+    """For a parameter that was a subclass around a plain weight, and is now that weight."""
     in_pipeline: bool = False
     split: MeshSplit | None = None
     """For a parameter that was a DTensor. `cut` then divides this rank's region, and not the whole."""

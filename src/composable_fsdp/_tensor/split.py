@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ class MeshSplit:
     shape: Shape
     mesh: Any
     placements: tuple[Any, ...]
+    counts_writes: ClassVar[bool] = True
 
     @staticmethod
     def of(dtensor: Any) -> "MeshSplit":

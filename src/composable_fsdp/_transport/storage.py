@@ -108,6 +108,15 @@ class Whole:
         """Show the stored weights again, after this rank wrote to a lasting whole."""
 
 
+class EncodedWhole(Whole):
+    """One parameter, gathered in another form. Its tensor has the shape and the memory, but no values."""
+
+    @cached_property
+    def tensors(self) -> ReusedTensors:
+        with Unobserved():
+            return ReusedTensors([self.flat[0].expand(self.layout.cuts[0].shape).data])
+
+
 @dataclass(eq=False)
 class Shards:
     """What one rank stores of a bucket. The optimizer writes `parts`, which is what a gather reads."""

@@ -1,4 +1,7 @@
-"""Save PEFT adapters of a sharded model. Training them and loading them need nothing special."""
+"""Save PEFT adapters of a sharded model. Training them and loading them need nothing special.
+
+Importing this also lets LoRA adapt and merge quantized layers that are sharded already.
+"""
 
 import contextlib
 import os
@@ -18,7 +21,11 @@ require("peft")
 
 from peft import get_peft_model_state_dict  # noqa: E402
 
+from ._lora import show_quantized_layers_to_lora  # noqa: E402
+
 __all__ = ["save_adapter"]
+
+show_quantized_layers_to_lora()
 
 
 def save_adapter(model: nn.Module, path: str | os.PathLike[str], **options: Any) -> None:

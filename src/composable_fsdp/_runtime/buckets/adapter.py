@@ -5,12 +5,15 @@ type that a module expects.
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from torch import Tensor
 
 
 class Adapter(Protocol):
+    counts_writes: ClassVar[bool]
+    """Whether what it assembles has a version of its own. If not, a write counts for the plain tensor."""
+
     def take_apart(self, tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]] | None:
         """The plain tensor in the parameter, or in a view of it, and what makes such a thing of another."""
 

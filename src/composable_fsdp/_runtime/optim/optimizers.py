@@ -26,6 +26,8 @@ from ..buckets.gradients import stored_gradient
 from ..runtime import Runtime
 from ..units.lookup import live_roots
 from ..units.param import ManagedParam, managed_count, managed_of
+from . import on_parts
+from .low_bit import library_of
 from .replicas import Replicas
 
 _KERNEL_CHOICES = {"foreach", "fused", "capturable", "differentiable"}
@@ -93,7 +95,7 @@ def _look_at(optimizer: Optimizer) -> _Known:
                         known.common_params.setdefault(managed.runtime, []).append(param)
                     if not isinstance(param, ShardedParameter):
                         known.replicas.add(managed, param)
-                    elif id(param) not in settled:
+                    elif id(param) not in settled and not on_parts.steps_on_part(optimizer, param):
                         settled.add(id(param))
                         _shard_state(optimizer.state.get(param, {}), param)
                 else:
@@ -149,9 +151,13 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         _note_settings(runtime, optimizer, known)
     _show_native_grads(known, True)
     known.last_step = known.age = max((runtime.clock for runtime in known.managed_params), default=0)
-    if closure is None or not known.managed_params:
+    if not known.managed_params:
         return None
-    wrapped = functools.partial(_run_closure, optimizer, closure)
+    wrapped = closure and functools.partial(_run_closure, optimizer, closure)
+    if library := library_of(optimizer):
+        return on_parts.with_twin(library, optimizer, wrapped), {}
+    if wrapped is None:
+        return None
     if len(args) > place:
         return (*args[:place], wrapped, *args[place + 1 :]), kwargs
     return args, {**kwargs, "closure": wrapped}
@@ -239,6 +245,8 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         known.replicas.note_versions()
     if known:
         _show_native_grads(known, False)
+        if library_of(optimizer):
+            on_parts.name_places(optimizer)
     for runtime, managed_params in known.managed_params.items() if known else ():
         if (
             runtime.state.finish_step(optimizer_step_frame())

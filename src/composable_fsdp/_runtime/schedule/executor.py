@@ -15,7 +15,7 @@ from torch import Tensor
 from ..._transport.base import Pending, Transport, Tuning
 from ..._transport.network import Network
 from ..._transport.solo import VisibleTransport
-from ..._transport.storage import BucketSpec, Whole
+from ..._transport.storage import BucketSpec, EncodedWhole, Shards, Whole
 from ..._transport.streams import DeviceStreams
 from ..._transport.topology import Reduction, Topology
 from ..buckets.bucket import Bucket
@@ -46,18 +46,14 @@ class Route:
     """The largest that the unit or one above it was given."""
     completions: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     """For parameters of which the bucket has only a region: what makes the whole, with the other ranks."""
+    encode: Callable[[Shards, torch.device], Shards] | None = None
+    """For a bucket whose one parameter says what to send in its place."""
 
     def is_dead(self) -> bool:
         return any(bucket() is None for bucket in self.buckets)
 
 
 _Wanted = tuple[weakref.ref[Bucket], int, BucketSpec]
-
-
-def _start(transport: Transport, wanted: Sequence[_Wanted]) -> Pending[list[Whole]]:
-    return transport.gather(
-        [b.shards if (b := ref()) else transport.private_shards(s) for ref, _, s in wanted]
-    )
 
 
 class Executor:
@@ -81,6 +77,8 @@ class Executor:
         """The buckets whose results wait for the end of backward."""
         self.flags = 0
         """The OR of all ranks' `flags()` at the last meeting."""
+        self.encodes = False
+        """Whether any route does."""
         self.offer: Callable[[Bucket], list[Tensor | None]] | None = None
         """The gradients that a rank adds to a reduction that it only serves."""
         self._watchdog, self._flags = network.watchdog, flags
@@ -186,13 +184,28 @@ class Executor:
         wanted = [
             entry for route in routes for entry in zip(route.buckets, route.numbers, route.specs, strict=True)
         ]
-        pending = self._gather_uncached(transport, wanted) if self.cache.size else _start(transport, wanted)
+        pending = (self._gather_uncached if self.cache.size else self._start)(transport, wanted)
         return [functools.partial(self._arrived, pending, route, doing) for route in routes]
+
+    def _start(self, transport: Transport, wanted: Sequence[_Wanted]) -> Pending[list[Whole]]:
+        shards = [b.shards if (b := ref()) else transport.private_shards(s) for ref, _, s in wanted]
+        if not self.encodes:
+            return transport.gather(shards)
+        encoders = [self.routes[number].encode for _, number, _ in wanted]
+        with self._watchdog:
+            sent = [
+                fn(own, transport.device) if fn else own for fn, own in zip(encoders, shards, strict=True)
+            ]
+        pending = transport.gather(sent)
+        for at, (_, _, spec) in enumerate(wanted):
+            if encoders[at]:
+                pending.value[at] = EncodedWhole(pending.value[at].flat.view(spec.compute_dtype), spec.layout)
+        return pending
 
     def _gather_uncached(self, transport: Transport, wanted: list[_Wanted]) -> Pending[list[Whole]]:
         """A cached whole may still be arriving, but then an earlier op waits for it."""
         missing = {entry[1]: entry for entry in wanted if not self.cache.holds(entry[1])}
-        pending = _start(transport, list(missing.values())) if missing else Pending([], [])
+        pending = self._start(transport, list(missing.values())) if missing else Pending([], [])
         fresh = dict(zip(missing, pending.value, strict=True))
         for number, whole in fresh.items():
             self.cache.offer(number, missing[number][2], whole)

@@ -1,4 +1,4 @@
-"""Finds the quantized parameters that can be sharded, and turns them into bytes."""
+"""Finds the quantized parameters and other subclasses that can be sharded, and makes them plain."""
 
 import functools
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._errors import ShardingError
+from ..._tensor.encoding import Wrapping, speaks_protocol
 from ..._tensor.packing import ASSEMBLED, Packing, drop_values, is_from_bitsandbytes
 from ..._tensor.sharded import ShardedTensor
 from ..._torch.tensors import become
@@ -14,7 +15,13 @@ from .scope import Scope
 
 
 def packing_of(param: Tensor) -> Packing | None:
-    return param._sharding.packing if isinstance(param, ShardedTensor) else Packing.of(param)
+    if isinstance(param, ShardedTensor):
+        return param._sharding.packing
+    return None if Wrapping.of(param) else Packing.of(param)
+
+
+def wrapping_of(param: Tensor) -> Wrapping | None:
+    return param._sharding.wrapping if isinstance(param, ShardedTensor) else Wrapping.of(param)
 
 
 def show_weights(scope: Scope) -> None:
@@ -35,7 +42,9 @@ def _is_bitsandbytes(param: Tensor) -> bool:
 
 
 def check_quantized(param: Tensor, name: str, *, replicated: bool) -> bool:
-    """Whether it is quantized. It raises for one that can't be sharded."""
+    """Whether it is quantized, or wraps a plain weight. It raises for one that can't be sharded."""
+    if Wrapping.of(param) and not replicated:
+        return True
     kind, packing = type(param).__name__, packing_of(param)
     if packing is None:
         if _is_bitsandbytes(param):
@@ -45,7 +54,8 @@ def check_quantized(param: Tensor, name: str, *, replicated: bool) -> bool:
             )
         return False
     if param.requires_grad:
-        raise ShardingError(f"{name} is a {kind}, which can be sharded only if it is frozen.")
+        why = ", since it does not hold one plain weight to train" * speaks_protocol(param)
+        raise ShardingError(f"{name} is a {kind}, which can be sharded only if it is frozen{why}.")
     if replicated or param.device.type in ("meta", "xla"):
         what = "replicated" if replicated else f"sharded on {param.device.type}"
         raise ShardingError(f"{name} is a {kind}, which can't be {what}. Pass it in ignored_params.")
@@ -65,6 +75,12 @@ def pack(param: Tensor, packing: Packing) -> None:
     assert vector is not None
     drop_values(param)
     become(param, nn.Parameter(vector, requires_grad=False))
+
+
+def unwrap(param: Tensor, wrapping: Wrapping) -> None:
+    plain = nn.Parameter(wrapping.inside(param), param.requires_grad)
+    drop_values(param)
+    become(param, plain)
 
 
 def watch_layers(scope: Scope) -> None:

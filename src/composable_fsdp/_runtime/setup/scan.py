@@ -26,7 +26,7 @@ from ..units.refs import TensorRef
 from ..units.unit import Unit
 from . import fill
 from .meshes import check_split, split_of
-from .quantized import check_quantized, packing_of, show_weights
+from .quantized import check_quantized, packing_of, show_weights, wrapping_of
 from .scope import Scope, join_names
 
 
@@ -182,7 +182,8 @@ def _signature(scans: Sequence[UnitScan]) -> dict[str, str]:
             tensor = ref.tensor
             traits = [f"{tensor.dtype} {tuple(tensor.shape)} in {unit}"]
             if isinstance(tensor, nn.Parameter):
-                traits += [str(form)] if (form := split_of(tensor) or packing_of(tensor)) else []
+                form = split_of(tensor) or packing_of(tensor) or wrapping_of(tensor)
+                traits += [str(form)] if form else []
                 traits += ["frozen"] * (not tensor.requires_grad) + ["tied"] * (id(ref) not in own)
                 traits += ["with a gradient"] * (tensor.grad is not None)
                 traits += ["on the meta device"] * (tensor.is_meta and not settings.sync_module_states)

@@ -9,16 +9,19 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..._errors import ShardingError
 from ..._layout import Layout, Member, form_buckets, is_short_stack
 from ..._options import MixedPrecision
+from ..._tensor.encoding import Encoding, Wrapping
 from ..._tensor.parameter import ShardedParameter, make_parameter, parameter_type, promote
 from ..._tensor.sharded import ShardedTensor, wrap
 from ..._tensor.spec import ShardSpec
 from ..._tensor.writes import local_part
 from ..._torch.autograd import accumulator
 from ..._torch.dtensor import DTensorSlots, is_dtensor
+from ..._torch.modules import parameters_of
 from ..._torch.tensors import become, memory_format_of, native_data, tensor_holders
 from ..._transport.base import Tuning
 from ..._transport.storage import BucketSpec, Shards, part_of
@@ -28,7 +31,7 @@ from ..units.param import managed_of
 from ..units.refs import TensorRef
 from ..units.settings import Settings
 from .meshes import split_of
-from .quantized import pack, packing_of
+from .quantized import pack, packing_of, unwrap, wrapping_of
 from .scan import UnitScan
 
 
@@ -54,9 +57,8 @@ def specs_for(
         kinds.append(kind := (stored, *dtypes_of(stored, ref.stays_float32, settings.precision)))
         shape = (packing.nbytes,) if packing else split.largest if split else tuple(ref.tensor.shape)
         flat = not settings.flatten and is_short_stack(shape, stored.itemsize, ranks, of_experts=bool(split))
-        members.append(
-            Member(shape, kind[1].itemsize, (kind, ref.tensor.requires_grad), flat or bool(packing))
-        )
+        flat, alone = flat or bool(packing), bool(wrapping_of(ref.tensor))
+        members.append(Member(shape, kind[1].itemsize, (kind, ref.tensor.requires_grad), flat, alone))
     shapes = [split.region.shape if split else m.shape for m, split in zip(members, splits, strict=True)]
     alone_bytes = float("inf") if settings.flatten else tuning.alone_bytes
     most_bytes = tuning.message_bytes if settings.plain else float("inf")
@@ -65,7 +67,7 @@ def specs_for(
         arrange = functools.partial(
             Layout,
             ranks=ranks,
-            flatten=settings.flatten or members[indices[0]].flat,
+            flatten=(settings.flatten and not members[indices[0]].alone) or members[indices[0]].flat,
             multiple=settings.multiple or tuning.shard_size_multiple,
         )
         layout = arrange([shapes[i] for i in indices])
@@ -87,20 +89,37 @@ class Allocation:
     tensor_refs: list[TensorRef]
     shards: Shards
     topologies: list[Topology]
+    kept: Bucket | None = None
+    """The bucket that has these very parameters already. They stay there, and no second copy is made."""
+
+
+def _unchanged(tensor_refs: list[TensorRef], spec: BucketSpec) -> Bucket | None:
+    """Only frozen weights count: they are most of a model that gains adapters, and no backward has them."""
+    params = [ref.tensor for ref in tensor_refs]
+    managed = managed_of(params[0])
+    bucket = managed.bucket if managed and isinstance(params[0], ShardedParameter) else None
+    if bucket is None or bucket.retired or len(bucket.params) != len(params):
+        return None
+    is_same = all(
+        ref() is param and not param.requires_grad for ref, param in zip(bucket.params, params, strict=True)
+    )
+    return bucket if is_same and bucket.spec.compute_dtype == spec.compute_dtype else None
 
 
 def allocate(scans: Sequence[UnitScan]) -> list[Allocation]:
     """Collective. Units with the same ranks and device get their storage in one go."""
     wanted: defaultdict[Any, list[tuple[UnitScan, list[TensorRef], BucketSpec]]] = defaultdict(list)
+    allocations = []
     for scan in scans:
         if scan.own:
             settings, device = scan.unit.settings, scan.device
             tuning = scan.unit.runtime.network.transport(settings.shard_group, device).tuning
             pin = settings.offload and settings.pin and device.type != "cpu"
-            wanted[id(settings), device] += [
-                (scan, *bucket) for bucket in specs_for(scan.own, settings, tuning, pin=pin)
-            ]
-    allocations = []
+            for refs, spec in specs_for(scan.own, settings, tuning, pin=pin):
+                if kept := _unchanged(refs, spec):
+                    allocations.append(Allocation(scan, refs, kept.shards, list(kept.topologies), kept))
+                else:
+                    wanted[id(settings), device].append((scan, refs, spec))
     for (_, device), buckets in wanted.items():
         unit, specs = buckets[0][0].unit, [spec for *_, spec in buckets]
         settings, network = unit.settings, unit.runtime.network
@@ -143,11 +162,17 @@ def store(allocation: Allocation, unfilled: set[str]) -> Bucket:
     """Collective. Each parameter stays the same object, and its whole is freed before the next is cut."""
     unit, spec, topology = allocation.scan.unit, allocation.shards.spec, allocation.topologies[0]
     settings, params = unit.settings, [ref.tensor for ref in allocation.tensor_refs]
+    if bucket := allocation.kept:
+        members = [managed for param in params if (managed := managed_of(param))]
+        bucket.accumulators = weakref.ref(unit.params.hold_accumulators(members))
+        return bucket
     splits = list(map(split_of, params))
     for index, (ref, param, split) in enumerate(zip(allocation.tensor_refs, params, splits, strict=True)):
         name, managed, grad = allocation.scan.name_of(ref), managed_of(param), param.grad
         if (packing := packing_of(param)) and not isinstance(param, ShardedTensor):
             pack(param, packing)
+        if (wrapping := wrapping_of(param)) and not isinstance(param, ShardedTensor):
+            unwrap(param, wrapping)
         kind = parameter_type(
             keeps_low_precision_grads=settings.precision.keep_low_precision_grads,
             offloaded=spec.offload and topology.device.type != "cpu",
@@ -157,7 +182,7 @@ def store(allocation: Allocation, unfilled: set[str]) -> Bucket:
             promote(param, kind)
         if not settings.plain:
             sharding = ShardSpec(spec.layout.cuts[index], topology, unit.runtime, name, settings.mean)
-            sharding.packing = packing
+            sharding.packing, sharding.wrapping = packing, wrapping
             if split:
                 sharding.split = split
                 sharding.with_peers = unit.runtime.connect(
@@ -193,11 +218,30 @@ def store(allocation: Allocation, unfilled: set[str]) -> Bucket:
     for index, (param, split) in enumerate(zip(params, splits, strict=True)):
         if packing := packing_of(param):
             bucket.adapters[index] = packing
+        elif wrapping := wrapping_of(param):
+            bucket.adapters[index] = _adapter_for(wrapping, bucket, allocation)
         elif split:
             bucket.adapters[index], peers = split, cast(Any, param)._sharding.with_peers
             complete = functools.partial(split.whole_from, topology=peers)
             unit.runtime.executor.routes[bucket.number].completions[index] = complete
     return bucket
+
+
+def _adapter_for(wrapping: Wrapping, bucket: Bucket, allocation: Allocation) -> Wrapping:
+    """Only equal parts are encoded: padding would go into a scale, such as a mean."""
+    unit, cut, holder = allocation.scan.unit, bucket.spec.layout.cuts[0], allocation.tensor_refs[0].holder
+    transport, group = bucket.topologies[0].shards, unit.settings.shard_group.handle
+    is_even = cut.shape and cut.numel and not cut.flat and not cut.shape[0] % cut.ranks
+    if not is_even or group is None or bucket.shards.visible or transport.lazy:
+        return wrapping
+    if not unit.runtime.network.has_values:
+        return wrapping
+    module = next(module for _, module in allocation.scan.scope.modules if parameters_of(module) is holder)
+    mesh = DeviceMesh.from_group(group, transport.device.type)
+    encoding, executor = Encoding(wrapping, cut, mesh, module, unit.settings.precision), unit.runtime.executor
+    executor.routes[bucket.number].encode, executor.encodes = encoding.encode, True
+    unit.runtime.network.communicators.expect_others()
+    return encoding
 
 
 def _cut(param: Tensor, part: Tensor, sharding: ShardSpec, scan: UnitScan) -> None:

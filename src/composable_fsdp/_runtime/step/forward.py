@@ -24,7 +24,7 @@ from ..._torch.autograd import (
 from ..._torch.tensors import Unobserved, checksum
 from ..._transport.network import Network
 from ..._transport.reused import ReusedTensors
-from ..._transport.storage import Whole
+from ..._transport.storage import EncodedWhole, Whole
 from ..buckets.bucket import Bucket
 from ..buckets.handle import Handle, Residents
 from ..schedule.labels import phase
@@ -227,7 +227,12 @@ class Forward:
             else:
                 now = map(version_of, binding.params)
                 edited = {i for i, old, new in zip(binding.indices, versions, now, strict=True) if old != new}
-            if edited:
+            if edited and type(whole) is EncodedWhole:
+                self._context.schedule.checks.objection = (
+                    f"A forward has written to {binding.bucket.names[0]}, which was gathered in the form "
+                    "that its fsdp_pre_all_gather gives, so the change can't be kept."
+                )
+            elif edited:
                 binding.reused.clear()
                 self._context.edits.note(binding.bucket, whole, edited)
         self._handle.users -= self._using

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import ShardingError
-from ..._tensor.packing import ASSEMBLED, Packing
+from ..._tensor.packing import ASSEMBLED
 from ..._torch.autograd import accumulates_all, gradient_hooks, run_when_ready, running_node
 from ..._torch.modules import untraced
 from ..._torch.tensors import (
@@ -270,8 +270,7 @@ def assemble(origin: WeightOrigin, indices: Sequence[int], weights: Sequence[Ten
         if index in adapters:
             results[at] = adapters[index].assemble(weights[at])
             vars(results[at]).update({ASSEMBLED: weights[at], "_is_param": True})
-            # A DTensor counts its own writes. Those to a quantized weight's tensors count for the whole.
-            if not (results[at].is_inference() or isinstance(adapters[index], Packing)):
+            if adapters[index].counts_writes and not results[at].is_inference():
                 origin.aliases.append((index, results[at]))
     return results
 

@@ -20,6 +20,7 @@ from ..._checkpoint.model import ModelState, refuse_keys
 from ..._checkpoint.pretrained import without_leftovers
 from ..._errors import CheckpointError, ShardingError
 from .._support import shard_options
+from . import _quantized
 from ._files import Files
 from ._parallel import shard
 
@@ -44,6 +45,8 @@ def from_config(
         options: Keywords of `fully_shard`. The default `policy` is `"auto"`.
     """
     options = shard_options(options)
+    if getattr(config, "quantization_config", None):
+        raise ShardingError("The config is that of a quantized model, which only from_pretrained can make.")
     model = _on_meta(model_class, config, dtype)
     shard(model, distributed_config, options)
     initialize(model)
@@ -58,6 +61,7 @@ def from_pretrained(
     dtype: torch.dtype = torch.float32,
     strict: bool = True,
     distributed_config: Any = None,
+    quantization_config: Any = None,
     **options: Any,
 ) -> PreTrainedModel:
     """A sharded model with pretrained weights, in evaluation mode. All ranks must call this.
@@ -70,22 +74,34 @@ def from_pretrained(
         strict: Refuse missing and unexpected weights. If False, a new head is initialised.
         distributed_config: transformers' `DistributedConfig`, or a dict of its fields. With `tp_size` or
             `ep_size` the model's own plans are applied, and the rest is sharded over `fsdp_size` ranks.
+        quantization_config: A `BitsAndBytesConfig` or a `TorchAoConfig`. The weights are quantized a unit at
+            a time. A folder that is quantized already needs none.
         options: Keywords of `fully_shard`. The default `policy` is `"auto"`.
     """
     options, folder = shard_options(options), _folder_of(name_or_path)
     arguments.flag("strict", strict)
+    if not isinstance(config, PreTrainedConfig | None):
+        raise arguments.wrong("config", config, "a PreTrainedConfig")
     if config is None:
         if not (folder / "config.json").is_file():
             raise CheckpointError(f"{folder} has no config.json. Pass config.")
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = copy.deepcopy(config)
+    quantizer = _quantized.quantizer_for(config, quantization_config, distributed_config)
     model = _on_meta(model_class, config, dtype)
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     if model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config = GenerationConfig.from_pretrained(folder)
-    with contextlib.closing(Files(model, folder)) as files:
+    if quantizer:
+        _quantized.replace_layers(model, quantizer, folder, dtype)
+    with contextlib.closing(Files(model, folder, quantizer)) as files:
         _untie_what_differs(model, files)
-    shard(model, distributed_config, options)
-    for key in load_weights(model, folder, strict=strict, api="from_pretrained"):
+        if quantizer:
+            _quantized.quantize_and_shard(model, quantizer, files, dtype, options)
+        else:
+            shard(model, distributed_config, options)
+        loaded = load_weights(model, folder, strict=strict, api="from_pretrained", files=files)
+    for key in loaded:
         vars(model.get_parameter_or_buffer(key))["_is_hf_initialized"] = True
     initialize(model)
     model.train(False)
@@ -101,13 +117,15 @@ def initialize(model: Any) -> None:
     CheckpointGroup(model, "initialising the model", only_reading=True).prepare()
 
 
-def load_weights(model: nn.Module, folder: Path, *, strict: bool, api: str) -> list[str]:
-    """Returns the keys of the tensors that were loaded."""
+def load_weights(
+    model: nn.Module, folder: Path, *, strict: bool, api: str, files: Files | None = None
+) -> list[str]:
+    """Returns the keys of the tensors that were loaded. `files` are the folder's, if they are open."""
     group = CheckpointGroup(model, api, only_reading=True)
     with contextlib.ExitStack() as stack:
-        files = group.do(lambda: stack.enter_context(contextlib.closing(Files(model, folder))))
+        files = files or group.do(lambda: stack.enter_context(contextlib.closing(Files(model, folder))))
         state = group.do(lambda: ModelState(model, group))
-        loaded: dict[str, Any] = dict(files.direct)
+        loaded = group.do(lambda: state.packed(files.direct))
         group.do(lambda: state.match(loaded))
         group.do(group.do(lambda: state.stage(loaded)))
         converted = files.converted()
@@ -119,6 +137,7 @@ def load_weights(model: nn.Module, folder: Path, *, strict: bool, api: str) -> l
             loaded[key] = value.to("meta")
         if isinstance(model, PreTrainedModel):
             vars(model)["_weight_conversions"] = files.used_rules()  # saving undoes the same ones
+    loaded.update({key: state.values[key] for key in files.quantized})
     missing, unexpected = state.match(loaded)
     if strict:
         optional = [*(getattr(model, "_keys_to_ignore_on_load_missing", None) or ())]
@@ -153,8 +172,6 @@ def _on_meta(model_class: Any, config: PreTrainedConfig, dtype: torch.dtype) -> 
         raise arguments.wrong("config", config, "a PreTrainedConfig")
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise arguments.wrong("dtype", dtype, "a floating-point torch.dtype")
-    if getattr(config, "quantization_config", None):
-        raise ShardingError("The model is quantized, and quantized weights can't be sharded.")
     # Unless it is told, an auto class asks at the terminal whether to run the code that a config names.
     trust = {} if issubclass(model_class, PreTrainedModel) else {"trust_remote_code": False}
     with torch.device("meta"):

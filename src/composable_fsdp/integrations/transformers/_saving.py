@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -16,8 +17,10 @@ from ..._api import arguments
 from ..._checkpoint.group import CheckpointGroup
 from ..._checkpoint.model import ModelState, plain_name
 from ..._checkpoint.pretrained import INDEX, SINGLE
+from ..._checkpoint.quantized import entries_of, sharded_packing
 from ..._errors import CheckpointError
 from ..._runtime.units.lookup import unit_around
+from ..._torch.tensors import is_dense
 from .._support import drafting, gathered, has_adapters, move_files
 
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
@@ -47,13 +50,15 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard
         return _split(model, _tensors_to_save(model, group), max_shard_bytes)
 
     groups, places, sizes = group.do(plan), dict[str, str](), list[int]()
+    metadata = group.do(lambda: _metadata(groups))
     with drafting(group, path) as (folder, draft):
 
-        def write(name: str, tensors: dict[str, Tensor]) -> None:
+        def write(name: str, own: dict[str, Tensor], wholes: dict[str, Tensor]) -> None:
+            tensors = _flattened(_entries(own, wholes))[0]
             if isinstance(model, PreTrainedModel):
                 tensors = revert_weight_conversion(model, tensors)
             tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
-            save_file(tensors, draft / name, metadata={"format": "pt"})
+            save_file(tensors, draft / name, metadata=metadata)
             places.update(dict.fromkeys(tensors, name))
             sizes.extend(tensor.nbytes for tensor in tensors.values())
 
@@ -71,14 +76,39 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard
         for number, tensors in enumerate(groups, 1):
             name = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else SINGLE
             wholes = gathered(tensors, keep=group.rank == 0)
-            group.from_first(lambda: write(name, wholes))  # noqa: B023
-            wholes.clear()
+            group.from_first(lambda: write(name, tensors, wholes))  # noqa: B023
         group.from_first(finish)
 
 
+def _entries(own: dict[str, Tensor], wholes: dict[str, Tensor]) -> dict[str, Tensor]:
+    """It empties `wholes`."""
+    tensors: dict[str, Tensor] = {}
+    for key, value in own.items():
+        tensors |= entries_of(key, value, wholes.pop(key))
+    return tensors
+
+
+def _flattened(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """torchao's types as plain tensors, and the metadata that says how they go together."""
+    if all(map(is_dense, tensors.values())):
+        return tensors, {}
+    from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+
+    flattened: tuple[dict[str, Tensor], dict[str, str]] = flatten_tensor_state_dict(tensors)
+    return flattened
+
+
+def _metadata(groups: list[dict[str, Tensor]]) -> dict[str, str]:
+    """transformers wants that of the whole model in each file."""
+    blanks = {}
+    for key, value in (item for tensors in groups for item in tensors.items()):
+        blank, packing = torch.empty(value.shape, dtype=value.dtype, device="meta"), sharded_packing(value)
+        blanks[key] = packing.assemble(blank) if packing else blank
+    return {**_flattened(blanks)[1], "format": "pt"}
+
+
 def _tensors_to_save(model: nn.Module, group: CheckpointGroup) -> dict[str, Tensor]:
-    found = ModelState(model, group)
-    found.refuse_quantized(state := found.values)
+    state = ModelState(model, group).values
     if other := [key for key, value in state.items() if not isinstance(value, Tensor)]:
         raise CheckpointError(f"{other[0]} is not a tensor, so safetensors can't hold it.")
     ties = getattr(model, "all_tied_weights_keys", {})

@@ -1,0 +1,78 @@
+"""Between a sharded quantized weight, which is a vector of bytes, and its library's entries in a state dict.
+
+`save_checkpoint` writes the vector, with a description. Whole state dicts and safetensors have the entries.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import CheckpointError
+from .._tensor.packing import Packing, is_from_bitsandbytes
+from .._tensor.sharded import ShardedTensor
+from .reader import Saved
+
+_SCALES, _FORMAT = "SCB", "weight_format"
+"""What bitsandbytes' 8-bit layer has beside its weight."""
+
+
+def sharded_packing(value: object) -> Packing | None:
+    return value._sharding.packing if isinstance(value, ShardedTensor) else None
+
+
+def entries_of(key: str, value: Any, whole: Any) -> dict[str, Any]:
+    """What a plain model's state dict has for the model's `value`, from the `whole` that was gathered."""
+    if (packing := sharded_packing(value)) is None:
+        return {key: whole}
+    weight: Any = packing.assemble(whole, apart=True)
+    if is_from_bitsandbytes(weight, "Params4bit"):
+        scales = weight.quant_state.as_dict(packed=True)
+        return {key: weight.data, **{f"{key}.{name}": tensor for name, tensor in scales.items()}}
+    if is_from_bitsandbytes(weight, "Int8Params"):
+        in_rows = torch.tensor(0, dtype=torch.uint8, device="cpu")
+        return {key: weight.data, _beside(key, _SCALES): weight.SCB, _beside(key, _FORMAT): in_rows}
+    return {key: weight}
+
+
+def _beside(key: str, name: str) -> str:
+    return ".".join([*key.split(".")[:-1], name])
+
+
+def keys_beside(key: str, state: Mapping[str, Any]) -> list[str]:
+    """Those of a quantized weight's scales and settings."""
+    known = _beside(key, _SCALES), _beside(key, _FORMAT)
+    return [other for other in state if other in known or other.startswith(f"{key}.")]
+
+
+def vector_from(key: str, packing: Packing, entries: Mapping[str, Any]) -> Tensor:
+    """`entries` are those for `key` and beside it. Raises if they are not quantized as `packing` says."""
+    found = {name: value.whole() if isinstance(value, Saved) else value for name, value in entries.items()}
+    weight = found.pop(key)
+    if found and packing.kind == "Params4bit" and any(".quant_state." in name for name in found):
+        from bitsandbytes.nn import Params4bit
+
+        weight = Params4bit.from_prequantized(weight, found, device=weight.device)
+    elif packing.kind == "Int8Params" and (scales := found.get(_beside(key, _SCALES))) is not None:
+        from bitsandbytes.nn import Int8Params
+
+        weight = Int8Params(weight, requires_grad=False, SCB=scales)
+    if (vector := packing.pack(weight) if isinstance(weight, Tensor) else None) is None:
+        offered = Packing.of(weight) if isinstance(weight, Tensor) else None
+        raise misfit(key, offered and offered.description(), packing)
+    return vector
+
+
+def misfit(key: str, description: Any, packing: Packing | None) -> CheckpointError:
+    def named(found: Any) -> str:
+        if found is None:
+            return "not quantized"
+        pieces = ", ".join(f"{dtype} {tuple(shape)}" for dtype, shape, _ in found["pieces"])
+        return " ".join(filter(None, [found["kind"], found["settings"], f"of {pieces}"]))
+
+    wanted = packing.description() if packing else None
+    return CheckpointError(
+        f"The state does not fit: {key} is {named(description)}, but {named(wanted)} in the model. Quantize "
+        "the model as the saved one was."
+    )

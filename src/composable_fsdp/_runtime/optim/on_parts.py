@@ -1,0 +1,149 @@
+"""Has the 8-bit and 4-bit optimizers step plain tensors on this rank's parts.
+
+Their kernels take no subclass, and their state is not shaped like the parameter. So the step is run on a
+twin of the optimizer, whose parameters are the parts, and which shares each parameter's state. The real
+optimizer is never changed, so a step that raises leaves nothing to undo.
+
+Note [State names its place]: such state is plain, and fits any part of the same size. So it says whose it
+is, under `PLACE`. In a state dict that is a key around the rest, since `torch.distributed.checkpoint` keeps
+only one rank's plain tensor under each key.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..._layout import Shape
+from ..._tensor.parameter import ShardedParameter
+from ..._tensor.pickled import SavedPart
+from ..._tensor.sharded import ShardedTensor, wrap
+from ..._tensor.writes import before_write
+from ..._torch.tensors import bump_versions
+from ..._tree import map_instances
+from ..runtime import Runtime
+from .low_bit import Library, State, library_of
+from .places import Place, recut
+
+PLACE = "part"
+_AROUND = f"{PLACE} "
+
+
+def steps_on_part(optimizer: Optimizer, param: Tensor) -> bool:
+    library = library_of(optimizer) if isinstance(param, ShardedParameter) else None
+    return library is not None and param.device.type != "xla" and library.is_elementwise(optimizer, param)
+
+
+def stepped_shape(param: ShardedTensor) -> Shape:
+    """A rank that has nothing of a parameter steps one spare element, so that all count the steps."""
+    return tuple(param._part.shape) if param._part.numel() else (1,)
+
+
+def with_twin(
+    library: Library, optimizer: Optimizer, closure: Callable[[], Any] | None
+) -> tuple[Optimizer, Callable[[], Any]]:
+    """The arguments for `step`. The closure fills the twin, once hooks and the program's closure have run."""
+    twin = library.twin_of(optimizer)
+
+    def fill() -> Any:
+        loss = closure() if closure else None
+        with torch.no_grad():
+            _fill(library, optimizer, twin)
+        return loss
+
+    return twin, fill
+
+
+def _fill(library: Library, optimizer: Optimizer, twin: Any) -> None:
+    twin.param_groups = [{**group, "params": list(group["params"])} for group in optimizer.param_groups]
+    twin.state = defaultdict(dict)
+    stepped: defaultdict[object, list[ShardedTensor]] = defaultdict(list)
+    for group in twin.param_groups:
+        for index, param in enumerate(group["params"]):
+            if param.grad is None:
+                continue
+            state = twin.state[param] = optimizer.state[param]
+            if steps_on_part(optimizer, param):
+                part = group["params"][index] = _plain(param)
+                part.grad = _plain(param.grad)
+                twin.state[part] = _as_own(library, optimizer, param, state)
+                library.introduce(twin, group, param, part)
+                stepped[param._sharding.runtime].append(param)
+    for params in stepped.values():
+        before_write(params)
+        bump_versions(params)
+
+
+def _plain(tensor: ShardedTensor) -> Tensor:
+    return tensor._values() if tensor._part.numel() else tensor._part.new_zeros(1)
+
+
+def _as_own(library: Library, optimizer: Optimizer, param: ShardedParameter, state: State) -> State:
+    """Make what a load has left into this rank's state, in place. Both libraries fill only an empty one."""
+    own = Place.of(param)
+    if state and state.get(PLACE) != str(own):
+        place, found = unnested(state)
+        if place is None:
+            whole = map_instances(Tensor, functools.partial(_gathered, param), found)
+            sources = {Place.all_of(param): lambda: whole}
+            found = recut(library, optimizer, param, sources, own, stepped_shape(param))
+        elif place != own:
+            cast(Runtime, param._sharding.runtime).schedule.checks.objection = (
+                f"{type(optimizer).__name__} was given state for another part of {param._sharding.name} than "
+                "this rank's. Its state dict holds one rank's share. Use save_checkpoint and load_checkpoint."
+            )
+            found = {}
+        state.clear()
+        state.update(found)
+    return state
+
+
+def _gathered(param: ShardedParameter, value: Tensor) -> Tensor:
+    """Whole state may come in shards, from a run whose steps gathered it."""
+    if isinstance(value, SavedPart):
+        value = wrap(value.part_for(param._sharding).to(param._part.device), param._sharding)
+    return value.full_tensor() if hasattr(value, "full_tensor") else value
+
+
+def name_places(optimizer: Optimizer) -> None:
+    """After a step. See Note [State names its place]."""
+    for param, state in optimizer.state.items():
+        is_new = isinstance(param, ShardedParameter) and param.grad is not None and PLACE not in state
+        if is_new and state and steps_on_part(optimizer, param):
+            state[PLACE] = str(Place.of(cast(ShardedParameter, param)))
+
+
+def nested(state: State, param: Tensor) -> State:
+    """One parameter's state, for a state dict."""
+    if not (isinstance(param, ShardedTensor) and PLACE in state):
+        return state
+    rest = {key: value for key, value in state.items() if key != PLACE}
+    return {_AROUND + state[PLACE]: rest} if param._sharding.is_divided else rest
+
+
+def as_whole(library: Library, optimizer: Optimizer, param: ShardedParameter, state: State) -> State:
+    """Collective. The state that one process would have, within the quantization's error."""
+    place, state = unnested(state)
+    if place is None or not param._sharding.is_divided:
+        return state
+
+    def gather(row: Tensor) -> Tensor:
+        part = row[: param._part.numel()].view(param._part.shape)
+        return wrap(part, param._sharding).full_tensor().view(-1)
+
+    moments = {key: torch.stack(list(map(gather, rows))) for key, rows in library.moments(state).items()}
+    return library.with_moments(optimizer, state, moments, param, param.shape)
+
+
+def unnested(state: State) -> tuple[Place | None, State]:
+    """Of live state, or of that in a state dict. Without a place it is the whole parameter's."""
+    for key, value in state.items():
+        if key == PLACE:
+            return Place.parse(value), {name: item for name, item in state.items() if name != PLACE}
+        if key.startswith(_AROUND):
+            return Place.parse(key.removeprefix(_AROUND)), dict(value)
+    return None, dict(state)

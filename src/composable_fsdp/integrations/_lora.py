@@ -1,0 +1,77 @@
+"""Gives PEFT's LoRA a quantized layer whole, for as long as it adapts or merges that one.
+
+It goes by the weight's type and reads its scales, and a sharded one is only bytes. Its own hook for sharded
+weights serves DeepSpeed alone, so its methods are wrapped. For any other layer they do as before.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import nn
+
+from .._api.state_dict_hooks import own_part
+from .._errors import ShardingError
+from .._runtime.step import stashes
+from .._tensor.sharded import ShardedTensor
+from .._torch.modules import parameters_of
+
+
+@contextlib.contextmanager
+def _whole(layer: Any) -> Iterator[None]:
+    """Collective for a quantized layer. All ranks make the same change, so each keeps its own part of it."""
+    base = layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
+    holder = parameters_of(base)
+    param = holder.get("weight")
+    if not isinstance(param, ShardedTensor) or (packing := param._sharding.packing) is None:
+        yield
+        return
+    vector = param.full_tensor().to(param._sharding.topology.device)
+    holder["weight"] = packing.assemble(vector, apart=True)
+    try:
+        yield
+        if stashes.is_stashing(base):
+            stashes.show_weight(base)
+        changed = packing.pack(base.weight)
+    finally:
+        holder["weight"] = param
+        if stashes.is_stashing(base):
+            stashes.let_go(base)
+    if changed is None:
+        raise ShardingError(f"PEFT has changed the kind of {param._sharding.name}, which is sharded.")
+    if not torch.equal(changed.to(vector.device), vector):
+        with torch.no_grad():
+            param.copy_(own_part(changed, param))
+
+
+def _showing_own_layer(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapper(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with _whole(layer):
+            return method(layer, *args, **kwargs)
+
+    return wrapper
+
+
+def show_quantized_layers_to_lora() -> None:
+    adapt = lora.LoraModel._create_and_replace
+
+    @functools.wraps(adapt)
+    def wrapper(model: Any, config: Any, adapter_name: str, target: Any, *args: Any, **kwargs: Any) -> None:
+        with _whole(target):
+            adapt(model, config, adapter_name, target, *args, **kwargs)
+
+    lora.LoraModel._create_and_replace = wrapper  # type: ignore[method-assign,assignment]
+    for kind in _quantized_layers():
+        for name in ("merge", "unmerge"):
+            setattr(kind, name, _showing_own_layer(getattr(kind, name)))
+
+
+def _quantized_layers() -> list[type]:
+    from peft.import_utils import is_bnb_available
+    from peft.tuners.lora.torchao import TorchaoLoraLinear
+
+    return [TorchaoLoraLinear, *([lora.Linear4bit, lora.Linear8bitLt] if is_bnb_available() else [])]
