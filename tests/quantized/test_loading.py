@@ -107,15 +107,17 @@ def fine_tune(base, kind, dora, folder):
                 if "lora_A" in name:  # The same on any device.
                     param.copy_(torch.arange(param.numel()).add(number).sin().view(param.shape) / 8)
         optimizer, params = torch.optim.SGD(trained(model).values(), 0.5), list(model.parameters())
-        # Each rank gets all of the batch, since int8 rounds a gradient in its own way for each.
+        mine = tokens(model).chunk(2)[dist.get_rank()] if models else tokens(model)
         for _ in range(3):
-            model(tokens(model), labels=tokens(model), use_cache=False).loss.backward()
+            model(mine, labels=mine, use_cache=False).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
         models.append(model)
+    # bitsandbytes also rounds the activations to 8 bits, but not on the CPU.
+    tolerances = {"atol": 1e-3, "rtol": 0} if kind == "int8" and on_accelerator() else {}
     assert all(map(operator.is_, params, model.parameters()))
     assert all(managed_of(p).bucket is bucket for p, bucket in frozen.items() if p.dtype == torch.uint8)
-    assert_close(*({name: whole(p) for name, p in trained(each).items()} for each in models))
+    assert_close(*({name: whole(p) for name, p in trained(each).items()} for each in models), **tolerances)
     save_adapter(model, folder)
     assert_same_logits(
         peft.PeftModel.from_pretrained(ours(base, kind), folder, torch_device="cpu"), model.eval()

@@ -84,6 +84,17 @@ class ShardedTrainer(Trainer):
         self.accelerator.prepare_model = lambda model, *args, **kwargs: prepare(model)
         self.accelerator.clip_grad_norm_ = self._clip
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """For bitsandbytes, the Trainer counts the embeddings by their addresses. A sharded one has none."""
+        tables = [module.weight for module in self.model.modules() if isinstance(module, nn.Embedding)]
+        for weight in tables:
+            vars(weight)["data_ptr"] = functools.partial(id, weight)
+        try:
+            return super().create_optimizer(*args, **kwargs)
+        finally:
+            for weight in tables:
+                vars(weight).pop("data_ptr", None)
+
     def _clip(self, parameters: object, max_norm: float, norm_type: float = 2.0) -> Tensor:
         self.accelerator.unscale_gradients()
         return clip_grad_norm_(self.model, max_norm, norm_type)
