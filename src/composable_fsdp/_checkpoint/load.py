@@ -60,6 +60,8 @@ def load_checkpoint(
                 f"load_checkpoint was given different {what} on rank {group.ranks[0]} and rank "
                 f"{group.ranks[odd[0]]}. All ranks must load the same."
             )
+        if optimizers.needs_parts(optimizer):
+            group.prepare()
         state = group.do(lambda: ModelState(model, group))
         elsewhere = keys_of_other_stages(state, group, optimizers.by_name(optimizer))
         result, steps, merged = group.do(

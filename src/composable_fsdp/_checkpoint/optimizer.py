@@ -21,6 +21,7 @@ from .._errors import CheckpointError, listing
 from .._runtime.optim import on_parts
 from .._runtime.optim.low_bit import library_of
 from .._runtime.optim.optimizers import managed_by
+from .._runtime.units.param import managed_of
 from .._tensor.sharded import ShardedTensor, wrap
 from . import low_bit, values
 from .model import ModelState
@@ -61,6 +62,15 @@ def _layers(optimizer: Optimizer) -> list[Optimizer]:
     """Wrappers such as accelerate's and post-local SGD's, and last the optimizer that they wrap."""
     inner = vars(optimizer).get("optimizer") or vars(optimizer).get("optim")
     return [optimizer, *(_layers(inner) if isinstance(inner, Optimizer) else ())]
+
+
+def needs_parts(optimizer: object) -> bool:
+    """Whether quantized state is for parameters that are still to be sharded, as new adapters are.
+
+    It would be read whole, and so be quantized twice more.
+    """
+    low_bits = [last for each in by_name(optimizer).values() if library_of(last := _layers(each)[-1])]
+    return any(not managed_of(p) for each in low_bits for group in each.param_groups for p in group["params"])
 
 
 def _classes(optimizer: Optimizer) -> list[str]:
