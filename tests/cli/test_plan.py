@@ -277,3 +277,12 @@ def test_a_bad_argument_gets_one_line(refusal, line, message):
 def test_a_bad_config_gets_one_line(refusal, folder, text, message):
     (folder / "other.json").write_text(text)
     assert message in refusal("other.json --seq 8")
+
+
+def test_qlora_is_planned_from_the_config_of_a_quantized_model(tmp_path, capsys):
+    (tmp_path / "llama/config.json").write_text(json.dumps({**LLAMA, "quantization_config": {"bits": 4}}))
+    flags = ["--lora-rank", "4", "--quantize", "NF4", "--optimizer", "adamw_8bit", "--memory", "10MB"]
+    assert main(["plan", "llama", "-n", "2", "--seq", "16", "--json", *flags]) == 0
+    data = json.loads(capsys.readouterr().out)
+    assert (data["lora_rank"], data["quantize"], data["optimizer"]) == (4, "nf4", "adamw-8bit")
+    assert data["largest_batch"] > 1 and any("LoRA is on 14 linear layers" in note for note in data["notes"])

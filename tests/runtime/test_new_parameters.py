@@ -89,3 +89,19 @@ def test_added_parameters_that_differ_get_a_warning_or_the_first_ranks_values():
     backward(model)
     torch.manual_seed(0)
     torch.testing.assert_close(whole(model[0][1].weight), linear().weight)
+
+
+@on_ranks
+def test_frozen_weights_stay_where_they_are_and_can_be_thawed_later():
+    twins = Twins(lambda: Stack().requires_grad_(False), by_block())
+    block = twins.model.blocks[0]
+    address = block.up.weight.to_local().data_ptr()
+    for model in twins:
+        torch.manual_seed(0)
+        model.blocks[0].up = nn.Sequential(model.blocks[0].up, nn.PReLU())
+    twins.train(backward, 2)
+    assert block.up[0].weight.to_local().data_ptr() == address
+    for model in twins:
+        model.requires_grad_()
+    twins.train(backward, 2)
+    twins.assert_same()
