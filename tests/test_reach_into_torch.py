@@ -90,6 +90,7 @@ OF_OTHER_LIBRARIES = {
     "_replace",
     "_init_weights",
     "_keys_to_ignore_on_load_unexpected",
+    "_keep_in_fp32_modules",
     "_subclass_zeros",
 }
 """Beside those in `integrations` and for torch_xla, which their own tests exercise."""

@@ -31,6 +31,12 @@ def test_low_bit_optimizers_keep_codes_and_scales(name, share):
     assert layers(optimizer=name).memory.optimizer == share * layers().memory.optimizer
 
 
+def test_layers_that_a_model_keeps_in_float32_are_not_quantized():
+    model = nn.ModuleDict({"wi": nn.Linear(64, 64), "wo": nn.Linear(64, 64)})
+    model._keep_in_fp32_modules = ["wo"]
+    assert any(note.startswith("1 linear") for note in plan(model, world_size=2, quantize="nf4").notes)
+
+
 def test_the_largest_batch_fits_and_the_next_does_not():
     limit = stack(rows=700).peak_bytes
     assert stack(rows=4).largest_batch(limit) == stack(rows=2000).largest_batch(limit) == 700

@@ -23,6 +23,7 @@ from composable_fsdp import (
     checkpoint_module,
     fully_shard,
     load_checkpoint,
+    load_full_state_dict,
     save_checkpoint,
     summon_full_params,
 )
@@ -100,6 +101,19 @@ def test_checkpoints_and_summoning(tmp_path):
         for each in (plain, empty):
             each[1][0].weight.mul_(2)
     train(plain, empty, steps=1)
+
+
+@on_wire
+def test_a_tied_embedding_a_plain_state_dict_and_a_late_conversion():
+    plain, model = in_float8(build()), in_float8(build())
+    for each in (plain, model):
+        each[1][0].table = nn.Embedding(WIDTH, WIDTH)
+        each[1][0].table.weight = each[1][0].weight
+        each[1][0].register_forward_hook(lambda layer, _, out: out + layer.table(torch.arange(1)))
+    load_full_state_dict(by_layer(model), plain.state_dict())
+    train(plain, model, steps=1)
+    with pytest.raises(ShardingError, match="Convert the model, then shard it"):
+        in_float8(by_layer(build()))(batch())
 
 
 class Halved(torch.Tensor):

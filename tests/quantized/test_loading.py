@@ -79,6 +79,7 @@ def load_and_save(base, kind, folder):
         model = ours(base, kind)
     plain = theirs(base, kind)
     assert 0 < most <= sum(bool(Packing.of(param)) for param in plain.parameters()) / 2
+    assert trained(model).keys() == {name for name, param in trained(plain).items() if not Packing.of(param)}
     assert_same_logits(model, plain)
     save_pretrained(model, folder, max_shard_bytes=1)
     assert_same_logits(model, theirs(folder))
@@ -132,6 +133,23 @@ def fine_tune(base, kind, dora, folder):
 )
 def test_peft_adapts_trains_saves_and_merges_it(ranks, bases, tmp_path, kind, dora):
     ranks(fine_tune, bases / "llama", kind, dora, tmp_path)
+
+
+def merge_in_bfloat16(base):
+    warnings.filterwarnings("ignore", "Merge lora module to")
+    merged = []
+    for load in (theirs, ours):
+        model = load(base, "nf4", dtype=torch.bfloat16)
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(target_modules=["c_attn"], init_lora_weights=False, lora_alpha=64)
+        merged.append(peft.get_peft_model(model, lora).merge_and_unload())
+    assert_same_logits(*merged, atol=2e-2, rtol=0)
+    assert merged[1].lm_head.weight is merged[1].transformer.wte.weight
+
+
+@pytest.mark.cpu_only(reason="the adapters are drawn on the device")
+def test_adapters_merge_into_a_tied_model_in_bfloat16(wire, bases):
+    wire(merge_in_bfloat16, bases / "gpt2")
 
 
 def train_and_resume(base, folder):

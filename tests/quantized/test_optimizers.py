@@ -199,6 +199,22 @@ def test_a_checkpoint_resumes_exactly_and_at_other_sizes_closely(ranks, tmp_path
     close(ranks(resume, name, tmp_path / "plain", by_layer)[0])
 
 
+@pytest.mark.parametrize("name", BOTH)
+@on_wire
+def test_scalars_flat_parts_and_state_that_was_only_looked_at(name, tmp_path):
+    def with_more(shard, model):
+        model[0].gain, model[0].spare = (nn.Parameter(model[0].bias.new_ones(())) for _ in range(2))
+        model[0].register_forward_hook(lambda layer, _, output: output * layer.gain)
+        return shard(model)
+
+    run = started(name, functools.partial(with_more, plainly))
+    train(*run, range(2))
+    assert not run[1].state[run[0][0].spare]
+    save_checkpoint(tmp_path, *run)
+    flat = functools.partial(with_more, functools.partial(fully_shard, flatten_parameters=True))
+    assert_close(resume(name, tmp_path, flat), train(*run, range(2, 4)), atol=3e-4, rtol=0)
+
+
 @on_wire(world=4)
 @pytest.mark.cpu_only(reason="its meshes are on the CPU")
 def test_state_moves_between_meshes(tmp_path):
@@ -253,6 +269,9 @@ def test_the_optimizers_own_state_dicts(name, tmp_path):
     assert_close(resumed(as_one_process.getvalue()), unbroken, atol=3e-4, rtol=0)
     with pytest.raises(ShardingError, match="state for another part"):
         resumed(texts[0])
+    optimizer.load_state_dict(torch.load(io.BytesIO(texts[0])))
+    with pytest.raises(ShardingError, match="state for another part"):
+        save_checkpoint(tmp_path / "wrong", model, optimizer)
 
 
 @on_wire(world=4)

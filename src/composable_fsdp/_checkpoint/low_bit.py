@@ -44,4 +44,4 @@ def read_state(label: str, name: str, param: Tensor, optimizer: Optimizer, view:
         for rank in range(checkpoint.world_size):
             sources = saved_by(rank) | sources
     state = recut(library, stepping, param, sources, wanted, shape)
-    return {**state, on_parts.PLACE: str(wanted)} if is_part else state
+    return {**state, on_parts.PLACE: str(wanted)} if is_part and state else state

@@ -119,6 +119,8 @@ class ModelState:
                     raise quantized.misfit(key, description, packing)
                 if not isinstance(target, ShardedTensor):
                     self._to_unpack[key] = packing, offered.pop(key)
+            elif isinstance(target, ShardedTensor) and (wrapping := target._sharding.wrapping):
+                offered[key] = wrapping.inside(offered[key])
             elif packing and not isinstance(offered[key], ShardedTensor | SavedPart):
                 entries = {name: offered.pop(name) for name in (key, *quantized.keys_beside(key, offered))}
                 vector, sharding = quantized.vector_from(key, packing, entries), target._sharding

@@ -102,6 +102,8 @@ def describe(
             entry, cut = state.pop(number), isinstance(param, ShardedTensor) and not distributed
             found = entry.get(WHOLE) if distributed else entry
             place, found = on_parts.unnested(found) if library_of(_layers(optimizer)[-1]) else (None, found)
+            if problem := on_parts.foreign_state(optimizer, param, place):
+                raise CheckpointError(problem)
             store = put_own if place else put(None if distributed else param)
             described[name] = {
                 "dtype": values.dtype_name(param.dtype),

@@ -77,9 +77,13 @@ def adapt(model: nn.Module, lora_rank: int | None, quantize: str | None) -> list
         raise ShardingError("lora_rank and quantize need Linear layers, and it has none.")
     if lora_rank:
         model.requires_grad_(False)
+    delicate = set(
+        getattr(model, "_keep_in_fp32_modules", None) or ()
+    )  # which transformers does not quantize
+    kept = {module for name, module in model.named_modules() if delicate.intersection(name.split("."))}
     layer: Any
     for layer, shape in layers.items():
-        if quantize:
+        if quantize and layer not in kept:
             codes = torch.empty(quantized_bytes(quantize, *shape), dtype=torch.uint8, device=META)
             layer.weight = nn.Parameter(codes, requires_grad=False)
             layer.forward = functools.partial(_quantized_forward, layer, shape)
@@ -89,5 +93,8 @@ def adapt(model: nn.Module, lora_rank: int | None, quantize: str | None) -> list
             layer.forward = functools.partial(_adapted_forward, layer, layer.forward)
     trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
     notes = [f"LoRA is on {len(layers)} linear layers, in float32, and trains {trained:,} parameters."]
-    quantized = f"{len(layers)} linear layers are quantized. A unit's parameters count each of their bytes."
+    how = "quantized" if quantize == "int8" else "quantized, and their scales too"
+    quantized = (
+        f"{len(layers.keys() - kept)} linear layers are {how}. A unit's parameters count each of their bytes."
+    )
     return [*notes * bool(lora_rank), *[quantized] * bool(quantize)]

@@ -140,8 +140,8 @@ def is_from_bitsandbytes(value: object, *names: str) -> bool:
 
 def _meaning(weight: Any) -> str:
     if is_from_bitsandbytes(weight, "Params4bit"):
-        state = weight.quant_state
-        return str([tuple(state.shape), state.dtype, state.quant_type, state.blocksize])
+        state = weight.quant_state  # Its dtype is only that of the result, which a merge of adapters widens.
+        return str([tuple(state.shape), state.quant_type, state.blocksize])
     context = leaves(weight.__tensor_flatten__()[1]) if hasattr(weight, "__tensor_flatten__") else ()
     settings = [leaf for leaf in context if isinstance(leaf, int | str | enum.Enum | torch.dtype)]
     return str([tuple(weight.shape), weight.dtype, *settings])

@@ -18,6 +18,7 @@ from .._errors import ShardingError
 from .._runtime.step import stashes
 from .._tensor.sharded import ShardedTensor
 from .._torch.modules import parameters_of
+from ._support import tables_with_addresses
 
 
 @contextlib.contextmanager
@@ -57,14 +58,20 @@ def _showing_own_layer(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def show_quantized_layers_to_lora() -> None:
-    adapt = lora.LoraModel._create_and_replace
+    adapt, unload = lora.LoraModel._create_and_replace, lora.LoraModel._unload_and_optionally_merge
 
     @functools.wraps(adapt)
     def wrapper(model: Any, config: Any, adapter_name: str, target: Any, *args: Any, **kwargs: Any) -> None:
         with _whole(target):
             adapt(model, config, adapter_name, target, *args, **kwargs)
 
+    @functools.wraps(unload)
+    def unloading(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        with tables_with_addresses(tuner.model):  # It looks whether they are still tied.
+            return unload(tuner, *args, **kwargs)
+
     lora.LoraModel._create_and_replace = wrapper  # type: ignore[method-assign,assignment]
+    lora.LoraModel._unload_and_optionally_merge = unloading  # type: ignore[method-assign,assignment]
     for kind in _quantized_layers():
         for name in ("merge", "unmerge"):
             setattr(kind, name, _showing_own_layer(getattr(kind, name)))

@@ -1,6 +1,7 @@
 """What the integrations share."""
 
 import contextlib
+import functools
 import importlib.util
 import inspect
 import os
@@ -51,6 +52,21 @@ def check_ranks(model: nn.Module, world_size: int, remedy: str) -> None:
             raise ShardingError(
                 f"{unit.name} is sharded at world size {size}, but the trainer's is {world_size}. {remedy}"
             )
+
+
+@contextlib.contextmanager
+def tables_with_addresses(model: nn.Module) -> Iterator[None]:
+    """For code that tells embeddings and heads apart by `data_ptr()`. A sharded one has none."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding) or module is head]
+    weights = [p for table in tables for p in table.parameters() if isinstance(p, ShardedTensor)]
+    for weight in weights:
+        vars(weight)["data_ptr"] = functools.partial(id, weight)
+    try:
+        yield
+    finally:
+        for weight in weights:
+            vars(weight).pop("data_ptr", None)
 
 
 def has_adapters(model: nn.Module) -> bool:

@@ -7,7 +7,6 @@ parameter, as in one process, and not by that of a rank's part.
 import copy
 import math
 import sys
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._errors import ShardingError
+from ..._layout import Shape
 from ..._tensor.sharded import ShardedTensor
 
 State = dict[str, Any]
@@ -43,11 +43,14 @@ class Library(Protocol):
     def introduce(self, twin: Any, group: dict[str, Any], param: ShardedTensor, part: Tensor) -> None:
         """Have `twin` treat `part` as it would `param`."""
 
+    def shape_of(self, state: State) -> Shape:
+        """That of the tensor which the state was made for."""
+
     def moments(self, state: State) -> dict[str, Tensor]:
         """As plain floats, each a stack of one or more flat rows."""
 
     def with_moments(
-        self, optimizer: Any, like: State, moments: dict[str, Tensor], param: Tensor, shape: Sequence[int]
+        self, optimizer: Any, like: State, moments: dict[str, Tensor], param: Tensor, shape: Shape
     ) -> State:
         """The state of a part of `param` that has this `shape`. Its counters are those of `like`."""
 
@@ -90,13 +93,15 @@ class _BitsAndBytes:
         least = 0 if param.numel() >= self._option(twin, param, "min_8bit_size") else math.inf
         twin.mng.pid2config[id(part)] = {**twin.mng.pid2config.get(id(param), {}), "min_8bit_size": least}
 
+    def shape_of(self, state: State) -> Shape:
+        state = self._unwrapped(state)
+        return tuple(state["state2" if "state2" in state else "state1"].shape)  # AdEMAMix stacks the first.
+
     def moments(self, state: State) -> dict[str, Tensor]:
         from bitsandbytes.functional import dequantize_blockwise
 
         state, found = self._unwrapped(state), {}
-        numel = state[
-            "state2" if "state2" in state else "state1"
-        ].numel()  # AdEMAMix stacks two first moments.
+        numel = math.prod(self.shape_of(state))
         for number in (number for number in "12" if f"state{number}" in state):
             rows = state[f"state{number}"].reshape(-1, numel)
             if rows.dtype == torch.uint8:
@@ -107,7 +112,7 @@ class _BitsAndBytes:
         return found
 
     def with_moments(
-        self, optimizer: Any, like: State, moments: dict[str, Tensor], param: Tensor, shape: Sequence[int]
+        self, optimizer: Any, like: State, moments: dict[str, Tensor], param: Tensor, shape: Shape
     ) -> State:
         from bitsandbytes.functional import quantize_blockwise
 
@@ -117,7 +122,7 @@ class _BitsAndBytes:
                 pairs = [quantize_blockwise(row, code=code, blocksize=self._BLOCK) for row in rows]
                 rows = torch.stack([codes for codes, _ in pairs])
                 state[f"absmax{number}"] = torch.stack([scales.absmax for _, scales in pairs]).squeeze(0)
-            state[f"state{number}"] = rows.view(len(rows), *shape).squeeze(0)
+            state[f"state{number}"] = rows.view(shape if len(rows) == 1 else (len(rows), *shape))
         return state
 
     def _unwrapped(self, state: State) -> State:
@@ -160,6 +165,9 @@ class _TorchAo:
             for key in self._MOMENTS[: 2 + bool(group["amsgrad"])]:
                 state[key] = self._zeros(twin, key, param, part)
 
+    def shape_of(self, state: State) -> Shape:
+        return tuple(state["exp_avg"].shape)
+
     def moments(self, state: State) -> dict[str, Tensor]:
         found = {key: state[key] for key in self._MOMENTS if key in state}
         return {
@@ -168,7 +176,7 @@ class _TorchAo:
         }
 
     def with_moments(
-        self, optimizer: Any, like: State, moments: dict[str, Tensor], param: Tensor, shape: Sequence[int]
+        self, optimizer: Any, like: State, moments: dict[str, Tensor], param: Tensor, shape: Shape
     ) -> State:
         state = dict(like)
         for key, rows in moments.items():

@@ -85,21 +85,25 @@ def _plain(tensor: ShardedTensor) -> Tensor:
 def _as_own(library: Library, optimizer: Optimizer, param: ShardedParameter, state: State) -> State:
     """Make what a load has left into this rank's state, in place. Both libraries fill only an empty one."""
     own = Place.of(param)
-    if state and state.get(PLACE) != str(own):
-        place, found = unnested(state)
-        if place is None:
-            whole = map_instances(Tensor, functools.partial(_gathered, param), found)
-            sources = {Place.all_of(param): lambda: whole}
-            found = recut(library, optimizer, param, sources, own, stepped_shape(param))
-        elif place != own:
-            cast(Runtime, param._sharding.runtime).schedule.checks.objection = (
-                f"{type(optimizer).__name__} was given state for another part of {param._sharding.name} than "
-                "this rank's. Its state dict holds one rank's share. Use save_checkpoint and load_checkpoint."
-            )
-            found = {}
-        state.clear()
-        state.update(found)
+    if not state or (len(state) > 1 and state.get(PLACE) == str(own)):
+        return state
+    place, found = unnested(state)
+    if problem := foreign_state(optimizer, param, place):
+        cast(Runtime, param._sharding.runtime).schedule.checks.objection, found = problem, {}
+    found = map_instances(Tensor, functools.partial(_gathered, param), found)
+    sources = {own if place else Place.all_of(param): lambda: found}
+    state.clear()
+    state.update(recut(library, optimizer, param, sources, own, stepped_shape(param)))
     return state
+
+
+def foreign_state(optimizer: Optimizer, param: Tensor, place: Place | None) -> str | None:
+    if place is None or not isinstance(param, ShardedTensor) or place == Place.of(param):
+        return None
+    return (
+        f"{type(optimizer).__name__} was given state for another part of {param._sharding.name} than this "
+        "rank's. Its state dict holds one rank's share. Use save_checkpoint and load_checkpoint."
+    )
 
 
 def _gathered(param: ShardedParameter, value: Tensor) -> Tensor:
@@ -128,7 +132,7 @@ def nested(state: State, param: Tensor) -> State:
 def as_whole(library: Library, optimizer: Optimizer, param: ShardedParameter, state: State) -> State:
     """Collective. The state that one process would have, within the quantization's error."""
     place, state = unnested(state)
-    if place is None or not param._sharding.is_divided:
+    if place is None or not state or not param._sharding.is_divided:
         return state
 
     def gather(row: Tensor) -> Tensor:
@@ -136,7 +140,7 @@ def as_whole(library: Library, optimizer: Optimizer, param: ShardedParameter, st
         return wrap(part, param._sharding).full_tensor().view(-1)
 
     moments = {key: torch.stack(list(map(gather, rows))) for key, rows in library.moments(state).items()}
-    return library.with_moments(optimizer, state, moments, param, param.shape)
+    return library.with_moments(optimizer, state, moments, param, tuple(param.shape))
 
 
 def unnested(state: State) -> tuple[Place | None, State]:

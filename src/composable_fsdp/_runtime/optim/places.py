@@ -1,6 +1,7 @@
 """Which elements of a parameter an optimizer's state is for, and how to cut such state anew."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._errors import ShardingError
 from ..._layout import Shape
 from ..._region import Box, Region
 from ..._tensor.sharded import ShardedTensor
@@ -50,9 +52,10 @@ class Place:
                 if (both := box.overlap(other_box)) is not None:
                     yield both.moved(box.offsets).of(view), both.moved(other_box.offsets).of(other_view)
 
-    def overlaps(self, other: "Place") -> bool:
+    def overlap(self, other: "Place") -> int:
+        """How many elements both have."""
         blank = torch.empty(max(self.stop, other.stop), device="meta")
-        return next(self.common(blank, other, blank), None) is not None
+        return sum(view.numel() for view, _ in self.common(blank, other, blank))
 
 
 def recut(
@@ -63,18 +66,25 @@ def recut(
     wanted: Place,
     shape: Shape,
 ) -> State:
-    """The state for `wanted`, whose tensors get `shape`. Unless a source has that very place, the blocks
-    start elsewhere, so the moments are quantized again.
+    """The state for `wanted`, whose tensors get `shape`. Unless a source is for that very tensor, the
+    moments are quantized again.
     """
-    if wanted in sources:
-        return sources[wanted]()
+    places = [wanted] if wanted in sources else [place for place in sources if place.overlap(wanted)]
     moments: dict[str, Tensor] = {}
-    for place in [place for place in sources if place.overlaps(wanted)] or list(sources)[:1]:
+    covered = 0
+    for place in places or list(sources)[:1]:  # A part without elements still counts the steps.
         state = sources[place]()
+        if not state or (place == wanted and library.shape_of(state) == shape):
+            return state
         for key, rows in library.moments(state).items():
             if key not in moments:
-                moments[key] = rows.new_zeros(len(rows), *shape).view(len(rows), -1)
+                moments[key] = rows.new_zeros(len(rows), math.prod(shape))
             for row, target in zip(rows, moments[key], strict=True):
                 for source, view in place.common(row, wanted, target):
                     view.copy_(source)
+        covered += place.overlap(wanted)
+    if covered < wanted.stop - wanted.start:
+        raise ShardingError(
+            f"The optimizer's state lacks a part of a parameter of shape {tuple(param.shape)}."
+        )
     return library.with_moments(optimizer, state, moments, param, shape)

@@ -52,6 +52,10 @@ def check_quantized(param: Tensor, name: str, *, replicated: bool) -> bool:
                 f"{name} is a {kind} that is not quantized yet, or that an evaluation has repacked. Move the "
                 "model to its device, which quantizes it, and shard it before it runs."
             )
+        if speaks_protocol(param) and any(isinstance(held, ShardedTensor) for held in vars(param).values()):
+            raise ShardingError(
+                f"{name} is a {kind} around a sharded weight. Convert the model, then shard it."
+            )
         return False
     if param.requires_grad:
         why = ", since it does not hold one plain weight to train" * speaks_protocol(param)

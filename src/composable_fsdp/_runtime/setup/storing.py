@@ -228,17 +228,23 @@ def store(allocation: Allocation, unfilled: set[str]) -> Bucket:
 
 
 def _adapter_for(wrapping: Wrapping, bucket: Bucket, allocation: Allocation) -> Wrapping:
-    """Only equal parts are encoded: padding would go into a scale, such as a mean."""
-    unit, cut, holder = allocation.scan.unit, bucket.spec.layout.cuts[0], allocation.tensor_refs[0].holder
+    """Only equal parts are encoded, since padding would go into a scale such as a mean. Nor is a weight that
+    layers of two kinds hold: an embedding can't use what was encoded for the head.
+    """
+    unit, cut, param = allocation.scan.unit, bucket.spec.layout.cuts[0], allocation.tensor_refs[0].tensor
+    modules = (module for _, module in allocation.scan.scope.modules)
+    users = [module for module in modules if any(held is param for held in parameters_of(module).values())]
     transport, group = bucket.topologies[0].shards, unit.settings.shard_group.handle
     is_even = cut.shape and cut.numel and not cut.flat and not cut.shape[0] % cut.ranks
     if not is_even or group is None or bucket.shards.visible or transport.lazy:
         return wrapping
-    if not unit.runtime.network.has_values:
+    if not unit.runtime.network.has_values or len(set(map(type, users))) > 1:
         return wrapping
-    module = next(module for _, module in allocation.scan.scope.modules if parameters_of(module) is holder)
     mesh = DeviceMesh.from_group(group, transport.device.type)
-    encoding, executor = Encoding(wrapping, cut, mesh, module, unit.settings.precision), unit.runtime.executor
+    encoding, executor = (
+        Encoding(wrapping, cut, mesh, users[0], unit.settings.precision),
+        unit.runtime.executor,
+    )
     executor.routes[bucket.number].encode, executor.encodes = encoding.encode, True
     unit.runtime.network.communicators.expect_others()
     return encoding

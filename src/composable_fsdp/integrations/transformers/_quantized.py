@@ -46,10 +46,10 @@ def replace_layers(model: PreTrainedModel, quantizer: Any, folder: Path, dtype: 
     paths = list(map(str, find_files(folder, folder)[0]))
     with torch.device("meta"):
         quantizer.preprocess_model(model=model, dtype=dtype, device_map=None, checkpoint_files=paths)
-    # As transformers' own load would leave them: the new layers come frozen, and in the default dtype.
+    # The new layers' biases come frozen and in the default dtype. transformers' own load replaces them.
     for key, param in model.named_parameters():
         if not param.requires_grad and key.endswith(".bias"):
-            param.data = param.data.to(dtype)
+            param.requires_grad_().data = param.data.to(dtype)
 
 
 def quantize_and_shard(

@@ -18,7 +18,7 @@ from ..._checkpoint import load_checkpoint, save_checkpoint
 from ..._checkpoint.group import CheckpointGroup, attempt, verdict
 from ..._errors import CheckpointError, ShardingError
 from ..._runtime.units.lookup import unit_around
-from .._support import check_ranks, has_adapters, shard_options
+from .._support import check_ranks, has_adapters, shard_options, tables_with_addresses
 from ._loading import initialize, load_weights
 from ._saving import save_pretrained
 
@@ -85,15 +85,8 @@ class ShardedTrainer(Trainer):
         self.accelerator.clip_grad_norm_ = self._clip
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        """For bitsandbytes, the Trainer counts the embeddings by their addresses. A sharded one has none."""
-        tables = [module.weight for module in self.model.modules() if isinstance(module, nn.Embedding)]
-        for weight in tables:
-            vars(weight)["data_ptr"] = functools.partial(id, weight)
-        try:
+        with tables_with_addresses(self.model):  # It counts them if the optimizer is from bitsandbytes.
             return super().create_optimizer(*args, **kwargs)
-        finally:
-            for weight in tables:
-                vars(weight).pop("data_ptr", None)
 
     def _clip(self, parameters: object, max_norm: float, norm_type: float = 2.0) -> Tensor:
         self.accelerator.unscale_gradients()
