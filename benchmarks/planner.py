@@ -116,20 +116,31 @@ def shard(model, *, policy="auto", recompute=False, shard_group_size=None, **opt
     return {transport for topology in topologies for transport in (topology.shards, topology.replicas)}
 
 
-def measure(original, inputs, options, keep_buffers=True):
-    """Train a copy of `original` on this rank, and return the figures of its third step."""
+def allocator_levels(work):
+    """`work()`, and a function from the name of a range to the most bytes that were allocated in it."""
     activities = [torch.profiler.ProfilerActivity.CPU]
     gc.collect()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="torch.profiler")
         with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
-            figures = _train(*copy.deepcopy((original, inputs)), options, keep_buffers)
+            result = work()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    last = [event for event in events if event.name() == "step"][-1]
     changes = [event for event in events if event.name() == "[memory]"]
-    levels = zip(changes, itertools.accumulate(event.nbytes() for event in changes), strict=True)
-    peak = max(level for event, level in levels if last.start_ns() <= event.start_ns() <= last.end_ns())
-    return {**figures, "peak": peak}
+    levels = list(zip(changes, itertools.accumulate(event.nbytes() for event in changes), strict=True))
+
+    def peak_in(name):
+        last = [event for event in events if event.name() == name][-1]
+        return max(level for event, level in levels if last.start_ns() <= event.start_ns() <= last.end_ns())
+
+    return result, peak_in
+
+
+def measure(original, inputs, options, keep_buffers=True):
+    """Train a copy of `original` on this rank, and return the figures of its third step."""
+    figures, peak_in = allocator_levels(
+        lambda: _train(*copy.deepcopy((original, inputs)), options, keep_buffers)
+    )
+    return {**figures, "peak": peak_in("step")}
 
 
 def _train(model, inputs, options, keep_buffers):

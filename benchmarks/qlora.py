@@ -1,14 +1,18 @@
 """QLoRA beside FSDP2 on two CPU ranks: step time, and peak memory from before the model is loaded.
 
-It needs bitsandbytes, PEFT and transformers. Both contenders load the same files into NF4 with double
-quantization, and train adapters of rank 16 on all linear layers. FSDP2 gets the model from transformers, with
-the float storage that it needs. A second table holds the planner against the allocator's peak in a real step.
+It needs bitsandbytes, PEFT and transformers. All contenders load the same files into NF4 with double
+quantization, and train adapters of rank 16 on all linear layers, on 32 tokens a rank. FSDP2 gets the model
+from transformers, with the float storage that it needs. `llama` has 317M random weights.
+
+The process's memory is measured as in compare.py. For ours over collectives, a run of its own also gives the
+most that torch's allocator hands out while loading, which leaves out the holes in the heap.
 """
 
 import os
 
 os.environ["USE_HUB_KERNELS"] = "NO"  # bitsandbytes would fetch a kernel for evaluation, which is not used.
 
+import gc
 import statistics
 import sys
 import tempfile
@@ -31,7 +35,7 @@ from composable_fsdp import plan
 from composable_fsdp.integrations.transformers import from_pretrained
 
 WORLD, RANK, TOKENS = 2, 16, 32
-CONTENDERS = ["ours", "ours-wire", "fsdp2"]
+CONTENDERS = ["ours", "ours-wire", "ours-cache", "fsdp2"]
 SIZES = {
     "llama": {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 24, "vocab_size": 4096},
     "tiny": {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 64},
@@ -41,16 +45,17 @@ COLUMNS = {
     "contender": ("contender", ""),
     "ms": ("ms a step", ".0f"),
     "speed_vs_fsdp2": ("speed / FSDP2", ".2f"),
-    "mib": ("peak MiB", ".0f"),
-    "memory_vs_fsdp2": ("memory / FSDP2", ".2f"),
+    "mib": ("process MiB", ".0f"),
+    "memory_vs_fsdp2": ("process / FSDP2", ".2f"),
+    "loading_process_mib": ("loading: process", ".0f"),
+    "loading_mib": ("loading: tensors", ".0f"),
     "stored_mib": ("stored MiB", ".1f"),
-    "share_mib": ("model / ranks", ".1f"),
-    "loading_mib": ("loading MiB", ".0f"),
-    "allowed_mib": ("stored + 2 units", ".0f"),
     "loss": ("loss", ".5f"),
 }
 PLAN_COLUMNS = {
     "workload": ("model", ""),
+    "share_mib": ("quantized MiB / ranks", ".1f"),
+    "allowed_mib": ("that + 2 blocks in float32", ".0f"),
     "planned_mib": ("planned MiB", ".1f"),
     "measured_mib": ("measured MiB", ".1f"),
     "error": ("error", "+.1%"),
@@ -86,13 +91,13 @@ class Trainer:
     """One rank's side of a trial."""
 
     def __init__(self, contender, folder):
-        hf.logging.disable_progress_bar()
         self.contender = contender
         os.environ["COMPOSABLE_FSDP_TRANSPORT"] = "auto" if contender == "ours" else "collectives"
         if contender == "fsdp2":
             self.model = load_whole(folder, torch.float32)
         else:
-            self.model = from_pretrained(hf.AutoModelForCausalLM, folder, quantization_config=four_bits())
+            options = {"quantization_config": four_bits(), "weight_cache": (contender == "ours-cache") << 40}
+            self.model = from_pretrained(hf.AutoModelForCausalLM, folder, **options)
 
     def adapt(self):
         """Returns the bytes that this rank stores of the frozen model."""
@@ -126,7 +131,16 @@ def trial(contender, folder):
         loading = ranks.peak_mib
         stored = max(ranks.call("adapt", watch=True))
         ranks.call("train", 3, watch=True)
-        return timed(ranks, 5) | {"mib": ranks.peak_mib, "loading_mib": loading, "stored_mib": stored / MIB}
+        sizes = {"mib": ranks.peak_mib, "loading_process_mib": loading, "stored_mib": stored / MIB}
+        return timed(ranks, 5) | sizes
+
+
+def tensors_in_loading(folder):
+    def load():
+        with planner.only_memory_recorded("loading"):
+            Trainer("ours-wire", folder)
+
+    return planner.allocator_levels(load)[1]("loading") / MIB
 
 
 def sizes_and_peak(folder):
@@ -165,19 +179,22 @@ def compare(name, contenders, rounds):
             for contender in contenders[:: -1 if number % 2 else 1]:
                 progress(f"{name}, round {number + 1} of {rounds}: {contender}")
                 trials[contender].append(trial(contender, folder))
+        rows = {
+            contender: {key: statistics.median(each[key] for each in found) for key in found[0]}
+            for contender, found in trials.items()
+        }
+        if "ours-wire" in rows:
+            with Ranks(WORLD) as ranks:
+                rows["ours-wire"]["loading_mib"] = max(ranks.call(tensors_in_loading, folder))
         with Ranks(WORLD) as ranks:
             size, block, planned, measured = ranks.call(sizes_and_peak, folder)[0]
-    rows = {
-        contender: {key: statistics.median(each[key] for each in found) for key in found[0]}
-        for contender, found in trials.items()
-    }
     for contender, row in rows.items():
-        row |= {"workload": name, "contender": contender, "share_mib": size / WORLD / MIB}
-        row["allowed_mib"] = row["share_mib"] + 2 * block / MIB
+        row |= {"workload": name, "contender": contender}
         if peer := rows.get("fsdp2"):
             row |= {"speed_vs_fsdp2": peer["ms"] / row["ms"], "memory_vs_fsdp2": row["mib"] / peer["mib"]}
+    sizes = {"share_mib": size / WORLD / MIB, "allowed_mib": (size / WORLD + 2 * block) / MIB}
     peaks = {"planned_mib": planned / MIB, "measured_mib": measured / MIB, "error": planned / measured - 1}
-    return list(rows.values()), {"workload": name, **peaks}
+    return list(rows.values()), {"workload": name, **sizes, **peaks}
 
 
 def main():
@@ -186,7 +203,9 @@ def main():
     add_names(parser, "--contenders", CONTENDERS, CONTENDERS)
     parser.add_argument("--rounds", type=positive, default=3, help="default: %(default)s")
     args = parser.parse_args()
+    hf.logging.disable_progress_bar()
     hf.LlamaForCausalLM  # noqa: B018  imports the model's code before the ranks are forked
+    gc.freeze()  # or a rank's first collection would copy the pages of all the libraries
     results = [
         compare(name, args.contenders, args.rounds) for name in (["tiny"] if args.tiny else args.workloads)
     ]

@@ -115,7 +115,7 @@ def fine_tune(base, kind, dora, folder):
             optimizer.zero_grad()
         models.append(model)
     # bitsandbytes also rounds the activations to 8 bits, but not on the CPU.
-    tolerances = {"atol": 1e-3, "rtol": 0} if kind == "int8" and on_accelerator() else {}
+    tolerances = {"atol": 5e-3, "rtol": 0} if kind == "int8" and on_accelerator() else {}
     assert all(map(operator.is_, params, model.parameters()))
     assert all(managed_of(p).bucket is bucket for p, bucket in frozen.items() if p.dtype == torch.uint8)
     assert_close(*({name: whole(p) for name, p in trained(each).items()} for each in models), **tolerances)

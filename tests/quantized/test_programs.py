@@ -58,5 +58,6 @@ def test_the_benchmark_reaches_the_loss_of_fsdp2_and_the_plan_holds(tmp_path):
     result = json.loads((tmp_path / "rows.json").read_text())
     ours, fsdp2 = result["rows"]
     assert ours["loss"] == pytest.approx(fsdp2["loss"], rel=1e-4)
-    assert ours["stored_mib"] == pytest.approx(ours["share_mib"], rel=0.1)
+    assert ours["stored_mib"] == pytest.approx(result["plans"][0]["share_mib"], rel=0.1)
+    assert ours["loading_mib"] < result["plans"][0]["allowed_mib"]
     assert abs(result["plans"][0]["error"]) < 0.1

@@ -46,10 +46,10 @@ class Piece(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def at(self, vector: Tensor, start: int) -> Tensor:
-        values = vector[start : start + self.nbytes].view(self.dtype)
-        values = values.view([self.shape[dim] for dim in self.order])
-        return values.permute([self.order.index(dim) for dim in range(len(self.order))])
+    @property
+    def strides(self) -> Shape:
+        sizes = [self.shape[dim] for dim in self.order]
+        return tuple(math.prod(sizes[self.order.index(dim) + 1 :]) for dim in range(len(sizes)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +92,18 @@ class Packing:
     def nbytes(self) -> int:
         return self._starts[-1]
 
+    @functools.cached_property
+    def _geometry(self) -> list[tuple[torch.dtype, Shape, Shape, int]]:
+        pairs = zip(self.pieces, self._starts, strict=False)
+        return [(piece.dtype, piece.shape, piece.strides, at // piece.dtype.itemsize) for piece, at in pairs]
+
     def _views(self, vector: Tensor) -> list[Tensor]:
-        return [piece.at(vector, start) for piece, start in zip(self.pieces, self._starts, strict=False)]
+        """Each forward and backward makes them anew, so it takes few operations."""
+        typed = {dtype: vector.view(dtype) for dtype in {piece.dtype for piece in self.pieces}}
+        return [
+            typed[dtype].as_strided(shape, strides, typed[dtype].storage_offset() + at)
+            for dtype, shape, strides, at in self._geometry
+        ]
 
     def pack(self, weight: Tensor) -> Tensor | None:
         """A new vector, or None if `weight` is not quantized in this way."""

@@ -4,13 +4,17 @@ import functools
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..._errors import ShardingError
-from ..._tensor.encoding import Wrapping, speaks_protocol
+from ..._tensor.encoding import Encoding, Wrapping, speaks_protocol
 from ..._tensor.packing import ASSEMBLED, Packing, drop_values, is_from_bitsandbytes
 from ..._tensor.sharded import ShardedTensor
+from ..._torch.modules import parameters_of
 from ..._torch.tensors import become
+from ..buckets.bucket import Bucket
 from ..step import stashes
+from ..units.unit import Unit
 from .scope import Scope
 
 
@@ -85,6 +89,28 @@ def unwrap(param: Tensor, wrapping: Wrapping) -> None:
     plain = nn.Parameter(wrapping.inside(param), param.requires_grad)
     drop_values(param)
     become(param, plain)
+
+
+def adapter_for(wrapping: Wrapping, param: Tensor, bucket: Bucket, unit: Unit, scope: Scope) -> Wrapping:
+    """Only equal parts are encoded, since padding would go into a scale such as a mean. Nor is a weight that
+    layers of two kinds hold: an embedding can't use what was encoded for the head.
+    """
+    cut, modules = bucket.spec.layout.cuts[0], (module for _, module in scope.modules)
+    users = [module for module in modules if any(held is param for held in parameters_of(module).values())]
+    transport, group = bucket.topologies[0].shards, unit.settings.shard_group.handle
+    is_even = cut.shape and cut.numel and not cut.flat and not cut.shape[0] % cut.ranks
+    if not is_even or group is None or bucket.shards.visible or transport.lazy:
+        return wrapping
+    if not unit.runtime.network.has_values or len(set(map(type, users))) > 1:
+        return wrapping
+    mesh = DeviceMesh.from_group(group, transport.device.type)
+    encoding, executor = (
+        Encoding(wrapping, cut, mesh, users[0], unit.settings.precision),
+        unit.runtime.executor,
+    )
+    executor.routes[bucket.number].encode, executor.encodes = encoding.encode, True
+    unit.runtime.network.communicators.expect_others()
+    return encoding
 
 
 def watch_layers(scope: Scope) -> None:

@@ -9,19 +9,16 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from ..._errors import ShardingError
 from ..._layout import Layout, Member, form_buckets, is_short_stack
 from ..._options import MixedPrecision
-from ..._tensor.encoding import Encoding, Wrapping
 from ..._tensor.parameter import ShardedParameter, make_parameter, parameter_type, promote
 from ..._tensor.sharded import ShardedTensor, wrap
 from ..._tensor.spec import ShardSpec
 from ..._tensor.writes import local_part
 from ..._torch.autograd import accumulator
 from ..._torch.dtensor import DTensorSlots, is_dtensor
-from ..._torch.modules import parameters_of
 from ..._torch.tensors import become, memory_format_of, native_data, tensor_holders
 from ..._transport.base import Tuning
 from ..._transport.storage import BucketSpec, Shards, part_of
@@ -31,7 +28,7 @@ from ..units.param import managed_of
 from ..units.refs import TensorRef
 from ..units.settings import Settings
 from .meshes import split_of
-from .quantized import pack, packing_of, unwrap, wrapping_of
+from .quantized import adapter_for, pack, packing_of, unwrap, wrapping_of
 from .scan import UnitScan
 
 
@@ -219,35 +216,12 @@ def store(allocation: Allocation, unfilled: set[str]) -> Bucket:
         if packing := packing_of(param):
             bucket.adapters[index] = packing
         elif wrapping := wrapping_of(param):
-            bucket.adapters[index] = _adapter_for(wrapping, bucket, allocation)
+            bucket.adapters[index] = adapter_for(wrapping, param, bucket, unit, allocation.scan.scope)
         elif split:
             bucket.adapters[index], peers = split, cast(Any, param)._sharding.with_peers
             complete = functools.partial(split.whole_from, topology=peers)
             unit.runtime.executor.routes[bucket.number].completions[index] = complete
     return bucket
-
-
-def _adapter_for(wrapping: Wrapping, bucket: Bucket, allocation: Allocation) -> Wrapping:
-    """Only equal parts are encoded, since padding would go into a scale such as a mean. Nor is a weight that
-    layers of two kinds hold: an embedding can't use what was encoded for the head.
-    """
-    unit, cut, param = allocation.scan.unit, bucket.spec.layout.cuts[0], allocation.tensor_refs[0].tensor
-    modules = (module for _, module in allocation.scan.scope.modules)
-    users = [module for module in modules if any(held is param for held in parameters_of(module).values())]
-    transport, group = bucket.topologies[0].shards, unit.settings.shard_group.handle
-    is_even = cut.shape and cut.numel and not cut.flat and not cut.shape[0] % cut.ranks
-    if not is_even or group is None or bucket.shards.visible or transport.lazy:
-        return wrapping
-    if not unit.runtime.network.has_values or len(set(map(type, users))) > 1:
-        return wrapping
-    mesh = DeviceMesh.from_group(group, transport.device.type)
-    encoding, executor = (
-        Encoding(wrapping, cut, mesh, users[0], unit.settings.precision),
-        unit.runtime.executor,
-    )
-    executor.routes[bucket.number].encode, executor.encodes = encoding.encode, True
-    unit.runtime.network.communicators.expect_others()
-    return encoding
 
 
 def _cut(param: Tensor, part: Tensor, sharding: ShardSpec, scan: UnitScan) -> None:
