@@ -65,14 +65,25 @@ def test_float8_trains_as_in_one_process(way):
     train(in_float8(build()), WAYS[way](in_float8(build())))
 
 
+def assert_same_gradients(shard):
+    """With more than two ranks the sums differ in their last bits, which a second step would round apart."""
+    plain, model = in_float8(build()), shard(in_float8(build()))
+    batches = [batch() for _ in range(dist.get_world_size())]
+    for x in batches:
+        loss_of(plain(x)).backward()
+    loss_of(model(batches[dist.get_rank()])).backward()
+    for got, want in zip(model.parameters(), plain.parameters(), strict=True):
+        assert_close(whole(got.grad), want.grad / len(batches))
+
+
 @on_wire(world=3)
 def test_rows_that_do_not_divide_are_gathered_as_they_are():
-    train(in_float8(build()), by_layer(in_float8(build())))
+    assert_same_gradients(by_layer)
 
 
 @on_wire(world=4)
 def test_hybrid_sharding():
-    train(in_float8(build()), by_layer(in_float8(build()), mesh=square_mesh()))
+    assert_same_gradients(functools.partial(by_layer, mesh=square_mesh()))
 
 
 @on_wire

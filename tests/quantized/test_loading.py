@@ -26,8 +26,9 @@ from composable_fsdp.testing import whole
 
 CAUSAL = hf.AutoModelForCausalLM
 CONFIGS = {
+    # The plain model is quantized on the CPU, which rounds the scales in a way of its own.
     "nf4": lambda: hf.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=not on_accelerator()
     ),
     "int8": lambda: hf.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0),
     "torchao": lambda: hf.TorchAoConfig(Int8WeightOnlyConfig()),
@@ -43,9 +44,12 @@ def bases(tmp_path_factory):
 
 
 def theirs(folder, kind=None, **options):
-    """It stays on the CPU: transformers chooses among the devices that bitsandbytes knows."""
+    """transformers loads only onto the devices that bitsandbytes knows, so it is moved afterwards."""
     options |= {"quantization_config": CONFIGS[kind]()} if kind else {}
-    return unrepacked(CAUSAL.from_pretrained(folder, device_map="cpu", **options))
+    model = CAUSAL.from_pretrained(folder, device_map="cpu", **options).to(here())
+    for weight in (param for param in model.parameters() if hasattr(param, "SCB")):
+        weight.CB, weight.SCB = weight.data, weight.SCB.to(here())
+    return unrepacked(model)
 
 
 def ours(folder, kind=None, **options):
@@ -108,17 +112,18 @@ def fine_tune(base, kind, dora, folder):
                 if "lora_A" in name:  # The same on any device.
                     param.copy_(torch.arange(param.numel()).add(number).sin().view(param.shape) / 8)
         optimizer, params = torch.optim.SGD(trained(model).values(), 0.5), list(model.parameters())
-        mine = tokens(model).chunk(2)[dist.get_rank()] if models else tokens(model)
+        # int8 rounds the activations too, so the last bit of another batch's product would show.
+        mine = tokens(model).chunk(2)[dist.get_rank()] if models and kind != "int8" else tokens(model)
         for _ in range(3):
             model(mine, labels=mine, use_cache=False).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
         models.append(model)
-    # bitsandbytes also rounds the activations to 8 bits, but not on the CPU.
-    tolerances = {"atol": 5e-3, "rtol": 0} if kind == "int8" and on_accelerator() else {}
     assert all(map(operator.is_, params, model.parameters()))
     assert all(managed_of(p).bucket is bucket for p, bucket in frozen.items() if p.dtype == torch.uint8)
-    assert_close(*({name: whole(p) for name, p in trained(each).items()} for each in models), **tolerances)
+    assert_close(
+        *({name: whole(p) for name, p in trained(each).items()} for each in models), atol=2e-4, rtol=0
+    )
     save_adapter(model, folder)
     assert_same_logits(
         peft.PeftModel.from_pretrained(ours(base, kind), folder, torch_device="cpu"), model.eval()

@@ -95,7 +95,8 @@ def state_bytes(optimizer):
 @on_ranks
 def test_the_weights_are_those_of_one_process(name):
     plain, sharded = started(name, plainly), started(name)
-    assert_close(train(*sharded, spread=True), train(*plain), atol=2e-5, rtol=0)
+    for got, want in zip(train(*sharded, spread=True), train(*plain), strict=True):
+        assert (got - want).abs().mean() < 2e-7  # The last bit of a gradient may round one moment otherwise.
     if name != "bnb lars":  # It takes norms of the wholes.
         assert state_bytes(sharded[1]) < 0.6 * state_bytes(plain[1])
 

@@ -1,5 +1,7 @@
 """Parameters that a model gains after it was sharded."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -103,5 +105,20 @@ def test_frozen_weights_stay_where_they_are_and_can_be_thawed_later():
     assert block.up[0].weight.to_local().data_ptr() == address
     for model in twins:
         model.requires_grad_()
+    twins.train(backward, 2)
+    twins.assert_same()
+
+
+@on_ranks
+def test_a_frozen_layer_of_a_dropped_model_can_be_sharded_in_another():
+    def build():
+        return nn.Sequential(linear().requires_grad_(False), linear())
+
+    def shard_twice(model):
+        fully_shard(nn.Sequential(model[0]))
+        gc.collect()
+        return fully_shard(model)
+
+    twins = Twins(build, shard_twice)
     twins.train(backward, 2)
     twins.assert_same()

@@ -90,12 +90,12 @@ class Allocation:
     """The bucket that has these very parameters already. They stay there, and no second copy is made."""
 
 
-def _unchanged(tensor_refs: list[TensorRef], spec: BucketSpec) -> Bucket | None:
+def _unchanged(scan: UnitScan, tensor_refs: list[TensorRef], spec: BucketSpec) -> Bucket | None:
     """Only frozen weights count: they are most of a model that gains adapters, and no backward has them."""
     params = [ref.tensor for ref in tensor_refs]
     managed = managed_of(params[0])
-    bucket = managed.bucket if managed and isinstance(params[0], ShardedParameter) else None
-    if bucket is None or bucket.retired or len(bucket.params) != len(params):
+    bucket = managed.bucket if managed and managed.unit() is scan.unit else None
+    if bucket is None or bucket.retired or scan.unit.settings.plain or len(bucket.params) != len(params):
         return None
     is_same = all(
         ref() is param and not param.requires_grad for ref, param in zip(bucket.params, params, strict=True)
@@ -113,7 +113,7 @@ def allocate(scans: Sequence[UnitScan]) -> list[Allocation]:
             tuning = scan.unit.runtime.network.transport(settings.shard_group, device).tuning
             pin = settings.offload and settings.pin and device.type != "cpu"
             for refs, spec in specs_for(scan.own, settings, tuning, pin=pin):
-                if kept := _unchanged(refs, spec):
+                if kept := _unchanged(scan, refs, spec):
                     allocations.append(Allocation(scan, refs, kept.shards, list(kept.topologies), kept))
                 else:
                     wanted[id(settings), device].append((scan, refs, spec))
