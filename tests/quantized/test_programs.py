@@ -8,6 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import transformers as hf
+from integrations.architectures import ARCHITECTURES
+from tokenizers import ByteLevelBPETokenizer
 
 ROOT = Path(__file__).parents[2]
 ONE_PROCESS = """
@@ -22,7 +26,7 @@ qlora.train(qlora.load_model(arguments.model, cpu), arguments, cpu)
 
 
 def run(*command, **options):
-    env = os.environ | {"HF_HUB_OFFLINE": "0", "OMP_NUM_THREADS": "1"}
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
     done = subprocess.run(
         [sys.executable, *map(str, command)], env=env, capture_output=True, text=True, timeout=900, **options
     )
@@ -30,9 +34,32 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.pretrained
-def test_the_example_gives_the_losses_of_one_plain_process(tmp_path):
-    options = ["--steps", 3, "--batch-size", 2, "--length", 16, "--lr", 1e-3, "--out", tmp_path]
+def tiny_llama(folder):
+    letters = ByteLevelBPETokenizer()
+    letters.train_from_iterator([], show_progress=False)  # With no text to learn from, a token is a byte.
+    hf.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
+    torch.manual_seed(0)
+    ARCHITECTURES["llama"].build(vocab_size=256, hidden_size=256).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", [None, pytest.param("HuggingFaceTB/SmolLM2-135M", marks=pytest.mark.soak)])
+def test_the_example_gives_the_losses_of_one_plain_process(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0" if name else "1")
+    options = [
+        "--model",
+        name or tiny_llama(tmp_path / "base"),
+        "--steps",
+        3,
+        "--batch-size",
+        2,
+        "--length",
+        16,
+        "--lr",
+        1e-3,
+        "--out",
+        tmp_path,
+    ]
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     sharded, plain = (
         [float(loss) for loss in re.findall(r"loss (\S+)", run(*launch, *options, cwd=ROOT / "examples"))]
