@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -54,11 +55,44 @@ def names_in(folder: Location) -> list[str]:
         return []
 
 
+def _status(path: Path, *, follow_links: bool = True) -> os.stat_result | None:
+    """None if nothing is there. Any other failure raises.
+
+    From Python 3.14 on, `Path.exists` and its like answer False to every error. A disk that fails for a
+    moment would then look like a checkpoint that has lost a file. So use the functions below instead.
+    """
+    try:
+        return os.stat(path, follow_symlinks=follow_links)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
 def size_of(path: Location) -> int | None:
     """None if it is no file."""
     if isinstance(path, RemotePath):
         return path.size()
-    return path.stat().st_size if path.is_file() else None
+    status = _status(path)
+    return status.st_size if status and stat.S_ISREG(status.st_mode) else None
+
+
+def exists(path: Location) -> bool:
+    return path.exists() if isinstance(path, RemotePath) else _status(path) is not None
+
+
+def is_file(path: Location) -> bool:
+    return size_of(path) is not None
+
+
+def is_dir(path: Location) -> bool:
+    if isinstance(path, RemotePath):
+        return path.is_dir()
+    status = _status(path)
+    return status is not None and stat.S_ISDIR(status.st_mode)
+
+
+def is_symlink(path: Location) -> bool:
+    status = None if isinstance(path, RemotePath) else _status(path, follow_links=False)
+    return status is not None and stat.S_ISLNK(status.st_mode)
 
 
 def remove(path: Location) -> None:
@@ -68,7 +102,7 @@ def remove(path: Location) -> None:
             (path / name).unlink()
         with contextlib.suppress(FileNotFoundError):
             path.rmdir() if path.suffix == ".notes" else path.unlink()
-    elif path.is_dir() and not path.is_symlink():
+    elif is_dir(path) and not is_symlink(path):
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
@@ -86,7 +120,7 @@ def sync_folder(path: Path) -> None:
 
 
 def make_parents(path: Path) -> None:
-    if not path.parent.is_dir():
+    if not is_dir(path.parent):
         make_parents(path.parent)
         path.parent.mkdir(exist_ok=True)
         sync_folder(path.parent.parent)

@@ -16,7 +16,7 @@ from .._layout import Cut, Shape
 from .._region import Region
 from .._tensor.sharded import ShardedTensor, wrap
 from . import manifest, values
-from .locations import Location, location_of
+from .locations import Location, is_file, location_of
 from .manifest import Stored
 from .ranges import AHEAD_BYTES, Range
 from .remote import RemotePath
@@ -239,7 +239,7 @@ class Checkpoint(Source):
 
     def __init__(self, path: object) -> None:
         self.folder = location_of(path)
-        if self.folder.name == manifest.NAME and self.folder.is_file():
+        if self.folder.name == manifest.NAME and is_file(self.folder):
             self.folder = self.folder.parent
         self.manifest = manifest.read(self.folder)
         self.world_size: int = self.manifest["world_size"]
