@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 XLA_VENV ?= .venv-xla
 BIN := $(VENV)/bin
+DEMO_READY := $(VENV)/.demo-ready
 READY := $(VENV)/.ready
 XLA_READY := $(XLA_VENV)/.ready
 
@@ -14,19 +15,27 @@ unexport PYTHONDONTWRITEBYTECODE
 RANKS ?= $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
 CORE_TESTS := tests/api tests/runtime tests/tensor
 OUTER_TESTS := tests/integrations tests/stores tests/examples tests/benchmarks tests/test_docs.py tests/test_install.py
+OWN_TESTS := $(addprefix --ignore ,$(OUTER_TESTS) tests/fsdp2 tests/parallel tests/quantized)
+QUICK := not (matrix or slow or soak)
 
-.PHONY: demo test lint test-simulated test-fsdp2 test-parallel test-quantized test-integrations test-xla test-pretrained test-gpu soak bench
+# The longest go first, so that parallel jobs end at about the same time.
+SUITES := test-simulated test-integrations test-matrix test-parallel test-xla test-quantized test-fsdp2 test-pretrained
 
-demo: $(READY)
+.PHONY: demo test test-all lint $(SUITES) test-torch test-gpu soak bench
+
+demo: $(DEMO_READY)
 	$(BIN)/torchrun --standalone --nproc-per-node $(RANKS) examples/finetune.py $(ARGS)
 
-OWN_TESTS := -m "not soak" $(addprefix --ignore ,$(OUTER_TESTS) tests/fsdp2 tests/parallel tests/quantized)
-
 test: lint
-	$(BIN)/pytest $(OWN_TESTS) -k "not simulated" $(ARGS)
+	$(BIN)/pytest $(OWN_TESTS) -m "$(QUICK)" $(ARGS)
+
+test-all: test $(SUITES)
+
+test-matrix: $(READY)
+	$(BIN)/pytest $(OWN_TESTS) -m "(matrix or slow) and not (simulated or soak)" $(ARGS)
 
 test-simulated: $(READY)
-	$(BIN)/pytest $(OWN_TESTS) -k simulated $(ARGS)
+	$(BIN)/pytest $(OWN_TESTS) -m "simulated and not soak" $(ARGS)
 
 test-fsdp2: $(READY)
 	$(BIN)/pytest -m "not soak" tests/fsdp2 $(ARGS)
@@ -53,7 +62,15 @@ lint: $(READY)
 
 # torch_xla needs torch 2.9, which is also the oldest that we support, so the core tests run here too.
 test-xla: $(XLA_READY)
-	$(XLA_VENV)/bin/python -m pytest tests/xla tests/test_reach_into_torch.py $(CORE_TESTS) tests/parallel --once -m "not (hypothesis or slow or soak)" $(ARGS)
+	$(XLA_VENV)/bin/python -m pytest tests/xla tests/test_reach_into_torch.py $(CORE_TESTS) tests/parallel \
+		-m "$(QUICK) and not hypothesis" $(ARGS)
+
+# `make test-torch VERSION=2.11` runs the quick tests on another torch, in an environment of its own.
+VERSION ?= 2.16
+TORCH_VENV := .venv-torch-$(VERSION)
+TORCH_TESTS ?= tests/test_reach_into_torch.py $(CORE_TESTS) tests/checkpoint tests/fsdp2 tests/parallel tests/transport
+test-torch: $(TORCH_VENV)/.ready
+	$(TORCH_VENV)/bin/python -m pytest $(TORCH_TESTS) -m "$(QUICK)" $(ARGS)
 
 test-pretrained: $(READY)
 	$(BIN)/pytest tests/examples -m "pretrained and not soak" $(ARGS)
@@ -77,10 +94,21 @@ bench: $(READY)
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 # torch goes first and pinned, so that no other package chooses its version.
-$(READY): pyproject.toml
+$(DEMO_READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/$(INSTALL) torch==2.13.0
+	$(BIN)/$(INSTALL) --editable '.[demo]'
+	touch $@
+
+$(READY): $(DEMO_READY)
 	$(BIN)/$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# These builds bring several GB of CUDA libraries, which uv installs much faster than pip.
+$(TORCH_VENV)/.ready: pyproject.toml | $(READY)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(TORCH_VENV)
+	$(BIN)/uv pip install --quiet --python $(TORCH_VENV)/bin/python 'torch==$(VERSION).*' \
+		--editable '.[testing]' numpy pytest safetensors
 	touch $@
 
 # conda-forge has a CPU build of torch 2.9. pip's brings several GB of CUDA libraries, but works too.

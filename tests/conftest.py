@@ -1,26 +1,12 @@
 import multiprocessing.forkserver
 import os
-from collections import defaultdict
 
 import hypothesis
 import pytest
 import torch
 from support.device import require_simulator
-from support.ranks import GPU, ON_CPUS, SIMULATED, Pools, Ranks
-
-ON_ACCELERATORS = {
-    "accelerator",
-    "api",
-    "checkpoint",
-    "fsdp2",
-    "parallel",
-    "quantized",
-    "runtime",
-    "stores",
-    "tensor",
-    "transport",
-}
-"""The folders whose tests on `ranks` or `wire` also run on an accelerator."""
+from support.matrix import GPU, SIMULATED, variants_of
+from support.ranks import Pools, Ranks
 
 PRELOADED = [
     *("composable_fsdp.testing.strategies", "pytest", "safetensors.torch", "torch._dynamo"),
@@ -44,7 +30,6 @@ hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 def pytest_addoption(parser):
-    parser.addoption("--once", action="store_true", help="of the tests on CPU ranks, run one case of each")
     parser.addoption(
         "--gpu", action="store_true", help="run the tests of accelerators on real GPUs, and no others"
     )
@@ -58,44 +43,15 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    test, real = metafunc.definition, metafunc.config.getoption("gpu")
-    devices = [GPU if real else SIMULATED]
-    also = (
-        devices
-        if test.path.parent.name in ON_ACCELERATORS and not test.get_closest_marker("cpu_only")
-        else []
-    )
-    choices = {"ranks": [*ON_CPUS, *also], "wire": ["collectives", *also], "accelerated": devices}
-    for name in set(choices) & set(metafunc.fixturenames):
-        metafunc.parametrize(name, choices[name], indirect=True, scope="session")
+    for fixture in ("ranks", "wire", "accelerated", "simulator"):
+        if fixture in metafunc.fixturenames:
+            variants = variants_of(metafunc.definition, fixture, on_gpus=metafunc.config.getoption("gpu"))
+            metafunc.parametrize(fixture, variants, indirect=True, scope="session")
 
 
-def _transport_of(item):
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    return next((params[name] for name in ("ranks", "wire", "accelerated") if name in params), None)
-
-
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Each test runs on every transport, and each of its cases on one. Other pairs are left to the soak."""
     if config.getoption("gpu"):
-        items[:] = [item for item in items if _transport_of(item) == GPU]
-    if config.getoption("once"):
-        items[:] = [i for i in items if _transport_of(i) != SIMULATED and "simulator" not in i.fixturenames]
-    tests = defaultdict(lambda: defaultdict(list))
-    for item in items:
-        if "simulator" in item.fixturenames:
-            item.extra_keyword_matches.add(SIMULATED)
-        if transport := _transport_of(item):
-            tests[item.path, item.originalname][transport].append(item)
-    for number, by_transport in enumerate(tests.values()):
-        for turn, cases in enumerate(by_transport.values()):
-            period = min(len(cases), len(by_transport))
-            kept = cases[turn % period :: period]
-            if config.getoption("once"):
-                kept = kept[:1] if turn == number % len(by_transport) else []
-            for item in set(cases) - set(kept):
-                item.add_marker("soak")
+        items[:] = [item for item in items if item.get_closest_marker(GPU)]
 
 
 def pytest_collection_finish(session):
@@ -119,19 +75,16 @@ def _stop_idle_pools(pools):
     pools.finish_test()
 
 
-def _ranks_on(transport, pools, **options):
-    if transport == SIMULATED:
+def _ranks_on(variant, pools):
+    if variant.transport == SIMULATED:
         require_simulator()
-    return Ranks(pools, transport, **options)
+    return Ranks(pools, *variant)
 
 
 @pytest.fixture(scope="session")
 def ranks(request, pools):
-    """`ranks(function, *args, world=2)` runs on every rank. A test that uses it runs once per transport.
-
-    Half of its cases run with a `Tuning` that treats small parameters as large.
-    """
-    return _ranks_on(request.param, pools, may_shrink=True)
+    """`ranks(function, *args, world=2)` runs on every rank. `support.matrix` says on which transports."""
+    return _ranks_on(request.param, pools)
 
 
 @pytest.fixture(scope="session")
@@ -141,18 +94,12 @@ def accelerated(request, pools):
 
 
 @pytest.fixture(scope="session")
-def simulator(pools):
+def simulator(request, pools):
     """As `accelerated`, for what only the simulated one can tell."""
-    return _ranks_on(SIMULATED, pools)
+    return _ranks_on(request.param, pools)
 
 
 @pytest.fixture(scope="session")
 def wire(request, pools):
     """As `ranks`, on collectives only: for counts of messages, and for what no transport takes part in."""
     return _ranks_on(request.param, pools)
-
-
-@pytest.fixture
-def default_tuning(monkeypatch):
-    """For a test that counts buckets or messages."""
-    monkeypatch.setenv("TEST_TUNING", "default")

@@ -120,7 +120,7 @@ def test_replicate_mixes_in_any_nesting_also_across_a_tie(shard):
     )
 
 
-@pytest.mark.usefixtures("default_tuning")
+@pytest.mark.tuning("default")
 @on_ranks
 def test_replicate_reduces_in_buckets_during_backward():
     depth, width = (12, 512) if on_accelerator() else (6, 256)  # Both make one and a half buckets.

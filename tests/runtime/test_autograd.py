@@ -257,7 +257,7 @@ def test_two_models_take_turns_as_in_a_gan():
     twins.assert_same()
 
 
-@pytest.mark.usefixtures("default_tuning")
+@pytest.mark.tuning("default")
 @on_ranks
 def test_a_backward_that_raises_halfway_through_a_bucket_leaves_nothing_of_it():
     def flow(m, x, fail=False):

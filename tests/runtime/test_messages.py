@@ -149,7 +149,7 @@ def test_few_units_are_gathered_at_any_point_of_backward():
     assert all(handle.wholes is None for handle in handles)
 
 
-@pytest.mark.usefixtures("default_tuning")
+@pytest.mark.tuning("default")
 @on_ranks(world=4)  # On two ranks, libraries keep models of their tests alive, and aliases of their weights.
 def test_the_checks_cost_one_message_a_step():
     def clipped(model):

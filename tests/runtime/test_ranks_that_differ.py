@@ -51,7 +51,7 @@ def test_each_rank_takes_its_own_route_at_each_step(shard):
             twins.assert_same()
 
 
-@pytest.mark.usefixtures("default_tuning")
+@pytest.mark.tuning("default")
 @on_ranks
 def test_a_skipped_unit_costs_no_more_messages_once_it_is_known():
     model = by_block(prefetch=1)(routed())

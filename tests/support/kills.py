@@ -18,8 +18,8 @@ from composable_fsdp._transport.channel import GlooChannel
 from composable_fsdp._transport.topology import Topology
 
 from . import device
+from .matrix import ON_CPUS
 from .models import Stack, backward, linear
-from .ranks import ON_CPUS
 
 
 def _summon(model, *_):

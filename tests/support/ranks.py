@@ -8,7 +8,6 @@ import inspect
 import os
 import sys
 import warnings
-import zlib
 from unittest import mock
 
 from torch.distributed.device_mesh import init_device_mesh
@@ -18,9 +17,7 @@ from composable_fsdp._transport.base import Transport, Tuning
 from composable_fsdp.testing import RankPool
 
 from . import device
-
-ON_CPUS = ["shared-memory", "collectives"]
-SIMULATED, GPU = "simulated", "gpu"
+from .matrix import GPU, ON_CPUS, SIMULATED
 
 
 def prepare_rank():
@@ -70,13 +67,6 @@ def shrunk_tuning(**changes):
         yield
 
 
-def _shrinks():
-    """Half of all cases do, chosen by their names. `TEST_TUNING=shrunk` or `default` overrides that."""
-    case = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
-    choice = os.environ.get("TEST_TUNING") or ["default", "shrunk"][zlib.crc32(case.encode()) >> 8 & 1]
-    return {"default": False, "shrunk": True}[choice]
-
-
 def _run(shrunk, function, *args):
     """Keeps the imported libraries from the garbage collector, which would spend most of a test on them."""
     if len(sys.modules) > _frozen[0] + 50 or gc.get_freeze_count() > _frozen[1]:
@@ -113,7 +103,7 @@ class Pools(dict):
 class Ranks:
     pools: Pools
     transport: str
-    may_shrink: bool = False
+    tuning: str = "default"
 
     def __call__(self, function, *args, world=2, timeout=120, pool=None, env=()):
         env = {network.VARIABLE: self.transport if self.transport in ON_CPUS else "auto", **dict(env)}
@@ -121,7 +111,7 @@ class Ranks:
             function, args = device.on_current_device, (function, *args)
             env = {"NCCL_LAUNCH_ORDER_IMPLICIT": "1", **env}
         pool = pool or self.pools.of(self.transport, world)
-        return pool.run(_run, self.may_shrink and _shrinks(), function, *args, env=env, timeout=timeout)
+        return pool.run(_run, self.tuning == "shrunk", function, *args, env=env, timeout=timeout)
 
     @contextlib.contextmanager
     def fresh(self, world, *initializers):

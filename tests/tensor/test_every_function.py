@@ -1,4 +1,4 @@
-"""Each method of `Tensor` and each overridable function gives the plain result or a `ShardingError`."""
+"""Each method of `Tensor` and each overridable function gives the plain result, but for a few that are refused."""
 
 import inspect
 import warnings
@@ -27,6 +27,11 @@ ABOUT_MEMORY = {"is_set_to", "is_shared", "storage", "storage_offset", "storage_
 NOT_COMPARABLE = "__reduce_ex__", "__dlpack_device__"
 READ_MEMORY_IN_C = "fbgemm_", "choose_qparams_optimized"
 """They never reach dispatch, so the error is torch's."""
+REFUSED = {
+    *("as_strided_", "set_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"),
+    *("const_data_ptr", "data_ptr", "share_memory_"),
+}
+"""They change a shape in place, or need the whole in one piece of memory. No other may raise."""
 UNINITIALIZED = {"empty_like", "new", "new_empty", "new_empty_strided", "resize", "resize_as"}
 
 
@@ -86,28 +91,30 @@ def first_call_that_works(function, start):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("share", range(2))
+@pytest.mark.slow
+@pytest.mark.transports("collectives")
 @on_ranks
-def test_every_function_gives_the_plain_result_or_a_sharding_error(share):
+def test_every_function_gives_the_plain_result_or_is_known_to_be_refused():
     warnings.simplefilter("ignore")
-    start, wrong, tried = torch.eye(SIZE) * 0.5 + 0.125, [], 0
+    start, wrong, refused, tried = torch.eye(SIZE) * 0.5 + 0.125, [], set(), set()
     model = fully_shard(nn.Linear(SIZE, SIZE, bias=False))
-    for function in functions()[share::2]:
+    for function in functions():
         name = name_of(function)
         if not (found := first_call_that_works(function, start)):
             continue
         model.weight.data = start
         model.weight.requires_grad_()
-        tried += 1
+        tried.add(name)
         try:
             got = values_of([call(function, model.weight, found[0]), model.weight])
             if name not in ABOUT_MEMORY | UNINITIALIZED:
                 torch.testing.assert_close(got, found[1], equal_nan=True)
         except ShardingError:
-            continue
+            refused.add(name)
         except Exception as error:
             if not (name.startswith(READ_MEMORY_IN_C) and type(error) is RuntimeError):
                 wrong.append(f"{name}: {error!r:.200}")
     warnings.simplefilter("error")
     assert not wrong, "\n".join(wrong)
-    assert tried > 400
+    assert refused == REFUSED & tried
+    assert len(tried) > 600
