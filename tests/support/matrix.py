@@ -1,7 +1,7 @@
 """On which transports a test runs, and with which `Tuning`. Only its fixture, folder and markers decide.
 
-A variant is a transport with a tuning. The tests' models are tiny, so the tuning `shrunk` treats their matrices
-as large ones. Every case of a test runs in the same variants:
+A variant is a transport with a tuning. The tests' models are tiny, so the tuning `shrunk` treats their
+matrices as large ones. Every case of a test runs in the same variants:
 
     make test       collectives
     make test-all   shared memory and the simulated accelerator too

@@ -1,4 +1,4 @@
-"""Each method of `Tensor` and each overridable function gives the plain result, but for a few that are refused."""
+"""Each method of `Tensor` and each overridable function gives the plain result. A few are refused."""
 
 import inspect
 import warnings
