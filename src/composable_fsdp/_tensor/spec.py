@@ -178,6 +178,8 @@ class ShardSpec:
     wrapping: Wrapping | None = None
     """For a parameter that was a subclass around a plain weight, and is now that weight."""
     in_pipeline: bool = False
+    copies_accepted: bool = False
+    """Whether its copies on other meshes have been found equal, or were loaded from a checkpoint."""
     split: MeshSplit | None = None
     """For a parameter that was a DTensor. `cut` then divides this rank's region, and not the whole."""
     with_peers: Topology | None = None

@@ -32,6 +32,13 @@ WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 STATE_DICT_METADATA = "_metadata"
 
 
+def persistent_buffers_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    transient = module._non_persistent_buffers_set
+    return {
+        key: each for key, each in buffers_of(module).items() if each is not None and key not in transient
+    }
+
+
 def forget_cached_weights(rnn: nn.RNNBase) -> None:
     rnn._flat_weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
 

@@ -1,0 +1,117 @@
+"""Checks that the copies of a tensor on tensor-parallel ranks, and on replicas beside them, start out equal.
+
+Nothing makes them equal later: each gets the same gradients, and so keeps its difference. They are compared
+before their first forward, when loads and initialisers have had their turn.
+"""
+
+import hashlib
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ..._errors import RankMismatchError
+from ..._tensor.parameter import ShardedParameter
+from ..._tensor.split import MeshSplit
+from ..._torch.dtensor import is_dtensor, local_of
+from ..._torch.modules import persistent_buffers_of
+from ..._torch.tensors import checksum, is_dense
+from .lookup import unit_around
+from .unit import Unit, Wiring
+
+Copy = tuple[str, str, Tensor]
+"""A place, a name, and this rank's values. Ranks that give one name the same place hold copies."""
+
+_wiring_when_compared: weakref.WeakKeyDictionary[Unit, Wiring] = weakref.WeakKeyDictionary()
+
+
+def accept_copies(params: Iterable[Tensor]) -> None:
+    """Don't compare these. Trained copies, as in a checkpoint, may differ by a device's rounding."""
+    for param in params:
+        if isinstance(param, ShardedParameter):
+            param._sharding.copies_accepted = True
+
+
+def compare_copies(root: Unit) -> None:
+    """Collective if the model has parameters that have not been compared yet."""
+    if _wiring_when_compared.get(root) is root.wiring:
+        return
+    units = root.tree()
+    runtime = max((unit.runtime for unit in units), key=lambda runtime: runtime.network.size)
+    params = [param for param in root.parameters() if isinstance(param, ShardedParameter)]
+    accepted = [param._sharding.copies_accepted for param in params]
+    if not all(accepted) and runtime.network.has_values:
+        sums: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        for place, name, values in _copies(root, is_new=not any(accepted)):
+            sums[place][name] = int(checksum(values))
+        doing = "comparing the ranks' copies before the first forward"
+        digests = {
+            place: hashlib.sha256(repr(each).encode()).hexdigest()[:16] for place, each in sums.items()
+        }
+        if _first_difference(runtime.exchange(doing, digests)):
+            flat = {f"{place}|{name}": each[name] for place, each in sums.items() for name in each}
+            if found := _first_difference(runtime.exchange(doing, flat)):
+                key, first, second = found
+                raise _refusal(key.partition("|")[2], *(runtime.network.ranks[at] for at in (first, second)))
+    accept_copies(params)
+    _wiring_when_compared[root] = root.wiring
+
+
+def _refusal(name: str, first: int, second: int) -> RankMismatchError:
+    return RankMismatchError(
+        f"Ranks {first} and {second} hold copies of {name}, with different values, so they would train "
+        "different models. Seed all ranks alike before you build the model, or shard it in one call with "
+        "sync_module_states=True. If it is meant to differ, make it a DTensor, or a buffer that is not "
+        "persistent."
+    )
+
+
+def _first_difference(said: list[dict[str, Any]]) -> tuple[str, int, int] | None:
+    """A key for which two ranks have given different values, and their positions."""
+    first: dict[str, int] = {}
+    for position, values in enumerate(said):
+        for key, value in values.items():
+            if said[first.setdefault(key, position)][key] != value:
+                return key, first[key], position
+    return None
+
+
+def _copies(root: Unit, *, is_new: bool) -> Iterator[Copy]:
+    """Buffers and plain parameters carry no mark, so they are compared only in a model that `is_new`."""
+    units, model = root.tree(), root.module()
+    widest = max(len(unit.settings.data_ranks) for unit in units)
+
+    def place_of(unit: Unit, split: MeshSplit | None) -> str:
+        if split:
+            cuts = zip(split.placements, split.mesh.get_coordinate(), strict=True)
+            return f"{split.mesh.mesh_dim_names} {[None if cut.is_replicate() else at for cut, at in cuts]}"
+        # A unit on fewer ranks than the rest of the model has experts, which differ from mesh to mesh.
+        ranks = unit.settings.data_ranks
+        return "every mesh" if len(ranks) == widest else f"the mesh of {ranks[0]}"
+
+    for unit in units:
+        if unit.settings.local_from is not None:
+            continue
+        for managed, param in unit.params.items():
+            if not isinstance(param, ShardedParameter):
+                if is_new:
+                    yield place_of(unit, None), managed.name, param
+            elif not param._sharding.copies_accepted:
+                shard = param._sharding.topology.shards.rank
+                yield f"{place_of(unit, param._sharding.split)}, shard {shard}", managed.name, param._part
+    if not is_new or model is None:
+        return
+    for path, module in model.named_modules():
+        if (owner := unit_around(module)) is None:
+            continue
+        batch = owner.settings.data_ranks.index(
+            dist.get_rank()
+        )  # Data-parallel ranks keep their own buffers.
+        for key, buffer in persistent_buffers_of(module).items():
+            split = MeshSplit.of(buffer) if is_dtensor(buffer) else None
+            values = local_of(buffer) if split else buffer
+            if is_dense(values) and not values.is_meta:
+                yield f"{place_of(owner, split)}, batch {batch}", f"{path}.{key}".lstrip("."), values
