@@ -6,6 +6,7 @@ from collections import OrderedDict
 import pytest
 import torch
 import torch.distributed as dist
+from support.adapter import sharded
 from support.device import here
 from support.models import Block
 from support.parallel import batch_of, grid, parallelize
@@ -50,7 +51,8 @@ def sgd(model):
 
 def stage_of(part, number, count, mesh, kind=PipelineStage):
     stage = kind(part, number, count, here(), group=mesh["pp"].get_group())
-    if torch.__version__ < "2.10":  # Its first message has 8 bytes and is received into 4, so gloo aborts.
+    # gloo aborts at torch's greeting: in 2.9 it has the wrong size, and in a V a rank sends it to itself.
+    if torch.__version__ < "2.13":
         stage._get_init_p2p_neighbors_ops = list
     return stage
 
@@ -71,7 +73,7 @@ class Pipeline:
         self.parts = nn.ModuleList(model[n * DEPTH // count : (n + 1) * DEPTH // count] for n in self.numbers)
         for part in self.parts:
             prepare(part, mesh=mesh["dp"], **options)
-        stages = [
+        self.stages = stages = [
             stage_of(part, number, count, mesh, stage_type)
             for part, number in zip(self.parts, self.numbers, strict=True)
         ]
@@ -116,6 +118,16 @@ def test_each_schedule_trains_as_in_one_process(name):
     Pipeline(name).train()
 
 
+INTERFACES = {"ours": by_blocks, "adapter": sharded}
+
+
+@pytest.mark.parametrize("name", ["ScheduleInterleavedZeroBubble", "ScheduleZBVZeroBubble"])
+@pytest.mark.parametrize("interface", INTERFACES)
+@on_ranks(world=4)
+def test_zero_bubble_schedules_under_torchs_own_stage(interface, name):
+    Pipeline(name, INTERFACES[interface], pipelining.PipelineStage).train(2)
+
+
 @pytest.mark.parametrize("name", ["ScheduleGPipe", "Schedule1F1B", "ScheduleInterleaved1F1B"])
 @on_wire(world=4)
 def test_a_step_gathers_and_reduces_each_unit_once(name):
@@ -139,6 +151,8 @@ WAYS = {
     "offload": {"cpu_offload": True},
     "cache": {"weight_cache": "1MiB"},
     "torch's stage": {"stage_type": pipelining.PipelineStage},
+    "adapter": {"prepare": sharded},
+    "adapter and torch's stage": {"prepare": sharded, "stage_type": pipelining.PipelineStage},
 }
 
 
@@ -163,10 +177,18 @@ def test_stages_with_tensor_parallelism():
         assert_close(whole(param.grad), reference.get_parameter(name).grad)
 
 
-@pytest.mark.parametrize("name", ["Schedule1F1B", "ScheduleInterleaved1F1B"])
+@pytest.mark.parametrize(
+    ("name", "interface", "stage_type"),
+    [
+        ("ScheduleInterleaved1F1B", "ours", PipelineStage),
+        ("Schedule1F1B", "ours", pipelining.PipelineStage),
+        ("ScheduleInterleaved1F1B", "adapter", pipelining.PipelineStage),
+    ],
+    ids=["our stage", "torch's stage", "adapter"],
+)
 @on_ranks(world=4)
-def test_the_norm_spans_all_stages(name):
-    pipeline = Pipeline(name)
+def test_the_norm_spans_all_stages(name, interface, stage_type):
+    pipeline = Pipeline(name, INTERFACES[interface], stage_type)
     pipeline.backward()
     want = nn.utils.clip_grad_norm_(pipeline.reference.parameters(), 0.1)
     assert_close(clip_grad_norm_(pipeline.parts, 0.1), want)
@@ -176,15 +198,54 @@ def test_the_norm_spans_all_stages(name):
 
 
 @on_wire(world=4)
-def test_a_module_with_a_stages_layers_stands_for_the_stage_and_a_scaler_warns():
+def test_a_module_with_a_stages_layers_stands_for_the_stage():
     pipeline = Pipeline()
     pipeline.backward()
     want = nn.utils.clip_grad_norm_(pipeline.reference.parameters(), 0.1)
     assert_close(clip_grad_norm_(nn.Sequential(*pipeline.parts[0]), 0.1), want)
-    scaler = torch.amp.GradScaler(here().type)
-    scaler.scale(torch.ones(()))
-    with pytest.warns(UserWarning, match="only in its own stage"):
-        scaler.unscale_(pipeline.optimizers[1])
+
+
+@on_wire(world=4)
+def test_a_stage_that_is_given_another_module_marks_it_at_its_first_step():
+    pipeline = Pipeline(stage_type=pipelining.PipelineStage)
+    place, (stage,) = pipeline.numbers[0], pipeline.stages
+    stage.submod = by_blocks(layers()[2 * place : 2 * place + 2], mesh=grid(pp=2, dp=2)["dp"])
+    pipeline.backward()
+    want = nn.utils.clip_grad_norm_(pipeline.reference.parameters(), 0.1)
+    assert_close(clip_grad_norm_(stage.submod, 0.1), want)
+
+
+def scaler_at(scale):
+    scaler = torch.amp.GradScaler(here().type, init_scale=scale)
+    scaler.scale(torch.ones((), device=here()))
+    return scaler
+
+
+@pytest.mark.parametrize("way", ["replicated", "adapter and torch's stage"])
+@on_ranks(world=4)
+def test_an_overflow_in_one_stage_makes_all_skip_the_step(way):
+    pipeline, scaler = Pipeline(**WAYS[way]), scaler_at(2.0)
+    for overflows in (True, False):
+        pipeline.backward()
+        if overflows and pipeline.is_last:
+            next(pipeline.parts.parameters()).grad.fill_(torch.inf)
+        scaler.step(pipeline.optimizers[1])
+        scaler.update()
+        if not overflows:
+            pipeline.optimizers[0].step()
+        assert scaler.get_scale() == 1
+        pipeline.assert_same(pipeline.reference)
+
+
+@on_wire(world=4)
+def test_scalers_that_would_part_the_stages_are_refused():
+    pipeline = Pipeline("ScheduleInterleaved1F1B")
+    pipeline.backward()
+    with pytest.raises(ShardingError, match="optimizers of 2 of the pipeline's 4 stages"):
+        scaler_at(1.0).step(sgd(pipeline.parts[0]))
+    with pytest.raises(ShardingError, match=r"have the scales \(1.0, 2.0\)"):
+        scaler_at(1.0 + pipeline.is_last).step(pipeline.optimizers[1])
+    pipeline.assert_same(pipeline.reference)
 
 
 def save_a_pipeline(path):

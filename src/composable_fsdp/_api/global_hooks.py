@@ -10,6 +10,7 @@ from .._runtime.setup.build import watch_modules
 from .._tensor.parameter import PART_HOLDERS
 from .._tensor.sharded import Upcast
 from .._torch.tensors import allow_foreach
+from .stages import watch_pipelines
 from .state_dict_hooks import add_optimizer_hook
 
 _lock = threading.Lock()
@@ -26,5 +27,6 @@ def hook_into_torch() -> None:
         _hooked = True
         watch_modules()
         watch_optimizers()
+        watch_pipelines()
         register_optimizer_step_pre_hook(add_optimizer_hook)
         allow_foreach(*PART_HOLDERS, Upcast)

@@ -1,20 +1,25 @@
-"""The mark of a module that is one stage of a pipeline, for what spans all stages: norms and checkpoints."""
+"""Marks the modules that are stages of a pipeline, for what spans them all: norms, overflows, checkpoints."""
 
+import weakref
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from .._errors import ShardingError
+from .._errors import RankMismatchError, ShardingError
 from .._runtime.runtime import Runtime
 from .._runtime.setup.runtimes import runtime_for
+from .._runtime.units.lookup import unit_at, units_in
 from .._tensor.reductions import combine_norms
-from .._tensor.sharded import ShardedTensor
 from .._torch.modules import parameters_of
+from .._torch.pipelining import SPLIT_BACKWARD_IS_SOUND, watch_scalers, watch_stages
 
 _STAGE, _IN_STAGE = "_fsdp_stage", "_fsdp_in_stage"
+_marked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class Stage(NamedTuple):
@@ -33,14 +38,32 @@ class Stage(NamedTuple):
         return runtime_for(self.ranks, torch.device("cpu"), None)
 
 
-def mark_stage(root: nn.Module, number: int, of: int, ranks: tuple[int, ...]) -> None:
+def watch_pipelines() -> None:
+    """From now on the module of each of torch's stages, and so of ours, gets its mark."""
+    if dist.is_available():
+        watch_stages(_mark_stage, _may_split_backward)
+
+
+def _mark_stage(stage: Any) -> None:
+    """`stage` is one of `torch.distributed.pipelining`."""
+    root, ranks = stage.submod, dist.get_process_group_ranks(stage.group or dist.group.WORLD)
+    if not isinstance(root, nn.Module):
+        return
     holders = [module for module in root.modules() if parameters_of(module)]
-    vars(root)[_STAGE] = stage = Stage(number, of, len(holders), ranks)
+    vars(root)[_STAGE] = mark = Stage(stage.stage_index, stage.num_stages, len(holders), tuple(sorted(ranks)))
     for module in holders:
-        vars(module)[_IN_STAGE] = stage
-    for param in root.parameters():
-        if isinstance(param, ShardedTensor):
-            param._sharding.in_pipeline = True
+        vars(module)[_IN_STAGE] = mark
+    _marked.add(root)
+    watch_scalers(_share_overflow)
+
+
+def _may_split_backward(stage: Any) -> bool:
+    """A split backward writes to `.grad` itself. That works only on the weights which torch's schedules have
+    unsharded, as they do for a module of the adapter.
+    """
+    if unit := unit_at(stage.submod):
+        return SPLIT_BACKWARD_IS_SOUND and unit.settings.presentation is not None
+    return next(units_in(stage.submod), None) is None
 
 
 def stages_in(model: nn.Module) -> list[Stage]:
@@ -71,3 +94,28 @@ def norm_of_pipeline(own: Tensor, order: float, stages: Sequence[Stage], device:
     require_all("clip_grad_norm_", sum(counts), stages[0], ShardingError)
     sent = own.double() if any(are_double) else own
     return combine_norms(runtime.stack(runtime.everyone(device), sent, doing), order).to(own.dtype)
+
+
+def _share_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer, flags: list[Tensor]) -> None:
+    """Collective for an optimizer of a pipeline's stages. An overflow in one makes them all skip the step."""
+    stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    roots = [root for root in _marked if not stepped.isdisjoint(map(id, root.parameters()))]
+    if not roots:
+        return
+    stages = sorted({vars(root)[_STAGE] for root in roots})
+    mine = [len(stages), scaler.get_scale(), any(flag.item() for flag in flags)]
+    said = stages[0].runtime().exchange("looking for an overflow in a pipeline's gradients", mine)
+    counts, scales, overflows = zip(*said, strict=True)
+    if sum(counts) != stages[0].of:
+        raise ShardingError(
+            f"GradScaler was given optimizers of {sum(counts)} of the pipeline's {stages[0].of} stages, so "
+            "some could step while others skip. Give all of a rank's stages to one optimizer."
+        )
+    if len(set(scales)) > 1:
+        raise RankMismatchError(
+            f"The GradScalers of a pipeline's ranks {stages[0].ranks} have the scales {scales}, but one loss "
+            "scales all gradients. Make, load and update the scaler alike on every rank."
+        )
+    if any(overflows):
+        for flag in flags:
+            flag.fill_(1)

@@ -1,7 +1,6 @@
 """Reductions over a whole tensor: each rank reduces its part, and all combine the results alike."""
 
 import math
-import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -106,16 +105,12 @@ def unscale(func: Operator, args: Any, kwargs: Any) -> None:
         raise ShardingError("GradScaler can unscale a parameter's .grad, but not a view or a cast of it.")
     for grad in sharded[:1]:
         grad._await_scaling()
-        if grad._sharding.in_pipeline:
-            warnings.warn(
-                "GradScaler sees an overflow only in its own stage of the pipeline, so the stages' scales "
-                "and weights will part. Compute in bfloat16, which needs no scaling.",
-                stacklevel=2,
-            )
         if (scaler := unscaling_scaler()) is not None:
             first_uses.setdefault(scaler, [grad._sharding.runtime.clock, grad._sharding.name])
     func(
         [grad._part if isinstance(grad, ShardedTensor) else grad for grad in grads], found_inf, inverse_scale
     )
-    for grad in {grad._sharding.stacking: grad for grad in sharded}.values():
+    # Experts first: an overflow on one mesh of them reaches the others through the rest of the model.
+    by_ranks = {grad._sharding.stacking: grad for grad in sharded}.values()
+    for grad in sorted(by_ranks, key=lambda grad: grad._sharding.cut.ranks):
         found_inf.copy_(_stack(grad, found_inf, "overflow check").amax(0))

@@ -39,6 +39,11 @@ class CallState(_FSDPState, PipelinedState):
         twin.zeros_for_unused = self.zeros_for_unused
         return twin
 
+    @property
+    def _comm_ctx(self) -> object:
+        """torch's schedules defer a stage's wait for its reduction only if no other stage has the same."""
+        return self
+
     def take_over(self, other: "CallState") -> None:
         self._unit_refs += other._unit_refs
 

@@ -4,10 +4,9 @@ import contextlib
 import weakref
 from typing import Any
 
-import torch.distributed as dist
 from torch.distributed import pipelining
 
-from .._api.stages import mark_stage
+from .._api.global_hooks import hook_into_torch
 from .._api.training import no_sync, units_of
 
 __all__ = ["PipelineStage"]
@@ -20,19 +19,18 @@ class PipelineStage(pipelining.PipelineStage):
     """torch's stage, with torch's arguments, for a module that is sharded or replicated.
 
     Its weights stay gathered from the first micro-batch of a step to the last, and its gradients stay on this
-    rank until the last backward. `clip_grad_norm_` and checkpoints of the module span the whole pipeline.
+    rank until the last backward.
 
     A zero-bubble schedule gives the right result, but gains nothing: the weights' gradients are computed
     together with the input's, and the later step for them has nothing to do.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        hook_into_torch()
         super().__init__(*args, **kwargs)
         self._pending = 0
         """How many more forwards, or with a loss backwards, this step has."""
         self._microbatches = 0
-        ranks = dist.get_process_group_ranks(self.group or dist.group.WORLD)
-        mark_stage(self.submod, self.stage_index, self.num_stages, tuple(sorted(ranks)))
 
     def _prepare_forward_infra(self, num_microbatches: int, *args: Any, **kwargs: Any) -> Any:
         self._microbatches = num_microbatches
