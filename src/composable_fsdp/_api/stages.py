@@ -74,6 +74,11 @@ def stages_in(model: nn.Module) -> list[Stage]:
     return sorted({*covered, *(each[_STAGE] for each in marks if _STAGE in each)})
 
 
+def touches_a_stage(model: nn.Module) -> bool:
+    """Whether any module in it belongs to a stage that has been made."""
+    return any(_IN_STAGE in vars(module) for module in model.modules())
+
+
 def is_list_of_stages(model: nn.Module) -> bool:
     return type(model) is nn.ModuleList and all(_STAGE in vars(part) for part in model)
 
