@@ -1,12 +1,14 @@
 """`CheckpointManager`: what it keeps, what it resumes from, and how it stops."""
 
 import contextlib
+import errno
 import os
 import shutil
 import signal
 import threading
 import time
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -21,6 +23,7 @@ from support.ranks import on_accelerators, on_ranks, on_wire
 from composable_fsdp import CheckpointError, CheckpointManager, ShardingError, fully_shard, replicate
 from composable_fsdp._checkpoint import save as saving
 from composable_fsdp._checkpoint import tensorfile
+from composable_fsdp._errors import DamagedError
 
 
 def save_steps(folder, *steps, keep=3, shard=fully_shard):
@@ -159,11 +162,49 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning_on_the_first_rank(da
     assert value_at(tmp_path / "step-2") == 1
 
 
-def test_a_folder_with_only_damaged_checkpoints_has_none_to_resume_and_says_why(tmp_path):
-    save_steps(tmp_path, 1)
-    DAMAGE["a lost file"](tmp_path / "step-1")
-    with pytest.warns(UserWarning, match=r"step-1.* is missing"):
-        assert CheckpointManager(tmp_path, filled_with(0)).resume() is None
+@on_wire
+def test_a_folder_with_only_damaged_checkpoints_is_an_error_and_a_new_run_removes_none(tmp_path):
+    save_steps(tmp_path, 1, 2, 3)
+    kinds = "a flipped bit", "a lost file", "no manifest"
+    on_first_rank(lambda: [DAMAGE[kind](tmp_path / f"step-{n}") for n, kind in enumerate(kinds, 1)])
+    before = {file.name: file.read_bytes() for file in tmp_path.glob("*/rank*")}
+    with CheckpointManager(tmp_path, fully_shard(filled_with(0)), keep=1) as manager:
+        with pytest.raises(CheckpointError, match=r"Every checkpoint .* damaged.*step-3"):
+            manager.resume()
+        for step in (1, 3, 4):
+            manager.save(step)
+    assert before.items() <= {file.name: file.read_bytes() for file in tmp_path.glob("*/rank*")}.items()
+    assert len(list(tmp_path.glob("abandoned-step-1.*/manifest.json"))) == 1
+
+
+@pytest.mark.parametrize("name", ["run", "step-2", "manifest.json", "rank-00000"])
+def test_an_io_error_is_taken_neither_for_damage_nor_for_absence(name, tmp_path):
+    """`Path` swallows the error here, as it does from Python 3.14 on."""
+
+    def failing(function):
+        def call(path, *args, **kwargs):
+            if os.path.basename(str(path)).startswith(name):
+                raise OSError(errno.EIO, "Input/output error")
+            return function(path, *args, **kwargs)
+
+        return call
+
+    save_steps(tmp_path / "run", 1, 2)
+    manager, before = CheckpointManager(tmp_path / "run", filled_with(0)), set(tmp_path.rglob("*"))
+    with (
+        mock.patch.multiple(
+            os, **{f: failing(getattr(os, f)) for f in ("stat", "listdir", "scandir", "open")}
+        ),
+        mock.patch.object(Path, "is_file", lambda path: os.path.isfile(path)),
+        mock.patch.object(Path, "exists", lambda path: os.path.exists(path)),
+    ):
+        with pytest.raises(CheckpointError, match="Input/output error") as caught:
+            manager.resume()
+        assert not isinstance(caught.value, DamagedError)
+        if name != "rank-00000":
+            with pytest.raises(CheckpointError, match="Input/output error"):
+                manager.save(2)
+    assert set(tmp_path.rglob("*")) == before
 
 
 @pytest.mark.parametrize(("other", "message"), [((2, 6, 7), "Missing keys"), ((1, 6, 9), "shape")])

@@ -5,6 +5,7 @@ note in the shared folder. A note has its full size from the start, and so can t
 """
 
 import contextlib
+import errno
 import functools
 import importlib
 import json
@@ -21,12 +22,16 @@ from .group import CheckpointGroup, Report, attempt, verdict
 from .locations import Location, overwrite, remove
 from .remote import RemotePath
 from .tensorfile import started
+from .visibility import appears, exists_now
 
 SILENCE_SECONDS = 120.0
-"""A rank whose note has not changed for this long is taken to be dead."""
+"""A rank whose note has not changed for this long is taken to be dead, even if it is still connected."""
+_BEAT_SECONDS = 2.0
+SUSPICION_SECONDS = 5.0
+"""After so much silence, a broken connection is proof enough. A rank that has merely hung up still beats."""
 _NOTE_BYTES = 32768
 _SHORTEST_PAUSE = 0.01
-"""Between two looks at a note. It doubles up to two seconds, since all ranks look at one file system."""
+"""Between two looks at a note. It doubles up to a beat, since all ranks look at one file system."""
 
 _running: dict[Future[None], tuple[object, Location]] = {}
 
@@ -57,6 +62,7 @@ class Background:
         draft.notes.mkdir(exist_ok=True)
         self._note(group.rank).write_bytes(b" " * _NOTE_BYTES)
         self._has_left = False
+        self._found: set[int] = set()
 
     def start(self, write: Callable[[], Any], commit: Callable[[list[Any]], None]) -> Future[None]:
         future: Future[None] = Future()
@@ -100,14 +106,18 @@ class Background:
                 report, error = attempt(lambda: commit([said["value"] for said in reports]))
                 problem = verdict(group.api, group.ranks[:1], [report])
             self._say(outcome={"value": problem})
-            self._hear([rank for rank in range(1, group.size) if "gone" not in reports[rank]], "leaving")
-            with self._lock:
-                self._has_left = True
-            sweep(self._draft.path, self._draft.identity if problem else None)
-            with contextlib.suppress(OSError):
-                remove(self._draft.notes)
+            if all(reports):  # Else some still write. Their files stay marked, and a later save clears them.
+                self._tidy([rank for rank in range(1, group.size) if "gone" not in reports[rank]], problem)
         if problem:
             raise CheckpointError(problem) from error
+
+    def _tidy(self, living: list[int], problem: str | None) -> None:
+        self._hear(living, "leaving")
+        with self._lock:
+            self._has_left = True
+        sweep(self._draft.path, self._draft.identity if problem else None)
+        with contextlib.suppress(OSError):
+            remove(self._draft.notes)
 
     def _note(self, rank: int) -> Location:
         return self._draft.notes / str(rank)
@@ -126,7 +136,7 @@ class Background:
         stop = threading.Event()
 
         def beat() -> None:
-            while not stop.wait(SILENCE_SECONDS / 20):
+            while not stop.wait(_BEAT_SECONDS):
                 self._say()
 
         thread = threading.Thread(target=beat, name="composable_fsdp heartbeat", daemon=True)
@@ -139,26 +149,67 @@ class Background:
                 thread.join()
 
     def _hear(self, ranks: list[int], key: str) -> list[Report]:
-        return [self._hear_one(rank, key) for rank in ranks]
-
-    def _hear_one(self, rank: int, key: str) -> Report:
-        last, since, pause = None, time.monotonic(), _SHORTEST_PAUSE
-        while time.monotonic() - since < SILENCE_SECONDS:
-            try:
-                said = json.loads(self._note(rank).read_bytes())
-            except FileNotFoundError:
-                return {
-                    "problem": f"{self._draft.notes} was removed, as another save there would.",
-                    "gone": 1,
-                }
-            except (OSError, ValueError):
-                said = {"beat": last}  # caught half written
-            if key in said:
-                return dict(said[key])
-            if (runtime := self._group.runtime) and runtime.network.watchdog.has_failed:
-                return {"problem": "The job has lost a rank.", "gone": 1}
-            if said["beat"] != last:
-                last, since = said["beat"], time.monotonic()
+        """What each says. Once one is gone the save is lost, so those that are still at work get `{}`."""
+        heard: dict[int, Report] = {}
+        beats: dict[int, tuple[int | None, float]] = dict.fromkeys(ranks, (None, time.monotonic()))
+        pause = _SHORTEST_PAUSE
+        while True:
+            silences = {}
+            for rank in [rank for rank in ranks if rank not in heard]:
+                now, said = time.monotonic(), self._read(rank)
+                if said is None:
+                    heard[rank] = _gone(f"{self._draft.notes} was removed, as another save there would.")
+                elif key in said:
+                    heard[rank] = dict(said[key])
+                elif "beat" in said and said["beat"] != beats[rank][0]:
+                    beats[rank], silences[rank] = (said["beat"], time.monotonic()), 0.0
+                else:
+                    silences[rank] = now - beats[rank][1]
+                if said and said.get("suspects"):
+                    self._a_connection_is_broken()
+            heard |= self._dead_among(silences)
+            is_lost = key == "report" and any("gone" in report for report in heard.values())
+            if is_lost or len(heard) == len(ranks):
+                return [heard.get(rank, {}) for rank in ranks]
             time.sleep(pause)
-            pause = min(2 * pause, SILENCE_SECONDS / 60)
-        return {"problem": f"It has given no sign of life for {SILENCE_SECONDS:.0f} s.", "gone": 1}
+            pause = min(2 * pause, _BEAT_SECONDS)
+
+    def _read(self, rank: int) -> dict[str, Any] | None:
+        """None if the note has been removed, and empty if it can't be read just now."""
+        try:
+            if rank not in self._found and not appears(self._note(rank)):
+                return None
+            self._found.add(rank)
+            return dict(json.loads(self._note(rank).read_bytes()))
+        except OSError as error:
+            return None if isinstance(error, FileNotFoundError) or error.errno == errno.ESTALE else {}
+        except ValueError:
+            return {}  # caught half written
+
+    def _dead_among(self, silences: dict[int, float]) -> dict[int, Report]:
+        """It is given the seconds for which each rank's note has not changed."""
+        if (runtime := self._group.runtime) and runtime.network.watchdog.has_failed:
+            return dict.fromkeys(silences, _gone("The job has lost a rank."))
+        suspects = [rank for rank, seconds in silences.items() if seconds >= SUSPICION_SECONDS]
+        if self._group.rank == 0 and bool(suspects) != self._said.get("suspects", False):
+            self._say(suspects=bool(suspects))
+        if suspects and self._a_connection_is_broken():
+            problem = "It has lost its connection, and has stopped writing: look for an error in its log."
+            return dict.fromkeys(suspects, _gone(problem))
+        problem = f"It has given no sign of life for {SILENCE_SECONDS:.0f} s."
+        return {rank: _gone(problem) for rank, seconds in silences.items() if seconds >= SILENCE_SECONDS}
+
+    def _a_connection_is_broken(self) -> bool:
+        """In a large job only some ranks are linked to the dead one. They leave word for the others."""
+        word, runtime = self._draft.notes / "broken", self._group.runtime
+        is_broken = runtime is not None and runtime.network.watchdog.peer_is_gone()
+        with contextlib.suppress(OSError):
+            if exists_now(word):
+                return True
+            if is_broken:
+                word.touch()
+        return is_broken
+
+
+def _gone(problem: str) -> Report:
+    return {"problem": problem, "gone": 1}

@@ -18,19 +18,22 @@ import hashlib
 import os
 import re
 import secrets
+import shutil
+import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._errors import CheckpointError
 from . import manifest
-from .locations import Location, make_parents, names_in, remove, sync_folder
+from .locations import Location, exists, is_file, make_parents, names_in, remove, sync_folder
 from .remote import RemotePath, StoreError
+from .visibility import appears, exists_now, is_on_a_local_disk
+from .writers import Writers
 
 _ID = "(?P<id>[0-9a-f]{16})"
 _MARK = re.compile(rf"\.{_ID}\.(?P<kind>pending|notes|discarded|committing-(?P<time>\d+))")
-VISIBLE_SECONDS = 5.0
-"""How long a network file system may take to show one host what another has made."""
 FLAG_SECONDS = 3600
 """A save whose flag is this old has been killed. No library tries a request for so long."""
 
@@ -56,7 +59,7 @@ def _hidden_prefix(path: Path) -> str:
 
 
 def _refuse_foreign(path: Location, names: list[str]) -> None:
-    if not names and path.is_file():
+    if not names and is_file(path):
         raise CheckpointError(f"{path} is a file, not a checkpoint, so it is not replaced.")
     if manifest.NAME in names:
         try:
@@ -74,10 +77,26 @@ def _refuse_foreign(path: Location, names: list[str]) -> None:
         )
 
 
-def _sweep_beside(path: Path, only: str | None) -> None:
+def _drafts_beside(path: Path) -> dict[str, str]:
+    """The name and the identity of each."""
     pattern = re.compile(rf"{re.escape(_hidden_prefix(path))}\.{_ID}\.(partial|notes)")
-    for name in os.listdir(path.parent):
-        if (found := pattern.fullmatch(name)) and only in (None, found["id"]):
+    return {found[0]: found["id"] for found in map(pattern.fullmatch, names_in(path.parent)) if found}
+
+
+def identities_in(names: list[str]) -> set[str]:
+    return {who for who in map(_identity_in, names) if who}
+
+
+def _refuse_other_writers(path: Location, writers: Writers) -> None:
+    if writers.may_meet_others:
+        # The drafts come first, since one may be renamed to `path` meanwhile.
+        drafts = _drafts_beside(path).values() if isinstance(path, Path) else ()
+        writers.refuse_others(path, {*drafts, *identities_in(names_in(path))})
+
+
+def _sweep_beside(path: Path, only: str | None) -> None:
+    for name, identity in _drafts_beside(path).items():
+        if only in (None, identity):
             # Out of its owner's reach first, which could otherwise commit half a folder.
             doomed = path.with_name(f"{_hidden_prefix(path)}.{secrets.token_hex(8)}.partial")
             remove(path.with_name(name).rename(doomed))
@@ -125,13 +144,47 @@ def _with_data(names: list[str]) -> set[str]:
 
 def _debris(names: list[str]) -> set[str]:
     """The saves that are marked as unfinished or discarded, or of which nothing but marks is left."""
-    found = {who for who in map(_identity_in, names) if who}
-    return _marked(names, "pending", "discarded") | (found - _with_data(names))
+    return _marked(names, "pending", "discarded") | (identities_in(names) - _with_data(names))
+
+
+def finished_in(names: list[str]) -> set[str]:
+    """The saves that have been committed and not discarded, as far as the names of the files tell."""
+    return _with_data(names) - _debris(names)
 
 
 def is_unfinished(names: list[str]) -> bool:
     """Whether a folder with these files, and no manifest, is from a save or a removal that was cut short."""
-    return _with_data(names) <= _debris(names)
+    return not finished_in(names)
+
+
+def _duplicate(source: Location, target: Location) -> None:
+    if isinstance(source, RemotePath):
+        assert isinstance(target, RemotePath)
+        return source.copy_to(target)
+    assert isinstance(target, Path)
+    if exists(target) and source.samefile(target):
+        return
+    target.unlink(missing_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:  # Not all file systems have hard links.
+        shutil.copyfile(source, target)
+        with open(target, "rb") as file:
+            os.fsync(file.fileno())
+
+
+def keep_as(path: Location, target: Location) -> None:
+    """Give the checkpoint, whole or damaged, a second home, so that a save can replace it in the first."""
+    names = names_in(path)
+    target.mkdir(exist_ok=True)
+    with ThreadPoolExecutor(16) as pool:
+        data = filter(manifest.DATA_FILE.fullmatch, names)
+        list(pool.map(lambda name: _duplicate(path / name, target / name), data))
+    if manifest.NAME in names:
+        _duplicate(path / manifest.NAME, target / manifest.NAME)
+    if isinstance(target, Path):
+        sync_folder(target)
+        sync_folder(target.parent)
 
 
 @dataclass(frozen=True)
@@ -144,9 +197,12 @@ class Draft:
     """Whether it is built under a hidden name."""
 
     @staticmethod
-    def begin(path: Location) -> "Draft":
-        draft = Draft(path, secrets.token_hex(8), isinstance(path, Path) and not path.exists())
+    def begin(path: Location, writers: Writers | None = None) -> "Draft":
+        draft = Draft(path, secrets.token_hex(8), isinstance(path, Path) and not exists_now(path))
         _refuse_foreign(path, names := names_in(path))
+        if writers:
+            _refuse_other_writers(path, writers)
+            writers.sign(draft.identity)
         if isinstance(path, Path):
             make_parents(path)
         if names or isinstance(path, Path):
@@ -154,7 +210,9 @@ class Draft:
         try:
             draft.folder.mkdir(exist_ok=True)
             draft.pending.touch()
-        except OSError:
+            if writers:  # Of two groups that begin at once, at least one now sees the other.
+                _refuse_other_writers(path, writers)
+        except (OSError, CheckpointError):
             draft.abandon()
             raise
         return draft
@@ -179,16 +237,17 @@ class Draft:
     def file_of(self, rank: int) -> Location:
         return self.folder / manifest.data_file(rank, self.identity)
 
-    def require_visible(self, first_path: str) -> None:
-        deadline = time.monotonic() + VISIBLE_SECONDS * (first_path == str(self.path))
-        while not self.pending.exists():
-            if time.monotonic() >= deadline:
-                raise CheckpointError(
-                    f"What the first rank wrote to {first_path} is not at {self.path} on this rank. All "
-                    "ranks must give the same path, on a file system that they share, and no other job may "
-                    "save there."
-                )
-            time.sleep(0.05)
+    def require_visible(self, first_path: str, first_host: str) -> None:
+        """It waits only where a cache may be in the way: not for another path, or another host's disk."""
+        if exists_now(self.pending):
+            return
+        is_unshared = first_host != socket.gethostname() and is_on_a_local_disk(self.pending)
+        if first_path != str(self.path) or is_unshared or not appears(self.pending):
+            raise CheckpointError(
+                f"What the first rank wrote to {first_path} is not at {self.path} on this rank. All "
+                "ranks must give the same path, on a file system that they share, and no other job may "
+                "save there."
+            )
 
     def commit(self, text: str) -> None:
         if isinstance(self.path, RemotePath):
@@ -203,7 +262,7 @@ class Draft:
         """If a request fails the flag stays, since the manifest may yet arrive."""
         flag = path / f".{self.identity}.committing-{int(time.time())}"
         flag.touch()
-        if not self.pending.exists():
+        if not exists(self.pending):
             flag.unlink()
             raise self._cancelled()
         (path / manifest.NAME).write_bytes(text.encode())
@@ -214,7 +273,7 @@ class Draft:
     def _commit_on_disk(self, path: Path, text: str) -> None:
         folder = self._beside("partial") if self.is_new else path
         pending = folder / self.pending.name
-        if not pending.exists():
+        if not exists(pending):
             raise self._cancelled()
         with open(pending, "r+b") as file:  # must not make it anew: see Note [Sweeping]
             file.write(text.encode())
@@ -227,7 +286,7 @@ class Draft:
             try:
                 os.rename(folder, path)
             except OSError as error:
-                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST) or (path / manifest.NAME).exists():
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST) or exists(path / manifest.NAME):
                     raise
                 self._move_in(folder, path)
             sync_folder(path.parent)

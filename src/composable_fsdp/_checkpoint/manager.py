@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
-import re
 import warnings
-from collections.abc import Callable
 from concurrent.futures import Future, wait
 from types import TracebackType
 from typing import Any
@@ -20,19 +18,15 @@ from .._errors import CheckpointError, DamagedError
 from . import folder as folders
 from . import manifest
 from .group import CheckpointGroup
+from .history import Entry, History, Run, note_origin
 from .load import load
-from .locations import Location, PathLike, StorageOptions, location_of, names_in
+from .locations import Location, PathLike, StorageOptions, is_symlink, location_of, names_in
 from .model import LoadResult
 from .optimizer import Optimizers, by_name
 from .preemption import StopSignals
-from .remote import RemotePath, StoreError
 from .save import Series, save
 from .staging import Staging
-
-Steps = dict[int, list[str]]
-
-_STEP = re.compile(r"step-(0|[1-9][0-9]*)")
-_DRAFT = re.compile(rf"\.{_STEP.pattern}\.[0-9a-f]{{16}}\.(partial|notes)")
+from .writers import Writers
 
 
 class CheckpointManager:
@@ -45,7 +39,7 @@ class CheckpointManager:
         folder: A path that all ranks share, or a URL.
         model: Sharded, replicated or plain.
         optimizer: One, or a mapping of names to several.
-        keep: How many checkpoints to keep, or None for all.
+        keep: How many of the run's checkpoints to keep, or None for all.
         storage_options: For a URL, the arguments of its fsspec file system.
     """
 
@@ -64,9 +58,9 @@ class CheckpointManager:
         self._model, self._optimizer = model, optimizer
         self._staging, self._signals = Staging(lasting=True), StopSignals()
         self._saving: Future[None] | None = None
-        self._damaged: set[int] = set()
-        self._settled = 0
-        """Steps before this one need no other look. If all are kept, each save would list them all."""
+        self._history = History(self._folder)
+        self._damaged: set[str] = set()
+        """The identities of the checkpoints that `resume` has passed over."""
         self._stopping = False
         self._everyone: CheckpointGroup | None = None
 
@@ -78,28 +72,43 @@ class CheckpointManager:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         try:
-            with contextlib.suppress(*[CheckpointError] * (error is not None)):  # The first error says more.
-                self.wait()
+            self.wait()
+        except CheckpointError:
+            if error is None:  # Else the first error says more.
+                raise
         finally:
             self._staging = Staging(lasting=True)
             self._signals.release()
 
     def resume(self) -> LoadResult | None:
-        """Load the newest whole checkpoint. Returns its `LoadResult`, with `.step`, or None if there is none.
+        """Load the newest whole checkpoint of the run that saved last.
+
+        Returns:
+            Its `LoadResult`, with `.step`. None if the folder has no checkpoint, not even a damaged one.
 
         Raises:
-            CheckpointError: On all ranks, if that checkpoint is another model's or the store does not answer.
+            CheckpointError: On all ranks, if all that run's checkpoints are damaged, if the newest is another
+                model's, or if the disk or the store fails.
         """
         self.wait()
         group = self._group("CheckpointManager.resume")
-        for step in reversed(group.from_first(self._finished_steps)):
+        self._damaged.clear()
+        problems: list[str] = []
+        for step in reversed(group.from_first(self._history.to_resume)):
             try:
                 loaded = load(group, functools.partial(self._at, step), self._model, self._optimizer)
-                return dataclasses.replace(loaded, step=step)
             except DamagedError as error:
-                self._damaged.add(step)
-                warning = f"Passing over {self._at(step)}: {error}"
-                group.from_first(functools.partial(warnings.warn, warning, stacklevel=6))
+                self._damaged.update(group.from_first(functools.partial(self._saves_at, step)))
+                problems.append(f"{self._at(step)}: {error}")
+                continue
+            for problem in problems:
+                group.from_first(functools.partial(warnings.warn, f"Passing over {problem}", stacklevel=6))
+            return dataclasses.replace(loaded, step=step)
+        if problems:
+            raise DamagedError(
+                f"Every checkpoint of the last run in {self._folder} is damaged. Repair one, or give another "
+                f"folder to start from nothing. The newest of {len(problems)} is {problems[0]}"
+            )
         return None
 
     def save(
@@ -120,11 +129,20 @@ class CheckpointManager:
                 raise arguments.wrong("step", step, "an integer of at least 0")
             return self._at(number)
 
-        series = Series(number, self._staging, self._refuse_to_replace, self._prune)
+        planned: list[Run] = []
+
+        def before_begin(writers: Writers) -> dict[str, Any]:
+            planned.append(self._make_way(number, writers))
+            return {"step": number, "run": dataclasses.asdict(planned[0])}
+
+        def after_commit(identity: str, writers: Writers) -> None:
+            note_origin(self._model, self._at(number), identity)
+            self._prune(number, planned[0], writers)
+
+        series = Series(self._staging, before_begin, after_commit)
         self._saving = save(
             location, self._model, self._optimizer, extra, rank_extra, trainable_only, False, series
         )
-        self._damaged.discard(number)
 
     def wait(self) -> None:
         """Return when the last save is complete, or raise its error."""
@@ -151,10 +169,14 @@ class CheckpointManager:
         return self._stopping
 
     def steps(self) -> list[int]:
-        """Those with a checkpoint, oldest first, once the last save has ended. One rank may ask alone."""
+        """Those with a checkpoint, of any run, once the last save has ended. One rank may ask alone."""
         wait([self._saving] if self._saving else [])
-        found = self._contents(names_in(self._folder)).items()
-        return [step for step, names in found if self._counts(step, names)]
+        found = {step: names_in(self._at(step)) for step in self._history.list_steps()}
+        return [
+            step
+            for step, names in found.items()
+            if manifest.NAME in names and not folders.identities_in(names) & self._damaged
+        ]
 
     def _group(self, api: str) -> CheckpointGroup:
         group = CheckpointGroup(self._model, api)
@@ -162,59 +184,48 @@ class CheckpointManager:
         return group
 
     def _at(self, step: int) -> Location:
-        return self._folder / f"step-{step}"
+        return self._history.at(step)
 
-    def _contents(self, names: list[str], wanted: Callable[[int], bool] = lambda _: True) -> Steps:
-        """The files of each step among `names`, oldest first. One that has only a hidden draft has none."""
-        if not names:
-            if self._folder.is_file():
-                raise CheckpointError(f"{self._folder} is a file. Give a folder.")
-            if isinstance(self._folder, RemotePath):
-                self._folder.require_bucket()
-        steps = {
-            int(found[1]) for name in names if (found := _STEP.fullmatch(name) or _DRAFT.fullmatch(name))
-        }
-        return {step: names_in(self._at(step)) for step in filter(wanted, sorted(steps))}
+    def _saves_at(self, step: int) -> list[str]:
+        return sorted(folders.identities_in(names_in(self._at(step))))
 
-    def _counts(self, step: int, names: list[str]) -> bool:
-        return manifest.NAME in names and step not in self._damaged
+    def _saves_in(self, entry: Entry) -> set[str]:
+        """Finished or not."""
+        return folders.identities_in(entry.names) | self._history.drafts.get(entry.step, set())
 
-    def _finished_steps(self) -> list[int]:
-        if manifest.is_among(names := names_in(self._folder)):
-            raise CheckpointError(f"{self._folder} is a checkpoint itself. Give the folder that holds them.")
-        found = self._contents(names).items()
-        return [step for step, names in found if manifest.NAME in names or not folders.is_unfinished(names)]
+    def _make_way(self, step: int, writers: Writers) -> Run:
+        """On the first rank. Places the save, and keeps a checkpoint of another run that it will replace."""
+        entries, path = self._history.update(lambda each: each == step), self._at(step)
+        writers.refuse_others(self._folder, (save for entry in entries for save in self._saves_in(entry)))
+        old = next((entry for entry in entries if entry.step == step), Entry(step, []))
+        if is_symlink(path) or (old.identity and not old.is_managed):
+            raise CheckpointError(f"No manager saved {path} as this step, so it is not replaced.")
+        run = self._history.next_run(step, self._model, self._damaged)
+        if old.identities and not _is_only_of(run, old):
+            folders.keep_as(path, self._folder / f"abandoned-{path.name}.{min(old.identities)}")
+        return run
 
-    def _refuse_to_replace(self, step: int) -> None:
-        if self._at(step).is_symlink() or self._manifest_at(step).get("step", step) != step:
-            raise CheckpointError(f"No manager saved {self._at(step)} as this step, so it is not replaced.")
-
-    def _prune(self, newest: int) -> None:
-        """On the first rank, once `newest` is whole. Later steps are another run's, or damaged, and stay."""
+    def _prune(self, newest: int, run: Run, writers: Writers) -> None:
+        """On the first rank, once `newest` is whole. Other runs' checkpoints and damaged ones stay."""
         try:
-            older = self._contents(names_in(self._folder), lambda step: self._settled <= step < newest)
-            whole = [step for step, names in older.items() if self._counts(step, names)]
-            kept = whole if self._keep is None else whole[::-1][: self._keep - 1]
-            for step, names in older.items():
-                if self._at(step).is_symlink():
+            entries = self._history.update(lambda step: step == newest)
+            older = [entry for entry in entries if entry.step < newest]
+            if self._keep is not None:
+                steps = {entry.step for entry in older if entry.identity in run.earlier}
+                own = [entry for entry in self._history.update(steps.__contains__) if entry.step in steps]
+                whole = [entry for entry in own if entry.has_all_files and entry.identity in run.earlier]
+                for entry in whole[: max(len(whole) + 1 - self._keep, 0)]:
+                    if _is_only_of(run, entry):
+                        folders.discard(self._at(entry.step), entry.identity)
+            for entry in older:
+                if manifest.NAME in entry.names or is_symlink(self._at(entry.step)):
                     continue
-                if manifest.NAME not in names:
-                    folders.discard(self._at(step), None)
-                elif self._keep and step < min(kept, default=newest):
-                    fields = self._manifest_at(step)
-                    if fields.get("step") == step:  # A copy has another.
-                        folders.discard(self._at(step), fields["id"])
-            if self._keep is None:
-                self._settled = min(older.keys() - set(whole), default=newest)
+                if not writers.others_in(self._saves_in(entry)):
+                    folders.discard(self._at(entry.step), None)
         except (OSError, CheckpointError) as error:
             warnings.warn(f"Old checkpoints in {self._folder} were not removed: {error}", stacklevel=1)
 
-    def _manifest_at(self, step: int) -> dict[str, Any]:
-        """Empty if there is none that can be read. Its `step` is None unless a manager has saved it."""
-        try:
-            has_one = (self._at(step) / manifest.NAME).is_file()
-            return {"step": None, **manifest.read(self._at(step))} if has_one else {}
-        except StoreError:
-            raise
-        except CheckpointError:
-            return {}
+
+def _is_only_of(run: Run, entry: Entry) -> bool:
+    """Whether a manager saved it for this run, and no run that was left behind shares it."""
+    return entry.is_managed and entry.identity in run.earlier and entry.serial >= run.since

@@ -14,10 +14,11 @@ import torch
 from .._errors import CheckpointError, DamagedError
 from .._layout import Shape
 from .._region import Region
-from .locations import Location, names_in, size_of
+from .locations import Location, exists, is_dir, is_file, names_in, size_of
 from .remote import RemotePath
 from .tensorfile import is_shape
 from .values import dtype_name, dtype_named
+from .visibility import exists_now
 
 NAME, FORMAT, VERSION = "manifest.json", "composable-fsdp", 2
 MOST_BYTES = 2**30
@@ -173,7 +174,10 @@ class NewerFormatError(CheckpointError):
 
 def read(folder: Location) -> dict[str, Any]:
     path = folder / NAME
-    if (size := size_of(path)) is None:
+    size = size_of(path)
+    if size is None and exists_now(path):
+        size = size_of(path)
+    if size is None:
         raise _why_not_a_checkpoint(folder)
     refuse_size(path, size)
     try:
@@ -209,9 +213,9 @@ def _why_not_a_checkpoint(folder: Location) -> CheckpointError:
     if not (found := names_in(folder)):
         if isinstance(folder, RemotePath):
             folder.require_bucket()
-        if not folder.exists():
+        if not exists(folder):
             return CheckpointError(f"{folder} does not exist.")
-        if not folder.is_dir():
+        if not is_dir(folder):
             return CheckpointError(f"{folder} is a file, and a checkpoint is a folder with a {NAME}.")
     hint, visible = "", (name for name in reversed(found[-100:]) if name[0] != ".")
     if ".metadata" in found:
@@ -226,5 +230,5 @@ def _why_not_a_checkpoint(folder: Location) -> CheckpointError:
 
 def _has_manifest(folder: Location) -> bool:
     with contextlib.suppress(OSError):
-        return (folder / NAME).is_file()
+        return is_file(folder / NAME)
     return False

@@ -1,6 +1,7 @@
 """`save_checkpoint`."""
 
 import functools
+import socket
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple, overload
@@ -19,16 +20,17 @@ from .optimizer import Optimizers, by_name
 from .snapshot import Snapshot
 from .staging import Staging
 from .tensorfile import write_file
+from .writers import Writers
 
 
 class Series(NamedTuple):
     """What a manager adds to a save."""
 
-    step: int
     staging: Staging
-    before_begin: Callable[[int], None]
-    after_commit: Callable[[int], None]
-    """Both run on the first rank, and are given the step."""
+    before_begin: Callable[[Writers], dict[str, Any]]
+    """On the first rank. It returns more fields for the manifest."""
+    after_commit: Callable[[str, Writers], None]
+    """On the first rank. It is given the save's identity."""
 
 
 @overload
@@ -134,22 +136,23 @@ def save(
     folder, snapshot = group.do(look)
     snapshot.divide()
 
+    writers, of_series = Writers(group.ranks), {}
+
     def begin() -> list[Any]:
         if series:
-            series.before_begin(series.step)
-        draft = Draft.begin(folder)
-        return [draft.identity, draft.is_new, str(folder), blocking]
+            of_series.update(series.before_begin(writers))
+        draft = Draft.begin(folder, writers)
+        return [draft.identity, draft.is_new, str(folder), socket.gethostname(), blocking]
 
-    identity, is_new, first_path, first_blocks = group.from_first(begin)
+    identity, is_new, first_path, first_host, first_blocks = group.from_first(begin)
     draft = Draft(folder, identity, is_new)
 
     def get_ready() -> Any:
         if group.rank:
-            draft.require_visible(first_path)
+            draft.require_visible(first_path, first_host)
         if blocking != first_blocks:
             raise CheckpointError(f"blocking is {blocking} here, and {first_blocks} on the first rank.")
-        fields = {} if group.rank else snapshot.fields()
-        fields |= {"step": series.step} if series else {}
+        fields = {} if group.rank else snapshot.fields() | of_series
         staging = None if blocking else series.staging if series else Staging()
         return snapshot.items(staging), fields, None if blocking else Background(group, draft)
 
@@ -168,7 +171,7 @@ def save(
         ]
         draft.commit(manifest.to_text({"id": identity, "world_size": group.size, "files": files, **fields}))
         if series:
-            series.after_commit(series.step)
+            series.after_commit(identity, writers)
 
     try:
         items, fields, background = group.do(get_ready)
