@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from .._errors import ShardingError
 from .._torch.autograd import in_backward
 from .._torch.tensors import Unobserved
 from .._transport.base import Transport
@@ -275,6 +276,12 @@ class Runtime:
 
     def _gather(self, handle: Handle, purpose: str) -> list[Whole]:
         transport = handle.buckets[0].topologies[0].shards
+        for bucket in handle.buckets:
+            if bucket.is_vacant:
+                raise ShardingError(
+                    f"{handle.name} was cast or moved between a forward and its backward. "
+                    "Run the forward again."
+                )
         self.state.note_gather()
         if not self.plans_gathers_of(handle):
             with Unobserved():

@@ -2,14 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch.tensors import NO_TORCH_FUNCTION, make_wrapper, name_of
+from .._torch.tensors import NO_TORCH_FUNCTION, make_wrapper, name_of, native_data
 
 
 class Unreduced(Tensor):
-    """A gradient that is still to be averaged. It can be zeroed, scaled or added to, but not read.
+    """A gradient that is still to be averaged. It can be zeroed, scaled, added to or moved, but not read.
 
     It holds this rank's whole gradient itself, so that `zero_grad` drops that too.
     """
@@ -33,12 +34,22 @@ class Unreduced(Tensor):
             "Run the last backward before the step outside no_sync."
         )
 
+    def _moved(self, device: torch.device) -> "Unreduced":
+        grad: Unreduced = make_wrapper(Unreduced, self.shape, dtype=self.dtype, device=device)
+        grad.own, grad.label = self.own.to(device), self.label
+        grad.reduced = None if self.reduced is None else self.reduced.to(device)
+        return grad
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         name = name_of(func).removeprefix("_foreach_")
         if name_of(func) == "add_" and _is_term(*args[:2]):
             args[0].own.add_(args[1].detach(), **kwargs or {})
             return args[0]
+        if name == "_has_compatible_shallow_copy_type":
+            return True
+        if name == "_to_copy" and "device" in kwargs and kwargs.get("dtype") in (None, args[0].dtype):
+            return args[0]._moved(kwargs["device"])
         targets = args[0] if isinstance(args[0], list) else [args[0]]
         scalars = all(not isinstance(v, list | Unreduced) and not getattr(v, "ndim", 0) for v in args[1:])
         if name not in ("zero_", "mul_", "div_") or not scalars:
@@ -56,8 +67,10 @@ class Unreduced(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if value is not self:
+        if not isinstance(value, Unreduced) or value.label != self.label:
             raise self.refusal()
+        self.own, self.reduced = value.own, value.reduced
+        native_data.__set__(self, value)
 
     def to_local(self) -> Tensor:
         raise self.refusal()

@@ -138,6 +138,28 @@ def local_part(value: Tensor, sharding: ShardSpec) -> Tensor:
     return sharding.part_of(value.detach())
 
 
+def _is_pinned(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.is_pinned()
+
+
+def _await_download(value: Tensor, devices: set[torch.device]) -> None:
+    """`to("cpu", non_blocking=True)` returns pinned memory that the device has yet to write.
+
+    torch's own `.data = value` reads nothing, so a program has no reason to wait before it.
+    """
+    accelerators = [device for device in devices if device.type not in ("cpu", "meta", "xla")]
+    if accelerators and _is_pinned(local_of(value) if is_dtensor(value) else vars(value).get("_part", value)):
+        for device in accelerators:
+            torch.accelerator.current_stream(device).synchronize()
+
+
+def _copy_of(part: Tensor) -> Tensor:
+    """Pinned memory stays pinned, so that the way back to the device need not block."""
+    if _is_pinned(part):
+        return torch.empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=True).copy_(part)
+    return part.clone(memory_format=torch.contiguous_format)
+
+
 def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
     """The values are copied. As in plain torch, earlier aliases of `tensor` keep the old ones."""
     if not isinstance(value, Tensor):
@@ -156,6 +178,7 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
             raise ShardingError(f"{sharding.name} {why}, so its shape can't change once it is sharded.")
         sharding = dataclasses.replace(sharding, cut=Cut.by_rows(tuple(value.shape), sharding.cut.ranks))
     sharding.runtime.note_assignment(f"the .data of {sharding.name}")
+    _await_download(value, {old.device, sharding.topology.device})
     if owner is not None and isinstance(tensor, torch.nn.Parameter):
         kept = sharding.memory_format if value.ndim == tensor.ndim else None
         is_sharded = isinstance(value, ShardedTensor) or is_dtensor(value)
@@ -187,7 +210,7 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
             old.data = old.clone()
             tensor._part.copy_(part)
         else:
-            tensor._part, tensor._sharding = part.clone(memory_format=torch.contiguous_format), sharding
+            tensor._part, tensor._sharding = _copy_of(part), sharding
     if (value.shape, part.dtype, part.device) != (tensor.shape, tensor.dtype, tensor.device) or old.is_meta:
         with torch.inference_mode(False):
             if old.is_meta != part.is_meta:  # torch assigns no `.data` between these devices

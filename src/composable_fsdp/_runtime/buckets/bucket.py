@@ -63,6 +63,9 @@ class Bucket:
         self.sync = True
         """False under `no_sync`."""
         self.retired = False
+        self.is_vacant = False
+        """Whether all its parameters have left, and it has given up its memory."""
+        self._residents = len(params)
         self.edited: Whole | None = None
         """A whole that a forward wrote to. It stands in for a gather until the ranks merge their edits."""
         self.aliased: list[Whole] = []
@@ -93,6 +96,13 @@ class Bucket:
     def computes_in_place(self) -> bool:
         """Whether weights that this rank can see need neither a cast nor an upload."""
         return self.spec.compute_dtype == self.spec.dtype and not self.spec.offload
+
+    def lose_parameter(self, *, may_vacate: bool) -> None:
+        """One has been cast or moved. The next set-up may be far off, so the last one frees the memory."""
+        self.retired, self._residents = True, self._residents - 1
+        if may_vacate and not self._residents and self.shards.parts:
+            self.is_vacant, self.shards = True, Shards(self.spec, [])
+            self.cached, self.aliased, self._set = None, [], None
 
     # Changes, for the cache
 
@@ -130,7 +140,7 @@ class Bucket:
             if grad is not None and (param := ref()) is not None:
                 old = stored_gradient(param)
                 if isinstance(old, Unreduced):
-                    old.own += grad
+                    old.own = old.own.to(grad.device).add_(grad)
                 else:
                     own = self.topologies[0].shards.results.copy_of(grad, self.spec.reduce_dtype)
                     store_gradient(param, Unreduced.of(param, own, old, self.names[index]))
@@ -145,8 +155,8 @@ class Bucket:
     def take_gradients(self, *, with_held: bool) -> list[Tensor | None]:
         grads, self.fresh = self.fresh, [None] * len(self.params)
         for index, param, held in self.held() if with_held else ():
-            fresh = grads[index]
-            grads[index] = held.own if fresh is None else held.own.add_(fresh)
+            fresh, own = grads[index], held.own.to(self.topologies[0].device)
+            grads[index] = own if fresh is None else own.add_(fresh)
             store_gradient(param, held.reduced)
         return grads
 

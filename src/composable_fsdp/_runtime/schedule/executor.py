@@ -53,6 +53,11 @@ class Route:
         return any(bucket() is None for bucket in self.buckets)
 
 
+def _stored_shards(ref: weakref.ref[Bucket]) -> Shards | None:
+    """None if this rank has dropped the bucket's parameters, or moved them away."""
+    return bucket.shards if (bucket := ref()) and not bucket.is_vacant else None
+
+
 _Wanted = tuple[weakref.ref[Bucket], int, BucketSpec]
 
 
@@ -117,7 +122,7 @@ class Executor:
 
     def can_serve(self, op: Op) -> bool:
         if isinstance(op, Servable):
-            return not self.routes[op.route].is_dead()
+            return all(map(_stored_shards, self.routes[op.route].buckets))
         return not isinstance(op, SmallGather)
 
     def cost_of(self, op: AllGather | Reduce) -> Cost:
@@ -188,7 +193,7 @@ class Executor:
         return [functools.partial(self._arrived, pending, route, doing) for route in routes]
 
     def _start(self, transport: Transport, wanted: Sequence[_Wanted]) -> Pending[list[Whole]]:
-        shards = [b.shards if (b := ref()) else transport.private_shards(s) for ref, _, s in wanted]
+        shards = [_stored_shards(ref) or transport.private_shards(spec) for ref, _, spec in wanted]
         if not self.encodes:
             return transport.gather(shards)
         encoders = [self.routes[number].encode for _, number, _ in wanted]
@@ -226,10 +231,10 @@ class Executor:
         return wholes
 
     def _read(self, route: Route, index: int) -> Callable[[], Tensor]:
-        topology, bucket = route.topologies[0], route.buckets[0]()
+        topology, stored = route.topologies[0], _stored_shards(route.buckets[0])
         self._before_reading(topology.shards)
-        shards = bucket.shards if bucket else topology.shards.private_shards(route.specs[0])
-        if isinstance(topology.shards, VisibleTransport) and not bucket:
+        shards = stored or topology.shards.private_shards(route.specs[0])
+        if isinstance(topology.shards, VisibleTransport) and not stored:
             whole = shards.parts[index].new_zeros(shards.spec.layout.cuts[index].shape)
         elif shards.visible:
             whole = shards.visible.tensors[index]

@@ -1,8 +1,9 @@
 """The parameters that one unit stores."""
 
+import weakref
 from collections.abc import Callable, Collection, Iterator
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ..._torch.autograd import Node
 from ..buckets.bucket import Accumulators
@@ -27,7 +28,7 @@ class OwnedParams:
         self._lazy = lazy
         self._address_of: Callable[[Tensor], object] = _dtype_and_shape if lazy else Tensor.data_ptr
         self._addresses: list[object] = []
-        self._aliases: list[Tensor] = []
+        self._storages: list[weakref.ref[UntypedStorage]] = []
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -60,12 +61,13 @@ class OwnedParams:
     # A plain parameter, as `replicate` leaves it, does not report a cast or a move. Its address shows one.
 
     def note_addresses(self) -> None:
-        # The aliases keep the memory from being used again, so an equal address means no change.
-        self._aliases = [] if self._lazy else [param.detach() for param in self]
-        self._addresses = list(map(self._address_of, self))
+        addresses = self._addresses = list(map(self._address_of, self))
+        # Freed memory may be used again. Only until then does an equal address mean no change.
+        storages = [] if self._lazy else [param.untyped_storage() for param in self]
+        self._storages = [weakref.ref(storage, lambda _: addresses.clear()) for storage in storages]
 
     def forget_addresses(self) -> None:
-        self._aliases, self._addresses = [], []
+        self._storages, self._addresses = [], []
 
     def have_moved(self) -> bool:
         return list(map(self._address_of, self)) != self._addresses

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ..._errors import ShardingError
 from ..._tensor.parameter import ShardedParameter
+from ..._tensor.unreduced import Unreduced
 from ..._torch.autograd import Node, accumulator
 from ..._torch.dtensor import is_dtensor
 from ..._torch.modules import untraced
 from ..._torch.tensors import allow_any_grad_dtype, bump_versions
 from ..buckets.bucket import Bucket
+from ..buckets.gradients import stored_gradient
 from ..runtime import Runtime
 
 _managed: weakref.WeakValueDictionary[int, "ManagedParam"] = weakref.WeakValueDictionary()
@@ -71,6 +73,8 @@ class ManagedParam:
         self.compute_dtype = param.dtype
         self.mirror: Tensor | None = None
         self._part: Tensor | None = None
+        self._backward_passes = 0
+        """Those of the bucket that it has left, by which post-local SGD goes on."""
         if isinstance(param, ShardedParameter):
             param._owner, self._part = self, param._part
         global _made
@@ -90,9 +94,29 @@ class ManagedParam:
         self.bucket, self.index, self.compute_dtype = bucket, index, bucket.spec.compute_dtype
         self.mirror = bucket.shards.visible.tensors[index] if bucket.shards.visible else None
         bucket.names[index] = self.name
+        bucket.backward_passes = max(bucket.backward_passes, self._backward_passes)
         param, spec = self.param(), bucket.spec
+        if param is not None:
+            self._bring_gradient(param, bucket)
         if isinstance(param, ShardedParameter) and spec.dtype != spec.compute_dtype == spec.reduce_dtype:
             allow_any_grad_dtype(param)
+
+    def _bring_gradient(self, param: Tensor, bucket: Bucket) -> None:
+        """A set-up puts a parameter that was moved back where its unit stores it, as under offload."""
+        grad = stored_gradient(param)
+        if isinstance(grad, Unreduced):
+            self.runtime.backward.holding.add(bucket)
+            grad = grad.reduced
+        if isinstance(param, ShardedParameter) and grad is not None and grad.device != param._part.device:
+            grad.data = grad.to(param._part.device)
+
+    @property
+    def is_parked(self) -> bool:
+        """Whether the program has moved it from its accelerator to the host, and it has not run since."""
+        param = self.param()
+        if self.bucket or not isinstance(param, ShardedParameter):
+            return False
+        return param._part.is_cpu and param._sharding.topology.device.type != "cpu"
 
     def catch_gradients(self) -> Node | None:
         """Have the parameter's gradients go to the runtime, for as long as the returned node is held."""
@@ -136,7 +160,8 @@ class ManagedParam:
             self.fill()
         if unit is None and param is not None and param.requires_grad and torch.is_grad_enabled():
             self._live_unit()
-        if unit is not None and unit.stale and not self.runtime.state.filling:
+        stays = self.is_parked and not (torch.is_grad_enabled() and cast(Tensor, param).requires_grad)
+        if unit is not None and unit.stale and not self.runtime.state.filling and not stays:
             unit.root().prepare(rescan=False)
         if self.bucket is None:
             assert isinstance(param, ShardedParameter)
@@ -187,7 +212,9 @@ class ManagedParam:
             self.bucket.shards.parts[self.index] = part
             return
         if self.bucket:
-            self.bucket.retired = True
+            self._backward_passes = self.bucket.backward_passes
+            # A running forward may still gather the bucket for a tied weight, and edits are merged into it.
+            self.bucket.lose_parameter(may_vacate=not (self.runtime.computing() or self.runtime.edits))
         self.bucket = self.mirror = None
         if unit := self.unit():
             unit.parameter_changed(self)

@@ -166,6 +166,15 @@ class Unit:
         """Set up what has changed in this unit's tree. All ranks must do so together."""
         self._callbacks.prepare(self, rescan)
 
+    def prepare_for_state(self) -> None:
+        """As `prepare`, to save or load. A model that has only been moved to the host is left there."""
+        units = self.tree()
+        is_parked = any(managed.is_parked for unit in units for managed, _ in unit.params.items())
+        # Post-local SGD's progress is in the buckets.
+        needs_buckets = any(unit.unfilled.seed or unit.settings.local_from is not None for unit in units)
+        if needs_buckets or not is_parked:
+            self.prepare()
+
     def fill(self, wanted: ManagedParam | None = None) -> None:
         """Give values to what is still on the meta device in this unit's tree."""
         self._callbacks.fill(self, wanted)
