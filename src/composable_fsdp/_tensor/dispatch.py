@@ -167,8 +167,8 @@ _NEED_NO_VALUES = frozenset({_convert, _always, _same_size, _decompose, view, fa
 def expect_presented_tensors() -> None:
     global _dtensor_type
     if not _dtensor_type:
-        _dtensor_type = dtensor_type()
         presented.install()
+        _dtensor_type = dtensor_type()
 
 
 def _rule_if_presented(func: Operator, types: Any, args: Any, kwargs: Any) -> Rule:

@@ -14,8 +14,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from .._errors import ShardingError
 from .._region import Region
-from .._torch.dtensor import dtensor_from, dtensor_spec, dtensor_type
+from .._torch.dtensor import dispatches_proxies, dtensor_from, dtensor_spec, dtensor_type, insist_on_dispatch
 from .._torch.frames import in_total_norm
 from .._torch.modules import never_compiled, untraced
 from .._torch.tensors import Operator, class_slot, is_compiler_looking, on_own_storage, without_torch_function
@@ -270,6 +271,13 @@ def make_plain_parameter(tensor: Computed) -> None:
 
 
 def install() -> None:
+    if not dispatches_proxies():
+        insist_on_dispatch(ShardedTensor)
+        if not dispatches_proxies():
+            raise ShardingError(
+                f"torch {torch.__version__} would compute with our parameters as if they were real DTensors, "
+                "which gives wrong results. Use composable_fsdp.fully_shard, or upgrade composable-fsdp."
+            )
     own = {"full_tensor": _full_tensor, "__reduce_ex__": _reduce_ex}
     for kind, members in ((ShardedTensor, _MEMBERS | own), (Computed, _MEMBERS)):
         for name, member in members.items():

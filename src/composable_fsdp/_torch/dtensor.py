@@ -1,5 +1,6 @@
 """DTensors and their meshes. Their package is slow to import, so it is not imported for a mere question."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -9,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import device_mesh
+
+from .tensors import NO_TORCH_FUNCTION, Unobserved, make_wrapper
 
 
 def is_dtensor(value: object) -> bool:
@@ -22,6 +25,55 @@ def dtensor_type() -> type[Tensor]:
     from torch.distributed.tensor import DTensor
 
     return DTensor
+
+
+def dispatches_proxies() -> bool:
+    """Whether torch calls the `__torch_dispatch__` of a tensor for which `isinstance(tensor, DTensor)` holds.
+
+    torch 2.10 and 2.11 hand it to DTensor's C++ instead (pytorch 167051, mended by 177878). Builds between
+    releases may have either, so this tries it.
+    """
+    probe = make_wrapper(_Proxy, (), dtype=torch.float32, device="cpu")
+    with Unobserved(), contextlib.suppress(AttributeError):  # DTensor's code finds none of its attributes.
+        probe.neg()
+    return bool(probe.is_reached)
+
+
+class _Proxy(Tensor):
+    __class__ = property(lambda _: dtensor_type())
+    __torch_function__ = NO_TORCH_FUNCTION
+    is_reached = False
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args[0].is_reached = True
+        return torch.empty((), device="cpu")
+
+
+def insist_on_dispatch(proxy: type[Tensor]) -> None:
+    """Have torch call the `__torch_dispatch__` of `proxy` and its subclasses, which pass for DTensors.
+
+    Before torch looks for a DTensor, it asks for a rule that `torch.library.register_torch_dispatch` has
+    given the operator and the type. Here our types get one for every operator, also those defined later.
+    """
+    from torch._library.simple_registry import GenericTorchDispatchRuleHolder as Rules
+
+    registered = Rules.find
+
+    def find(rules: Any, kind: type) -> Any:
+        return registered(rules, kind) or (_own_dispatch if issubclass(kind, (proxy, _Proxy)) else None)
+
+    cast(Any, Rules).find = find
+
+
+def _own_dispatch(kind: Any, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+    """If a rule declines, torch goes on to DTensor's code. So this asks the other operands' types itself."""
+    result = kind.__torch_dispatch__(func, types, args, kwargs)
+    if result is NotImplemented:
+        for other in types:
+            if result is NotImplemented and other is not dtensor_type():
+                result = other.__torch_dispatch__(func, types, args, kwargs)
+    return result
 
 
 def dtensor_spec(mesh: Any, placements: tuple[Any, ...], like: Tensor) -> Any:
@@ -124,3 +176,13 @@ def ranks_of_root(mesh: Any) -> list[int]:
     """Those of the mesh that `mesh` is a slice of, in their order there."""
     ranks: list[int] = _root_of(mesh).mesh.flatten().tolist()
     return ranks
+
+
+def pipeline_ranks(mesh: Any) -> tuple[int, ...]:
+    """This rank's line along the dimension `pp` of the mesh that `mesh` is a slice of, if it has one."""
+    root = None if mesh is None else _root_of(mesh)
+    if root is None or "pp" not in (root.mesh_dim_names or ()) or "pp" in (mesh.mesh_dim_names or ()):
+        return ()
+    line: list[Any] = list(root.get_coordinate())
+    line[root.mesh_dim_names.index("pp")] = slice(None)
+    return tuple(sorted(root.mesh[tuple(line)].tolist()))
