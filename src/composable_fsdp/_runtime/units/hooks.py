@@ -16,6 +16,7 @@ from ..step.casting import PRODUCTS, cast_floats, cast_leading, move
 from .copies import unit_for_copy
 from .lookup import HOOKS, count_entries
 from .opened import OpenUnit, open_units
+from .peers import compare_copies
 from .unit import Unit
 
 
@@ -98,6 +99,8 @@ class UnitHooks:
         borrowed = unit.handle.borrowed
         if unit.needs_setup or (borrowed and any(bucket.retired for bucket in borrowed)):
             unit.root().prepare()
+        if unit.wiring.fixed and outer is None and not recomputing:
+            compare_copies(unit.root())
         if not recomputing:
             precision = unit.settings.precision
             changes = precision.param_dtype != (outer.settings.precision.param_dtype if outer else None)
