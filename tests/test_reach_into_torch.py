@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import multiprocessing
 import pkgutil
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from composable_fsdp._torch import heap
 PRIVATE = {
     "torch": "_C _chunk_cat _disable_dynamo _foreach_add_ _foreach_copy_ _foreach_mul_ _foreach_norm "
     "_functorch _guards _ops _subclasses",
+    "torch._library.simple_registry:GenericTorchDispatchRuleHolder": "find",
     "torch._C": "_DisableFuncTorch _DisableTorchDispatch _InferenceMode _are_functorch_transforms_active "
     "_autograd _current_autograd_node _current_graph_task_id _disabled_torch_function_impl _dynamo "
     "_functions _get_dispatch_stack_at _has_storage _increment_version _is_any_autocast_enabled "
@@ -47,7 +49,8 @@ PRIVATE = {
     "torch:ops.aten": "_to_copy",
     "torch:ops.aten.add.Tensor": "_schema",
     "torch.distributed.checkpoint._state_dict_stager:StateDictStager": "_offload_tensor",
-    "torch.distributed.checkpoint.state_dict": "_StateDictInfo",
+    "torch.distributed.checkpoint.state_dict": "_StateDictInfo _load_optim_state_dict",
+    "torch.distributed.pipelining.stage": "_PipelineStageBase",
     "torch.distributed.device_mesh": "_mesh_resources",
     "torch.distributed.tensor:Partial": "_partition_value",
     "torch.distributed.tensor:DTensor": "_local_tensor _spec",
@@ -59,7 +62,10 @@ PRIVATE = {
     "torch.utils": "_foreach_utils _python_dispatch",
     "torch.utils._foreach_utils": "_foreach_supported_types",
     "torch.utils.checkpoint": "_CheckpointFrame _checkpoint_hook _recomputation_hook",
+    "torch.utils.data._utils.signal_handling": "_set_worker_signal_handlers",
+    "torch.utils.data._utils.worker": "_worker_loop",
     "concurrent.futures.thread": "_worker",
+    "multiprocessing.popen_fork:Popen": "_send_signal",
     "runpy": "_run_module_as_main",
     "threading": "_register_atexit",
     "sys": "_current_frames _getframe",
@@ -73,7 +79,8 @@ def checkpoint_wrapper():
 
 OF_INSTANCES = {
     nn.ReLU: "_apply _buffers _call_impl _compiled_call_impl _forward_hooks _forward_hooks_always_called "
-    "_forward_pre_hooks _forward_pre_hooks_with_kwargs _modules _parameters",
+    "_forward_pre_hooks _forward_pre_hooks_with_kwargs _modules _non_persistent_buffers_set _parameters",
+    multiprocessing.Process: "_popen _start_method _target",
     lambda: nn.ReLU().state_dict(): "_metadata",
     lambda: torch.amp.GradScaler("cpu"): "_init_scale",
     lambda: nn.GRU(1, 1): "_flat_weights _flat_weights_names",
@@ -202,10 +209,10 @@ def first_call(monkeypatch):
         monkeypatch.setattr(global_hooks, name, mock.Mock())
 
 
-@pytest.mark.parametrize("version", ["2.14.0", "2.14.0a0+git1234", "3.0.1+cu140"])
+@pytest.mark.parametrize("version", ["2.17.0", "2.17.0a0+git1234", "3.0.1+cu140"])
 def test_a_newer_torch_gets_one_warning(first_call, monkeypatch, version):
     monkeypatch.setattr(torch, "__version__", version)
-    with pytest.warns(UserWarning, match=r"tested up to torch 2\.13, and this is") as caught:
+    with pytest.warns(UserWarning, match=r"tested up to torch 2\.16, and this is") as caught:
         fully_shard(nn.Linear(1, 1))
         replicate(nn.Linear(1, 1))
     assert len(caught) == 1
@@ -213,7 +220,7 @@ def test_a_newer_torch_gets_one_warning(first_call, monkeypatch, version):
 
 def test_the_newest_tested_torch_is_the_one_that_the_tests_install():
     makefile = (Path(__file__).parents[1] / "Makefile").read_text()
-    assert "torch=={}.{}.".format(*assumptions.NEWEST_TESTED) in makefile
+    assert "VERSION ?= {}.{}\n".format(*assumptions.NEWEST_TESTED) in makefile
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,10 @@ class MixedPrecision:
             raise ShardingError("keep_low_precision_grads=True needs a param_dtype to keep gradients in.")
 
 
+class ReducedAsStored(MixedPrecision):
+    """torch's `MixedPrecisionPolicy` since 2.15: with no `reduce_dtype`, the stored dtype takes its place."""
+
+
 @dataclass(frozen=True)
 class CPUOffload:
     """Keep shards, their gradients and so the optimizer's state in host memory."""

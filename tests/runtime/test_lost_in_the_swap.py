@@ -12,7 +12,10 @@ from torch import nn
 from composable_fsdp import MixedPrecision, ShardingError, fully_shard, replicate
 from composable_fsdp.testing import Twins, whole
 
-COMPILERS = {"traced": lambda module: torch.jit.trace(module, batch()), "scripted": torch.jit.script}
+COMPILERS = {
+    "traced": lambda module: torch.jit.trace(module, batch()),
+    "scripted": lambda module: torch.jit.script(module),
+}
 
 
 def with_script(kind, *, frozen=False):
@@ -21,6 +24,7 @@ def with_script(kind, *, frozen=False):
         return nn.Sequential(linear(), COMPILERS[kind](linear().requires_grad_(not frozen)), linear())
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has dropped TorchScript.")
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("kind", COMPILERS)
 @on_ranks

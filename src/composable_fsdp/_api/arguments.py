@@ -1,5 +1,6 @@
 """Checks what users pass to `fully_shard` and `replicate`, and puts it into one form."""
 
+import dataclasses
 import math
 import re
 import warnings
@@ -11,10 +12,11 @@ import torch.distributed as dist
 from torch import nn
 
 from .._errors import ShardingError
-from .._options import CPUOffload, MixedPrecision, ShardingStrategy
+from .._options import CPUOffload, MixedPrecision, ReducedAsStored, ShardingStrategy
 from .._runtime.buckets.cache import CacheSize
 from .._text import parse_size
 from .._torch.modules import BatchNorm
+from .._torch.versions import torch_release
 from .._transport.network import Group, default_group
 
 T = TypeVar("T")
@@ -32,6 +34,18 @@ def _is_torchs(value: object, *names: str) -> bool:
     return any(
         kind.__name__ in names and kind.__module__.startswith("torch.") for kind in type(value).__mro__
     )
+
+
+def refuse_other_fields(option: Any, *known: str) -> None:
+    """A newer torch may give its option classes fields that we don't know. Only their defaults will do."""
+    for field in dataclasses.fields(option):
+        default = field.default_factory() if callable(field.default_factory) else field.default
+        value = getattr(option, field.name)
+        if field.name not in known and value is not default and value != default:
+            raise ShardingError(
+                f"{type(option).__name__}.{field.name} is set to {value!r}, and composable-fsdp does not "
+                "know that field. Leave it at its default, or upgrade composable-fsdp."
+            )
 
 
 def flag(keyword: str, value: object) -> bool:
@@ -84,15 +98,30 @@ def strategy_of(value: Any, mesh: Any) -> ShardingStrategy:
         raise ShardingError(
             f"strategy={value.name} needs a 2-D mesh with the dimensions replicate and shard."
         )
-    return ShardingStrategy[hybrid.get(value.name, value.name)]
+    name = hybrid.get(value.name, value.name)
+    if name not in ShardingStrategy.__members__:
+        raise ShardingError(f"composable-fsdp does not know torch's strategy {name}.")
+    return ShardingStrategy[name]
+
+
+def precision_of_policy(policy: Any) -> MixedPrecision:
+    """What FSDP2's policy means to the installed torch. The caller sees to `param_dtype_override_fn`."""
+    fields = ("param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs")
+    refuse_other_fields(policy, *fields, "param_dtype_override_fn")
+    kind = ReducedAsStored if torch_release() >= (2, 15) else MixedPrecision
+    return kind(**{name: getattr(policy, name) for name in fields})
 
 
 def precision_of(value: Any) -> MixedPrecision:
     if value is None or isinstance(value, MixedPrecision):
         return value or MixedPrecision()
     if _is_torchs(value, "MixedPrecisionPolicy"):
-        fields = ("param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs")
-        return MixedPrecision(**{name: getattr(value, name) for name in fields})
+        if getattr(value, "param_dtype_override_fn", None) is not None:
+            raise ShardingError(
+                "param_dtype_override_fn works only with composable_fsdp.fsdp2.fully_shard. Here, to keep a "
+                "module in full precision, call fully_shard on it first, without mixed_precision."
+            )
+        return precision_of_policy(value)
     if not _is_torchs(value, "MixedPrecision"):
         raise wrong("mixed_precision", value, "a MixedPrecision or None")
     ignored = list(value._module_classes_to_ignore)
@@ -107,6 +136,8 @@ def precision_of(value: Any) -> MixedPrecision:
         cast = None if value.cast_root_forward_inputs else False
     keep = value.keep_low_precision_grads and value.param_dtype is not None
     dtypes = {name: getattr(value, name) for name in ("param_dtype", "reduce_dtype", "buffer_dtype")}
+    casts = ("cast_forward_inputs", "cast_root_forward_inputs")
+    refuse_other_fields(value, *dtypes, *casts, "keep_low_precision_grads", "_module_classes_to_ignore")
     return MixedPrecision(**dtypes, keep_low_precision_grads=keep, cast_forward_inputs=cast)
 
 
@@ -115,9 +146,19 @@ def offload_of(value: Any) -> tuple[bool, bool]:
     if value is None or isinstance(value, bool):
         return bool(value), True
     if isinstance(value, CPUOffload) or _is_torchs(value, "CPUOffload"):
+        refuse_other_fields(value, "offload_params")
         return bool(value.offload_params), True
+    if _is_torchs(value, "CPUOffloadPolicy"):
+        refuse_other_fields(value, "pin_memory")
+        return True, bool(value.pin_memory)
     if _is_torchs(value, "OffloadPolicy"):
-        return _is_torchs(value, "CPUOffloadPolicy"), bool(getattr(value, "pin_memory", True))
+        if type(value).__name__ != "OffloadPolicy":
+            raise ShardingError(
+                f"composable-fsdp does not know where {type(value).__name__} offloads to. Use "
+                "CPUOffloadPolicy, or no offload."
+            )
+        refuse_other_fields(value)
+        return False, True
     raise wrong("cpu_offload", value, "True, False or a CPUOffload")
 
 

@@ -10,13 +10,22 @@ from torch import Tensor
 from .._errors import ShardingError
 from .._torch.dtensor import DTensorSlots, is_dtensor, local_of
 from .._torch.frames import grad_scaler_would_refuse_float16
-from .._torch.tensors import Unobserved, become, native_grad
+from .._torch.tensors import Unobserved, become, native_grad, native_grad_dtype
 from .sharded import ShardedTensor, Upcast, wrap
 from .spec import ShardSpec
 from .unreduced import Unreduced
 from .views import ShardedView
 
 OWN_ATTRIBUTES = ("_part", "_sharding", "_owner", "_grad_value", "_uninitialized", "_is_param")
+
+
+def check_grad_dtype(param: Tensor, grad_dtype: torch.dtype | None, name: str) -> None:
+    """`None` allows any dtype, and so the one that the engine delivers."""
+    if grad_dtype not in (None, param.dtype):
+        raise ShardingError(
+            f"{name} is stored in {param.dtype}, so it can't have grad_dtype={grad_dtype}. Store it in the "
+            "dtype that its gradient is to have, and choose the one to compute in with param_dtype."
+        )
 
 
 class ShardedParameter(ShardedTensor):
@@ -54,6 +63,13 @@ class ShardedParameter(ShardedTensor):
 
     # Optimizers read this several times for each parameter, so the getter is not a Python function.
     grad: Any = property(operator.attrgetter("_grad_value"), _set_grad, _set_grad)
+
+    def _set_grad_dtype(self, grad_dtype: torch.dtype | None) -> None:
+        check_grad_dtype(self, grad_dtype, self._sharding.name)
+        native_grad_dtype.__set__(self, grad_dtype)
+
+    if native_grad_dtype:
+        grad_dtype: Any = property(native_grad_dtype.__get__, _set_grad_dtype)
 
     def _as_gradient(self, value: Tensor) -> Tensor:
         """A whole tensor is one rank's gradient, as `autograd.grad` gives it, so it is averaged."""

@@ -23,6 +23,7 @@ use_count: Callable[[Tensor], int] = _C.TensorBase._use_count
 class_slot: Any = vars(object)["__class__"]
 native_data: Any = _C.TensorBase.data
 native_grad: Any = _C.TensorBase.grad
+native_grad_dtype: Any = getattr(_C.TensorBase, "grad_dtype", None)  # from torch 2.10 on
 native_grad_fn: Any = _C.TensorBase.grad_fn
 native_requires_grad: Any = _C.TensorBase.requires_grad
 bump_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, cast
@@ -19,8 +20,12 @@ from .._runtime.step.forward import Forward
 from .._runtime.units.lookup import HOOKS, unit_at
 from .._runtime.units.unit import Unit
 from .._tensor.parameter import ShardedParameter
+from .._torch.autograd import in_backward
 from .._torch.fsdp import show_state
 from ._state import ArgumentError, CallState, state_of
+
+GradientReductionHandle: Any = getattr(fsdp, "GradientReductionHandle", fsdp.UnshardHandle)
+"""Like `UnshardHandle`, which stands in for it in an older torch, it has a `wait` that does nothing."""
 
 
 def strategy_for(reshard_after_forward: bool) -> ShardingStrategy:
@@ -101,6 +106,20 @@ class FSDPModule(fsdp.FSDPModule):
         for unit in _units(self, recurse):
             unit.set_sync(bool(requires_gradient_sync))
 
+    def finalize_backward(self, *, async_op: bool = False) -> Any:
+        """Collective. Reduces what earlier backwards have held, in the units that now sync gradients."""
+        root = _root_unit(self, "finalize_backward")
+        if in_backward():
+            raise ShardingError(
+                "finalize_backward can't be called while a backward runs. Call it afterwards."
+            )
+        _state(self).reduce_held()
+        for unit in root.tree():
+            if not unit.handle.held:
+                unit.runtime.reshard([unit.handle])
+                unit.runtime.residents.release(unit.handle)
+        return GradientReductionHandle() if async_op else None
+
     def set_gradient_divide_factor(self, factor: float) -> None:
         if not 0 < (factor := float(factor)) < math.inf:
             raise ArgumentError(f"The gradient divide factor must be a positive number, not {factor}.")
@@ -137,10 +156,7 @@ class FSDPModule(fsdp.FSDPModule):
             event.wait()
 
     def reset_iter_state(self) -> None:
-        unit = cast(Unit, unit_at(cast(nn.Module, self)))
-        if unit.root() is not unit:
-            raise ShardingError(f"reset_iter_state is for the root module, and {unit.name} lies in one.")
-        for below in unit.tree():
+        for below in _root_unit(self, "reset_iter_state").tree():
             below.runtime.recover()
             below.runtime.reshard([below.handle])
             for bucket in below.handle.own:
@@ -154,6 +170,27 @@ class FSDPModule(fsdp.FSDPModule):
 
     def set_custom_reduce_scatter(self, comm: Any) -> None:
         raise ShardingError("set_custom_reduce_scatter is not supported: the engine sends its own messages.")
+
+    def set_custom_all_reduce(self, comm: Any) -> None:
+        if comm is not None:
+            raise ShardingError("set_custom_all_reduce is not supported: the engine sends its own messages.")
+
+    def set_reduce_scatter_input_fn(self, fn: Callable[..., Any] | None, /, *, recurse: bool = True) -> None:
+        """torch's own faster function fills a message with the same values, so it is a hint."""
+        experimental = sys.modules.get("torch.distributed.fsdp.experimental")
+        if fn is not None and fn is not getattr(
+            experimental, "reduce_scatter_input_fn_with_native_copy", None
+        ):
+            raise ShardingError(
+                "set_reduce_scatter_input_fn is not supported: the engine fills its own messages."
+            )
+
+    def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
+        if keep:
+            raise ShardingError(
+                "set_keep_unsharded_storage is not supported: gathered weights have no fixed address, so a "
+                "CUDA graph can't replay a step."
+            )
 
     # These are hints. The schedule learns what they say, or has no use for it.
 
@@ -169,6 +206,18 @@ class FSDPModule(fsdp.FSDPModule):
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Every backward that reduces finishes its reductions."""
+
+    def set_manual_backward_finalization(self, enabled: bool) -> None:
+        """Every backward that reduces finishes its reductions, and `finalize_backward` works either way."""
+        _root_unit(self, "set_manual_backward_finalization")
+
+    def set_unshard_in_current_stream(self, unshard_in_current_stream: bool, *, recurse: bool = True) -> None:
+        """The transport chooses its streams."""
+
+    def get_all_gather_copy_in_stream(self) -> Any:
+        """The current stream, which waits for each gather that a forward or a backward has used so far."""
+        device = cast(torch.device, _state(self)._settings.device)
+        return torch.get_device_module(device).current_stream(device)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         """Replicas are averaged in every backward that reduces, which adds up to the same."""
@@ -193,6 +242,23 @@ class FSDPModule(fsdp.FSDPModule):
 
     def _get_fsdp_state(self) -> Any:
         return _state(self)
+
+
+def _refusal(name: str) -> Callable[..., None]:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise ShardingError(
+            f"composable-fsdp does not know FSDPModule.{name} of torch {torch.__version__}. Leave out the "
+            "call, or upgrade composable-fsdp."
+        )
+
+    return refuse
+
+
+def _root_unit(module: Any, method: str) -> Unit:
+    unit = cast(Unit, unit_at(module))
+    if unit.root() is not unit:
+        raise ShardingError(f"{method} is for the root module, and {unit.name} lies in one.")
+    return unit
 
 
 def _state(module: Any) -> CallState:
@@ -229,7 +295,13 @@ def _is_in_place(param: Tensor, unit: Unit) -> bool:
 
 @functools.cache
 def _sharded_class(kind: type) -> type:
-    return type(f"FSDP{kind.__name__}", (FSDPModule, kind), {"_unsharded_class": kind})
+    """What a newer torch has added to its class would act on state that is not there, so it is refused."""
+    unknown = [name for name in dir(fsdp.FSDPModule) if name not in vars(FSDPModule) and name[:2] != "__"]
+    members: dict[str, Any] = {}
+    for name in unknown:
+        is_method = callable(getattr(fsdp.FSDPModule, name))
+        members[name] = _refusal(name) if is_method else property(_refusal(name), _refusal(name))
+    return type(f"FSDP{kind.__name__}", (FSDPModule, kind), {"_unsharded_class": kind, **members})
 
 
 def adopt(module: nn.Module, state: CallState) -> None:

@@ -24,6 +24,7 @@ from .._tensor.dispatch import expect_presented_tensors
 from .._torch.fsdp import is_replicated_by_torch
 from .._transport.network import Group, default_group
 from ._module import adopt, strategy_for
+from ._precision import exempting, precision_of
 from ._state import ArgumentError, CallState, state_of
 
 M = TypeVar("M", bound=nn.Module | Sequence[nn.Module])
@@ -63,7 +64,7 @@ def fully_shard(
         offload, pin = arguments.offload_of(offload_policy)
         options: dict[str, Any] = {
             "strategy": _strategy(reshard_after_forward, mesh.size(mesh.ndim - 1)),
-            "precision": arguments.precision_of(mp_policy),
+            "precision": precision_of(mp_policy),
             "offload": offload,
             "pin": pin,
         }
@@ -79,8 +80,9 @@ def fully_shard(
         dims, meshes = _placements(own, shard_placement_fn, mesh)
         apart = list(_on_other_meshes(roots, meshes, mesh, set(map(id, own))))
         expect_presented_tensors()
-        states = [_shard([part], other, dims, ignored, options) for part, other in apart]
-        state = _shard(roots, mesh, dims, ignored, options)
+        with exempting(together, mp_policy, wanted | earlier):
+            states = [_shard([part], other, dims, ignored, options) for part, other in apart]
+            state = _shard(roots, mesh, dims, ignored, options)
     for other in states:
         state.take_over(other)
     for root in roots:
@@ -147,6 +149,7 @@ def _placements(
     for param in params if choose else ():
         chosen = choose(param)  # type: ignore[misc]
         if hasattr(chosen, "mesh_info"):
+            _check_result(chosen)
             if chosen.mesh_info.mesh != mesh:
                 meshes[id(param)] = _checked(chosen.mesh_info.mesh)
             chosen = chosen.placement
@@ -159,6 +162,18 @@ def _placements(
             )
         dims[param] = chosen.dim % param.ndim
     return dims, meshes
+
+
+def _check_result(result: Any) -> None:
+    """Of a `ShardPlacementResult`'s mesh only the ranks are read, so it must be laid out as `mesh` is."""
+    info = result.mesh_info
+    arguments.refuse_other_fields(result, "placement", "mesh_info")
+    arguments.refuse_other_fields(info, "mesh", "shard_mesh_dim", "replicate_mesh_dim")
+    if (info.shard_mesh_dim, info.replicate_mesh_dim) != ((0, None) if info.mesh.ndim == 1 else (1, 0)):
+        raise ShardingError(
+            f"shard_placement_fn gave {info}. It must shard along the last dimension of that mesh, and "
+            "replicate along the first if there are two."
+        )
 
 
 def _on_other_meshes(

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from ..._errors import ShardingError
 from ..._torch.frames import in_module_cast, running_calls
 from ..._torch.tensors import Unobserved, storage_holders
+from ..._torch.versions import torch_release
 from ..._transport.reused import ReusedTensors
 
-NEWEST_TESTED = 2, 13
+NEWEST_TESTED = 2, 16
 
 
 def check_assumptions() -> None:
@@ -35,7 +36,7 @@ def check_assumptions() -> None:
 
 
 def warn_if_torch_is_newer() -> None:
-    if tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_TESTED:
+    if torch_release() > NEWEST_TESTED:
         warnings.warn(
             f"composable-fsdp is tested up to torch {_newest()}, and this is {torch.__version__}. "
             "Run `python -m composable_fsdp check` before you rely on it.",

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..._errors import RankMismatchError, ShardingError, name_ranks
-from ..._tensor.parameter import ShardedParameter
+from ..._tensor.parameter import ShardedParameter, check_grad_dtype
 from ..._tensor.presented import Computed, make_plain_parameter
 from ..._tensor.sharded import ShardedTensor
 from ..._torch.dtensor import is_dtensor, local_of
@@ -144,6 +144,8 @@ def _check_parameter(param: Tensor, name: str, runtime: Runtime) -> None:
         )
     elif not param.is_leaf or param.is_inference():
         raise ShardingError(f"{name} was made in inference mode or is no leaf, so it can't be trained.")
+    else:
+        check_grad_dtype(param, getattr(param, "grad_dtype", None), name)
 
 
 def _device_of(scan: UnitScan) -> torch.device:
@@ -202,6 +204,7 @@ def _signature(scans: Sequence[UnitScan]) -> dict[str, str]:
                 form = split_of(tensor) or packing_of(tensor) or wrapping_of(tensor)
                 traits += map(str, filter(None, (form, columns_of(tensor, settings))))
                 traits += ["frozen"] * (not tensor.requires_grad) + ["tied"] * (id(ref) not in own)
+                traits += ["exempt from param_dtype"] * ref.exempt
                 traits += ["with a gradient"] * (tensor.grad is not None)
                 traits += ["on the meta device"] * (tensor.is_meta and not settings.sync_module_states)
             entries[scan.name_of(ref)] = ", ".join(traits)

@@ -12,7 +12,7 @@ from ..units.lookup import unit_around, unit_at
 from ..units.refs import TensorRef
 from ..units.unit import Unit
 
-IGNORED, IGNORED_PARAMS = "_fsdp_ignored", "_fsdp_ignored_params"
+IGNORED, IGNORED_PARAMS, EXEMPT_PARAMS = "_fsdp_ignored", "_fsdp_ignored_params", "_fsdp_exempt_params"
 """Attributes of modules. A deep copy takes them along."""
 
 
@@ -98,9 +98,10 @@ def _tensor_refs(module: nn.Module, holder: dict[str, Any], path: str) -> Iterat
     in_norm = isinstance(module, BatchNorm)
     own = (*module.parameters(recurse=False), *module.buffers(recurse=False)) if in_norm else ()
     stays = in_norm and all(tensor.dtype == torch.float32 for tensor in own if tensor.is_floating_point())
+    exempt = vars(module).get(EXEMPT_PARAMS, ())
     for key, tensor in holder.items():
         if tensor is not None:
-            yield TensorRef(holder, key, join_names(path, key), in_norm, stays)
+            yield TensorRef(holder, key, join_names(path, key), in_norm, stays, key in exempt)
 
 
 def ignored_parameters(root: nn.Module) -> set[int]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..._errors import ShardingError
 from ..._layout import Layout, Member, form_buckets, is_short_stack
-from ..._options import MixedPrecision
+from ..._options import MixedPrecision, ReducedAsStored
 from ..._tensor.columns import Columns
 from ..._tensor.parameter import ShardedParameter, make_parameter, parameter_type, promote
 from ..._tensor.sharded import ShardedTensor, wrap
@@ -35,13 +35,14 @@ from .scan import UnitScan
 
 
 def dtypes_of(
-    dtype: torch.dtype, stays_float32: bool, precision: MixedPrecision
+    dtype: torch.dtype, keeps_dtype: bool, precision: MixedPrecision
 ) -> tuple[torch.dtype, torch.dtype]:
     """The dtypes in which a parameter computes and is reduced."""
     if not dtype.is_floating_point:
         return dtype, dtype
-    compute_dtype = dtype if stays_float32 else precision.param_dtype or dtype
-    return compute_dtype, precision.reduce_dtype or compute_dtype
+    compute_dtype = dtype if keeps_dtype else precision.param_dtype or dtype
+    by_default = dtype if isinstance(precision, ReducedAsStored) else compute_dtype
+    return compute_dtype, precision.reduce_dtype or by_default
 
 
 def specs_for(
@@ -53,7 +54,7 @@ def specs_for(
     for ref, split in zip(tensor_refs, splits, strict=True):
         packing = packing_of(ref.tensor)
         stored = torch.uint8 if packing else ref.tensor.dtype
-        kinds.append(kind := (stored, *dtypes_of(stored, ref.stays_float32, settings.precision)))
+        kinds.append(kind := (stored, *dtypes_of(stored, ref.keeps_dtype, settings.precision)))
         shape = (packing.nbytes,) if packing else split.largest if split else tuple(ref.tensor.shape)
         own = split.region.shape if split else shape
         if columns := columns_of(ref.tensor, settings):
@@ -208,7 +209,7 @@ def store(allocation: Allocation, unfilled: set[str]) -> Bucket:
                 )
             if isinstance(param, ShardedParameter):
                 sharding.memory_format = param._sharding.memory_format
-                sharding.in_pipeline = param._sharding.in_pipeline
+                sharding.copies_accepted = param._sharding.copies_accepted
                 sharding.by_hand = param._sharding.by_hand
                 sharding.gets_gradients = param._sharding.gets_gradients
                 allocation.shards.parts[index] = _move(param, allocation.shards.parts[index], sharding)

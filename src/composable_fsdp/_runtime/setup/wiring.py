@@ -161,7 +161,7 @@ def _bindings(scan: UnitScan, fixed: bool) -> list[WeightBinding]:
                     unit.runtime.backward.arrive_early,
                     fixed,
                 )
-            dtype = storing.dtypes_of(spec.dtype, ref.stays_float32, settings.precision)[0]
+            dtype = storing.dtypes_of(spec.dtype, ref.keeps_dtype, settings.precision)[0]
             bindings[bucket] = WeightBinding(bucket, origin, dtype)
         binding = bindings[bucket]
         if id(ref.tensor) not in seen:

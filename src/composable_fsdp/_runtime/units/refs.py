@@ -17,6 +17,12 @@ class TensorRef:
     """Whether the module is a BatchNorm or the like, whose parameters and buffers must have one dtype."""
     stays_float32: bool
     """Whether that dtype is float32. Such a module takes inputs of lower precision, and so is not cast."""
+    exempt: bool
+    """Whether a policy's `param_dtype_override_fn` has chosen the stored dtype for this parameter."""
+
+    @property
+    def keeps_dtype(self) -> bool:
+        return self.stays_float32 or self.exempt
 
     @property
     def tensor(self) -> Tensor:
