@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import threading
 from typing import Any, cast
 
 import torch
@@ -19,22 +18,26 @@ from .solo import SoloTransport
 from .xla import XlaTransport
 
 _TIMEOUT = datetime.timedelta(minutes=30)
-_stores: list[dist.Store] = []
-_stores_lock = threading.Lock()
+_stores: dict[str, dist.Store] = {}
 
 
 def _shared_store() -> dist.Store:
-    with _stores_lock:
-        if not _stores:
-            if xr.process_count() == 1:
-                _stores.append(dist.HashStore())
-            elif dist.is_initialized():
-                _stores.append(default_store())
-            else:
-                import torch_xla.distributed.xla_backend  # noqa: F401  registers the scheme
+    """The first that any thread finds serves them all.
 
-                _stores.append(next(dist.rendezvous("xla://"))[0])
-        return _stores[0]
+    No lock may be held meanwhile. On a TPU of several hosts the rendezvous finds the first host by a
+    broadcast among all devices, so each of this process's threads must be in it at the same time.
+    """
+    return _stores["shared"] if _stores else _stores.setdefault("shared", _find_store())
+
+
+def _find_store() -> dist.Store:
+    if xr.process_count() == 1:
+        return dist.HashStore()
+    if dist.is_initialized():
+        return default_store()
+    import torch_xla.distributed.xla_backend  # noqa: F401  registers the scheme
+
+    return next(dist.rendezvous("xla://"))[0]
 
 
 def groups_of(mesh: Any, process_group: Any, *, shard: bool) -> tuple[Group, Group, Group]:
