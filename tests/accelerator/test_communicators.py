@@ -17,6 +17,7 @@ from support.spy import runtime_of
 from composable_fsdp import RankMismatchError, ShardingError, clip_grad_norm_, replicate, save_checkpoint
 from composable_fsdp._transport import communicators
 from composable_fsdp._transport import watchdog as watch
+from composable_fsdp._transport.streams import DeviceStreams
 from composable_fsdp.testing import RankError, Twins, whole
 
 ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
@@ -149,14 +150,14 @@ def start_again(backend, store):
 def averages(backend, store):
     start_again(backend, store)
     assert dist.get_backend() == (backend or "undefined")
-    for shard, name in ((by_block(), "_reduce_scatter_base_ AVG"), (replicate, "allreduce_ AVG")):
+    for shard, name in ((by_block(), "_reduce_scatter_base_ AVG"), (replicate, "allreduce_")):
         twins = Twins(Stack, shard)
         with accelerator.trace() as trace:
             twins.train(backward, steps=1)
         assert {found for found, *_ in trace.launches if "reduce" in found} == {name}
 
 
-def test_the_back_end_averages_whatever_the_groups_name(simulator, tmp_path):
+def test_a_reduce_scatter_averages_and_an_all_reduce_sums_whatever_the_groups_name(simulator, tmp_path):
     with simulator.fresh(2) as run:
         for number, backend in enumerate([None, accelerator.BACKEND, f"cpu:gloo,sim:{accelerator.BACKEND}"]):
             run(averages, backend, tmp_path / str(number))
@@ -169,10 +170,33 @@ def gathers_with(backend, store):
     return {name for name, *_ in trace.launches if "gather" in name}
 
 
-def test_gloo_is_given_no_coalesced_gather(simulator, tmp_path):
+def gathers_in_detail(store):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    return gathers_with(accelerator.BACKEND, store)
+
+
+def test_neither_gloo_nor_torchs_debugging_wrapper_is_given_a_coalesced_gather(simulator, tmp_path):
     with simulator.fresh(2) as run:
         assert "allgather_into_tensor_coalesced_" in run(gathers_with, accelerator.BACKEND, tmp_path / "a")[0]
         assert run(gathers_with, "gloo", tmp_path / "b")[0] == {"_allgather_base_"}
+        assert run(gathers_in_detail, tmp_path / "c")[0] == {"_allgather_base_"}
+
+
+@on_simulator
+def test_side_streams_have_a_high_priority_and_any_stream_can_be_entered_twice():
+    device = DeviceStreams(here())
+    with mock.patch.object(torch, "Stream", wraps=torch.Stream) as made:
+        outer, inner = device.aside("relay"), device.aside("relay")
+    assert [call.kwargs["priority"] for call in made.call_args_list if call.args] == [-1]
+    assert outer is not inner, "Up to torch 2.10 one object can't be entered twice."
+
+    def twice_at_home():
+        with device.aside("upload"):
+            return device.call_at_home(device.current)
+
+    with outer, inner:
+        assert device.call_at_home(twice_at_home) == device.home != device.current()
+    assert device.current() == device.home
 
 
 def be_impatient():

@@ -46,15 +46,24 @@ def test_a_sound_cluster_passes_and_is_left_as_it_was(ranks, tmp_path):
     assert torch.__version__ in report and report.count("GB/s") == 4 and not list(tmp_path.iterdir())
 
 
-def test_under_torchrun_each_rank_takes_its_own_accelerator(tmp_path):
+ON_SOME_DEVICES = """
+import runpy, torch
+torch.accelerator.device_count = lambda: {}
+runpy.run_module("composable_fsdp", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("devices", [2, 1])
+def test_under_torchrun_ranks_take_an_accelerator_each_or_share_the_only_one(tmp_path, devices):
     require_simulator()
+    (tmp_path / "program.py").write_text(ON_SOME_DEVICES.format(devices))
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     command = [
         sys.executable,
         *torchrun,
         "-m",
         "support.accelerator",
-        "composable_fsdp",
+        "program.py",
         "check",
         "--size=1MB",
     ]
@@ -63,7 +72,10 @@ def test_under_torchrun_each_rank_takes_its_own_accelerator(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert verdicts(done.stdout) == dict.fromkeys([*TRAINING, "checkpoint", *COLLECTIVES], "ok")
     assert re.search(r"communicators +2", done.stdout)
-    assert all(f"Simulated devices [{index}]: 0 hazards" in done.stdout for index in (0, 1))
+    used = re.findall(r"Simulated devices \[(\d)\]: 0 hazards", done.stdout)
+    assert sorted(used) == ["0", str(devices - 1)]
+    as_two_hosts = r"NCCL_HOSTID .*-0 \(rank 0\); .*-1 \(rank 1\)\n(.*\n)*  NCCL_SOCKET_IFNAME +lo\n"
+    assert bool(re.search(as_two_hosts, done.stdout)) == ("Ranks share" in done.stdout) == (devices == 1)
 
 
 def test_without_a_launcher_it_checks_one_rank(tmp_path):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .._errors import name_ranks
-from .._torch.groups import nccl_version
+from .._torch.groups import is_nccl, nccl_version
 from .._transport.base import Transport
 from .._transport.collectives import CollectivesTransport
 from .._transport.communicators import backend_for
@@ -46,7 +46,7 @@ def facts_of(device: torch.device) -> dict[str, str]:
         "device": module.get_device_name(device) if hasattr(module, "get_device_name") else device.type,
         "default group": dist.get_backend_config() if dist.is_initialized() else "none",
     }
-    if dist.is_initialized() and backend_for(None, device) == "nccl":
+    if dist.is_initialized() and is_nccl(backend_for(None, device)):
         facts["NCCL"] = ".".join(map(str, nccl_version()))
     return facts | {name: value for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)}
 

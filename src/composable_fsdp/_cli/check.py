@@ -19,10 +19,12 @@ from torch import nn
 from .._api.arguments import device_of
 from .._check.bandwidth import Collectives
 from .._check.facts import MUST_AGREE, facts_of, facts_of_transport, summarize
+from .._check.sharing import allow_shared_device
 from .._check.training import Trials
 from .._checkpoint.group import CheckpointGroup
 from .._errors import CheckpointError, ShardingError
 from .._text import format_size, parse_size
+from .._transport.communicators import POSED_HOST
 from .._transport.network import Group, default_group
 from ._progress import printable
 
@@ -55,7 +57,8 @@ def _device(kind: str | None) -> torch.device:
     count, ranks = torch.accelerator.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if kind is None and ranks > count > 1:
         raise ShardingError(
-            f"This host has {ranks} ranks and {count} devices. Pass --nproc-per-node {count}."
+            f"This host has {ranks} ranks and {count} devices. Pass --nproc-per-node {count}, or "
+            f"--device {name} to let them share."
         )
     device = device_of(int(os.environ.get("LOCAL_RANK", 0)) % count)
     assert device is not None
@@ -115,6 +118,10 @@ def _check(args: argparse.Namespace, world: Group, device: torch.device, size: i
         report.say(
             f"\nCollectives of {format_size(collectives.nbytes)}: time, and bytes through a rank's link"
         )
+        if any(POSED_HOST in facts.get("NCCL_HOSTID", "") for facts in everyone):
+            report.say(
+                "Ranks share a device and talk over sockets, so these speeds say nothing of the hardware."
+            )
         for name, share, measure in collectives.all():
             report.attempt(name, measure, functools.partial(_speed, share * collectives.nbytes))
     report.say(f"\nFAILED: {', '.join(report.failed)}" if report.failed else "\nAll is well.")
@@ -129,8 +136,9 @@ def run(args: argparse.Namespace) -> int:
         raise ShardingError(f"--size is {args.size}, and the most is 4GiB.")
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
+    before_start = None if device.type == "cpu" else functools.partial(allow_shared_device, device)
     try:
-        failed = _check(args, default_group(device, args.timeout), device, size)
+        failed = _check(args, default_group(device, args.timeout, before_start), device, size)
     finally:
         torch.set_float32_matmul_precision(precision)
     if dist.is_initialized() and not was_started:

@@ -45,10 +45,19 @@ def table_of_groups() -> Collection[dist.ProcessGroup]:
     return cast(Collection[dist.ProcessGroup], _c10d._world.pg_map)
 
 
+def _backends_of(group: dist.ProcessGroup) -> list[Any]:
+    """A group that is written in Python has none. `TORCH_DISTRIBUTED_DEBUG=DETAIL` wraps each."""
+    backends = map(group._get_backend, group._device_types)
+    return [getattr(backend, "wrapped_pg", backend) for backend in backends]
+
+
+def checks_each_collective() -> bool:
+    """Whether torch wraps new groups for debugging. Up to 2.11 the wrapper has no coalesced calls."""
+    return dist.get_debug_level() == dist.DebugLevel.DETAIL
+
+
 def timeout_of(group: dist.ProcessGroup) -> datetime.timedelta:
-    """A group that is written in Python has no back ends."""
-    backend: Any = next(map(group._get_backend, group._device_types), None)
-    options = getattr(backend, "options", None)
+    options = getattr(next(iter(_backends_of(group)), None), "options", None)
     return getattr(options, "_timeout", dist.constants.default_pg_timeout)
 
 
@@ -85,13 +94,14 @@ class _GroupNames(dict[dist.ProcessGroup, str]):
 
 
 def private_group(
-    store: dist.Store, ranks: Sequence[int], backend: str, timeout: datetime.timedelta
+    store: dist.Store, ranks: Sequence[int], backend: str, device: torch.device, timeout: datetime.timedelta
 ) -> dist.ProcessGroup:
     """A process group that only its members have to ask for, and that ends with the default group.
 
     `new_group` would need all ranks of the job: it names a group by how many each has made, and splits it
     from the default group's communicator if that is bound to a device.
     """
+    is_for_nccl = is_nccl(backend.rpartition(":")[2]) and "," not in backend
     name = store.compare_set("name", "", _PREFIX + secrets.token_hex(8)).decode()
     _c10d._pg_names = _GroupNames(_c10d._pg_names.items())
     default = _c10d._get_default_group()
@@ -104,8 +114,10 @@ def private_group(
             backend,
             store,
             name,
+            backend_options=_high_priority(timeout) if is_for_nccl else None,
             timeout=timeout,
             pg_tag=name,
+            device_id=device_to_bind(device) if is_for_nccl else None,
         )
     finally:
         default.bound_device_id = bound
@@ -113,13 +125,36 @@ def private_group(
     return cast(dist.ProcessGroup, group)
 
 
+def _high_priority(timeout: datetime.timedelta) -> Any:
+    """An asynchronous collective runs on the group's own stream, and should not queue behind computation."""
+    options = cast(Any, dist).ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timeout  # torch warns if they differ.
+    return options
+
+
+def is_nccl(backend: str | None) -> bool:
+    """torch also has `nccl2`, `nccl-lazy` and `nccl-legacy`."""
+    return (backend or "").startswith("nccl")
+
+
+def device_to_bind(device: torch.device) -> torch.device | None:
+    """The `device_id` of a new NCCL group.
+
+    From torch 2.15 a group connects as it is made, and without one it guesses the device from `LOCAL_RANK`.
+    Before, it takes the device of its first collective.
+    """
+    return device if device.index is not None and torch.__version__ >= "2.15.dev0" else None
+
+
 def nccl_version() -> tuple[int, ...]:
     return tuple(cast(Any, torch.cuda).nccl.version())
 
 
 def nccl_has_started() -> bool:
-    """Whether this process has an NCCL communicator. A group makes it at its first collective, or earlier."""
-    backends = (group._get_backend(device) for group in _c10d._world.pg_map for device in group._device_types)
-    return any(
-        type(backend).__name__ == "ProcessGroupNCCL" and backend._is_initialized() for backend in backends
-    )
+    """Whether this process has an NCCL communicator. `ProcessGroupNCCL2` can't be asked, and may have one."""
+    for group in table_of_groups():
+        for backend in _backends_of(group):
+            is_connected = getattr(backend, "_is_initialized", lambda: True)
+            if type(backend).__name__.startswith("ProcessGroupNCCL") and is_connected():
+                return True
+    return False

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._torch.groups import (
     all_gather_coalesced,
     all_gather_single,
+    checks_each_collective,
     reduce_scatter_coalesced,
     reduce_scatter_single,
 )
@@ -55,7 +56,8 @@ class CollectivesTransport(Transport):
         self._communicators, self._launch = communicators, communicators.launch
         self._connect: Callable[[], Communicator] | None = connect
         self._can_average = "nccl" in (self.reductions.backend or "")
-        self._coalesces = any(name in (self.reductions.backend or "fake") for name in _COALESCING)
+        is_known = any(name in (self.reductions.backend or "fake") for name in _COALESCING)
+        self._coalesces = is_known and not checks_each_collective()
 
     def allocate(self, specs: Sequence[BucketSpec]) -> list[Shards]:
         connect, self._connect = self._connect, None
@@ -104,7 +106,8 @@ class CollectivesTransport(Transport):
     def _reduce(
         self, collective: Callable[..., Any], scale: float, outs: Sequence[Tensor], *args: Any
     ) -> Wait:
-        averages = self._can_average and scale == 1 / self.size
+        # NVSwitch can only add (NVLS), which is worth most to an all-reduce.
+        averages = self._can_average and scale == 1 / self.size and collective is not dist.all_reduce
         wait = self._launch(
             self.reductions, collective, *args, dist.ReduceOp.AVG if averages else dist.ReduceOp.SUM
         )

@@ -10,6 +10,7 @@ model has collectives of its own, ours then also take turns with the computation
 import contextlib
 import datetime
 import os
+import socket
 import threading
 import time
 import warnings
@@ -23,17 +24,20 @@ import torch.distributed as dist
 from .._errors import ShardingError
 from .._torch.groups import (
     all_gather_single,
+    is_nccl,
     nccl_has_started,
     nccl_version,
     private_group,
     reduce_scatter_single,
 )
 from .base import Tuning
-from .streams import DeviceStreams, Streams, Wait, streams_of
+from .streams import DeviceStreams, Streams, Wait, on_stream, streams_of
 from .watchdog import Watchdog
 
 VARIABLE = "COMPOSABLE_FSDP_COMMUNICATORS"
 _ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
+POSED_HOST = "-shared-by-rank-"
+"""Part of the host name that `pose_as_host` gives NCCL."""
 
 
 def communicator_choice() -> str:
@@ -43,14 +47,31 @@ def communicator_choice() -> str:
     return choice
 
 
+def ask_for_launch_order() -> None:
+    """NCCL reads the variable only once, so call this as early as possible.
+
+    ROCm's RCCL reports a version that would have it, and some releases crash on it.
+    """
+    if communicator_choice() != "1" and not torch.version.hip and not nccl_has_started():
+        os.environ.setdefault(_ORDER, "1")
+
+
+def pose_as_host(rank: int, *, loopback: bool) -> None:
+    """NCCL refuses two ranks on one GPU of one host. Ranks that seem to be on different hosts use sockets.
+
+    `loopback` says that all ranks are really on this host.
+    """
+    os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}{POSED_HOST}{rank}"
+    if loopback:
+        os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
 def may_overlap(backend: str) -> bool:
     """Whether collectives of different communicators may be in flight together."""
-    choice = communicator_choice()
-    if choice != "1" and not nccl_has_started():  # NCCL reads the variable only once.
-        os.environ.setdefault(_ORDER, "1")
-    if choice != "auto":
+    ask_for_launch_order()
+    if (choice := communicator_choice()) != "auto":
         return choice == "2"
-    return os.environ.get(_ORDER) == "1" and (backend != "nccl" or nccl_version() >= (2, 26))
+    return os.environ.get(_ORDER) == "1" and (not is_nccl(backend) or nccl_version() >= (2, 26))
 
 
 def backend_for(group: dist.ProcessGroup | None, device: torch.device) -> str | None:
@@ -123,7 +144,7 @@ class Communicators:
         # Only the device's back end: gloo beside it would connect each rank to all others.
         config = f"{device.type}:{backend}" if backend else dist.get_backend_config(like)
         with self._watchdog:
-            group = private_group(self._store_for(ranks), ranks, config, self._timeout)
+            group = private_group(self._store_for(ranks), ranks, config, device, self._timeout)
         self._opened.append(communicator := Communicator(group, backend, device))
         self._watchdog.device = self
         self._warm_up(communicator, device)
@@ -148,10 +169,11 @@ class Communicators:
         if self.overlap is False and not self._takes_turns:
             self._takes_turns = True
             if communicator_choice() == "auto":
+                remedy = f" Export {_ORDER}=1 before the program starts, with NCCL 2.26 or later."
                 warnings.warn(
                     "NCCL does not keep the order of its launches, so the library's collectives could "
-                    "deadlock with the model's own, and will not overlap with its computation. Export "
-                    f"{_ORDER}=1 before the program starts, with NCCL 2.26 or later.",
+                    "deadlock with the model's own, and will not overlap with its computation."
+                    + ("" if torch.version.hip else remedy),
                     stacklevel=2,
                 )
 
@@ -175,7 +197,7 @@ class Communicators:
                     before.precede_current_stream()
                     work = collective(*args, **kwargs, group=communicator.group, async_op=True)
             if home is not None:
-                with home:
+                with on_stream(home):
                     work.wait()
         communicator.unwaited[number] = work
 

@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 
 from .._errors import ShardingError
-from .._torch.groups import default_store, timeout_of
+from .._torch.groups import default_store, device_to_bind, is_nccl, timeout_of
 from . import links
 from .base import Transport
 from .channel import Channel, GlooChannel
 from .collectives import CollectivesTransport
-from .communicators import Communicator, Communicators, backend_for
+from .communicators import Communicator, Communicators, ask_for_launch_order, backend_for
 from .gloo import gloo_transport
 from .shared_memory import SharedMemoryTransport, UnavailableError
 from .solo import SoloTransport
@@ -48,8 +48,15 @@ class Group:
         return Group((dist.get_rank() if dist.is_initialized() else 0,))
 
 
-def default_group(device: torch.device, timeout: datetime.timedelta | None = None) -> Group:
-    """The default group, started from torchrun's variables if need be; with no launcher, one rank."""
+def default_group(
+    device: torch.device,
+    timeout: datetime.timedelta | None = None,
+    before_start: Callable[[dist.Store, int, int], None] | None = None,
+) -> Group:
+    """The default group, started from torchrun's variables if need be; with no launcher, one rank.
+
+    `before_start` gets the job's store, the rank and the size of a group that is about to be started.
+    """
     if not dist.is_initialized():
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
             return Group.alone()
@@ -59,9 +66,17 @@ def default_group(device: torch.device, timeout: datetime.timedelta | None = Non
         )
         # torchrun's store outlives a restart, and would hand out the addresses of the dead ranks.
         store = dist.PrefixStore(f"attempt{_attempt()}", store)
+        if before_start:
+            before_start(store, rank, size)
+        bound = None
+        if is_nccl(backend):
+            ask_for_launch_order()
+            bound = device_to_bind(device)
         backend = backend if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
         with _lazy_gloo() if size > links.MOST_DIRECT else contextlib.nullcontext():
-            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+            dist.init_process_group(
+                backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=bound
+            )
     assert dist.group.WORLD is not None
     return Group.of(dist.group.WORLD)
 

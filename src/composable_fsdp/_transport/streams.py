@@ -25,6 +25,17 @@ Side = Literal["upload", "download", "relay", "order"]
 """Copies to the device, copies to the host, one collective that follows another, and serialised launches."""
 
 
+_HIGH_PRIORITY = -1
+"""Of the side streams. Their work is short and the computation will wait for it, so it should go first."""
+
+
+def on_stream(stream: torch.Stream) -> torch.Stream:
+    """A new object for a `with` block: up to torch 2.10, one `Stream` can't be entered twice."""
+    return torch.Stream(
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+    )
+
+
 def done() -> None:
     """The `Wait` of work that is already finished."""
 
@@ -85,13 +96,13 @@ class DeviceStreams(Streams):
 
     def _side(self, side: Side) -> torch.Stream:
         if side not in self._sides:
-            self._sides[side] = torch.Stream(self.device)
+            self._sides[side] = torch.Stream(self.device, priority=_HIGH_PRIORITY)
         return self._sides[side]
 
     def aside(self, side: Side) -> contextlib.AbstractContextManager[object]:
         self._copying |= side in ("upload", "download")
         self._side(side).wait_stream(self.current())
-        return self._side(side)
+        return on_stream(self._side(side))
 
     def mark(self) -> Wait:
         event = self.current().record_event()
@@ -115,7 +126,7 @@ class DeviceStreams(Streams):
         self._record(args, self.home)
         self.home.wait_stream(caller)
         try:
-            with self.home:
+            with on_stream(self.home):
                 result = function(*args)
         finally:
             caller.wait_stream(self.home)

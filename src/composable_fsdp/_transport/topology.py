@@ -84,10 +84,10 @@ class Topology:
     ) -> Reduction:
         scales, whole_scale = [1.0, 1.0], 1 / (self.divisor or self.size)
         if mean:
-            # float16 is divided before either sum, which could overflow. gloo can't average, so a replica
-            # divides in the copy that makes its message.
+            # float16 is divided before either sum, which could overflow. An all-reduce only sums, so a
+            # replica divides in the copy that makes its message.
             at_once = any(spec.reduce_dtype == torch.float16 for spec in specs) or self.divisor
-            at_once = at_once or (self.shards.size == 1 and self.device.type == "cpu")
+            at_once = at_once or (self.shards.size == 1 and not self.shards.lazy)
             scales = [whole_scale, 1.0] if at_once else [1 / self.shards.size, 1 / self.replicas.size]
         first = self.shards.reduce(specs, gradients, scales[0], lasting=lasting)
         return Reduction(first, self, specs, scales[1])

@@ -162,6 +162,8 @@ class Watchdog:
             if self._failure:
                 return
             self._failure = self._give_up() if late else self._call_the_roll(cause)
+            if self.device:  # torch's own watchdog may end the process before the program gets the error.
+                _notice(self._failure)
             if cause is None and self._since is None:
                 self._interrupted = True
                 _interrupt(self._owner, self._failure)

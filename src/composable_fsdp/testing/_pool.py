@@ -18,6 +18,8 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from .._transport.communicators import ask_for_launch_order, pose_as_host
+
 T = TypeVar("T")
 
 _GRACE_SECONDS = 1.0
@@ -135,8 +137,7 @@ def _dumps(value: object) -> bytes:
 
 def take_gpu(rank: int, size: int) -> None:
     if size > torch.cuda.device_count():
-        # NCCL refuses two ranks on one GPU of one host, so each passes for a host of its own.
-        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        pose_as_host(rank, loopback=True)
     torch.cuda.set_device(rank % torch.cuda.device_count())
 
 
@@ -153,6 +154,7 @@ def _serve(
     torch.set_num_threads(1)
     if device_type == "cuda":
         take_gpu(rank, size)
+        ask_for_launch_order()
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo",
         init_method=f"file://{folder}/store",
