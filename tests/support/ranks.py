@@ -24,6 +24,7 @@ def prepare_rank():
     warnings.simplefilter("error")
     warnings.filterwarnings("ignore", ".* is on the CPU and will be trained there")
     warnings.filterwarnings("ignore", "invalid escape sequence")  # as Python first compiles a library
+    warnings.filterwarnings("ignore", "Validating sparse tensor invariants")  # of an earlier test's tensors
 
 
 def _prepare(transport, *more):
