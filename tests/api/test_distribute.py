@@ -2,16 +2,19 @@
 
 import functools
 import importlib.util
+import random
 import warnings
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from support.device import here, host_waits
 from support.models import Stack, backward, batch, by_block, loss_of
 from support.ranks import on_accelerators, on_ranks, square_mesh
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 from composable_fsdp import (
     MixedPrecision,
@@ -168,12 +171,13 @@ def test_ranks_may_list_the_parameters_in_any_order_and_edit_the_list():
 def test_an_owners_error_is_raised_on_all_ranks_which_can_go_on():
     class Failing(torch.optim.SGD):
         def step(self):
-            return 1 / (1 - dist.get_rank())
+            return 1 / divisor
 
-    model = by_block()(Stack(1))
+    model, divisor = by_block()(Stack(1)), 1
+    optimizer, divisor = distribute_optimizer(Failing, matrices(model)), 1 - dist.get_rank()
     backward(model)
     with pytest.raises(ShardingError, match=r"Failing.step\(\) failed on rank 1: ZeroDivisionError"):
-        distribute_optimizer(Failing, matrices(model)).step()
+        optimizer.step()
     backward(model)
 
 
@@ -186,6 +190,137 @@ def test_an_optimizer_that_copies_the_weights_as_it_is_made_is_refused():
 
     with pytest.raises(ShardingError, match="reads the weights as it is made"):
         distribute_optimizer(anchored, matrices(by_block()(Stack(1))))
+
+
+class Ruled(torch.optim.Optimizer):
+    """SGD, with the factor that `rule(optimizer, param, all that have a gradient)` gives."""
+
+    def __init__(self, params, rule, lr=0.1):
+        super().__init__(params, {"lr": lr})
+        self.rule, self.steps, self.total, self.calls = rule, 0, 0.0, []
+        self.large = {param: param.abs() > 1 for group in self.param_groups for param in group["params"]}
+        self.own_random = random.Random()
+
+    def step(self):
+        self.steps += 1
+        self.calls.append(None)
+        params = [param for group in self.param_groups for param in group["params"] if param.grad is not None]
+        for param in params:
+            param.data -= self.param_groups[0]["lr"] * param.grad * self.rule(self, param, params)
+
+
+def norm_of(params):
+    return nn.utils.get_total_norm([param.grad for param in params]).item()
+
+
+def keeps_a_total(self, param, params):
+    self.total += norm_of([param])
+    return 1
+
+
+COUPLED = "does not treat each parameter on its own"
+UNSOUND = {
+    "a sum": (lambda self, param, params: 1 / norm_of(params), COUPLED),
+    "a count": (lambda self, param, params: 1 / len(params), COUPLED),
+    "clipping at a high norm": (lambda self, param, params: min(1, 1000 / norm_of(params)), COUPLED),
+    "after a warm-up": (lambda self, param, params: 1 / norm_of(params) if self.steps > 5000 else 1, COUPLED),
+    "a sum and noise": (lambda self, param, params: torch.rand_like(param) / norm_of(params), COUPLED),
+    "a count of calls in a list": (lambda self, param, params: 1 / len(self.calls), COUPLED),
+    "a total for later": (keeps_a_total, "sums total over all"),
+    "a mask from the start": (
+        lambda self, param, params: self.large[param],
+        "reads the weights as it is made",
+    ),
+    "a mask and noise": (lambda self, param, _: self.large[param] * random.random(), "reads the weights"),
+    "a step that raises": (lambda self, param, params: 1 / 0, "raises ZeroDivisionError"),
+}
+SOUND = {
+    "its own norm": lambda self, param, params: 1 / norm_of([param]),
+    "torch's noise": lambda self, param, params: torch.rand_like(param),
+    "Python's noise": lambda self, param, params: random.random(),
+    "its own generator": lambda self, param, params: self.own_random.random(),
+    "noise without a seed": lambda self, param, params: random.SystemRandom().random(),
+    "only the real shapes": lambda self, param, params: {(5, 3): 1, (5,): 2}[tuple(param.shape)],
+}
+
+
+@pytest.mark.parametrize("name", UNSOUND)
+def test_an_optimizer_that_owners_would_get_wrong_is_refused(name):
+    rule, message = UNSOUND[name]
+    with pytest.raises(ShardingError, match=f"can't take Ruled, which {message}"):
+        distribute_optimizer(Ruled, nn.RNNCell(3, 5).parameters(), rule=rule, lr=0.0)
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_optimizer_is_taken_and_its_trial_leaves_no_trace(name):
+    layer, lr = nn.Linear(3, 5), torch.tensor(0.0)
+    before = torch.get_rng_state(), random.getstate()
+    optimizer = distribute_optimizer(Ruled, layer.parameters(), rule=SOUND[name], lr=lr)
+    assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
+    assert lr == 0 and optimizer.inner.steps == 0
+
+
+@PUBLIC
+def test_public_optimizers_are_told_apart_also_by_the_options_of_an_added_group():
+    layer = nn.Linear(3, 5)
+    for name in ("Prodigy", "DAdaptAdam", "SaRA"):
+        with pytest.raises(ShardingError, match=f"can't take {name}"):
+            distribute_optimizer(public(name), layer.parameters())
+    for name in ("Kron", "Gravity"):  # They draw random numbers.
+        distribute_optimizer(public(name), layer.parameters())
+    optimizer = distribute_optimizer(
+        public("Ranger21", num_iterations=100, weight_decay=0), layer.parameters()
+    )
+    with pytest.raises(ShardingError, match=COUPLED):
+        optimizer.add_param_group({"params": [nn.Linear(3, 5).bias], "weight_decay": 0.1})
+    assert len(optimizer.param_groups) == len(optimizer.inner.param_groups) == 1
+
+
+class Saving(Ruled):
+    """Adds its counter to the state dict."""
+
+    def __init__(self, params):
+        super().__init__(params, lambda self, *_: 1 / self.steps)
+
+    def state_dict(self):
+        return {**super().state_dict(), "steps": self.steps}
+
+    def load_state_dict(self, packed):
+        super().load_state_dict(packed)
+        self.steps = packed["steps"]
+
+
+@on_ranks
+def test_what_the_class_adds_to_a_state_dict_is_resumed(tmp_path):
+    twins = make_twins(Saving, by_block())
+    step_alike(twins, 2)
+    save_checkpoint(tmp_path / "run", twins.model, twins.optimizers[1])
+    twins.optimizers[1] = distribute_optimizer(Saving, matrices(twins.model))
+    without = twins.optimizers[1].state_dict()
+    assert without.pop("steps") == 0
+    twins.optimizers[1].load_state_dict(without)  # as earlier releases saved it
+    load_checkpoint(tmp_path / "run", twins.model, twins.optimizers[1])
+    step_alike(twins, 1)
+
+
+def test_additions_that_only_an_owner_would_have_are_refused():
+    class Aside(Ruled):
+        def __init__(self, params):
+            super().__init__(params, Aside.shrinking)
+            self.sums = {}
+
+        def shrinking(self, param, params):
+            self.sums[param.ndim] = self.sums.get(param.ndim, 0) + norm_of([param])
+            return 1 / self.sums[param.ndim]
+
+        def state_dict(self):
+            return {**super().state_dict(), "sums": self.sums}
+
+        def load_state_dict(self, packed):
+            self.sums = packed["sums"]
+
+    with pytest.raises(ShardingError, match="a checkpoint would lose it"):
+        distribute_optimizer(Aside, nn.Linear(3, 5).parameters())
 
 
 @pytest.mark.parametrize("replicated", [False, True])
@@ -253,6 +388,36 @@ def test_its_checkpoints_interchange_with_the_plain_optimizers(ranks, tmp_path, 
     )
 
 
+def through_torchs_checkpoint(path, *, save):
+    def started():
+        torch.manual_seed(0)
+        model = by_block()(Stack(2))
+        return model, distribute_optimizer(torch.optim.SGD, matrices(model), momentum=0.5)
+
+    model, optimizer = started()
+    if save:
+        backward(model)
+        optimizer.step()
+        dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=path / "torch")
+    else:
+        dcp.load(state := get_optimizer_state_dict(model, optimizer), checkpoint_id=path / "torch")
+        set_optimizer_state_dict(model, optimizer, state)
+        save_checkpoint(path / "ours", model, optimizer)
+        model, optimizer = started()
+        load_checkpoint(path / "ours", model, optimizer)
+    states = enumerate(map(optimizer.state.get, matrices(model)))
+    return {at: state["whole"] for at, state in states if "whole" in state}
+
+
+@pytest.mark.cpu_only(reason="torch's checkpoints need the rank's device to be the current one")
+def test_owners_that_torch_has_loaded_from_another_world_size_are_not_trusted(ranks, tmp_path):
+    first, second = (
+        ranks(functools.partial(through_torchs_checkpoint, tmp_path, save=world == 2), world=world)
+        for world in (2, 3)
+    )
+    torch.testing.assert_close(second[0] | second[1] | second[2], first[0] | first[1])
+
+
 @on_ranks
 def test_what_is_wrong_is_named_on_all_ranks():
     model = fully_shard(nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)))
@@ -262,6 +427,11 @@ def test_what_is_wrong_is_named_on_all_ranks():
         distribute_optimizer("Muon", model.parameters())
     optimizer = distribute_optimizer(torch.optim.Muon, matrices(model))
     loss_of(model(batch())).backward()
+    optimizer.step()
+    packed = optimizer.state_dict()
+    packed["state"] = {0: packed["state"][1], 1: packed["state"][0]} if dist.get_rank() else packed["state"]
+    with pytest.raises(ShardingError, match="another rank's"):
+        optimizer.load_state_dict(packed)
     optimizer.step()
     optimizer.state[model[0].weight], optimizer.state[model[1].weight] = list(
         map(optimizer.state.get, matrices(model))

@@ -1,5 +1,6 @@
 """`distribute_optimizer`."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,7 +11,8 @@ from torch.optim import Optimizer
 
 from .._errors import ShardingError
 from .._runtime.optim.owners import Owned, Round, assign, cost_of, rounds_of
-from .._runtime.optim.stand_ins import StandIns, is_number
+from .._runtime.optim.stand_ins import StandIns
+from .._runtime.optim.trial import require_separable
 from .._runtime.runtime import Runtime
 from .._runtime.units.lookup import unit_of
 from .._runtime.units.param import managed_of
@@ -29,12 +31,16 @@ def distribute_optimizer(
 ) -> Optimizer:
     """An optimizer that steps each parameter whole on one rank, as for Muon, Shampoo and SOAP.
 
-    The result is the plain optimizer's, provided that it treats each parameter on its own.
+    The result is the plain optimizer's. That takes one which treats each parameter on its own, so it is
+    first tried on a few small tensors, and `optimizer_class` is called several times.
 
     Args:
         optimizer_class: It is given plain tensors that stand for the parameters.
         params: Parameters or groups of them, the same ones on all ranks.
         defaults: The optimizer's own keywords.
+
+    Raises:
+        ShardingError: If the optimizer sums over all parameters, or reads the weights as it is made.
     """
     if not callable(optimizer_class):
         raise arguments.wrong("optimizer_class", optimizer_class, "a class such as torch.optim.Muon")
@@ -64,16 +70,46 @@ class DistributedOptimizer(Optimizer):
         self._owners: dict[Tensor, int] = {}
         self._loads: dict[Topology, list[int]] = {}
         self._ranks: dict[Topology, list[int]] = {}
+        self._given: list[dict[str, Any]] = []
+        """The groups, without the options that `inner` has added."""
         super().__init__(params, {})
         self._stand_ins = StandIns(self, kind, defaults)
         self._failure: Exception | None = None
         self.inner = self._stand_ins.inner
+        self._try = functools.partial(require_separable, type(self.inner).__name__, kind, defaults=defaults)
+        self._try(self._given)
         self.defaults.update(self.inner.defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
+        given = [*self._given, dict(self.param_groups[-1])]
         if hasattr(self, "inner"):
-            self._stand_ins.add_group(self.param_groups[-1])
+            try:
+                self._try(given)
+                self._stand_ins.add_group(self.param_groups[-1])
+            except Exception:
+                self.param_groups.pop()
+                raise
+        self._given = given
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._stand_ins.with_additions(self, super().state_dict())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Collective. Each owner must be given the state of its parameters, whoever owned them before."""
+        numbers = (number for group in state_dict["param_groups"] for number in group["params"])
+        params = (param for group in self.param_groups for param in group["params"])
+        entries = dict(zip(params, map(state_dict["state"].get, numbers), strict=False))
+        if any(entries.values()):
+            self._assign_owners()
+            for (runtime, _), placed in self._by_place(lambda param: True).items():
+                runtime.meet("loading the state of a distributed optimizer")
+                self._check_state(runtime, {param: entries.get(param) for param in placed})
+            self._check_state(None, {param: entries[param] for param in entries if not self._place(param)})
+        super().load_state_dict(state_dict)
+        for param in filter(entries.get, entries):
+            self.state[param][OWNER] = self._global_owner(param)
+        self._stand_ins.load_additions(self, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         raise ShardingError("A distributed optimizer can't be copied or pickled. Use save_checkpoint.")
@@ -145,7 +181,7 @@ class DistributedOptimizer(Optimizer):
         by_place, self._failure = self._by_place(lambda param: param.grad is not None), None
         for (runtime, topology), params in by_place.items():
             runtime.meet("taking a step of a distributed optimizer")
-            self._check_state(runtime, params)
+            self._check_state(runtime, {param: self.state.get(param) for param in params})
             _follow_leader(runtime, topology, params)
             self._step_in_rounds(topology, params)
         listed = (param for group in self.param_groups for param in group["params"])
@@ -157,8 +193,8 @@ class DistributedOptimizer(Optimizer):
 
     def _finish(self, runtimes: Iterable[Runtime]) -> None:
         """Tell the others of an error, and of counters that advance only where a group was stepped."""
-        failure, self._failure, changes = self._failure, None, self._stand_ins.changes
-        numbers = {name: value for name, value in changes.items() if is_number(value)}
+        failure, self._failure = self._failure, None
+        numbers, told = self._stand_ins.changed_numbers(), list[dict[str, Any]]()
         for network in (runtime.network for runtime in runtimes):
             if not any(network.channel.bitwise_or(bytes([bool(failure or numbers)]))):
                 continue
@@ -167,15 +203,14 @@ class DistributedOptimizer(Optimizer):
                 if error:
                     name = type(self.inner).__name__
                     raise ShardingError(f"{name}.step() failed on rank {rank}: {error}") from failure
-            for _, theirs in reversed(said):
-                changes.update(theirs)
+            told += [theirs for _, theirs in said]
         if failure:
             raise failure
-        self._stand_ins.finish(self, changes)
+        self._stand_ins.finish(self, told)
 
-    def _check_state(self, runtime: Runtime, params: Sequence[Tensor]) -> None:
-        lost = [p for p in params if self.state.get(p) and (WHOLE in self.state[p]) != self._is_mine(p)]
-        if any(runtime.network.channel.bitwise_or(bytes([bool(lost)]))):
+    def _check_state(self, runtime: Runtime | None, entries: dict[Tensor, Any]) -> None:
+        lost = any(entry and (WHOLE in entry) != self._is_mine(param) for param, entry in entries.items())
+        if any(runtime.network.channel.bitwise_or(bytes([lost]))) if runtime else lost:
             raise ShardingError(
                 "A distributed optimizer was given another rank's or a plain optimizer's state_dict(). Each "
                 "rank has the state only of what it owns: use save_checkpoint and load_checkpoint."

@@ -177,7 +177,6 @@ class ShardSpec:
     """For a parameter that was quantized, and is now a vector of bytes."""
     wrapping: Wrapping | None = None
     """For a parameter that was a subclass around a plain weight, and is now that weight."""
-    in_pipeline: bool = False
     copies_accepted: bool = False
     """Whether its copies on other meshes have been found equal, or were loaded from a checkpoint."""
     split: MeshSplit | None = None

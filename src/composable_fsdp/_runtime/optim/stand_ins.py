@@ -1,5 +1,6 @@
 """Runs a plain optimizer on whole tensors that stand for some of its parameters at a time."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
@@ -29,8 +30,41 @@ def _options(group: Group) -> Group:
     return {key: value for key, value in group.items() if key not in _NOT_OPTIONS}
 
 
+def _by_name(state: dict[Any, Any]) -> dict[Any, Any]:
+    """The entries of an optimizer's state that belong to no parameter."""
+    return {key: value for key, value in state.items() if isinstance(key, str)}
+
+
+def _completed(packed: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """A state dict, with what only `other` has: beside the state, in it, or in a group."""
+    groups = itertools.zip_longest(other.get("param_groups", ()), packed["param_groups"], fillvalue={})
+    return {
+        **other,
+        **packed,
+        "state": _by_name(other.get("state", {})) | packed["state"],
+        "param_groups": [theirs | group for theirs, group in groups],
+    }
+
+
 def is_number(value: object) -> bool:
     return type(value) in (bool, int, float)
+
+
+def own_attributes(param: Tensor) -> dict[str, Any]:
+    """Those that the program has set, which an optimizer may read."""
+    return {key: value for key, value in vars(param).items() if key not in OWN_ATTRIBUTES}
+
+
+def common_of(optimizer: Optimizer) -> Iterator[tuple[str, MutableMapping[Any, Any], str]]:
+    """Where optimizers keep what belongs to no one parameter: options, counters and the like."""
+    for number, group in enumerate(optimizer.param_groups):
+        yield from ((f"{number} {key}", group, key) for key in _options(group))
+    state: MutableMapping[Any, Any] = optimizer.state
+    yield from ((f"state {key}", state, key) for key in list(state) if isinstance(key, str))
+    attributes = vars(optimizer)
+    for key, value in list(attributes.items()):
+        if is_number(value) or (type(value) is Tensor and not value.ndim):
+            yield f"self {key}", attributes, key
 
 
 class StandIns:
@@ -43,7 +77,8 @@ class StandIns:
     def __init__(self, outer: Optimizer, kind: Callable[..., Optimizer], defaults: dict[str, Any]) -> None:
         self._stand_ins: dict[Tensor, nn.Parameter] = {}
         self._before: Changes = {}
-        self.changes: Changes = {}
+        self._attributes: dict[str, Any] = {}
+        self._changes: Changes = {}
         self.was_called = False
         self.inner = kind(list(map(self._inner_group, outer.param_groups)), **defaults)
         if not isinstance(self.inner, Optimizer) or len(self.inner.param_groups) != len(outer.param_groups):
@@ -51,9 +86,12 @@ class StandIns:
                 "optimizer_class must make a torch.optim.Optimizer that keeps the groups it is given."
             )
         self._refuse_copies_of_weights()
+        self._lead(outer)
+
+    def _lead(self, outer: Optimizer) -> None:
         for group, inner in zip(outer.param_groups, self.inner.param_groups, strict=True):
             group.update(_options(inner))
-        outer.state.update({key: value for key, value in self.inner.state.items() if isinstance(key, str)})
+        outer.state.update(_by_name(self.inner.state))
 
     def _stand_in(self, param: Tensor) -> nn.Parameter:
         if param not in self._stand_ins:
@@ -61,7 +99,7 @@ class StandIns:
                 raise ShardingError("distribute_optimizer is not available on XLA. Use the plain optimizer.")
             self._stand_ins[param] = nn.Parameter(_blank(param), param.requires_grad)
         stand_in = self._stand_ins[param]
-        vars(stand_in).update(item for item in vars(param).items() if item[0] not in OWN_ATTRIBUTES)
+        vars(stand_in).update(own_attributes(param))
         return stand_in
 
     def _inner_group(self, group: Group) -> Group:
@@ -69,11 +107,18 @@ class StandIns:
 
     def add_group(self, group: Group) -> None:
         self.inner.add_param_group(self._inner_group(group))
-        self._refuse_copies_of_weights()
+        try:
+            self._refuse_copies_of_weights()
+        except ShardingError:
+            for stand_in in self.inner.param_groups.pop()["params"]:
+                self.inner.state.pop(stand_in, None)
+            raise
         group.update(_options(self.inner.param_groups[-1]))
 
     def _refuse_copies_of_weights(self) -> None:
-        for value in leaves(list(self.inner.state.values())):
+        """A trial misses a copy that is used only after many steps."""
+        kept = (value for value in leaves(vars(self.inner)) if type(value) is Tensor and value.ndim)
+        for value in (*leaves(self.inner.state), *kept):
             if isinstance(value, Tensor) and not value.is_meta and value.isnan().any():
                 raise ShardingError(
                     f"{type(self.inner).__name__} reads the weights as it is made, and distribute_optimizer "
@@ -84,39 +129,52 @@ class StandIns:
         """Another rank owns it. Some optimizers make their state at once."""
         self.inner.state.pop(self._stand_ins[param], None)
 
-    # One step
-
-    def _common(self) -> Iterator[tuple[str, MutableMapping[Any, Any], str]]:
-        """Where optimizers keep what belongs to no one parameter: options, counters and the like."""
-        for number, group in enumerate(self.inner.param_groups):
-            yield from ((f"{number} {key}", group, key) for key in _options(group))
-        state: MutableMapping[Any, Any] = self.inner.state
-        yield from ((f"state {key}", state, key) for key in list(state) if isinstance(key, str))
-        attributes = vars(self.inner)
-        yield from (
-            (f"self {key}", attributes, key) for key in list(attributes) if is_number(attributes[key])
-        )
-
-    def begin(self, outer: Optimizer) -> None:
+    def _follow(self, outer: Optimizer) -> None:
         if len(outer.param_groups) != len(self.inner.param_groups):
             raise ShardingError("A distributed optimizer's groups can only be added with add_param_group.")
         for group, inner in zip(outer.param_groups, self.inner.param_groups, strict=True):
             inner.clear()
             inner.update(self._inner_group(group))
-        self.inner.state.update({key: value for key, value in outer.state.items() if isinstance(key, str)})
-        self._before = {name: holder[key] for name, holder, key in self._common()}
-        self.changes, self.was_called = {}, False
+        self.inner.state.update(_by_name(outer.state))
+
+    # What the optimizer's class adds to a state dict
+
+    def _inner_state_dict(self, outer: Optimizer) -> dict[str, Any]:
+        self._follow(outer)
+        return self.inner.state_dict()
+
+    def with_additions(self, outer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
+        """`packed` is the state dict of `outer`."""
+        return _completed(packed, self._inner_state_dict(outer))
+
+    def load_additions(self, outer: Optimizer, packed: dict[str, Any]) -> None:
+        """`outer` has loaded `packed`. An addition that it lacks keeps its value."""
+        whole = _completed(packed, self._inner_state_dict(outer))
+        early = {key: value for key, value in self.inner.state.items() if not isinstance(key, str)}
+        self.inner.load_state_dict({**whole, "state": _by_name(whole["state"])})
+        self._lead(outer)
+        self.inner.state.update(early)
+
+    # One step
+
+    def begin(self, outer: Optimizer) -> None:
+        self._follow(outer)
+        self._attributes = dict(vars(self.inner))
+        self._before = {name: holder[key] for name, holder, key in common_of(self.inner)}
+        self._changes, self.was_called = {}, False
 
     def call(
         self, params: Sequence[Tensor], wholes: Sequence[tuple[Tensor, Tensor]], states: Sequence[Any]
     ) -> list[tuple[Tensor, Any]]:
         """Step `wholes`, each a weight and its gradient. Returns the new weights and their states."""
-        for name, holder, key in self._common():
-            if name not in self._before:
-                del holder[key]
-            else:
+        for name, holder, key in common_of(self.inner):
+            if name in self._before:
                 value = self._before[name]
                 holder[key] = value.clone() if isinstance(value, Tensor) else value
+            elif holder is vars(self.inner) and key in self._attributes:
+                holder[key] = self._attributes[key]  # It was no number yet, but None or the like.
+            else:
+                del holder[key]
         stand_ins, self.was_called = [self._stand_ins[param] for param in params], True
         try:
             for stand_in, (whole, grad), state in zip(stand_ins, wholes, states, strict=True):
@@ -124,16 +182,24 @@ class StandIns:
                 if state is not None:
                     self.inner.state[stand_in] = state
             self.inner.step()
-            for name, holder, key in self._common():
+            for name, holder, key in common_of(self.inner):
                 value, old = holder[key], self._before.get(name)
                 if value is not old and not (is_number(value) and is_number(old) and value == old):
-                    self.changes.setdefault(name, value)
+                    self._changes.setdefault(name, value)
             return [(stand_in.detach(), self.inner.state.pop(stand_in, {})) for stand_in in stand_ins]
         finally:
             for param, stand_in in zip(params, stand_ins, strict=True):
                 stand_in.grad, stand_in.data = None, _blank(param)
 
-    def finish(self, outer: Optimizer, changes: Changes) -> None:
+    def changed_numbers(self) -> Changes:
+        """The other ranks need them, since a counter may advance only where its group was stepped."""
+        return {name: value for name, value in self._changes.items() if is_number(value)}
+
+    def finish(self, outer: Optimizer, told: Sequence[Changes]) -> None:
+        """`told` has the ranks' `changed_numbers`."""
+        changes = dict(self._changes)
+        for theirs in reversed(told):
+            changes.update(theirs)
         holders: dict[str, Any] = {str(number): group for number, group in enumerate(outer.param_groups)}
         holders.update(state=outer.state, self=vars(self.inner))
         for name, value in changes.items():
