@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
+from support.adapter import seeded, sharded
 from support.device import here, peak_bytes
 from support.models import Block, Stack, loss_of
 from support.parallel import ParallelTwins, batch_of, distribute, grid, parallelize, tensor_parallel
@@ -16,16 +17,20 @@ from torch.testing import assert_close
 
 from composable_fsdp import (
     MixedPrecision,
+    RankMismatchError,
     ShardingError,
     ShardingStrategy,
     checkpoint_module,
     clip_grad_norm_,
     distribute_optimizer,
+    fsdp2,
     full_state_dict,
     fully_shard,
     join,
+    load_checkpoint,
     no_sync,
     replicate,
+    save_checkpoint,
     summon_full_params,
 )
 
@@ -51,6 +56,7 @@ def test_sizes_that_divide_by_neither_mesh_train_as_in_one_process(name):
 
 @on_ranks(world=4)
 def test_a_module_sees_its_dtensor_and_a_rank_keeps_a_quarter():
+    torch.manual_seed(0)
     model, seen = tensor_parallel(Stack(1, hidden=8)), []
     up = model.blocks[0].up
     up.register_forward_hook(lambda module, *_: seen.append(module.weight))
@@ -173,6 +179,7 @@ def test_edits_reads_hooks_and_copies_see_the_whole_weight():
 
 @on_accelerators(world=4)
 def test_a_gathered_dtensor_is_not_kept_for_backward():
+    torch.manual_seed(0)
     model = tensor_parallel(Stack(12, width=64, hidden=256), prefetch=1)
     block = 2 * 64 * 256 * 4 // 2
     for _ in range(3):
@@ -198,6 +205,87 @@ def test_sync_module_states_reaches_the_tensor_parallel_ranks_too():
     distribute(layer, "weight", mesh["tp"], [Shard(0)])
     with pytest.raises(ShardingError, match="the first rank has only a part"):
         fully_shard(layer, mesh=mesh["dp"], sync_module_states=True, device_id=here())
+
+
+def block_by_block(model, shard=fully_shard):
+    """The stem gets a unit that knows nothing of the DTensors."""
+    mesh = grid(dp=2, tp=2)
+    shard(parallelize(model, mesh["tp"]).stem, mesh=mesh["dp"])
+    return sharded(model, shard, mesh=mesh["dp"])
+
+
+def from_meta(seed):
+    torch.manual_seed(seed)
+    with torch.device("meta"):
+        return Stack(1)
+
+
+def with_own_norm(seed):
+    model = seeded(lambda: Stack(1))
+    nn.init.constant_(model.blocks[0].norm.weight, seed)
+    return model
+
+
+def with_own_buffer(seed, persistent=True):
+    model = seeded(lambda: Stack(1))
+    model.head.register_buffer("noise", torch.full((3,), seed), persistent)
+    return model
+
+
+OWN_SEEDS = {
+    "plain": (lambda seed: tensor_parallel(seeded(seed=seed)), "blocks|stem"),
+    "replicated": (lambda seed: tensor_parallel(with_own_norm(seed), sequence=True), r"blocks\.0\.norm"),
+    "buffer": (lambda seed: tensor_parallel(with_own_buffer(seed)), r"head\.noise"),
+    "meta": (
+        lambda seed: block_by_block(from_meta(seed), functools.partial(fully_shard, device_id=here())),
+        "stem",
+    ),
+    "adapter": (lambda seed: block_by_block(seeded(seed=seed), fsdp2.fully_shard), "stem"),
+}
+
+
+@pytest.mark.parametrize("name", OWN_SEEDS)
+@on_ranks(world=4)
+def test_copies_that_differ_are_refused_on_all_ranks(name):
+    build, culprit = OWN_SEEDS[name]
+    model = build(int(dist.get_rank() == 1))
+    for _ in range(2):
+        with pytest.raises(RankMismatchError, match=f"Ranks 0 and 1 hold copies of ({culprit})"):
+            model(batch_of(0))
+
+
+@on_ranks(world=4)
+def test_own_seeds_give_one_model_if_the_copies_end_up_equal(tmp_path):
+    mesh, rank = grid(dp=2, tp=2), dist.get_rank()
+    save_checkpoint(tmp_path / "run", tensor_parallel(seeded(lambda: Stack(1))))
+    load_checkpoint(tmp_path / "run", loaded := tensor_parallel(seeded(lambda: Stack(1), rank)))
+    for model in (
+        loaded,
+        tensor_parallel(from_meta(rank)),
+        tensor_parallel(seeded(lambda: Stack(1), mesh["dp"].get_local_rank())),
+        tensor_parallel(with_own_buffer(rank, persistent=False)),
+    ):
+        plain = Stack(1)
+        plain.load_state_dict(full_state_dict(model, rank0_only=False))
+        assert_close(model(batch_of(0)), plain(batch_of(0)))
+
+
+@on_ranks(world=4)
+def test_experts_and_trained_copies_may_differ(tmp_path):
+    mesh, rank = grid(dp=2, tp=2), dist.get_rank()
+    model = seeded(lambda: Stack(1))
+    model.head = fully_shard(seeded(seed=rank).head, mesh=mesh["dp"])
+    before = model.head.weight.to_local().clone()
+    fully_shard(model)(batch_of(rank))
+    assert_close(model.head.weight.to_local(), before)
+    trained = tensor_parallel(with_own_buffer(0))
+    want = trained(batch_of(0))
+    trained.head.noise += rank
+    save_checkpoint(tmp_path / "run", trained)
+    load_checkpoint(tmp_path / "run", resumed := tensor_parallel(with_own_buffer(0)))
+    for model in (trained, copy.deepcopy(trained), resumed):
+        assert_close(model(batch_of(0)), want)
+        assert model.head.noise[0] == rank
 
 
 @on_wire(world=4)
@@ -238,7 +326,7 @@ def test_what_cannot_work_is_refused_and_leaves_the_model_alone():
     for divisor in (0, -1, float("nan"), "4", True):
         with pytest.raises(ShardingError, match="gradient_divisor"):
             fully_shard(nn.Linear(1, 1), gradient_divisor=divisor)
-    model = tensor_parallel(Stack(1))
+    model = tensor_parallel(seeded(lambda: Stack(1)))
     with pytest.raises(ShardingError, match="join can't follow the collectives of tensor"), join(model):
         pass
     loss_of(model(batch_of(0))).backward()

@@ -82,6 +82,7 @@ def _first_difference(said: list[dict[str, Any]]) -> tuple[str, int, int] | None
 def _copies(root: Unit, *, is_new: bool) -> Iterator[Copy]:
     """Buffers and plain parameters carry no mark, so they are compared only in a model that `is_new`."""
     units, model = root.tree(), root.module()
+    has_peers = any(unit.settings.has_dtensors for unit in units)
     widest = max(len(unit.settings.data_ranks) for unit in units)
 
     def place_of(unit: Unit, split: MeshSplit | None) -> str:
@@ -90,7 +91,7 @@ def _copies(root: Unit, *, is_new: bool) -> Iterator[Copy]:
             return f"{split.mesh.mesh_dim_names} {[None if cut.is_replicate() else at for cut, at in cuts]}"
         # A unit on fewer ranks than the rest of the model has experts, which differ from mesh to mesh.
         ranks = unit.settings.data_ranks
-        return "every mesh" if len(ranks) == widest else f"the mesh of {ranks[0]}"
+        return "every mesh" if has_peers and len(ranks) == widest else f"the mesh of {ranks[0]}"
 
     for unit in units:
         if unit.settings.local_from is not None:
