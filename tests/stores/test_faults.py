@@ -20,7 +20,7 @@ from support.s3 import SECRET, Bucket
 from torch import nn
 
 from composable_fsdp import CheckpointError, CheckpointManager, fully_shard, load_checkpoint, save_checkpoint
-from composable_fsdp._checkpoint import folder, manifest, remote
+from composable_fsdp._checkpoint import folder, manifest, secrecy, uploads
 from composable_fsdp._checkpoint.folder import Draft
 from composable_fsdp._checkpoint.locations import location_of
 from composable_fsdp._cli import main
@@ -79,7 +79,7 @@ def test_a_killed_rank_leaves_a_whole_checkpoint_and_an_error_on_the_other(
     rank, pattern, expected = STAGES[stage]
 
     def save_wide(value):
-        remote._SINGLE_BYTES = 0
+        uploads._SINGLE_BYTES = 0
         model = fully_shard(nn.Linear(3000, 3000 if "upload" in stage else 1))
         nn.init.constant_(model.weight, value)
         future = save_checkpoint(bucket / "run", model, extra=value, blocking=blocking, **access(bucket))
@@ -220,7 +220,7 @@ def test_a_secret_in_a_url_is_not_shown(url):
 
 def test_a_short_user_name_garbles_nothing():
     url = "https://a@host/a/data"
-    assert remote.printable_url(url) == "https://***@host/a/data" and not remote.secrets_in(url, {})
+    assert secrecy.printable_url(url) == "https://***@host/a/data" and "a" not in secrecy.secrets_in(url, {})
 
 
 def test_a_secret_that_the_library_repeats_is_not_shown(bucket):
@@ -228,6 +228,49 @@ def test_a_secret_that_the_library_repeats_is_not_shown(bucket):
     with failing, pytest.raises(CheckpointError, match=r"no good: \*\*\*") as caught:
         save(bucket, 1)
     assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+def every_text_of(error):
+    """Also of the errors that a traceback leaves out."""
+    chained = filter(None, (error.__cause__, error.__context__))
+    return " ".join([str(error), repr(error), *map(every_text_of, chained)])
+
+
+@pytest.mark.parametrize("where", ["endpoint_url", "client_kwargs", "AWS_ENDPOINT_URL", "AWS_CONFIG_FILE"])
+def test_a_password_in_the_endpoint_is_not_shown(server, bucket, tmp_path, monkeypatch, where):
+    endpoint = bucket.endpoint.replace("://", "://me:hunter22@")
+    options = {"anon": True, "skip_instance_cache": True, "config_kwargs": IMPATIENT}
+    if where == "AWS_CONFIG_FILE":
+        (tmp_path / "config").write_text(f"[default]\nendpoint_url = {endpoint}\n")
+        monkeypatch.setenv(where, str(tmp_path / "config"))
+        monkeypatch.delenv("AWS_ENDPOINT_URL")
+    elif where == "AWS_ENDPOINT_URL":
+        monkeypatch.setenv(where, endpoint)
+    else:
+        options[where] = endpoint if where == "endpoint_url" else {"endpoint_url": endpoint}
+    if where.startswith("AWS"):
+        options["endpoint_url"] = None  # or fsspec would fill it in from its own variable
+    server.before = lambda _: "lost"
+    with without_pauses(), pytest.raises(CheckpointError, match=r"\*\*\*@127") as caught:
+        load_checkpoint(bucket / "run", filled_with(1), storage_options=options)
+    assert "hunter22" not in every_text_of(caught.value)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"endpoint_url": "me:hunter22@host:9000"},
+        {"endpoint_url": "http://me:a::b/hunter22#c@host"},
+        {"config_kwargs": {"proxies": {"https": "http://me:hunter%322@proxy"}}},
+        {"auth": ("me", "hunter22")},
+        {"headers": {"Authorization": "Bearer hunter22"}},
+        {"connection_string": "AccountName=me;AccountKey=hunter22;EndpointSuffix=x"},
+        {"sas_token": "sv=2025&sig=hunter22"},
+        {"s3_additional_kwargs": {"SSECustomerKey": b"hunter22"}},
+    ],
+)
+def test_a_secret_in_any_option_is_hidden(options):
+    assert secrecy.hidden("no good: 'hunter22'", secrecy.secrets_in("s3://a/b", options)) == "no good: '***'"
 
 
 def exported(objects):

@@ -29,7 +29,7 @@ from composable_fsdp import (
     load_pretrained,
     save_checkpoint,
 )
-from composable_fsdp._checkpoint import ranges, reader, remote
+from composable_fsdp._checkpoint import ranges, reader, uploads
 from composable_fsdp._cli import main
 
 FORMAT_1 = Path(__file__).parents[1] / "checkpoint" / "format-1"
@@ -97,7 +97,7 @@ def wide(value):
 def test_ranks_stream_their_own_files_up_and_fetch_only_their_ranges(wire, server, bucket, tmp_path):
     def write():
         no_disk = mock.patch.object(tempfile, "tempdir", str(tmp_path / "no such folder"))
-        with no_disk, mock.patch.object(remote, "_SINGLE_BYTES", 0):
+        with no_disk, mock.patch.object(uploads, "_SINGLE_BYTES", 0):
             save_checkpoint(bucket / "run", wide(1), **access(bucket))
 
     def read():
@@ -135,11 +135,9 @@ def test_a_load_of_more_than_is_fetched_at_once_fetches_little_twice(server, buc
     assert len(server.requests) < 25 or not planned
 
 
-def test_a_file_of_any_size_has_no_more_parts_than_s3_takes(bucket):
-    path = remote.RemotePath.of(bucket / "file", bucket.options())
+def test_a_file_of_any_size_has_no_more_parts_than_s3_takes():
     for size in (1, 200 << 30, 5 << 40):
-        with mock.patch.object(path.store, "open") as opening, path.uploading(size):
-            part = opening.call_args.kwargs["block_size"]
+        part = uploads.part_bytes(size)
         assert 5 * MIB <= part <= 5 << 30 and size / part <= 10_000 and not part % (MIB // 4)
 
 

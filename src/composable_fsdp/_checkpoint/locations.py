@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from .._errors import CheckpointError
-from .remote import RemotePath, is_url, printable_url
+from .remote import RemotePath, is_url
+from .secrecy import printable_url
+from .uploads import Write
 
 Location = Path | RemotePath
 PathLike = str | os.PathLike[str]
@@ -138,22 +140,23 @@ def overwrite(path: Location, data: bytes, room: int) -> None:
 class Writer:
     """A new file, written from start to end."""
 
-    def __init__(self, file: BinaryIO, *, on_disk: bool) -> None:
-        self.can_rewind = on_disk
+    def __init__(self, write: Write, on_disk: BinaryIO | None = None) -> None:
+        self.can_rewind = on_disk is not None
         self.written = self._flushed = 0
-        self._file = file
+        self._write, self._file = write, on_disk
 
     def write(self, data: bytes | memoryview) -> None:
-        self._file.write(data)
+        self._write(data)
         self.written += len(data)
         waiting = self.written - self._flushed
-        if self.can_rewind and waiting >= _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
+        if self._file and waiting >= _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
             # Linux starts to write these pages now, which leaves little for fsync to wait for.
             with contextlib.suppress(OSError):
                 os.posix_fadvise(self._file.fileno(), self._flushed, waiting, os.POSIX_FADV_DONTNEED)
             self._flushed = self.written
 
     def rewrite_start(self, data: bytes) -> None:
+        assert self._file is not None
         self._file.seek(0)
         self._file.write(data)
 
@@ -162,10 +165,10 @@ class Writer:
 def creating(path: Location, size: int) -> Iterator[Writer]:
     """When the block has ended, the file is on the disk or in the store."""
     if isinstance(path, RemotePath):
-        with path.uploading(size) as stream:
-            yield Writer(stream, on_disk=False)
+        with path.uploading(size) as write:
+            yield Writer(write)
         return
     with open(path, "xb") as file:
-        yield Writer(file, on_disk=True)
+        yield Writer(file.write, on_disk=file)
         file.flush()
         os.fsync(file.fileno())

@@ -8,23 +8,13 @@ rename or a conditional write. Retries and credentials are the library's.
 import contextlib
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, BinaryIO
+from typing import Any, NoReturn
 
 from .._errors import CheckpointError
-
-_MIB = 1 << 20
-_PART_BYTES, _MOST_PARTS = 16 * _MIB, 9000
-"""S3 takes up to 10,000 parts of at least 5 MiB, and Google's pieces are multiples of 256 KiB."""
-_SINGLE_BYTES = 50 * _MIB
-"""A smaller file goes up in one request, which is quicker than in parts."""
-_SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|sas|connection", re.IGNORECASE)
-_PASSWORD = re.compile(r"://[^/:]*:((?:(?!::).)*)@")
-_QUERY = re.compile(r"\?(.+?)(?=::|$)")
-"""It may hold a signature."""
-_WEB_USER = re.compile(r"https?://([^/:?#]*)(?::(?:(?!::).)*)?@", re.IGNORECASE)
-"""It may be a token. In other URLs it names an account or a container."""
+from . import uploads
+from .secrecy import hidden, printable_url, secrets_in
 
 
 class StoreError(CheckpointError, OSError):
@@ -35,34 +25,20 @@ def is_url(text: str) -> bool:
     return bool(re.match(r"[A-Za-z][A-Za-z0-9+._-]+(://|::[A-Za-z].*://)", text))
 
 
-def secrets_in(url: str, options: Mapping[str, Any]) -> tuple[str, ...]:
-    found = [*_PASSWORD.findall(url), *_QUERY.findall(url)]
-    found += [user for user in _WEB_USER.findall(url) if len(user) >= 8]  # A short one would garble the text.
-    found += [piece for secret in found for piece in secret.split("/") if len(piece) > 3]  # as if a path
-    found += _secret_options(options, False)
-    return tuple(sorted(set(filter(None, found)), key=len, reverse=True))
+def _raise_alone(error: Exception) -> NoReturn:
+    """The library's error may hold a secret. `from None` only keeps it out of Python's own tracebacks."""
+    try:
+        raise error from None
+    finally:
+        error.__context__ = None
 
 
-def _secret_options(value: object, is_secret: bool) -> list[str]:
-    if isinstance(value, Mapping):
-        nested = (
-            _secret_options(v, is_secret or bool(_SECRET_OPTION.search(str(k)))) for k, v in value.items()
-        )
-        return [secret for secrets in nested for secret in secrets]
-    return [value] if is_secret and isinstance(value, str) and len(value) > 3 else []
-
-
-def hidden(text: str, secrets: Sequence[str]) -> str:
-    for secret in secrets:
-        text = text.replace(secret, "***")
-    return text
-
-
-def printable_url(url: str) -> str:
-    """The patterns may overlap."""
-    matches = (found for pattern in (_PASSWORD, _QUERY, _WEB_USER) for found in pattern.finditer(url))
-    secret = {at for found in matches for at in range(*found.span(1))}
-    return "".join("***" * (at - 1 not in secret) if at in secret else char for at, char in enumerate(url))
+def _not_found(ask: Callable[[], object]) -> bool:
+    try:
+        ask()
+    except Exception as error:
+        return isinstance(error, FileNotFoundError)
+    return False
 
 
 @dataclass(frozen=True)
@@ -86,9 +62,10 @@ class RemotePath:
             store, key = url_to_fs(url, **options)
         except ImportError as error:
             remedy = "pip install 'composable-fsdp[s3]' or [gcs], or the store's own package for fsspec"
-            raise CheckpointError(f"{path} is a URL, which needs a package ({error}): {remedy}.") from None
+            cause = hidden(str(error), path.secrets)
+            _raise_alone(CheckpointError(f"{path} is a URL, which needs a package ({cause}): {remedy}."))
         except Exception as error:
-            raise path._failure("open", error) from None
+            _raise_alone(path._failure("open", error))
         return replace(path, key=key.rstrip("/"), store=store)
 
     def __str__(self) -> str:
@@ -110,18 +87,17 @@ class RemotePath:
         return replace(self, url=posixpath.dirname(self.url), key=posixpath.dirname(self.key))
 
     def _failure(self, verb: str, error: Exception) -> StoreError:
-        return StoreError(hidden(f"Can't {verb} {self}: {type(error).__name__}: {error}", self.secrets))
+        return StoreError(f"Can't {verb} {self}: {type(error).__name__}: {hidden(str(error), self.secrets)}")
 
     @contextlib.contextmanager
     def _asking(self, verb: str, *, may_be_missing: bool = True) -> Iterator[None]:
-        """The library's error is not chained, since its text may hold a secret."""
         try:
             self.store.invalidate_cache()
             yield
         except Exception as error:
             if may_be_missing and isinstance(error, FileNotFoundError):
-                raise FileNotFoundError(f"{self} does not exist.") from None
-            raise self._failure(verb, error) from None
+                _raise_alone(FileNotFoundError(f"{self} does not exist."))
+            _raise_alone(self._failure(verb, error))
 
     # Looking
 
@@ -152,14 +128,16 @@ class RemotePath:
         return [self / posixpath.basename(key) for key in keys if key.strip("/") != self.key.strip("/")]
 
     def require_bucket(self) -> None:
-        """A listing does not tell a bucket that is missing from a folder that has nothing yet."""
+        """A listing does not tell a bucket that is missing from a folder that has nothing yet.
+
+        Credentials are often good for objects only, and each library has its own error for that. So the
+        one answer that counts is that there is no such bucket.
+        """
         if bucket := self.key.partition("/")[0]:
-            # Credentials may be good for a part of a bucket only. A missing one gives another error.
-            with (
-                self._asking("find the bucket of", may_be_missing=False),
-                contextlib.suppress(PermissionError),
-            ):
-                self.store.info(bucket)
+            with self._asking("find the bucket of", may_be_missing=False):
+                # gcsfs also says so of an empty bucket that it may list and not look at.
+                if _not_found(lambda: self.store.info(bucket)):
+                    self.store.ls(bucket)
 
     # Reading
 
@@ -190,13 +168,26 @@ class RemotePath:
                 self.store.makedirs(self.key, exist_ok=exist_ok)
 
     def rmdir(self) -> None:
+        """An empty folder. A bucket with a hierarchical namespace keeps one when its last object is gone."""
         if self.key.startswith("/"):
             with self._asking("remove"):
                 self.store.rmdir(self.key)
+        elif "/" in self.key and not uploads.speaks(self.store, "s3"):  # Without a slash it is the bucket.
+            # It takes a right of its own, and an empty folder does no harm.
+            with contextlib.suppress(OSError), self._asking("remove"):
+                if self.is_dir():
+                    # adlfs's `rmdir` removes only containers. Azure deletes an empty folder like a blob.
+                    remove = self.store.rm_file if uploads.speaks(self.store, "abfs") else self.store.rmdir
+                    remove(self.key)
 
     def write_bytes(self, data: bytes) -> None:
         with self._asking("write", may_be_missing=False):
             self.store.pipe_file(self.key, data)
+
+    def copy_to(self, target: "RemotePath") -> None:
+        """Within one store, which does it without a download."""
+        with self._asking("copy", may_be_missing=False):
+            self.store.cp_file(self.key, target.key)
 
     def touch(self) -> None:
         self.write_bytes(b"")
@@ -207,18 +198,10 @@ class RemotePath:
             self.store.rm_file(self.key)
 
     @contextlib.contextmanager
-    def uploading(self, size: int) -> Iterator[BinaryIO]:
-        """A stream of `size` bytes, sent a part at a time. If the block raises, no object is made."""
-        least = _SINGLE_BYTES if size < _SINGLE_BYTES else _PART_BYTES
-        part = max(least, -(-size // (_MOST_PARTS * _MIB)) * _MIB)
-        with self._asking("write", may_be_missing=False):
-            file = self.store.open(self.key, "wb", block_size=part)
-            try:
-                yield file
-                file.close()
-            except BaseException:
-                with contextlib.suppress(Exception):
-                    file.discard()
-                with contextlib.suppress(Exception):
-                    file.closed = True  # or it would be completed when it is collected
-                raise
+    def uploading(self, size: int) -> Iterator[uploads.Write]:
+        """Takes `size` bytes. If the block raises, no object is made."""
+        with (
+            self._asking("write", may_be_missing=False),
+            uploads.uploading(self.store, self.key, size) as write,
+        ):
+            yield write
