@@ -1,7 +1,10 @@
 """Whatever can be saved can be loaded, and half a step is never saved."""
 
+import errno
 import json
+import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,6 +49,48 @@ def test_values_past_the_limit_in_size_are_neither_saved_nor_read(tmp_path, monk
         with pytest.raises(CheckpointError, match="the limit is 4,000"):
             load_checkpoint(tmp_path, model)
     assert getattr(load_checkpoint(tmp_path, model), keyword) == "a" * 5000
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nested(40, lambda inner: [inner, inner]),
+        lambda: nested(40, lambda inner: {"a": inner, "b": (inner,)}),
+        lambda: ["a" * 2**20] * 2**20,
+        lambda: [bytes(2**20)] * 2**20,
+    ],
+    ids=["lists", "dicts", "strings", "bytes"],
+)
+@pytest.mark.parametrize("keyword", ["extra", "rank_extra"])
+def test_terabytes_of_values_are_refused_before_they_are_encoded(tmp_path, monkeypatch, keyword, make):
+    def encode(value, where, *rest, encode=values.encode):
+        assert where != keyword
+        return encode(value, where, *rest)
+
+    monkeypatch.setattr(values, "encode", encode)
+    with pytest.raises(CheckpointError, match=f": {keyword} is too large"):
+        save_checkpoint(tmp_path, nn.Linear(1, 1), **{keyword: make()})
+
+
+def test_what_is_just_within_the_limit_is_not_taken_for_larger():
+    value = [None, True, -7, 10**30, 0.1, float("nan"), "é\n", b"abcd", (), {1: {2}}, Path(), 1j, torch.int8]
+    for each in (value, *value):
+        text = json.dumps(values.encode(each, "extra", None), separators=(",", ":"))
+        assert not values.is_larger(each, "extra", len(text))
+
+
+def test_an_io_error_is_not_taken_for_a_missing_file(tmp_path, monkeypatch):
+    def stat(path, stat=os.stat, **options):
+        if str(path).endswith(".safetensors"):
+            raise OSError(errno.EIO, "Input/output error")
+        return stat(path, **options)
+
+    save_checkpoint(tmp_path, model := nn.Linear(1, 1))
+    monkeypatch.setattr(Path, "is_file", lambda path: os.path.isfile(path))  # as from Python 3.14 on
+    monkeypatch.setattr(os, "stat", stat)
+    with pytest.raises(CheckpointError, match="Input/output error") as caught:
+        load_checkpoint(tmp_path, model)
+    assert type(caught.value) is CheckpointError
 
 
 def test_a_shape_that_the_files_do_not_hold_is_refused_before_it_is_allocated(tmp_path):

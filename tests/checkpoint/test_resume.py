@@ -15,6 +15,7 @@ from support.ranks import square_mesh
 from torch import nn
 
 from composable_fsdp import (
+    CheckpointError,
     MixedPrecision,
     PostLocalSGD,
     full_state_dict,
@@ -221,10 +222,12 @@ def test_another_world_size_gets_the_first_ranks_own_state_and_a_warning(wire, t
     def load():
         model = make()
         before = torch.get_rng_state()
+        with pytest.raises(CheckpointError, match=r"other values of own\.weight"):
+            load_checkpoint(tmp_path / "run", model)
         with pytest.warns(
             UserWarning, match="size 2 .* at 3.*random state and rank_extra.*own.weight"
         ) as seen:
-            result = load_checkpoint(tmp_path / "run", model)
+            result = load_checkpoint(tmp_path / "run", model, strict=False)
         assert seen[0].filename == make.__code__.co_filename
         assert (result.extra, result.rank_extra) == (7, None)
         assert torch.equal(torch.get_rng_state(), before)

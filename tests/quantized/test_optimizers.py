@@ -282,3 +282,36 @@ def test_random_rounding_is_refused_where_ranks_store_the_same_part():
     loss_of(model(batch().bfloat16())).backward()
     with pytest.raises(ShardingError, match="bf16_stochastic_round"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+@pytest.mark.parametrize("name", BOTH)
+@pytest.mark.cpu_only(reason="torch's checkpoints need the rank's device to be the current one")
+@on_wire
+def test_a_full_state_dict_loads_back_through_torch(name, broadcast):
+    model, optimizer = started(name)
+    train(model, optimizer, range(2))
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
+    weights = copy.deepcopy(model.state_dict())
+    torch.save(get_optimizer_state_dict(model, optimizer, options=options), file := io.BytesIO())
+    unbroken = train(model, optimizer, range(2, 4))
+    model, optimizer = started(name)
+    given = {} if broadcast and dist.get_rank() else torch.load(io.BytesIO(file.getvalue()))
+    if broadcast and name == "ao 8":
+        with pytest.raises(ShardingError, match="can't broadcast the quantized state of AdamW8bit"):
+            set_optimizer_state_dict(model, optimizer, given, options=options)
+        return
+    set_optimizer_state_dict(model, optimizer, given, options=options)
+    model.load_state_dict(weights)
+    assert_close(train(model, optimizer, range(2, 4)), unbroken, atol=3e-4, rtol=0)
+
+
+@pytest.mark.cpu_only(reason="torch's checkpoints need the rank's device to be the current one")
+@on_wire
+def test_state_that_torch_has_lost_by_flattening_is_refused():
+    model, optimizer = started("ao 8")
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    state = get_optimizer_state_dict(model, optimizer, options=options)
+    set_optimizer_state_dict(model, optimizer, state, options=options)
+    with pytest.raises(ShardingError, match="flatten_optimizer_state_dict"):
+        train(model, optimizer)

@@ -2,11 +2,14 @@
 
 import copy
 import functools
+import io
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
-from quantized.layers import KINDS, WIDTH, Adapted, adapted, bnb
+import torch.distributed.checkpoint as dcp
+from quantized.layers import KINDS, WIDTH, Adapted, adapted, ao, bnb, four_bits
 from safetensors.torch import save_file
 from support.models import backward, batch, loss_of
 from support.ranks import on_ranks, on_wire, square_mesh
@@ -203,6 +206,72 @@ def test_whole_state_dicts_are_those_of_the_plain_model(kind, tmp_path):
         load_full_state_dict(model, {"1.base.weight": torch.zeros(WIDTH, WIDTH)})
     with pytest.raises(ShardingError, match="only bytes outside its unit's forward"):
         torch.cat([model[1].base.weight])
+
+
+def one_layer(seed, shard=fully_shard, **options):
+    torch.manual_seed(seed)
+    return shard(unrepacked(nn.Sequential(nn.Linear(6, WIDTH), four_bits(**options))))
+
+
+def reloaded(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize("shard", [fully_shard, lambda model: model], ids=["sharded", "plain"])
+@on_wire
+def test_every_load_takes_the_scales_too_and_refuses_nf4_as_fp4(tmp_path, shard):
+    plain, saved = one_layer(0, lambda model: model), one_layer(0, shard)
+    save_checkpoint(tmp_path / "run", saved)
+    save_file(plain.state_dict(), file := tmp_path / f"{dist.get_rank()}.safetensors")
+    for load_into in (
+        lambda model: load_checkpoint(tmp_path / "run", model, strict=False),
+        lambda model: load_pretrained(model, file, strict=False),
+        lambda model: load_full_state_dict(model, plain.state_dict(), strict=False),
+        lambda model: load_sharded_state_dict(model, sharded_state_dict(saved), strict=False),
+        lambda model: load_sharded_state_dict(model, reloaded(saved.state_dict()), strict=False),
+    ):
+        result = load_into(other := one_layer(1, shard))
+        assert result.missing_keys == result.unexpected_keys == []
+        assert_same_output(plain, other)
+        with pytest.raises(CheckpointError, match=r"1\.weight is .*nf4.*, but .*fp4"):
+            load_into(other := one_layer(1, shard, quant_type="fp4"))
+        assert_same_output(one_layer(1, lambda model: model, quant_type="fp4"), other)
+
+
+@pytest.mark.cpu_only(reason="torch's checkpoints need the rank's device to be the current one")
+@on_wire
+def test_torchs_own_loads_refuse_nf4_as_fp4(tmp_path):
+    saved, model = one_layer(0), one_layer(1, quant_type="fp4")
+    with pytest.raises(ShardingError, match=r"1\.weight is .*nf4.*, but .*fp4"):
+        model.load_state_dict(reloaded(saved.state_dict()))
+    dcp.save(saved.state_dict(), checkpoint_id=tmp_path)
+    dcp.load(state := model.state_dict(), checkpoint_id=tmp_path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*the other of NF4")
+        model.load_state_dict(state)
+    with pytest.raises(ShardingError, match="the other of NF4 and FP4"):
+        backward(model)
+
+
+@on_wire
+def test_torchaos_bytes_are_not_loaded_under_other_settings(tmp_path):
+    def holding(*shape):
+        model = nn.Module()
+        model.weight = nn.Parameter(ao.to_nf4(torch.randn(shape)), requires_grad=False)
+        return fully_shard(model)
+
+    save_checkpoint(tmp_path / "run", holding(64, 256))
+    with pytest.raises(CheckpointError, match=r"shape=\[64, 256\].*, but .*shape=\[256, 64\]"):
+        load_checkpoint(tmp_path / "run", holding(256, 64))
+
+    def in_bits(dtype):
+        ao.quantize_(layer := nn.Linear(8, 8), ao.IntxWeightOnlyConfig(dtype))
+        return fully_shard(layer)
+
+    save_checkpoint(tmp_path / "run", in_bits(torch.int8))
+    with pytest.raises(CheckpointError, match=r"target_dtype=torch\.int8.*, but .*target_dtype=torch\.int4"):
+        load_checkpoint(tmp_path / "run", in_bits(torch.int4))
 
 
 @on_wire

@@ -19,13 +19,15 @@ from .._runtime.setup.meshes import grid_of
 from .._runtime.units.lookup import unit_around, unit_of
 from .._runtime.units.param import managed_of
 from .._runtime.units.unit import Unit
+from .._tensor.packing import Packing, misfit_text, same_meaning
 from .._tensor.parameter import ShardedParameter
+from .._tensor.pickled import SavedPart
 from .._tensor.presented import as_real, form_of
 from .._tensor.sharded import HOW_TO_SAVE, ShardedTensor, wrap
 from .._tensor.split import MeshSplit
 from .._tensor.views import ShardedView
 from .._torch.dtensor import cut_placement, is_dtensor, is_own_part
-from .._torch.frames import dcp_wants_wholes, transformers_is_saving
+from .._torch.frames import dcp_optimizer_load, dcp_wants_wholes, transformers_is_saving
 from .._torch.modules import buffers_of, never_compiled, parameters_of
 from .._torch.tensors import is_dense, on_own_storage
 from .._transport.storage import part_of
@@ -88,7 +90,12 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata
         value = state.get(prefix + name)
         if tensor is None or not isinstance(value, Tensor) or value.shape != tensor.shape:
             continue
-        if is_dtensor(value):
+        if problem := other_settings(prefix + name, value, tensor):
+            raise ShardingError(problem)
+        if unit and (problem := other_table(prefix + name, value, tensor)):
+            _object(unit, problem)
+            value = state[prefix + name] = tensor.detach()
+        elif is_dtensor(value):
             value = state[prefix + name] = _part_or_objection(module, prefix + name, value, tensor)
         elif isinstance(tensor, ShardedTensor) and is_dense(value) and not value.is_meta:
             value = state[prefix + name] = own_part(value, tensor)
@@ -112,14 +119,48 @@ def own_part(whole: Tensor, target: ShardedTensor) -> Tensor:
 
 
 def _part_or_objection(module: nn.Module, key: str, value: Tensor, target: Tensor) -> Tensor:
-    """The rank that saved the part sees nothing wrong, and would wait for one that raised here."""
     unit = unit_around(module)
     if unit is None or not (problem := foreign_part(key, value)):
         return part_in(value, target)
+    _object(unit, problem)
+    return target.detach()
+
+
+def _object(unit: Unit, problem: str) -> None:
+    """Other ranks may see nothing wrong, and would wait for one that raised here."""
     if not unit.runtime.schedule.checks.objection:
         unit.runtime.schedule.checks.objection = problem
-        warnings.warn(f"{problem} All ranks will raise this when they next meet.", stacklevel=2)
-    return target.detach()
+        warnings.warn(f"{problem} All ranks will raise this when they next meet.", stacklevel=3)
+
+
+def _packing_of(tensor: object) -> Packing | None:
+    return tensor._sharding.packing if isinstance(tensor, ShardedTensor) else None
+
+
+def other_settings(key: str, value: Tensor, target: object) -> str | None:
+    """If `value` is the bytes of a quantized weight, and says how: why they don't fit `target`."""
+    own, wanted = _packing_of(value), _packing_of(target)
+    offered = value.quantized if isinstance(value, SavedPart) else own and own.description()
+    if offered and wanted and not same_meaning(offered, wanted.description()):
+        return misfit_text(key, offered, wanted.description())
+    return None
+
+
+def other_table(key: str, value: Tensor, target: object) -> str | None:
+    """For bytes without a description, as `torch.distributed.checkpoint` reads them. One rank can tell."""
+    if (packing := _packing_of(target)) is None or value.shape != (packing.nbytes,):
+        return None
+    part, start = value, 0
+    if isinstance(value, ShardedTensor):
+        part, start = value._part, value._sharding.bounds[0]
+    elif isinstance(value, SavedPart):
+        part, start = value.part, value.bounds[0]
+    if not is_dense(part) or not packing.has_other_table(part, start):
+        return None
+    return (
+        f"The state does not fit: {key} was saved in the other of NF4 and FP4, and is {packing.meaning} in "
+        "the model. Quantize the model as the saved one was."
+    )
 
 
 def foreign_part(key: str, value: Any) -> str | None:
@@ -143,17 +184,29 @@ def add_optimizer_hook(optimizer: Optimizer, *_: Any) -> None:
 
 def _after_optimizer_state_dict(optimizer: Optimizer, packed: dict[str, Any]) -> None:
     library, wants_wholes, states = library_of(optimizer), dcp_wants_wholes(), packed["state"]
+    loading = dcp_optimizer_load() if library else None
     for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
         for param, number in zip(group["params"], numbered["params"], strict=True):
             if number not in states:
                 continue
             if library and on_parts.steps_on_part(optimizer, param):
-                if wants_wholes:
+                if wants_wholes or loading:
                     states[number] = on_parts.as_whole(library, optimizer, param, states[number])
+                if loading and loading.broadcast_from_rank0:
+                    _refuse_broadcast(optimizer, states[number])
                 states[number] = on_parts.nested(states[number], param)
             elif wants_wholes or form_of(param):
                 convert = functools.partial(as_dtensor, param=param)
                 states[number] = map_instances(ShardedTensor, convert, dict(states[number]))
+
+
+def _refuse_broadcast(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """torch would raise on the first rank only, and leave the others waiting."""
+    if any(isinstance(value, Tensor) and not is_dense(value) for value in state.values()):
+        raise ShardingError(
+            f"torch can't broadcast the quantized state of {type(optimizer).__name__}. Give every rank the "
+            "full state dict, without broadcast_from_rank0, or use save_checkpoint and load_checkpoint."
+        )
 
 
 def _mesh_of(unit: Unit, device_type: str) -> DeviceMesh | None:

@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
-from .._errors import CheckpointError
-from .locations import Location, creating, make_parents, names_in, sync_folder
+from .._errors import CheckpointError, listing
+from .locations import Location, creating, exists, is_dir, make_parents, names_in, sync_folder
+from .merging import parameters_apart
 from .pretrained import INDEX, SINGLE
 from .reader import Checkpoint, Saved
 from .remote import RemotePath
@@ -45,11 +46,17 @@ class Export:
                 f"{packed[0]} is quantized, and only its library can write it for other programs. Load the "
                 "checkpoint into the model, in one process if you like, and save that."
             )
+        if apart := parameters_apart(checkpoint):
+            raise CheckpointError(
+                f"{checkpoint.folder} has other values of {listing(apart)} on each rank or mesh, as plain "
+                "experts have, and one file would hold only the first rank's. Load it on the ranks that "
+                "saved it, and write each rank's full_state_dict(model, rank0_only=False)."
+            )
         self.others = {key: value for key, value in self._state.items() if key not in self.tensors}
         differing = dict.fromkeys(checkpoint.manifest["per_rank"])
         lacking = (name for name in differing if name not in checkpoint.first.tensors)
         self.elsewhere = [name.removeprefix("model/") for name in lacking if name.startswith("model/")]
-        """What only other ranks have, such as their own experts."""
+        """Buffers that only other ranks have."""
         self.per_rank = [key for key, saved in self.tensors.items() if saved.name in differing]
         checkpoint.expect((saved, None) for saved in self.tensors.values())
         self.nbytes = sum(item.nbytes for item in self._items(iter))
@@ -87,7 +94,7 @@ class Export:
 
     def to_file(self, out: Location, counting: Counting) -> None:
         items = self._portable_items(counting)
-        self._refuse_to_replace([out] * out.exists())
+        self._refuse_to_replace([out] * exists(out))
         if isinstance(out, RemotePath):  # An upload appears only when it is whole.
             out.parent.mkdir()
             write_file(out, items, checksums=False)
@@ -101,7 +108,7 @@ class Export:
         if isinstance(out, RemotePath):
             raise CheckpointError(f"A {out.suffix} file is made on a disk. To a URL, write safetensors.")
         items = self._items(counting)
-        self._refuse_to_replace([out] * out.exists())
+        self._refuse_to_replace([out] * exists(out))
         with self._scratch(out.parent) as scratch:
             write_file(scratch / SINGLE, items, checksums=False)
             mapped = _map(scratch / SINGLE, items)
@@ -118,7 +125,7 @@ class Export:
 
     def to_folder(self, out: Location, counting: Counting, most_bytes: int) -> None:
         """Other files that are there, such as a tokenizer's or a configuration, stay as they are."""
-        if out.exists() and not out.is_dir():
+        if exists(out) and not is_dir(out):
             raise CheckpointError(f"{out} is a file. To write one, end its name in .safetensors or .pt.")
         if out == self._checkpoint.folder:
             raise CheckpointError(f"{out} is the checkpoint itself. Write somewhere else.")
@@ -131,11 +138,11 @@ class Export:
         )
         if isinstance(out, RemotePath):
             return self._replace_in_store(out, _named(groups, old), texts, old)
-        with self._scratch(out if out.exists() else out.parent) as scratch:
+        with self._scratch(out if exists(out) else out.parent) as scratch:
             (built := scratch / "model").mkdir()
             self._write_folder(built, _named(groups, ()), texts)
             sync_folder(built)
-            if not out.exists():
+            if not exists(out):
                 return os.rename(built, out)
             # The index goes first and comes last, so that no reader meets a mix of old and new files.
             for name in old:

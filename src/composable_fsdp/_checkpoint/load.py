@@ -12,15 +12,18 @@ from torch import nn
 
 from .._api import arguments
 from .._errors import CheckpointError, listing
+from .._runtime.units.peers import accept_copies
 from . import optimizer as optimizers
 from . import progress
 from .background import wait_for_saves
 from .group import CheckpointGroup
+from .history import note_origin
 from .locations import Location, PathLike, StorageOptions, location_of
+from .merging import Merged, merged_by_load, parameters_apart
 from .model import LoadResult, ModelState, refuse_keys
 from .optimizer import Optimizers
 from .pipeline import keys_of_other_stages
-from .reader import Checkpoint, Saved, View
+from .reader import Checkpoint, View
 
 _KEPT_BYTES = 32 << 20
 """So much of a rank's weights is fetched from a store once. The rest comes again, once all is checked."""
@@ -41,7 +44,8 @@ def load_checkpoint(
         path: The checkpoint's folder, or its URL.
         model: Sharded in any way, or plain. If it came from the meta device, it need not be filled.
         optimizer: One, or a mapping of names to several, as they were saved.
-        strict: Refuse missing and unexpected keys. A wrong shape is always refused.
+        strict: Refuse missing and unexpected keys, and a load that would merge trained state or leave it to
+            an initialiser. A wrong shape is always refused.
         restore_rng: Put back this rank's random generators, if the world size is the same.
         storage_options: For a URL, the arguments of its fsspec file system.
 
@@ -78,18 +82,45 @@ def load(
                 f"load_checkpoint was given different {what} on rank {group.ranks[0]} and rank "
                 f"{group.ranks[odd[0]]}. All ranks must load the same."
             )
+        checkpoint, labels = opened[0], optimizers.by_name(optimizer)
+        state = group.do(lambda: ModelState(model, group))
+        unfilled = group.do(lambda: _unfilled_base(checkpoint, state, strict))
         if optimizers.needs_parts(optimizer):
             group.prepare()
-        state = group.do(lambda: ModelState(model, group))
-        elsewhere = keys_of_other_stages(state, group, optimizers.by_name(optimizer))
-        result, steps, merged = group.do(
-            lambda: _stage(opened[0], state, group, optimizer, elsewhere, strict, restore_rng)
+            state = group.do(lambda: ModelState(model, group))
+        elsewhere = keys_of_other_stages(state, group, labels)
+        said = group.ask(lambda: merged_by_load(checkpoint, state, labels))
+        merged = Merged(*(list(dict.fromkeys(itertools.chain(*names))) for names in zip(*said, strict=True)))
+        if strict and merged.trained:
+            raise CheckpointError(
+                f"{checkpoint.folder} has other values of {listing(merged.trained)} on each rank or mesh, as "
+                f"plain experts have, and they fit only the {checkpoint.world_size} ranks and the meshes "
+                "that saved them. Load it on those, or pass strict=False to load_checkpoint to give the "
+                "ranks that share a parameter the values of the first."
+            )
+        result, steps = group.do(
+            lambda: _stage(checkpoint, state, group, optimizer, elsewhere, strict, restore_rng)
         )
-        merged = list(dict.fromkeys(name for names in group.ask(lambda: merged) for name in names))
-        if loss := _loss(opened[0], state, group, optimizer, restore_rng, merged):
+        result.missing_keys.extend(unfilled)
+        if loss := _loss(checkpoint, group, restore_rng, [*merged.trained, *merged.replicas]):
             warnings.warn(loss, stacklevel=3)
         group.do(lambda: [step() for step in steps])
+        note_origin(model, checkpoint.folder, checkpoint.manifest["id"])
     return result
+
+
+def _unfilled_base(checkpoint: Checkpoint, model: ModelState, strict: bool) -> list[str]:
+    """What `trainable_only` left out and has no values here either, so that the first use would draw some."""
+    same_size = checkpoint.world_size == len(model.ranks)
+    omitted = (checkpoint.view_of(model.rank)[0] if same_size else checkpoint.first).state["omitted"]
+    unfilled = model.unfilled(omitted) if omitted else []
+    if strict and unfilled:
+        raise CheckpointError(
+            f"{checkpoint.folder} was saved with trainable_only, and lacks {listing(unfilled)}, which came "
+            "from the meta device and have no values yet. Load the frozen weights first, or pass "
+            "strict=False to load_checkpoint to have them initialised."
+        )
+    return unfilled
 
 
 @torch.inference_mode(False)  # or the optimizer could not update its state
@@ -101,10 +132,8 @@ def _stage(
     elsewhere: set[str],
     strict: bool,
     restore_rng: bool,
-) -> tuple[LoadResult, list[Callable[[], None]], list[str]]:
-    """Read or check everything. Returns the result, the steps that are left, which can't be refused, and
-    the parameters for which this rank gets another's values, since it shares them now.
-    """
+) -> tuple[LoadResult, list[Callable[[], None]]]:
+    """Read or check everything. Returns the result, and the steps that are left, which can't be refused."""
     share = slice(group.rank, None, group.size) if group.runtime else slice(None)
     for index in range(checkpoint.world_size)[share]:
         checkpoint.file(index)  # so that a lost file is noticed even if nothing in it is needed
@@ -122,7 +151,6 @@ def _stage(
     offered = {key: value for key, value in mine.items() if holders.get(key, group.rank) == group.rank}
     for rank in set(holders.values()) - {group.rank}:
         offered |= view_of(rank).model({key for key in holders if holders[key] == rank}.__contains__)
-    merged = [key for key in offered if key in mine and key in holders and _differ(offered[key], mine[key])]
     offered = model.packed(offered)
     missing, unexpected = model.match(offered)
     unexpected = [key for key in unexpected if key not in elsewhere]
@@ -130,6 +158,7 @@ def _stage(
     missing = [key for key in missing if key not in omitted]
     if strict:
         refuse_keys(missing, unexpected)
+        model.refuse_untied(offered)
     named = optimizers.by_name(optimizer).items()
     checkpoint.expect(
         itertools.chain(model.reads(offered), *(optimizers.reads(*each, model, own) for each in named))
@@ -151,6 +180,9 @@ def _stage(
     if strict:
         refuse_keys(missing, unexpected)
     steps.append(lambda: progress.set_backward_passes(own.state["backward_passes"], model))
+    unproven = set(parameters_apart(checkpoint, model.parameters)) - set(model.experts())
+    loaded = [tensor for key, tensor in model.direct.items() if key in offered and key not in unproven]
+    steps.append(lambda: accept_copies(loaded))
     if record and restore_rng:
         generators = own.value(record["random"])
         steps.append(lambda: progress.set_random_state(generators, model, group))
@@ -160,39 +192,16 @@ def _stage(
         missing_keys=missing,
         unexpected_keys=unexpected,
     )
-    return result, steps, merged
+    return result, steps
 
 
-def _differ(first: Any, second: Any) -> bool:
-    if not isinstance(first, Saved) or not isinstance(second, Saved) or first == second:
-        return False
-    return not torch.equal(first.whole(), second.whole())
-
-
-def _loss(
-    checkpoint: Checkpoint,
-    model: ModelState,
-    group: CheckpointGroup,
-    optimizer: Optimizers,
-    restore_rng: bool,
-    merged: list[str],
-) -> str | None:
+def _loss(checkpoint: Checkpoint, group: CheckpointGroup, restore_rng: bool, names: list[str]) -> str | None:
     """A warning about what the ranks had of their own and don't get back."""
     if checkpoint.world_size == group.size:
-        why, lost, names = "has parameters that differ between ranks which now share them", [], merged
+        why, lost = "has parameters that differ between ranks which now share them", []
     else:
         why = f"was saved at world size {checkpoint.world_size} and is loaded at {group.size}"
         lost = ["random state"] * restore_rng + ["rank_extra"] * checkpoint.manifest["has_rank_extra"]
-        differing = dict.fromkeys(checkpoint.manifest["per_rank"])
-        prefixes = tuple(f"optimizers/{label}/" for label in optimizers.by_name(optimizer))
-        owned = tuple(
-            f"optimizers/{label}/{name}/"
-            for label, saved in checkpoint.first.state["optimizers"].items()
-            for name, entry in saved["state"].items()
-            if "owner" in entry
-        )
-        names = [name for name in model.parameters if f"model/{name}" in differing]
-        names += [name for name in differing if name.startswith(prefixes) and not name.startswith(owned)]
     if names:
         lost.append(f"values of {listing(names)} (all get the first rank's)")
     if not lost:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from .._api.stages import is_list_of_stages
+from .._api.state_dict_hooks import other_settings, other_table
 from .._errors import CheckpointError, listing
-from .._runtime.setup.fill import note_loaded
+from .._runtime.setup.fill import note_loaded, without_values
 from .._runtime.step.stashes import is_stashing, show_weight
 from .._runtime.units.lookup import unit_of
 from .._runtime.units.param import managed_of
-from .._tensor.packing import Packing
+from .._tensor.packing import Packing, is_from_bitsandbytes
 from .._tensor.pickled import SavedPart
 from .._tensor.sharded import ShardedTensor, wrap
 from .._tensor.writes import before_write
@@ -74,6 +75,8 @@ class ModelState:
 
     def __init__(self, model: nn.Module, group: CheckpointGroup) -> None:
         self.model, self.rank, self.ranks, self._group = model, group.rank, group.ranks, group
+        self._widest = max((len(unit.settings.data_ranks) for unit in group.units), default=0)
+        self._positions = {rank: index for index, rank in enumerate(group.ranks)}
         with torch.no_grad():
             state = model.state_dict(keep_vars=True)
         name_of = _name_in_stage if _are_parts_of_one_model(model, state) else plain_name
@@ -84,8 +87,8 @@ class ModelState:
         stored = {id(tensor) for tensor in (*self.parameters.values(), *model.buffers())}
         self.direct: dict[str, Tensor] = {}
         """The values that are the model's own tensors, and not extra state or the work of a hook."""
-        self._to_unpack: dict[str, tuple[Packing, Saved]] = {}
-        """Quantized weights that were saved sharded, and are not sharded here."""
+        self._to_unpack: dict[str, tuple[Packing, Saved | Tensor]] = {}
+        """Quantized weights that are not sharded here, with the bytes that they are to get."""
         for key, value in self.values.items():
             if isinstance(value, Tensor) and (nn.parameter.is_lazy(value) or value.is_meta):
                 remedy = "Shard its module, or call to_empty" if value.is_meta else "Run one forward"
@@ -106,28 +109,87 @@ class ModelState:
         ranks = _sharing(tensor)
         return self._group.ranks.index(ranks[0]) if ranks else self._group.rank
 
+    def peers(self, tensor: Tensor) -> list[int]:
+        """The group's ranks that train `tensor` together, post-local SGD's too. Empty if no unit has it."""
+        return [self._positions[rank] for rank in _training(tensor)]
+
+    def experts(self) -> list[str]:
+        """The parameters that fewer ranks train than the rest of the model, so that each mesh has its own."""
+        return [key for key, param in self.parameters.items() if 0 < len(_training(param)) < self._widest]
+
+    def replicas(self) -> list[str]:
+        """The parameters that may differ between ranks, and still are one weight of one model.
+
+        Those are post-local SGD's, and the copies on tensor-parallel ranks, which may drift by rounding once
+        they have been found equal.
+        """
+        return [
+            key
+            for key, param in self.parameters.items()
+            if not self.is_common(param) and len(_training(param)) >= max(self._widest, 1)
+            if not isinstance(param, ShardedTensor) or param._sharding.copies_accepted
+        ]
+
+    def unfilled(self, keys: Iterable[str]) -> list[str]:
+        """Those that came from the meta device, and still wait for values."""
+        waiting = without_values(self._group.units)
+        return [key for key in keys if key in self.values and id(self.values[key]) in waiting]
+
+    def refuse_untied(self, offered: Mapping[str, Any]) -> None:
+        """Two trained weights can't go into one tied parameter."""
+        first_keys: dict[int, str] = {}
+        for key, target in self.direct.items():
+            if key not in offered or not isinstance(target, nn.Parameter):
+                continue
+            first = first_keys.setdefault(id(target), key)
+            if first != key and not _same_values(offered[first], offered[key], target):
+                raise CheckpointError(
+                    f"{first} and {key} are tied in the model, and have different values in what is loaded. "
+                    "Untie them, or pass strict=False to give both the values of the second."
+                )
+
     def packed(self, offered: Mapping[str, Any], *, whole: bool = False) -> dict[str, Any]:
         """`offered`, with the entries of each weight that is quantized and sharded here made into its bytes.
 
         Unless it is `whole`, only this rank's part of each is kept.
         """
         offered = dict(offered)
-        for key in [key for key in self.values if key in offered]:
+        for key in filter(offered.__contains__, self.values):  # A weight takes its scales out as it goes.
             target, description = self.values[key], getattr(offered[key], "quantized", None)
             packing = quantized.sharded_packing(target)
             if isinstance(offered[key], Saved) and description:
                 packing = packing or self._plain_packing(key)
-                if packing is None or packing.description() != description:
-                    raise quantized.misfit(key, description, packing)
-                if not isinstance(target, ShardedTensor):
+                quantized.require_fit(key, description, packing)
+                if packing and not isinstance(target, ShardedTensor):
                     self._to_unpack[key] = packing, offered.pop(key)
             elif isinstance(target, ShardedTensor) and (wrapping := target._sharding.wrapping):
                 offered[key] = wrapping.inside(offered[key])
-            elif packing and not isinstance(offered[key], ShardedTensor | SavedPart):
+            elif isinstance(offered[key], ShardedTensor | SavedPart):
+                if problem := other_settings(key, offered[key], target) or other_table(
+                    key, offered[key], target
+                ):
+                    raise CheckpointError(problem)
+            elif packing:
                 entries = {name: offered.pop(name) for name in (key, *quantized.keys_beside(key, offered))}
                 vector, sharding = quantized.vector_from(key, packing, entries), target._sharding
                 offered[key] = vector if whole else wrap(sharding.part_of(vector).clone(), sharding)
+            elif is_from_bitsandbytes(target, "Params4bit") and (packing := self._plain_packing(key)):
+                # Its layer would load the codes, and keep the scales and the type that it has.
+                entries = {name: offered.pop(name) for name in (key, *quantized.keys_beside(key, offered))}
+                vector = quantized.vector_from(key, packing, entries)
+                if whole:
+                    offered[key] = vector
+                else:
+                    self._to_unpack[key] = packing, vector
         return offered
+
+    def take_vectors(self, offered: dict[str, Any]) -> list[str]:
+        """Take the bytes of plain 4-bit weights out of what another rank has `packed` whole."""
+        keys = [key for key in offered if is_from_bitsandbytes(self.values.get(key), "Params4bit")]
+        for key in keys:
+            if packing := self._plain_packing(key):
+                self._to_unpack[key] = packing, offered.pop(key)
+        return [key for key in keys if key in self._to_unpack]
 
     def _plain_packing(self, key: str) -> Packing | None:
         if is_stashing(module := self.model.get_submodule(self._keys[key].rpartition(".")[0])):
@@ -174,6 +236,11 @@ class ModelState:
 
     def finish(self, written: Iterable[str], others: Mapping[str, Any]) -> None:
         """Let the modules take `others`, and run their hooks. What is written is copied onto itself."""
+        others = dict(others)
+        for key, (packing, staged) in self._to_unpack.items():
+            vector = others.pop(key, staged)
+            with torch.no_grad():
+                packing.unpack_into(self.values[key], vector.whole() if isinstance(vector, Saved) else vector)
         done = {id(self.direct[key]) for key in written}
         state = OrderedDict(
             (raw, others[key] if key in others else self.values[key])
@@ -206,7 +273,8 @@ class ModelState:
                 else:
                     seen.check(start, start + part.numel())
         for _, saved in self._to_unpack.values():
-            saved.check(0, saved.stored.numel)
+            if isinstance(saved, Saved):
+                saved.check(0, saved.stored.numel)
         direct = {key: saved for key, saved in reads.values() if isinstance(saved, Saved)}
         others = {
             key: value.whole() if isinstance(value, Saved) else value
@@ -223,20 +291,38 @@ class ModelState:
                         part.copy_(kept.pop(key))
                     else:
                         saved.as_seen_by(self.direct[key]).read_into(start, part)
-                for key, (packing, saved) in self._to_unpack.items():
-                    packing.unpack_into(self.values[key], saved.whole())
             self.finish(direct, others)
 
         return write
 
 
-def _sharing(tensor: Tensor) -> tuple[int, ...]:
+def _training(tensor: Tensor) -> tuple[int, ...]:
     """The ranks that train `tensor` together. Nothing keeps a plain one equal on tensor-parallel ranks."""
-    unit = unit_of(managed_of(tensor))
-    if unit is None or unit.settings.local_from is not None:
+    if (unit := unit_of(managed_of(tensor))) is None:
         return ()
     is_split = isinstance(tensor, ShardedTensor) and tensor._sharding.split
     return unit.runtime.network.ranks if is_split else unit.settings.data_ranks
+
+
+def _sharing(tensor: Tensor) -> tuple[int, ...]:
+    """The ranks on which `tensor` is always the same. Post-local SGD's replicas are not."""
+    unit = unit_of(managed_of(tensor))
+    return () if unit is None or unit.settings.local_from is not None else _training(tensor)
+
+
+def _same_values(first: Any, second: Any, target: Tensor) -> bool:
+    """As far as this rank can tell without a message."""
+    if first is second or (isinstance(first, Saved) and first == second):
+        return True
+    parts = []
+    for value in (first, second):
+        if isinstance(value, Saved):
+            value = value.read_for(target) if isinstance(target, ShardedTensor) else value.whole()
+        parts.append(value.to_local() if hasattr(value, "to_local") else value)
+    one, other = parts
+    if not all(isinstance(part, Tensor) and is_dense(part) and not part.is_meta for part in parts):
+        return True
+    return one.shape != other.shape or torch.allclose(one, other.to(one), rtol=0, atol=0, equal_nan=True)
 
 
 def _breadth(dtype: torch.dtype) -> int:

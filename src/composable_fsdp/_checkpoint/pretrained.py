@@ -15,7 +15,17 @@ from .._errors import CheckpointError, listing
 from .._tensor.sharded import ShardedTensor
 from . import manifest
 from .group import CheckpointGroup
-from .locations import Location, PathLike, StorageOptions, location_of, names_in
+from .locations import (
+    Location,
+    PathLike,
+    StorageOptions,
+    exists,
+    is_dir,
+    is_file,
+    is_symlink,
+    location_of,
+    names_in,
+)
 from .manifest import Stored
 from .model import LoadResult, ModelState, plain_name, refuse_keys
 from .reader import Saved, Source
@@ -53,7 +63,7 @@ def load_pretrained(
             state = ModelState(model, group)
             found = location_of(path, storage_options)
             # Hugging Face's cache keeps links to files with other names, so a file is taken as it was given.
-            is_link = isinstance(found, Path) and found.is_file() and Path(path).expanduser().is_symlink()
+            is_link = isinstance(found, Path) and is_file(found) and is_symlink(Path(path).expanduser())
             paths, places = find_files(Path(path).expanduser().absolute() if is_link else found)
             tensors = list_tensors(source := stack.enter_context(contextlib.closing(Source(paths))), places)
             offered = _renamed(tensors, _add_or_drop_prefix(state, tensors) if rename is None else rename)
@@ -62,6 +72,7 @@ def load_pretrained(
             unexpected = without_leftovers(model, unexpected)
             if arguments.flag("strict", strict):
                 refuse_keys(missing, unexpected, "Map names with rename. ")
+                state.refuse_untied(offered)
             source.expect(state.reads(offered))
             staged.append(
                 (LoadResult(missing_keys=missing, unexpected_keys=unexpected), state.stage(offered))
@@ -80,11 +91,11 @@ def load_pretrained(
 
 def find_files(path: Location) -> tuple[list[Location], dict[str, int] | None]:
     """The files, and which of them has each tensor if an index says so."""
-    if not path.exists():
+    if not exists(path):
         raise CheckpointError(
             f"{path} does not exist. Give a file, a folder or a URL; no hub is asked for a name."
         )
-    if path.is_dir():
+    if is_dir(path):
         path = _choose_in(path)
     if path.suffix.lower() != ".json":
         return [path], None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._tensor.packing import Packing, is_from_bitsandbytes
+from .._tensor.packing import Packing, is_from_bitsandbytes, misfit_text, same_meaning
 from .._tensor.sharded import ShardedTensor
 from .reader import Saved
 
@@ -64,15 +64,10 @@ def vector_from(key: str, packing: Packing, entries: Mapping[str, Any]) -> Tenso
     return vector
 
 
-def misfit(key: str, description: Any, packing: Packing | None) -> CheckpointError:
-    def named(found: Any) -> str:
-        if found is None:
-            return "not quantized"
-        pieces = ", ".join(f"{dtype} {tuple(shape)}" for dtype, shape, _ in found["pieces"])
-        return " ".join(filter(None, [found["kind"], found["settings"], f"of {pieces}"]))
+def require_fit(key: str, description: Any, packing: Packing | None) -> None:
+    if packing is None or not same_meaning(description, packing.description()):
+        raise misfit(key, description, packing)
 
-    wanted = packing.description() if packing else None
-    return CheckpointError(
-        f"The state does not fit: {key} is {named(description)}, but {named(wanted)} in the model. Quantize "
-        "the model as the saved one was."
-    )
+
+def misfit(key: str, description: Any, packing: Packing | None) -> CheckpointError:
+    return CheckpointError(misfit_text(key, description, packing.description() if packing else None))

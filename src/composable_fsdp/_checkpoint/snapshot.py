@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._errors import CheckpointError, listing, name_ranks
@@ -71,9 +71,9 @@ class Snapshot:
         model, group = self._model, self._group
         omitted = dict.fromkeys(model.frozen() if trainable_only else ())
         put_own = functools.partial(self._put, OWN)
-        self._state = {
+        self._state: dict[str, Any] = {
             "model": [
-                [key, values.encode(value, f"model/{key}", self._put_for(value))]
+                [key, _encode(value, f"model/{key}", self._put_for(value))]
                 for key, value in model.values.items()
                 if key not in omitted
             ],
@@ -84,14 +84,21 @@ class Snapshot:
             },
             "backward_passes": progress.backward_passes(model),
         }
+        self._peers = {
+            name: model.peers(value) or [group.rank]
+            for key, encoded in self._state["model"]
+            if isinstance(value := model.values[key], nn.Parameter) or _is_distributed(value)
+            if not model.is_common(value) and (name := values.tensor_name(encoded))
+        }
+        """For each parameter that may differ between ranks, the ranks that train it with this one."""
         self._extra = None
         if not group.rank:
-            self._extra = values.encode(extra, "extra", self._put_extra)
+            self._extra = _encode(extra, "extra", self._put_extra)
         else:
             with contextlib.suppress(CheckpointError):  # Only its parts of sharded tensors are wanted.
-                values.encode(extra, "extra", self._put_extra)
+                _encode(extra, "extra", self._put_extra)
         self._record = {
-            "rank_extra": values.encode(rank_extra, "rank_extra", put_own),
+            "rank_extra": _encode(rank_extra, "rank_extra", put_own),
             "random": values.encode(progress.random_state(model, group), "random", put_own),
         }
 
@@ -183,14 +190,23 @@ class Snapshot:
         first = group.stage[0]
         self._has_rank_extra, self._own_state = any(extras), states[group.rank] != states[first]
         self._differing: list[str] = []
+        self._apart: list[str] = []
+        """Those of them that are parameters, and no replicas of one model."""
+        self._replicas: list[str] = []
         differs_here = set()
         if any(summaries[lead] != summaries[rank] for lead, rank in pairs):
+            self._replicas = self._model.replicas()
+            names = {key: values.tensor_name(value) for key, value in self._state["model"]}
+            apart = self._peers.keys() - map(names.get, self._replicas)
             everyone = group.ask(
-                lambda: {name: [prints[name], p.stored.ranks] for name, p in compared.items()}
+                lambda: {name: [prints[name], p.stored.ranks, name in apart] for name, p in compared.items()}
             )
             for name in dict.fromkeys(name for rank in group.stage for name in everyone[rank]):
                 copies = {rank: _copy_in(everyone[rank], name, everyone) for rank in group.stage}
-                self._differing += [name] * any(copy != copies[first] for copy in copies.values())
+                if any(copy != copies[first] for copy in copies.values()):
+                    self._differing.append(name)
+                    if any(everyone[rank][name][2] for rank in group.stage if name in everyone[rank]):
+                        self._apart.append(name)
                 if copies[group.rank] != copies[first]:
                     differs_here.add(name)
         self._spread_whole_tensors()
@@ -228,6 +244,8 @@ class Snapshot:
         report = {
             "state": self._state,
             "differing": self._differing,
+            "apart": self._apart,
+            "replicas": self._replicas,
             "prints": {name: None if name in sharded else prints.get(name) for name in self._table},
             **manifest.tensors_to_json(self._table),
         }
@@ -238,6 +256,8 @@ class Snapshot:
             [self._state if group.rank in stage else said[stage[0]]["state"] for stage in group.stages]
         )
         self._differing = [name for each in reports for name in each["differing"]]
+        self._apart = [name for each in reports for name in each["apart"]]
+        self._replicas = [key for each in reports for key in each["replicas"]]
         for each in reports:
             self._table = manifest.tensors_from_json(each, group.size) | self._table
 
@@ -268,6 +288,7 @@ class Snapshot:
         parts = staging.copy(parts) if staging else parts
         record = {
             **self._record,
+            "trained_with": {name: self._peers[name] for name in self._differing if name in self._peers},
             "state": self._state if self._own_state else None,
             **manifest.tensors_to_json(self._own),
         }
@@ -284,6 +305,8 @@ class Snapshot:
         return {
             "has_rank_extra": self._has_rank_extra,
             "per_rank": self._differing,
+            "trained_apart": self._apart,
+            "replicas": self._replicas,
             "extra": self._extra,
             "config": _config_of(self._model),
             "state": self._state,
@@ -291,7 +314,17 @@ class Snapshot:
         }
 
 
-def _is_distributed(tensor: Tensor) -> bool:
+def _encode(value: Any, where: str, put: values.Put) -> Any:
+    """For what a program gives, which may be far too large to encode."""
+    if values.is_larger(value, where, manifest.MOST_BYTES):
+        raise CheckpointError(
+            f"{where} is too large as JSON, where the limit is {manifest.MOST_BYTES:,} bytes. Save large "
+            "values as tensors."
+        )
+    return values.encode(value, where, put)
+
+
+def _is_distributed(tensor: object) -> bool:
     return isinstance(tensor, ShardedTensor) or is_dtensor(tensor)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._api import arguments
 from .._api.state_dict_hooks import as_dtensor, foreign_part, own_part, part_in
-from .._errors import CheckpointError
+from .._errors import CheckpointError, listing
 from .._tensor.pickled import SavedPart
 from .._tensor.sharded import ShardedTensor
 from .._tensor.views import ShardedView
@@ -24,7 +24,16 @@ from . import values
 from .group import CheckpointGroup
 from .model import LoadResult, ModelState, plain_name, refuse_keys
 from .quantized import entries_of
-from .streaming import BUCKET_BYTES, Message, agree_on, entries_to_gather, in_buckets, wholes
+from .streaming import (
+    BUCKET_BYTES,
+    Message,
+    agree_on,
+    differing,
+    digest_of,
+    entries_to_gather,
+    in_buckets,
+    wholes,
+)
 
 _CPU = torch.device("cpu")
 
@@ -107,6 +116,7 @@ def load_full_state_dict(
     group = CheckpointGroup(model, "load_full_state_dict")
     tensors: list[Tensor] = []
     numbers: dict[int, int] = {}
+    unpacked: list[str] = []
 
     def put(where: str, tensor: Tensor) -> Any:
         if not is_dense(tensor) or tensor.is_meta:
@@ -127,6 +137,8 @@ def load_full_state_dict(
 
     def describe() -> list[Any]:
         offered = target.packed(_by_plain_name(state), whole=True)
+        if arguments.flag("strict", strict):
+            target.refuse_untied(offered)
         return [[key, values.encode(value, key, put)] for key, value in offered.items()]
 
     target = group.do(lambda: ModelState(model, group))
@@ -134,12 +146,24 @@ def load_full_state_dict(
 
     def check() -> LoadResult:
         offered = {k: stand_in(v) if isinstance(v, dict) and "tensor" in v else v for k, v in outline.items()}
+        unpacked.extend(target.take_vectors(offered))
         missing, unexpected = target.match(offered)
         if arguments.flag("strict", strict):
             refuse_keys(missing, unexpected)
         return LoadResult(missing_keys=missing, unexpected_keys=unexpected)
 
+    def own_experts() -> dict[str, str]:
+        given = _by_plain_name(state) if strict and isinstance(state, Mapping) else {}
+        found = {key: given.get(key) for key in target.experts()}
+        return {key: digest_of(value) for key, value in found.items() if isinstance(value, Tensor)}
+
     result = group.do(check)
+    if apart := differing(group.ask(own_experts)):
+        raise CheckpointError(
+            f"The ranks have given different values of {listing(apart)}, of which each mesh has its own, and "
+            "load_full_state_dict would give all the first rank's. Use load_sharded_state_dict, which takes "
+            "each rank's own, or pass strict=False."
+        )
     agree_on(group, target.values, target)
     topology = _spanning(group)
 
@@ -158,7 +182,7 @@ def load_full_state_dict(
         (tensor,) = received([reference])
         return group.do(lambda: tensor.to(_CPU, copy=True))
 
-    written = [key for key in target.direct if key in outline]
+    written = [key for key in target.direct if key in outline and key not in unpacked]
     said = group.ask(lambda: [result.unexpected_keys, written])
     unwanted, plain = (
         set.intersection(*(set(keys) for keys, _ in said)),
@@ -212,6 +236,7 @@ def load_sharded_state_dict(model: nn.Module, state: Mapping[str, Any], *, stric
         missing, unexpected = target.match(offered)
         if arguments.flag("strict", strict):
             refuse_keys(missing, unexpected)
+            target.refuse_untied(offered)
         for key, tensor in target.direct.items():
             if key in offered and offered[key].is_meta:
                 raise CheckpointError(f"{key} is on the meta device, and has no values to load.")

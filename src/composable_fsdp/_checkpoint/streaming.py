@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -10,17 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from .._api import arguments
-from .._errors import CheckpointError
+from .._errors import CheckpointError, listing
 from .._tensor.sharded import ShardedTensor
 from .._tensor.views import ShardedView
 from .._torch.dtensor import is_dtensor
-from .._torch.tensors import Unobserved
+from .._torch.tensors import Unobserved, is_dense
 from .._transport.base import Pending
 from .._transport.topology import Topology
 from .group import CheckpointGroup
 from .manifest import digest
 from .model import ModelState
 from .quantized import entries_of
+from .reader import window_of
+from .tensorfile import chunks_of
 
 T = TypeVar("T")
 Wanted = tuple[Any, torch.dtype | None]
@@ -196,6 +199,35 @@ def agree_on(
         raise CheckpointError(f"{group.api} was given different modules, keys or options on different ranks.")
 
 
+def digest_of(tensor: Tensor) -> str:
+    """Of a plain tensor's values. Any other kind has the same as all of its shape."""
+    total = 0
+    for chunk in chunks_of(tensor) if is_dense(tensor) and not tensor.is_meta else ():
+        total = zlib.crc32(chunk, total)
+    return f"{tuple(tensor.shape)} {total}"
+
+
+def differing(said: Sequence[Mapping[str, str]]) -> list[str]:
+    """The names for which the ranks have given different digests."""
+    first: dict[str, str] = {}
+    odd = (name for each in said for name, value in each.items() if first.setdefault(name, value) != value)
+    return list(dict.fromkeys(odd))
+
+
+def _refuse_experts(group: CheckpointGroup, state: ModelState, entries: Mapping[str, Any]) -> None:
+    """Collective. A state dict with only the first rank's plain experts would pass for the whole model's."""
+
+    def digests() -> dict[str, str]:
+        parts = {key: window_of(entries[key]) for key in state.experts() if key in entries}
+        return {f"{start} {key}": digest_of(part) for key, (start, part) in parts.items() if part.numel()}
+
+    if apart := dict.fromkeys(name.partition(" ")[2] for name in differing(group.ask(digests))):
+        raise CheckpointError(
+            f"Each mesh has other values of {listing(apart)}, as plain experts have, and {group.api} would "
+            "give only the first rank's. Pass rank0_only=False, which gives each rank its own."
+        )
+
+
 def entries_to_gather(
     group: CheckpointGroup,
     model: nn.Module,
@@ -223,6 +255,8 @@ def entries_to_gather(
         if not trainable_only or (isinstance(value, Tensor) and value.requires_grad)
     }
     agree_on(group, entries, state, str(dtype))
+    if any(group.ask(lambda: rank0_only and bool(state.experts()))):
+        _refuse_experts(group, state, entries)
     return state, entries
 
 

@@ -2,6 +2,8 @@
 
 import base64
 import functools
+import itertools
+import json
 import math
 import operator
 import sys
@@ -24,6 +26,7 @@ MOST_LEVELS = 250
 _PLAIN = frozenset([type(None), bool, int, str])
 _COLLECTIONS: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered_dict": OrderedDict, "dict": dict}
+_CONTAINERS = list, tuple, set, frozenset, deque, Mapping
 _MOMENTS = "OptimState8bit", "OptimState4bit", "OptimStateFp8"
 """The types in which torchao's optimizers keep their state."""
 
@@ -39,6 +42,46 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
+def _too_deep(where: str) -> CheckpointError:
+    return CheckpointError(f"{where[:60]}... is nested more than {MOST_LEVELS} levels deep, or holds itself.")
+
+
+def is_larger(value: Any, where: str, limit: int) -> bool:
+    """Whether its JSON is sure to take more than `limit` bytes. It encodes nothing, and stops at the limit.
+
+    JSON repeats a container wherever it occurs. Here each is measured once.
+    """
+    measured: dict[int, tuple[Any, int]] = {}  # It keeps each value, so that no other gets its identity.
+
+    def size_of(value: Any, depth: int) -> int:
+        if depth > MOST_LEVELS:
+            raise _too_deep(where)
+        if not isinstance(value, _CONTAINERS):
+            return _least_size(value, limit)
+        if id(value) not in measured:
+            size = 1 + len(value) * (4 if isinstance(value, Mapping) else 1)  # brackets and commas
+            for item in itertools.chain.from_iterable(value.items()) if isinstance(value, Mapping) else value:
+                if size > limit:
+                    break
+                size += size_of(item, depth + 1)
+            measured[id(value)] = value, size
+        return measured[id(value)][1]
+
+    return size_of(value, 0) > limit
+
+
+def _least_size(value: Any, limit: int) -> int:
+    if isinstance(value, str):
+        return len(value) + 2 if value.isascii() or len(value) > limit else len(json.dumps(value))
+    if isinstance(value, bytes | bytearray):
+        return len(value) * 4 // 3 + len('{"bytes":""}')
+    if type(value) is int:
+        return max(value.bit_length() * 3 // 10, 1)
+    if type(value) is float:
+        return len(repr(value))
+    return len("null") if value is None or type(value) is bool else len('{"path":""}')
+
+
 def encode(value: Any, where: str, put: Put, depth: int = 0) -> Any:
     def each(items: Any) -> list[Any]:
         if depth < MOST_LEVELS and _PLAIN.issuperset(map(type, items)):  # such as a generator's long state
@@ -46,9 +89,7 @@ def encode(value: Any, where: str, put: Put, depth: int = 0) -> Any:
         return [encode(item, f"{where}/{index}", put, depth + 1) for index, item in enumerate(items)]
 
     if depth > MOST_LEVELS:
-        raise CheckpointError(
-            f"{where[:60]}... is nested more than {MOST_LEVELS} levels deep, or holds itself."
-        )
+        raise _too_deep(where)
     kind, numpy = type(value), sys.modules.get("numpy")
     if kind in _PLAIN:
         return value

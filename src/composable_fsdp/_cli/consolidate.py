@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from .._checkpoint.export import Export
-from .._checkpoint.locations import location_of
+from .._checkpoint.locations import is_dir, location_of
 from .._checkpoint.reader import Checkpoint
 from .._errors import CheckpointError, listing
 from ._progress import Progress, human_bytes, printable
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     out = location_of(args.out)
-    is_folder = out.is_dir() or args.out.endswith("/")
+    is_folder = is_dir(out) or args.out.endswith("/")
     suffix = "" if is_folder else Path(args.out).suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise CheckpointError(

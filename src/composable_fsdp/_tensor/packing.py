@@ -25,6 +25,9 @@ from .._tree import leaves
 ASSEMBLED = "_fsdp_weight"
 """The attribute in which what an adapter has assembled keeps the plain weight."""
 _ALIGNMENT = 64
+_SETTINGS = int, str, enum.Enum, torch.dtype
+_OF_THE_RESULT = "dtype", "kernel_preference"
+"""Settings of torchao that say how to compute with a weight, and not what its bytes stand for."""
 
 Build = Callable[[list[Tensor]], Tensor]
 
@@ -61,6 +64,8 @@ class Packing:
     """What else must be equal for equal bytes to stand for equal values."""
     pieces: tuple[Piece, ...]
     build: Build
+    options: dict[str, str]
+    """The settings of any other kind than `Params4bit`, by name."""
     counts_writes: ClassVar[bool] = False
 
     @staticmethod
@@ -68,7 +73,8 @@ class Packing:
         """None for any tensor that is not a subclass made of plain ones."""
         if (found := _taken_apart(param)) is None:
             return None
-        return Packing(type(param).__name__, _meaning(param), tuple(map(Piece.of, found[0])), found[1])
+        pieces = tuple(map(Piece.of, found[0]))
+        return Packing(type(param).__name__, _meaning(param), pieces, found[1], _options(param))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Packing":
         return self
@@ -78,10 +84,28 @@ class Packing:
         return f"{self.kind} {self.meaning} of {pieces}"
 
     def description(self) -> dict[str, Any]:
-        """For checkpoints. It leaves out torchao's settings, which change from one release to the next."""
+        """For checkpoints. Compare two with `same_meaning`."""
         pieces = [[str(p.dtype).removeprefix("torch."), list(p.shape), list(p.order)] for p in self.pieces]
         settings = self.meaning if self.kind == "Params4bit" else ""
-        return {"kind": self.kind, "settings": settings, "pieces": pieces}
+        return {"kind": self.kind, "settings": settings, "pieces": pieces, "options": self.options}
+
+    def has_other_table(self, part: Tensor, start: int) -> bool:
+        """Whether these bytes of a vector, from `start` on, are of NF4 where this is FP4, or the reverse.
+
+        That much can be told without a description, since the vector holds its type's 16 values.
+        """
+        if self.kind != "Params4bit":
+            return False
+        at = self._starts[2]  # after the codes and `absmax`
+        low, high = max(at, start), min(at + self.pieces[2].nbytes, start + part.numel())
+        if low >= high or part.is_meta:
+            return False
+        from bitsandbytes.functional import get_4bit_type
+
+        found = part.reshape(-1)[low - start : high - start].cpu()
+        tables = {kind: get_4bit_type(kind, device="cpu").view(torch.uint8) for kind in ("nf4", "fp4")}
+        fitting = [kind for kind, table in tables.items() if table[low - at : high - at].equal(found)]
+        return bool(fitting) and not any(repr(kind) in self.meaning for kind in fitting)
 
     @functools.cached_property
     def _starts(self) -> list[int]:
@@ -108,7 +132,9 @@ class Packing:
     def pack(self, weight: Tensor) -> Tensor | None:
         """A new vector, or None if `weight` is not quantized in this way."""
         found = _taken_apart(weight)
-        if found is None or str(Packing.of(weight)) != str(self):
+        if found is None or (offered := Packing.of(weight)) is None or str(offered) != str(self):
+            return None
+        if not _same_options(offered.options, self.options):
             return None
         vector = torch.zeros(self.nbytes, dtype=torch.uint8, device=weight.device)
         for view, tensor in zip(self._views(vector), found[0], strict=True):
@@ -135,6 +161,32 @@ class Packing:
         return None if plain is None else (plain, self.assemble)
 
 
+def same_meaning(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Whether equal bytes stand for equal values under two descriptions. An older one has no options."""
+    same_layout = all(first[field] == second[field] for field in ("kind", "settings", "pieces"))
+    return same_layout and _same_options(first.get("options", {}), second.get("options", {}))
+
+
+def _same_options(first: dict[str, str], second: dict[str, str]) -> bool:
+    """torchao adds and drops settings from one release to the next, so only those count that both have."""
+    return all(first[name] == second[name] for name in first.keys() & second.keys())
+
+
+def misfit_text(key: str, offered: dict[str, Any] | None, wanted: dict[str, Any] | None) -> str:
+    def named(found: dict[str, Any] | None, other: dict[str, Any] | None) -> str:
+        if found is None:
+            return "not quantized"
+        theirs = (other or {}).get("options", {})
+        options = [f"{k}={v}" for k, v in found.get("options", {}).items() if theirs.get(k, v) != v]
+        pieces = ", ".join(f"{dtype} {tuple(shape)}" for dtype, shape, _ in found["pieces"])
+        return " ".join(filter(None, [found["kind"], found["settings"], *options, f"of {pieces}"]))
+
+    return (
+        f"The state does not fit: {key} is {named(offered, wanted)}, but {named(wanted, offered)} in the "
+        "model. Quantize the model as the saved one was."
+    )
+
+
 def drop_values(param: Tensor) -> None:
     """Remove the attributes in which a quantized parameter held its tensors, or its module."""
     attributes = vars(param)
@@ -153,8 +205,28 @@ def _meaning(weight: Any) -> str:
         state = weight.quant_state  # Its dtype is only that of the result, which a merge of adapters widens.
         return str([tuple(state.shape), state.quant_type, state.blocksize])
     context = leaves(weight.__tensor_flatten__()[1]) if hasattr(weight, "__tensor_flatten__") else ()
-    settings = [leaf for leaf in context if isinstance(leaf, int | str | enum.Enum | torch.dtype)]
+    settings = [leaf for leaf in context if isinstance(leaf, _SETTINGS)]
     return str([tuple(weight.shape), weight.dtype, *settings])
+
+
+def _options(weight: Any) -> dict[str, str]:
+    """The shape and the plain settings of a subclass, and of the subclasses inside it."""
+    if not hasattr(weight, "__tensor_flatten__") or is_from_bitsandbytes(weight, "Params4bit", "Int8Params"):
+        return {}
+    names, context = weight.__tensor_flatten__()
+    if not isinstance(context, dict):  # A position means the same only in a list of the same length.
+        items = context if isinstance(context, list | tuple) else [context]
+        context = {f"setting {index} of {len(items)}": item for index, item in enumerate(items)}
+    options = {"shape": str(list(weight.shape))}
+    for name, value in context.items():
+        found = list(value) if isinstance(value, list | tuple) else [value]
+        if name not in _OF_THE_RESULT and found and all(isinstance(leaf, _SETTINGS) for leaf in found):
+            options[str(name)] = ",".join(
+                leaf.name if isinstance(leaf, enum.Enum) else str(leaf) for leaf in found
+            )
+    for name in names:
+        options |= {f"{name}.{inner}": value for inner, value in _options(getattr(weight, name)).items()}
+    return options
 
 
 def _taken_apart(weight: Any) -> tuple[list[Tensor], Build] | None:

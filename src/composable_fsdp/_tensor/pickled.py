@@ -15,13 +15,17 @@ class SavedPart(Tensor):
 
     part: Tensor
     bounds: tuple[int, ...]
+    quantized: dict[str, Any] | None
+    """For the bytes of a quantized weight: its `Packing.description`."""
 
     __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
-    def __new__(cls, part: Tensor, shape: tuple[int, ...], bounds: tuple[int, ...]) -> "SavedPart":
+    def __new__(
+        cls, part: Tensor, shape: tuple[int, ...], bounds: tuple[int, ...], quantized: Any = None
+    ) -> "SavedPart":
         saved: SavedPart = make_wrapper(cls, shape, dtype=part.dtype, device=part.device)
-        saved.part, saved.bounds = part, tuple(bounds)
+        saved.part, saved.bounds, saved.quantized = part, tuple(bounds), quantized
         return saved
 
     def __init__(self, *state: object) -> None:
@@ -43,7 +47,7 @@ class SavedPart(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         aten, saved = torch.ops.aten, args[0]
         if func in (aten.detach.default, aten.clone.default, aten._to_copy.default):
-            return SavedPart(func(saved.part, **kwargs or {}), saved.shape, saved.bounds)
+            return SavedPart(func(saved.part, **kwargs or {}), saved.shape, saved.bounds, saved.quantized)
         if len(types) > 1:
             return NotImplemented
         raise ShardingError(
@@ -58,7 +62,7 @@ class SavedPart(Tensor):
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return SavedPart, (self.part, tuple(self.shape), self.bounds)
+        return SavedPart, (self.part, tuple(self.shape), self.bounds, self.quantized)
 
 
 # The one thing that importing the package tells torch: a program may load such a file before it shards.

@@ -256,7 +256,8 @@ class ShardedTensor(Tensor):
                 f"DTensor: test for hasattr(tensor, 'full_tensor'). {HOW_TO_SAVE}",
                 stacklevel=2,
             )
-        return SavedPart, (self._values().clone(), self._sharding.shape, self._sharding.bounds)
+        quantized = self._sharding.packing and self._sharding.packing.description()
+        return SavedPart, (self._values().clone(), self._sharding.shape, self._sharding.bounds, quantized)
 
 
 def wrap(part: Tensor, sharding: ShardSpec, kind: type[ShardedTensor] = ShardedTensor) -> ShardedTensor:

@@ -126,6 +126,19 @@ def dcp_wants_wholes() -> bool:
     )
 
 
+def dcp_optimizer_load() -> Any:
+    """The options of torch's `set_state_dict`, while it asks for the present state to load a full one.
+
+    It switches `full_state_dict` off for the call, and fills the keys that it finds with whole values. It
+    asks at no other time, and on all ranks.
+    """
+    module: Any = sys.modules.get("torch.distributed.checkpoint.state_dict")
+    if module is None:
+        return None
+    code = inspect.unwrap(module._load_optim_state_dict).__code__
+    return next((frame.f_locals["info"] for frame in _frames() if frame.f_code is code), None)
+
+
 def transformers_is_saving() -> bool:
     """Whether a Hugging Face model's own `save_pretrained` is running, to write more than adapters."""
     module: Any = sys.modules.get("transformers.modeling_utils")

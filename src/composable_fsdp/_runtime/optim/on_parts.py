@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._errors import ShardingError
 from ..._layout import Shape
 from ..._tensor.parameter import ShardedParameter
 from ..._tensor.pickled import SavedPart
@@ -147,7 +148,14 @@ def unnested(state: State) -> tuple[Place | None, State]:
     """Of live state, or of that in a state dict. Without a place it is the whole parameter's."""
     for key, value in state.items():
         if key == PLACE:
-            return Place.parse(value), {name: item for name, item in state.items() if name != PLACE}
+            rest = {name: item for name, item in state.items() if name != PLACE}
+            if any(isinstance(item, dict) and not item for item in rest.values()):
+                # torch looks for the live state's keys, and gives `{}` for each that it does not find.
+                raise ShardingError(
+                    "The state of an 8-bit or 4-bit optimizer was lost in a load with "
+                    "flatten_optimizer_state_dict. Load it without that option, or use load_checkpoint."
+                )
+            return Place.parse(value) if value else None, rest
         if key.startswith(_AROUND):
             return Place.parse(key.removeprefix(_AROUND)), dict(value)
     return None, dict(state)

@@ -151,7 +151,7 @@ def _seeded(states: dict[str, Tensor], device: torch.device) -> Iterator[None]:
         _set_rng_states(before, device)
 
 
-def _missing(units: list[Unit]) -> dict[int, str]:
+def without_values(units: list[Unit]) -> dict[int, str]:
     """The names of the tensors that have no values, by their identity."""
     missing = {
         id(param): managed.name
@@ -170,7 +170,7 @@ def fill(root: Unit, wanted: ManagedParam | None = None) -> None:
     """Raises if `wanted`, or without it anything, is still unfilled afterwards."""
     units, module = root.tree(), root.module()
     seeded = [unit.unfilled for unit in units if unit.unfilled.seed]
-    if seeded and module is not None and (missing := _missing(units)):
+    if seeded and module is not None and (missing := without_values(units)):
         first = min(seeded, key=lambda unfilled: unfilled.seed[0] if unfilled.seed else 0)
         assert first.seed is not None
         with (
@@ -181,7 +181,7 @@ def fill(root: Unit, wanted: ManagedParam | None = None) -> None:
         ):
             root.runtime.before_write(root.name, 0, [m for unit in units for m, _ in unit.params.items()])
             _Filler(set(missing), first.device).visit(module, None, None)
-    missing = _missing(units)
+    missing = without_values(units)
     if names := list(missing.values()) if wanted is None else [wanted.name] * wanted.unfilled:
         more = f" and {len(names) - 4} more" if len(names) > 4 else ""
         raise ShardingError(
