@@ -2,7 +2,7 @@
 
 The models and batches are larger, for GPUs of 16 GB or more. Memory is the peak of
 `torch.cuda.max_memory_allocated` on the fullest GPU. CUDA_VISIBLE_DEVICES chooses the GPUs. If there is
-only one, two ranks share it; `--world-size 1` gives the library's own overhead instead.
+only one, two ranks share it, and one_rank.py tells more.
 
 This script has not been run on a GPU.
 """

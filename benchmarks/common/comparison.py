@@ -55,7 +55,8 @@ def compare(name: str, job: Job, contenders: Sequence[str], world: int, rounds: 
         for contender in [c for c in trials if c not in errors][:: -1 if number % 2 else 1]:
             progress(f"{name}, round {number + 1} of {rounds}: {contender}")
             try:
-                trials[contender].append(trial(contender, job, world))
+                trials[contender].append(found := trial(contender, job, world))
+                progress("  {ms:.1f} ms a step, {mib:.0f} MiB a rank, loss {loss:.5f}".format_map(found))
             except RankError as error:
                 progress(str(error))
                 errors[contender] = str(error).strip().splitlines()[-1]

@@ -152,6 +152,8 @@ def _device_module():
         memory_reserved=lambda device=None: torch.ops.sim.live_bytes(_index(device)),
         mem_get_info=lambda device=None: (MEMORY - torch.ops.sim.live_bytes(_index(device)), MEMORY),
         max_memory_allocated=lambda device=None: torch.ops.sim.peak_bytes(_index(device)),
+        max_memory_reserved=lambda device=None: torch.ops.sim.peak_bytes(_index(device)),
+        empty_cache=lambda: None,
         reset_peak_memory_stats=lambda device=None: torch.ops.sim.reset_peak(_index(device)),
     )
     return module
