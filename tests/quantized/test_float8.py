@@ -174,6 +174,16 @@ def test_another_subclass_and_a_write_to_what_it_sent():
 
 
 @on_wire
+def test_inputs_of_a_gather_that_are_no_tensors_are_refused():
+    """torch 2.16 lets a subclass describe each with an `AllGatherInput`."""
+    model = build()
+    model[1][0].weight = nn.Parameter(Halved(model[1][0].weight.detach()))
+    describing = mock.patch.object(Halved, "fsdp_pre_all_gather", lambda self, mesh: ([{"dim": 1}], None))
+    with describing, pytest.raises(ShardingError, match="fsdp_pre_all_gather returned a dict"):
+        by_layer(model)(batch())
+
+
+@on_wire
 def test_a_subclass_that_trains_in_its_quantized_form_is_refused():
     model = build()
     quantize_(model, int8_weight_only_quantized_training())

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from .._errors import ShardingError
 from .._layout import Cut, Layout
 from .._options import MixedPrecision
 from .._torch.dtensor import is_dtensor
@@ -149,6 +150,11 @@ class Encoding(Wrapping):
             arguments += [torch.Size(cut.shape), cut.strides, self._module(), precision]
         with torch.no_grad():
             inputs, self._metadata = local.fsdp_pre_all_gather(*arguments)
+        if others := [type(each).__name__ for each in inputs if not isinstance(each, Tensor)]:
+            raise ShardingError(
+                f"{self.kind.__name__}.fsdp_pre_all_gather returned a {others[0]}, and only tensors can be "
+                "gathered. Have it return tensors, or keep the weight in a plain Parameter."
+            )
         # The widest go first, which keeps each aligned.
         order = sorted(range(len(inputs)), key=lambda at: -inputs[at].itemsize)
         layout = Layout([(cut.ranks * inputs[at].nbytes,) for at in order], cut.ranks, multiple=16)
