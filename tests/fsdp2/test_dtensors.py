@@ -194,8 +194,9 @@ def test_a_result_has_the_placements_and_the_local_tensor_that_fsdp2_would_give(
 
 @on_ranks
 def test_a_norm_that_is_reduced_by_hand_is_right():
+    """Python's `sum` starts from 0, and in some releases torch replicates a partial sum to add a number."""
     reference, model = stepped(None)
-    total = sum(param.grad.pow(2).sum() for param in model.parameters())
+    total = functools.reduce(torch.add, (param.grad.pow(2).sum() for param in model.parameters()))
     dist.all_reduce(total._local_tensor)
     assert_close(total.to_local(), sum(param.grad.pow(2).sum() for param in reference.parameters()))
 

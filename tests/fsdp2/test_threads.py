@@ -30,7 +30,9 @@ def on_threads(work, size):
 
     store = dist.HashStore()
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
-    multi_threaded_pg._install_threaded_pg()
+    world = multi_threaded_pg._install_threaded_pg()
+    if not hasattr(world, "comms"):  # torch 2.11 forgot it, and needs it to destroy a group
+        world.comms = []
     try:
         with ThreadPoolExecutor(size) as threads:
             return list(threads.map(run, range(size)))
