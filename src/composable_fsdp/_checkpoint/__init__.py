@@ -1,5 +1,6 @@
 """State dicts and files. docs/checkpoint-format.md describes the files."""
 
+from .._torch import workers
 from . import dcp
 from .load import load_checkpoint
 from .manager import CheckpointManager
@@ -23,3 +24,4 @@ __all__ = [
 ]
 
 dcp.install()
+workers.install()

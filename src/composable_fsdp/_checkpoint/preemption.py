@@ -7,11 +7,14 @@ import warnings
 from types import FrameType
 from typing import Any, cast
 
-_SIGNALS = signal.SIGTERM, signal.SIGUSR1
+from .._torch import workers
 
 
 class StopSignals:
-    """Owns this process's handlers from `catch` to `release`. They only set a flag."""
+    """Owns this process's handlers from `catch` to `release`. They only set a flag.
+
+    Meanwhile the workers of the process's data loaders ignore the signals.
+    """
 
     def __init__(self) -> None:
         self.were_caught = self.arrived = False
@@ -24,10 +27,12 @@ class StopSignals:
             warnings.warn("Only the main thread can catch signals, so this rank will see none.", stacklevel=3)
             return
         self._process = os.getpid()
-        for number in _SIGNALS:
+        for number in workers.STOP_SIGNALS:
             self._earlier.setdefault(number, signal.signal(number, self._note))
+        workers.shield(self)
 
     def release(self) -> None:
+        workers.unshield(self)
         while self._earlier:
             number, handler = self._earlier.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None: set from C
