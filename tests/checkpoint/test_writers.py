@@ -3,15 +3,25 @@
 import contextlib
 import os
 import threading
+from collections import OrderedDict
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from checkpoint.helpers import filled_with, value_at
+from checkpoint.helpers import filled_with, value_at, whole
+from support.device import here
 from support.parallel import grid
 from support.ranks import on_wire
+from torch import nn
 
-from composable_fsdp import CheckpointError, CheckpointManager, fully_shard, save_checkpoint
+from composable_fsdp import (
+    CheckpointError,
+    CheckpointManager,
+    fsdp2,
+    fully_shard,
+    load_checkpoint,
+    save_checkpoint,
+)
 from composable_fsdp._checkpoint import folder, tensorfile
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*world size")
@@ -97,3 +107,20 @@ def test_of_two_groups_that_have_both_found_the_folder_free_one_is_refused(tmp_p
         dist.barrier()
     dist.all_gather_object(saved, done)
     assert saved == [True, False] and value_at(tmp_path / "run") == 0
+
+
+@pytest.mark.parametrize("shard", [fully_shard, fsdp2.fully_shard])
+@on_wire
+def test_ranks_along_a_pp_dimension_save_one_checkpoint_before_their_stages_are_made(shard, tmp_path):
+    def stage(value):
+        layer = nn.Linear(2, 2, device=here())
+        nn.init.constant_(layer.weight, value)
+        part = nn.Sequential(OrderedDict({str(dist.get_rank()): layer}))
+        shard(part, mesh=grid(pp=2, dp=1)["dp"])
+        return part
+
+    save_step(tmp_path, stage(dist.get_rank()), 1)
+    assert CheckpointManager(tmp_path, part := stage(9)).resume().step == 1
+    assert whole(part[0].weight).eq(dist.get_rank()).all()
+    load_checkpoint(tmp_path / "step-1", plain := nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
+    assert [layer.weight.unique().tolist() for layer in plain] == [[0], [1]]

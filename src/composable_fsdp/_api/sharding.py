@@ -16,6 +16,7 @@ from .._runtime.setup.runtimes import runtime_for
 from .._runtime.setup.scope import ignored_parameters
 from .._runtime.units.settings import Settings
 from .._runtime.units.state import _FSDPState, _ReplicateState, _State, state_at
+from .._torch.dtensor import pipeline_ranks
 from .._transport.communicators import communicator_choice
 from .._transport.host import host_identity
 from .._transport.network import Group, transport_choice
@@ -191,9 +192,9 @@ def _connect(
         if given and device.type == "xla":
             raise ShardingError(f"{keyword} is not available on XLA.")
     check_variables()
-    return connect(
-        module, device, arguments.groups_of(mesh, process_group, device, shard=shard), ignored, shard
-    )
+    groups = arguments.groups_of(mesh, process_group, device, shard=shard)
+    runtime, settings = connect(module, device, groups, ignored, shard)
+    return runtime, settings | {"pipeline_ranks": () if device.type == "xla" else pipeline_ranks(mesh)}
 
 
 def check_variables() -> None:

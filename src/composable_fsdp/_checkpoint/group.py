@@ -14,13 +14,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._api.stages import require_all, stages_in
+from .._api.stages import require_all, stages_in, touches_a_stage
 from .._api.training import units_of
 from .._errors import CheckpointError, DamagedError, RankMismatchError, ShardingError, name_ranks
 from .._runtime.runtime import Runtime
 from .._runtime.setup.runtimes import runtime_for
 from .._runtime.units.lookup import unit_of
 from .._runtime.units.param import ManagedParam
+from .._torch.dtensor import pipeline_ranks
 from .._torch.frames import optimizers_in_mid_step
 
 T = TypeVar("T")
@@ -86,6 +87,7 @@ class CheckpointGroup:
         self.stages = [list(range(self.size))]
         """For each stage of a pipeline that takes part, the positions of its ranks in `ranks`."""
         self._marks, self._only_reading = stages_in(model), only_reading
+        self._model = model
         if not all(set(runtime.network.ranks) <= set(self.ranks) for runtime in self.runtimes):
             raise CheckpointError(
                 f"{api} needs one unit that spans all the model's ranks. Shard or replicate the root module."
@@ -100,15 +102,30 @@ class CheckpointGroup:
         """The positions of the ranks that have the same modules as this one."""
         return next(stage for stage in self.stages if self.rank in stage)
 
+    def _pipeline_ranks(self) -> tuple[int, ...]:
+        """This rank and its peers in the other stages. Until the stage is made, only the mesh can tell."""
+        if not self.units:
+            return ()
+        if self._marks:
+            return self._marks[0].ranks
+        if touches_a_stage(self._model):  # It is only a part of one.
+            return ()
+        settings = self.units[0].settings
+        peers = (
+            pipeline_ranks(settings.presentation.mesh) if settings.presentation else settings.pipeline_ranks
+        )
+        return () if set(peers) <= set(self.ranks) else peers
+
     def join_stages(self, folder: Callable[[], object]) -> None:
         """Collective. Become one group with the pipeline's other stages that name the same folder."""
-        if not self._marks or not self.units:
+        if not (peers := self._pipeline_ranks()):
             return
         mine = self.from_first(lambda: str(folder()))
         report, doing = [mine, self.ranks, len(self._marks)], f"calling {self.api} on a pipeline"
-        said = [each for each in self._marks[0].runtime().exchange(doing, report) if each[0] == mine]
+        everyone = runtime_for(peers, torch.device("cpu"), None).exchange(doing, report)
+        said = [each for each in everyone if each[0] == mine]
         stages = sorted(ranks for _, ranks, _ in said)
-        if len(said) > 1 and not self._only_reading:  # Another save would replace these.
+        if len(said) > 1 and self._marks and not self._only_reading:  # Another save would replace these.
             require_all(self.api, sum(count for *_, count in said), self._marks[0], CheckpointError)
         rank, self.ranks = self.ranks[self.rank], tuple(sorted(itertools.chain(*stages)))
         self.rank, self.size = self.ranks.index(rank), len(self.ranks)
@@ -131,7 +148,7 @@ class CheckpointGroup:
         """Give values to what came from the meta device, as any first use does."""
         for root in dict.fromkeys(unit.root() for unit in self.units):
             if root.needs_setup:
-                root.prepare()
+                root.prepare_for_state()
         for runtime in self.runtimes:
             runtime.meet(f"calling {self.api}")
             runtime.network.run_traced_work()

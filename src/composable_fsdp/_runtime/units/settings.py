@@ -32,6 +32,8 @@ class Settings:
     replica_group: Group
     data_ranks: tuple[int, ...]
     """All ranks of the mesh, in ascending order."""
+    pipeline_ranks: tuple[int, ...] = ()
+    """If the mesh was cut from one with a dimension `pp`, this rank and its peers along that."""
     has_dtensors: bool = False
     """Whether there are any in the module. The runtime then has the ranks of their meshes too."""
     precision: MixedPrecision
