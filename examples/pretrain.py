@@ -2,10 +2,12 @@
 
     torchrun --standalone --nproc-per-node 2 --max-restarts 100 examples/pretrain.py [--text FILE]
 
-Run it again after a kill or a signal, and it goes on. It ends with the weights of an unbroken run.
+Run it again after a kill or a signal, and it goes on at the next sample, with any number of ranks. With the
+same number it ends with the weights of an unbroken run.
 """
 
 import argparse
+import itertools
 import os
 import resource
 import sys
@@ -17,14 +19,13 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import nn
-from torchdata.stateful_dataloader import StatefulDataLoader
-from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from composable_fsdp import CheckpointManager, clip_grad_norm_, fully_shard, iter_full_state
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-LENGTH, BATCH = 64, 8
+LENGTH, BATCH, HELD_OUT = 64, 8, 16
 
 
 class Model(nn.Module):
@@ -44,12 +45,20 @@ class Model(nn.Module):
         return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), rows[:, 1:].flatten().long())
 
 
+def indices(count, seen):
+    """This rank's share of the samples after the first `seen`. Their order is the same at any world size."""
+    epoch = None
+    for place in itertools.count(seen + RANK, WORLD):
+        if epoch != place // count:
+            epoch = place // count
+            order = torch.randperm(count, generator=torch.Generator().manual_seed(epoch))
+        yield int(order[place % count])
+
+
 @torch.no_grad()
 def evaluate(model, rows):
-    loss = model.eval()(rows[RANK::WORLD]) / WORLD
+    loss = model.eval()(rows)
     model.train()
-    if WORLD > 1:
-        dist.all_reduce(loss)
     return loss.item()
 
 
@@ -61,13 +70,10 @@ def peak_mib(device):
 
 def main(args, device):
     text = args.text.read_bytes() if args.text else "\n".join(topics.values()).encode()
-    if len(text) < (least := 2 * WORLD * BATCH * (LENGTH + 1)):
+    if len(text) < (least := (HELD_OUT + WORLD * BATCH) * (LENGTH + 1)):
         sys.exit(f"The text has {len(text)} bytes, and {WORLD} ranks need {least}.")
     rows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, LENGTH + 1, LENGTH + 1)
-    held_out, rows = rows[: WORLD * BATCH].to(device), rows[WORLD * BATCH :]
-    sampler = StatefulDistributedSampler(rows, WORLD, RANK)
-    # With a generator of its own, the loader draws nothing from the one that dropout uses.
-    loader = StatefulDataLoader(rows, BATCH, sampler=sampler, generator=torch.Generator())
+    held_out, rows = rows[:HELD_OUT].to(device), rows[HELD_OUT:]
 
     torch.manual_seed(0)
     with torch.device("meta"):
@@ -77,31 +83,27 @@ def main(args, device):
     torch.manual_seed(1 + RANK)  # each rank's own dropout
 
     with CheckpointManager(args.checkpoints or args.out / "checkpoints", model, optimizer) as manager:
-        step = 0
+        step, seen = 0, 0
         if resumed := manager.resume():
-            step = resumed.step
-            if resumed.rank_extra:  # At another world size there is none, and an epoch starts.
-                loader.load_state_dict(resumed.rank_extra)
+            step, seen = resumed.step, resumed.extra["seen"]
+        # With a generator of its own, the loader draws nothing from the one that dropout uses.
+        loader = DataLoader(rows, BATCH, sampler=indices(len(rows), seen), generator=torch.Generator())
         bar = tqdm(initial=step, total=args.steps, unit="step", disable=RANK > 0)
         first, start = step, time.perf_counter()
-        while step < args.steps:
-            sampler.set_epoch(step // len(loader))
-            for batch in loader:
-                model(batch.to(device)).backward()
-                clip_grad_norm_(model, 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-                step, stopping = step + 1, manager.stop_requested()
-                speed = (step - first) * WORLD * BATCH * LENGTH / (time.perf_counter() - start)
-                bar.set_postfix_str(f"{speed:.0f} tokens/s, peak {peak_mib(device)} MiB", refresh=False)
-                bar.update()
-                if stopping or step % args.save_every == 0 or step == args.steps:
-                    manager.save(step, rank_extra=loader.state_dict())
-                    bar.set_description(f"held-out loss {evaluate(model, held_out):.3f}")
-                if stopping:
-                    return f"Stopped after step {step}. Run it again to go on."
-                if step == args.steps:
-                    break
+        for batch in itertools.islice(loader, max(args.steps - step, 0)):
+            model(batch.to(device)).backward()
+            clip_grad_norm_(model, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            step, seen, stopping = step + 1, seen + WORLD * BATCH, manager.stop_requested()
+            speed = (step - first) * WORLD * BATCH * LENGTH / (time.perf_counter() - start)
+            bar.set_postfix_str(f"{speed:.0f} tokens/s, peak {peak_mib(device)} MiB", refresh=False)
+            bar.update()
+            if stopping or step % args.save_every == 0 or step == args.steps:
+                manager.save(step, extra={"seen": seen})
+                bar.set_description(f"held-out loss {evaluate(model, held_out):.3f}")
+            if stopping:
+                return f"Stopped after step {step}. Run it again to go on."
 
     if weights := dict(iter_full_state(model, device="cpu", rank0_only=True)):
         args.out.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,6 @@
+import argparse
 import contextlib
+import importlib.util
 import math
 import os
 import random
@@ -7,19 +9,20 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
-
-pytest.importorskip("torchdata")
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "pretrain.py"
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def arguments(out, steps):
-    """An epoch has six steps, so checkpoints fall at its end too."""
+    """An epoch has about six steps."""
     text = out.with_name("text")
     text.write_bytes(random.Random(0).randbytes(200) * 36)
     return ["--out", out, "--text", text, "--width", 16, "--depth", 2, "--steps", steps, "--save-every", 4]
@@ -108,11 +111,36 @@ def test_a_run_that_is_killed_and_preempted_ends_with_the_bytes_of_an_unbroken_o
     assert float(re.search(r"Held-out loss (\S+)\. Wrote", log)[1]) < 5 and "tokens/s, peak" in log
 
 
+def rows_trained_on(out, steps):
+    spec = importlib.util.spec_from_file_location("pretrain", SCRIPT)
+    spec.loader.exec_module(pretrain := importlib.util.module_from_spec(spec))
+    pretrain.RANK, pretrain.WORLD = dist.get_rank(), dist.get_world_size()
+    rows, forward = [], pretrain.Model.forward
+
+    def noting(model, batch):
+        rows.extend(batch[:, 0].tolist() if model.training else [])
+        return forward(model, batch)
+
+    pretrain.Model.forward = noting
+    options = {"checkpoints": None, "steps": steps, "save_every": 9, "width": 4, "depth": 1}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*world size")
+        pretrain.main(argparse.Namespace(text=out / "text", out=out, **options), torch.device("cpu"))
+    return rows
+
+
+def test_at_another_world_size_it_goes_on_at_the_next_sample(wire, tmp_path):
+    """An epoch has 64 rows, each of one repeated byte, and the first 16 are held out."""
+    (tmp_path / "text").write_bytes(b"".join(bytes([row]) * 65 for row in range(80)))
+    runs = [wire(rows_trained_on, tmp_path, steps, world=world) for steps, world in [(1, 2), (3, 3)]]
+    assert sorted(row for run in runs for rows in run for row in rows) == list(range(16, 80))
+
+
 @pytest.mark.soak
 def test_it_goes_on_at_another_world_size_and_on_the_simulated_accelerator(
     run_example, import_example, tmp_path
 ):
     run_example("pretrain.py", *arguments(out := tmp_path / "out", 4), ranks=2, simulated=True)
-    assert "rank_extra can't be restored" in run_example("pretrain.py", *arguments(out, 16))
+    run_example("pretrain.py", *arguments(out, 16))
     import_example("pretrain").Model(16, 2).load_state_dict(load_file(out / "model.safetensors"))
     assert newest_step(out) == 16
