@@ -1,4 +1,4 @@
-"""The rank of test_workers.py. It has one persistent loader from before the manager, and others from after."""
+"""The rank of test_workers.py. One of its loaders is persistent, and older than the manager."""
 
 import ctypes
 import multiprocessing
@@ -34,7 +34,8 @@ def main(method, library, folder):
         running = [iter(early), iter(loader())]
         assert [int(next(each)) for each in running] == [0, 0]
         others = set(multiprocessing.active_children())
-        assert next(stuck := iter(loader(collate_fn=stuck_at_one, prefetch_factor=1))) == [0]
+        stuck = iter(loader(collate_fn=stuck_at_one, prefetch_factor=1))
+        assert next(stuck) == [0]
         (stuck_worker,) = set(multiprocessing.active_children()) - others
         print("training", flush=True)
         input()
