@@ -30,7 +30,7 @@ def test_state_made_from_local_parts_stays_plain_even_in_the_shape_of_its_parame
 
     wire(run)
     with pytest.warns(UserWarning, match="values of optimizers/optimizer/weight/own"):
-        load_checkpoint(tmp_path / "run", *start())
+        load_checkpoint(tmp_path / "run", *start(), strict=False)
 
 
 def test_state_from_before_sharding_is_saved_and_loaded_in_shards(wire, tmp_path):
@@ -113,7 +113,7 @@ def test_ranks_that_come_to_share_a_module_get_the_state_of_the_first_of_them(wi
         train(*saved)
         save_checkpoint(tmp_path / "run", *saved)
         with pytest.warns(UserWarning, match=r"now share them.*values of 1\.weight, 1\.bias"):
-            load_checkpoint(tmp_path / "run", *paired)
+            load_checkpoint(tmp_path / "run", *paired, strict=False)
         save_checkpoint(tmp_path / "run", *paired)
         load_checkpoint(tmp_path / "run", *paired)
         return everything(*saved), everything(*paired)

@@ -1,6 +1,7 @@
 """A load never invents or merges trained state."""
 
 import json
+from collections import deque
 
 import pytest
 import torch
@@ -142,6 +143,14 @@ def test_optimizer_state_of_a_ranks_own_part_fits_only_that_part(wire, tmp_path)
     with pytest.raises(CheckpointError, match=r"other values of optimizers/optimizer/.*/sum"):
         load_checkpoint(tmp_path / "run", model, OnLocalParts(model.parameters()))
     load_checkpoint(tmp_path / "run", model, restore_rng=False)
+
+
+def test_a_window_in_an_optimizers_state_keeps_its_length(tmp_path):
+    optimizer = torch.optim.SGD((model := nn.Linear(1, 1)).parameters())
+    optimizer.state[model.bias]["recent"] = deque([torch.ones(1)], maxlen=2)
+    save_checkpoint(tmp_path, model, optimizer)
+    load_checkpoint(tmp_path, model, optimizer)
+    assert optimizer.state[model.bias]["recent"].maxlen == 2
 
 
 @pytest.mark.parametrize("ignored", [False, True])

@@ -91,6 +91,7 @@ def load(
         elsewhere = keys_of_other_stages(state, group, labels)
         said = group.ask(lambda: merged_by_load(checkpoint, state, labels))
         merged = Merged(*(list(dict.fromkeys(itertools.chain(*names))) for names in zip(*said, strict=True)))
+        merged.trained.sort(key=lambda name: name.startswith("optimizers/"))  # Messages name the first few.
         if strict and merged.trained:
             raise CheckpointError(
                 f"{checkpoint.folder} has other values of {listing(merged.trained)} on each rank or mesh, as "

@@ -5,8 +5,10 @@ form]. The runtime therefore gets its one look at an optimizer before a save, an
 empty in a load.
 """
 
+import contextlib
 import functools
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -142,7 +144,9 @@ class Staged:
         *wrappers, inner = _layers(optimizer)
         groups = inner.param_groups
         optimizer.state.clear()  # before the new state takes its room on the device
-        optimizer.load_state_dict(self.packed)
+        # Newer releases of torch warn of the cast that `_as_saved` undoes, unless told to leave it out.
+        with getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)():
+            optimizer.load_state_dict(self.packed)
         add_optimizer_hook(optimizer)
         for wrapper in wrappers:
             if vars(wrapper).get("param_groups") is groups:  # or its scheduler would steer the old groups
@@ -157,13 +161,15 @@ class Staged:
 
 
 def _as_saved(loaded: Any, saved: Any) -> Any:
-    """Undo what `load_state_dict` does to state: it casts to the parameter's dtype, and garbles strings."""
+    """Undo `load_state_dict`'s cast to the parameter's dtype, garbled strings and unbounded deques."""
     if isinstance(loaded, Tensor) and isinstance(saved, Tensor):
         return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
     if isinstance(loaded, dict) and isinstance(saved, dict):
         return {key: _as_saved(item, saved[key]) if key in saved else item for key, item in loaded.items()}
     if type(loaded) in (list, tuple) and type(saved) is type(loaded) and len(saved) == len(loaded):
         return type(loaded)(map(_as_saved, loaded, saved))
+    if type(loaded) is deque and type(saved) is deque:
+        return deque(map(_as_saved, loaded, saved), saved.maxlen)
     return saved if isinstance(saved, str) else loaded
 
 
