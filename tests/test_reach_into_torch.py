@@ -98,6 +98,7 @@ NOT_IN_THIS_BUILD = {
     "_concatenate": "DeviceMesh in torch 2.9",
 }
 OF_OTHER_LIBRARIES = {
+    "_call_s3",
     "_field_defaults",
     "_fields",
     "_hf_peft_config_loaded",
