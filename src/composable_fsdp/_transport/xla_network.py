@@ -37,7 +37,7 @@ def _find_store() -> dist.Store:
         return default_store()
     import torch_xla.distributed.xla_backend  # noqa: F401  registers the scheme
 
-    return next(dist.rendezvous("xla://"))[0]
+    return cast(dist.Store, next(dist.rendezvous("xla://"))[0])
 
 
 def groups_of(mesh: Any, process_group: Any, *, shard: bool) -> tuple[Group, Group, Group]:
