@@ -25,6 +25,21 @@ def test_a_run_that_went_back_is_resumed_and_deletes_nothing_of_the_other(server
     assert value_at(bucket, aside) == value_at(bucket, "run/step-3") == 1
 
 
+def test_what_a_killed_first_save_has_left_never_looks_like_a_damaged_checkpoint(server, bucket):
+    identity, moments = "0" * 16, []
+    names = f".{identity}.pending", f"rank-00000.{identity}.safetensors"
+    server.put(bucket, {f"run/step-1/{name}": b"" for name in names})
+    server.after = lambda request: request.method == "DELETE" and moments.append(server.objects(bucket))
+    with CheckpointManager(bucket / "run", filled_with(1), **access(bucket)) as manager:
+        manager.save(1)
+    server.reset()
+    assert_tidy(server.objects(bucket), "run/step-1")
+    for number, objects in enumerate(moments):
+        server.put(bucket, {f"{number}/{key}": value for key, value in objects.items()})
+        resumed = CheckpointManager(bucket / f"{number}/run", filled_with(0), **access(bucket)).resume()
+        assert bool(resumed) == ("run/step-1/manifest.json" in objects)
+
+
 @pytest.mark.transports("collectives")
 def test_a_group_does_not_replace_anothers_save(wire, server, bucket):
     def run():

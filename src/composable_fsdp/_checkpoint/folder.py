@@ -119,7 +119,13 @@ def sweep(path: Location, only: str | None = None) -> None:
         with contextlib.suppress(OSError):
             _sweep_beside(path, only)
     with contextlib.suppress(OSError, CheckpointError):
-        _sweep_inside(path, {who for who in map(_identity_in, names_in(path)) if who and only in (None, who)})
+        names = names_in(path)
+        doomed = {who for who in identities_in(names) if only in (None, who)}
+        if manifest.NAME not in names:  # What a kill leaves must not look like a checkpoint that has lost it.
+            for who in doomed & _with_data(names):
+                with contextlib.suppress(OSError):  # The disk may be full.
+                    (path / f".{who}.discarded").touch()
+        _sweep_inside(path, doomed)
 
 
 def discard(path: Location, identity: str | None) -> None:

@@ -17,6 +17,7 @@ from .group import CheckpointGroup
 from .locations import Location, PathLike, StorageOptions, location_of
 from .model import ModelState
 from .optimizer import Optimizers, by_name
+from .remote import RemotePath
 from .snapshot import Snapshot
 from .staging import Staging
 from .tensorfile import write_file
@@ -180,8 +181,10 @@ def save(
         written = group.ask(write)
         group.from_first(lambda: commit(written))
         group.from_first(lambda: sweep(folder))
-    except BaseException:
-        if group.rank == 0:
+    except BaseException as error:
+        # Unless all ranks failed together, an upload may yet arrive. The pending file marks it as debris.
+        may_be_uploading = isinstance(folder, RemotePath) and not isinstance(error, CheckpointError)
+        if group.rank == 0 and not (may_be_uploading and group.size > 1):
             draft.abandon()
         raise
     return None

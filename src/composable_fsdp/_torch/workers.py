@@ -108,7 +108,7 @@ def _start_worker(process: Any, start: Callable[[BaseProcess], None]) -> None:
 
 def _take_over(process: Any) -> None:
     """The loader and the interpreter's exit both end a worker through these methods."""
-    handle = weakref.proxy(process._popen)
+    handle: Any = weakref.proxy(process._popen)
     handle.terminate = lambda: handle._send_signal(_END)
     if handle.method == "forkserver":
         handle.poll = functools.partial(_poll_without_server, handle, type(process._popen).poll)
