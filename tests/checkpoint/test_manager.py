@@ -110,6 +110,7 @@ def test_a_failed_save_is_raised_on_all_ranks_and_removes_nothing(tmp_path):
         pytest.raises(CheckpointError, match=r"rank 1: .*No space left"),
     ):
         save_steps(tmp_path, 2, keep=1)
+    dist.barrier()
     assert os.listdir(tmp_path) == ["step-1"]
 
 

@@ -95,7 +95,8 @@ def _refuse_other_writers(path: Location, writers: Writers) -> None:
 
 
 def _sweep_beside(path: Path, only: str | None) -> None:
-    for name, identity in _drafts_beside(path).items():
+    # The notes go last, since the other ranks of a background save wait for that.
+    for name, identity in sorted(_drafts_beside(path).items(), key=lambda item: item[0].endswith(".notes")):
         if only in (None, identity):
             # Out of its owner's reach first, which could otherwise commit half a folder.
             doomed = path.with_name(f"{_hidden_prefix(path)}.{secrets.token_hex(8)}.partial")
