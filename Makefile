@@ -21,7 +21,7 @@ QUICK := not (matrix or slow or soak)
 # The longest go first, so that parallel jobs end at about the same time.
 SUITES := test-simulated test-integrations test-matrix test-parallel test-xla test-quantized test-fsdp2 test-pretrained
 
-.PHONY: demo test test-all lint $(SUITES) test-torch test-gpu soak bench
+.PHONY: demo test test-all lint $(SUITES) test-torch test-gpu gpu-check gpu-one-rank soak bench bench-gpu
 
 demo: $(DEMO_READY)
 	$(BIN)/torchrun --standalone --nproc-per-node $(RANKS) examples/finetune.py $(ARGS)
@@ -75,16 +75,33 @@ test-torch: $(TORCH_VENV)/.ready
 test-pretrained: $(READY)
 	$(BIN)/pytest tests/examples -m "pretrained and not soak" $(ARGS)
 
-# It installs nothing, since a GPU host may have no network: it takes .venv if that is there, and else PYTHON.
+# These install nothing, since a GPU host may have no network: they take .venv if that is there, and else PYTHON.
 GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
-GPU_TESTS := tests/accelerator $(CORE_TESTS) tests/checkpoint tests/fsdp2 tests/parallel tests/transport
-test-gpu: export PYTHONPATH := $(abspath src)$(if $(PYTHONPATH),:$(PYTHONPATH))
-test-gpu: export HF_HUB_OFFLINE := 1
+GPU_RANKS ?= $(shell $(GPU_PYTHON) -c "import torch; print(max(torch.cuda.device_count(), 2))")
+GPU_SECONDS ?= 570
+# An interrupted pytest still reports what it has run.
+GPU_RUN = PYTHONPATH=$(abspath src)$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 \
+	timeout --signal=INT --kill-after=20 $(GPU_SECONDS) $(GPU_PYTHON) -u
+GPU_PARTS := gpu-check gpu-one-rank $(addprefix gpu-tests-,accelerator transport fsdp2 checkpoint api runtime tensor parallel)
+
+# The most valuable facts come first, and a part that fails does not stop the next.
 test-gpu:
-	@$(GPU_PYTHON) -c "import cloudpickle, hypothesis, numpy, pytest, safetensors, torch" || \
-		{ echo "$(GPU_PYTHON) needs torch, cloudpickle, hypothesis, numpy, pytest and safetensors."; exit 1; }
-	$(GPU_PYTHON) -m pytest $(GPU_TESTS) --gpu $(ARGS)
-	$(GPU_PYTHON) benchmarks/gpu.py --workloads wide deep busy --contenders ours fsdp2 ddp $(BENCH_ARGS)
+	@$(GPU_PYTHON) -c "import torch; assert torch.cuda.device_count(), 'torch sees no GPU'"
+	$(MAKE) --keep-going --jobs=1 $(GPU_PARTS)
+
+gpu-check:
+	$(GPU_RUN) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node $(GPU_RANKS) -m composable_fsdp check --device cuda
+
+gpu-one-rank:
+	$(GPU_RUN) benchmarks/one_rank.py $(BENCH_ARGS)
+
+gpu-tests-%:
+	@$(GPU_PYTHON) -c "import cloudpickle, hypothesis, numpy, pytest, safetensors" || \
+		{ echo "$(GPU_PYTHON) needs cloudpickle, hypothesis, numpy, pytest and safetensors."; exit 1; }
+	$(GPU_RUN) -m pytest tests/$* --gpu -m "not soak" --verbose $(ARGS)
+
+bench-gpu:
+	$(GPU_RUN) benchmarks/gpu.py --workloads wide deep busy --contenders ours fsdp2 ddp $(BENCH_ARGS)
 
 soak: $(READY) $(XLA_READY)
 	HYPOTHESIS_PROFILE=soak $(BIN)/pytest -m "hypothesis or slow or soak" $(ARGS)
