@@ -110,6 +110,7 @@ class Ranks:
         env = {network.VARIABLE: self.transport if self.transport in ON_CPUS else "auto", **dict(env)}
         if os.environ.get("TEST_ON_CURRENT_DEVICE"):
             function, args = device.on_current_device, (function, *args)
+        if pool is None or os.environ.get("TEST_ON_CURRENT_DEVICE"):  # It is read once, in any test.
             env = {"NCCL_LAUNCH_ORDER_IMPLICIT": "1", **env}
         pool = pool or self.pools.of(self.transport, world)
         return pool.run(_run, self.tuning == "shrunk", function, *args, env=env, timeout=timeout)
