@@ -1,6 +1,5 @@
 """Runs a plain optimizer on whole tensors that stand for some of its parameters at a time."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
@@ -37,12 +36,12 @@ def _by_name(state: dict[Any, Any]) -> dict[Any, Any]:
 
 def _completed(packed: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
     """A state dict, with what only `other` has: beside the state, in it, or in a group."""
-    groups = itertools.zip_longest(other.get("param_groups", ()), packed["param_groups"], fillvalue={})
+    added: list[Group] = other.get("param_groups") or [{}] * len(packed["param_groups"])
     return {
         **other,
         **packed,
         "state": _by_name(other.get("state", {})) | packed["state"],
-        "param_groups": [theirs | group for theirs, group in groups],
+        "param_groups": [theirs | group for theirs, group in zip(added, packed["param_groups"], strict=True)],
     }
 
 

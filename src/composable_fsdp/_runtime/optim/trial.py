@@ -168,5 +168,5 @@ def _total_in(plain: Trace, repeats: Sequence[Trace], owned: Trace) -> str | Non
         for name, (value,) in wanted.items():
             is_reproducible = all(each.get(name) == [value] for each in repeated)
             if is_reproducible and not any(math.isclose(value, v, rel_tol=_TOLERANCE) for v in got[name]):
-                return name.partition(" ")[2]
+                return str(name).partition(" ")[2]
     return None

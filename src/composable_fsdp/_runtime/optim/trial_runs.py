@@ -219,7 +219,7 @@ def _seeding() -> Iterator[Callable[[int, Any], None]]:
             return source.manual_seed
         if source is random or type(source) is random.Random:
             stack.callback(source.setstate, source.getstate())
-            return source.seed  # type: ignore[no-any-return]
+            return source.seed
         if numpy and (source is numpy or isinstance(source, numpy.RandomState)):
             stack.callback(source.set_state, source.get_state())
             return source.seed  # type: ignore[no-any-return]
