@@ -117,7 +117,8 @@ def test_copies_on_tensor_parallel_ranks_may_drift_once_they_were_equal(wire, tm
         torch.manual_seed(0)
         model = tensor_parallel(Stack(1), dp=1)
         if found_equal:
-            model(batch_of(0)).sum().backward()
+            with torch.no_grad():
+                model(batch_of(0))
         model.stem.bias.detach().to_local().add_(1e-6 * dist.get_rank())
         save_checkpoint(tmp_path / "run", model)
 
