@@ -199,6 +199,12 @@ def _from_numpy(content: list[Any]) -> Any:
     return array[0] if shape is None else array.reshape(shape)
 
 
+def _from_sparse(parts: list[Any]) -> Tensor:
+    """With the keyword `check_invariants`, torch 2.11 would warn that the checks are off."""
+    with torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
+        return torch.sparse_coo_tensor(*parts)
+
+
 def _from_torchao(content: list[Any]) -> Any:
     name, tensors, context = content
     if name not in _MOMENTS:
@@ -226,5 +232,5 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "path": Path,
     "numpy": _from_numpy,
     "torchao": _from_torchao,
-    "sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
+    "sparse": _from_sparse,
 }
