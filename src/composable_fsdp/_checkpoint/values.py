@@ -201,7 +201,7 @@ def _from_numpy(content: list[Any]) -> Any:
 
 def _from_sparse(parts: list[Any]) -> Tensor:
     """With the keyword `check_invariants`, torch 2.11 would warn that the checks are off."""
-    with torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
+    with torch.sparse.check_sparse_tensor_invariants():
         return torch.sparse_coo_tensor(*parts)
 
 
