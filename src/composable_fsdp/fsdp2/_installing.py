@@ -10,6 +10,7 @@ from torch.distributed import fsdp
 
 from .._torch.fsdp import DEFINITIONS
 from .._torch.heap import globals_with, holders_of
+from .._transport.communicators import ask_for_launch_order
 from . import _module, _sharding
 
 _log = logging.getLogger("composable_fsdp.fsdp2")
@@ -56,6 +57,7 @@ def install() -> list[str]:
         What still holds torch's `fully_shard` and can't be changed, such as a `functools.partial` or a
         default argument. It is logged too.
     """
+    ask_for_launch_order()  # The program's first barrier would make it too late.
     _replace(_names.torchs, _names.ours)
     if not _names.is_installed:
         _names.is_installed = True
