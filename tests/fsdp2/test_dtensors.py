@@ -124,11 +124,9 @@ def test_a_norm_is_a_dtensor_and_also_a_plain_number(foreach, tmp_path):
     twins.run(backward)
     want, got = (nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=foreach) for model in twins)
     twins.assert_same()
-    assert (
-        isinstance(got, DTensor)
-        and got.placements == (Replicate(),)
-        and type(got.full_tensor()) is torch.Tensor
-    )
+    real = [like(param, param.grad.full_tensor()) for param in twins.model.parameters()]
+    assert got.placements == nn.utils.get_total_norm(real, foreach=foreach).placements
+    assert isinstance(got, DTensor) and type(got.full_tensor()) is torch.Tensor
     assert f"{got:.3f}" == f"{want:.3f}" and got.item() == pytest.approx(want.item())
     assert type(got * torch.ones(3)) is torch.Tensor
     assert_close((like(twins.model.head.weight, torch.ones(6, 6)) * got).full_tensor(), want.expand(6, 6))
