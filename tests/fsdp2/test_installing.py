@@ -77,9 +77,8 @@ def test_the_launcher_runs_a_script_as_main_on_our_engine(tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
     program = ["-m", "composable_fsdp.fsdp2", tmp_path / "train me.py", "--lr", "3", "-h"]
     done = subprocess.run([*launch, *program], capture_output=True, text=True, timeout=120)
-    assert done.stdout == "__main__ ['--lr', '3', '-h'] composable_fsdp\n" and not done.returncode, (
-        done.stderr
-    )
+    assert not done.returncode, done.stderr
+    assert done.stdout.count("__main__ ['--lr', '3', '-h'] composable_fsdp") == 1  # An older gloo prints too.
     assert done.stderr.count("now runs on its engine") == 1
 
 
