@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from composable_fsdp import RankMismatchError
+from composable_fsdp import RankMismatchError, fsdp2
 from composable_fsdp._check import sharing
 from composable_fsdp._torch import groups
 from composable_fsdp._transport import communicators, network, watchdog
@@ -33,6 +33,12 @@ def test_rccl_is_never_given_the_variable_that_crashes_it(monkeypatch):
     assert not communicators.may_overlap("nccl") and ORDER not in os.environ
     os.environ[communicators.VARIABLE] = "2"
     assert communicators.may_overlap("nccl") and ORDER not in os.environ
+
+
+def test_installing_the_adapter_asks_for_the_order_before_the_program_can_start_nccl():
+    fsdp2.install()
+    fsdp2.uninstall()
+    assert os.environ[ORDER] == "1"
 
 
 def backend(name, **methods):
