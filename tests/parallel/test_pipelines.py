@@ -34,6 +34,10 @@ from composable_fsdp.integrations.pipelining import PipelineStage
 from composable_fsdp.testing import whole
 
 ROWS, MICROBATCHES, DEPTH = 8, 4, 4
+IN_A_V = pytest.param(
+    "ScheduleZBVZeroBubble",
+    marks=pytest.mark.skipif(torch.__version__ < "2.10", reason="A rank sends to itself, which gloo can't."),
+)
 
 
 def layers(seed=0):
@@ -110,7 +114,7 @@ class Pipeline:
         "ScheduleInterleaved1F1B",
         "ScheduleLoopedBFS",
         "ScheduleInterleavedZeroBubble",
-        "ScheduleZBVZeroBubble",
+        IN_A_V,
     ],
 )
 @on_ranks(world=4)
@@ -121,7 +125,7 @@ def test_each_schedule_trains_as_in_one_process(name):
 INTERFACES = {"ours": by_blocks, "adapter": sharded}
 
 
-@pytest.mark.parametrize("name", ["ScheduleInterleavedZeroBubble", "ScheduleZBVZeroBubble"])
+@pytest.mark.parametrize("name", ["ScheduleInterleavedZeroBubble", IN_A_V])
 @pytest.mark.parametrize("interface", INTERFACES)
 @on_ranks(world=4)
 def test_zero_bubble_schedules_under_torchs_own_stage(interface, name):

@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 
 SPLIT_BACKWARD_IS_SOUND = torch.__version__ >= "2.13"
 """Earlier, a stage's backward for the weights adds up the gradients of all outputs of an autograd node."""
+_REDUCES_IN_LAST_BACKWARD = torch.__version__ < "2.10"
+"""Later, a schedule asks for the reduction in a call of its own."""
 
 
 @functools.cache
@@ -43,8 +45,12 @@ def watch_stages(on_stage: Callable[[Any], None], may_split: Callable[[Any], boo
         return backward(stage, bwd_chunk_id, loss, full_backward or not splits(stage), *args, **kwargs)
 
     @functools.wraps(backward_weight)
-    def backward_weight_one_chunk(stage: Any, *args: Any, **kwargs: Any) -> Any:
-        return backward_weight(stage, *args, **kwargs) if splits(stage) else None
+    def backward_weight_one_chunk(stage: Any, bwd_chunk_id: int, last_backward: bool = False) -> None:
+        if splits(stage):
+            backward_weight(stage, bwd_chunk_id, last_backward)
+        elif last_backward and stage.has_backward and _REDUCES_IN_LAST_BACKWARD:
+            nothing = {"stage_output": (), "output_grads": (), "input_values": ()}
+            stage.backward_maybe_with_nosync("full", nothing, last_backward=True)
 
     base.__init__ = followed_by_hook(base.__init__)
     base.clear_runtime_states = followed_by_hook(base.clear_runtime_states)
