@@ -25,6 +25,8 @@ def prepare_rank():
     warnings.filterwarnings("ignore", ".* is on the CPU and will be trained there")
     warnings.filterwarnings("ignore", "invalid escape sequence")  # as Python first compiles a library
     warnings.filterwarnings("ignore", "Validating sparse tensor invariants")  # of an earlier test's tensors
+    warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly")  # as torch 2.11 unpickles one
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # by dcp.save itself, up to torch 2.10
 
 
 def _prepare(transport, *more):
