@@ -1,6 +1,8 @@
 """After a rollback a manager resumes the run that saved last, and deletes nothing of the other."""
 
 import shutil
+import threading
+from unittest import mock
 
 import pytest
 from checkpoint.helpers import filled_with, save, value_at
@@ -8,7 +10,7 @@ from checkpoint.test_manager import DAMAGE, save_steps
 from support.ranks import on_ranks
 
 from composable_fsdp import CheckpointError, CheckpointManager, fully_shard, load_checkpoint
-from composable_fsdp._checkpoint import manifest
+from composable_fsdp._checkpoint import manifest, tensorfile
 
 
 def run(folder, start, steps, value, keep=2):
@@ -81,6 +83,32 @@ def test_a_copy_that_is_loaded_from_elsewhere_counts_as_its_original(tmp_path):
     with CheckpointManager(folder, model, keep=1) as manager:
         manager.save(40)
     assert manager.steps() == [10, 20, 30, 40]
+
+
+@pytest.mark.parametrize("start", [10, 20])
+def test_a_rollback_counts_although_the_last_save_ends_after_it(tmp_path, start):
+    release, batched = threading.Event(), tensorfile._batched
+    with CheckpointManager(tmp_path, model := filled_with(0), keep=2) as manager:
+        manager.save(10), manager.save(20), manager.wait()
+        with mock.patch.object(tensorfile, "_batched", lambda chunks: release.wait(60) and batched(chunks)):
+            manager.save(30, extra="left")
+            load_checkpoint(tmp_path / f"step-{start}", model)
+            release.set()
+        for step in (30, 40, 50):
+            manager.save(step)
+    assert manager.steps() == [10, 20, 40, 50]
+    (aside,) = tmp_path.glob("abandoned-step-30.*")
+    assert load_checkpoint(aside, model).extra == "left"
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_run_goes_on_saving_when_its_last_checkpoint_is_damaged_behind_its_back(tmp_path, damage):
+    with CheckpointManager(tmp_path, filled_with(0), keep=3) as manager:
+        manager.save(10), manager.save(20), manager.wait()
+        DAMAGE[damage](tmp_path / "step-20")
+        for step in (30, 40, 50):
+            manager.save(step)
+    assert 10 not in manager.steps() and resumed(tmp_path) == (50, None)
 
 
 def test_a_run_replaces_its_own_last_step(tmp_path):

@@ -6,7 +6,9 @@ manifest, which puts it after all that the folder held, and names the checkpoint
 """
 
 import dataclasses
+import itertools
 import re
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,14 +26,21 @@ from .visibility import exists_now
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 _DRAFT = re.compile(rf"\.{_STEP.pattern}\.(?P<id>[0-9a-f]{{16}})\.(partial|notes)")
 
-_origins: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
-"""For each folder, the checkpoint in it that a model was last loaded from or saved as. The latest is last."""
+_origins: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[int, str]]] = weakref.WeakKeyDictionary()
+"""For each folder, the last moment at which a model was loaded from it or saved to it, and that identity."""
+_moments = itertools.count()
+_noting = threading.Lock()
 
 
-def note_origin(model: nn.Module, checkpoint: Location, identity: str) -> None:
-    origins, folder = _origins.setdefault(model, {}), str(checkpoint.parent)
-    origins.pop(folder, None)
-    origins[folder] = identity
+def moment() -> int:
+    """Orders this process's loads and saves. A save counts from its start, since a load may overtake it."""
+    return next(_moments)
+
+
+def note_origin(model: nn.Module, checkpoint: Location, identity: str, when: int) -> None:
+    with _noting:
+        origins, folder = _origins.get(model, {}), str(checkpoint.parent)
+        _origins[model] = origins | {folder: max((when, identity), origins.get(folder, (-1, "")))}
 
 
 @dataclass(frozen=True)
@@ -105,26 +114,30 @@ class History:
     def update(self, again: Callable[[int], bool] = lambda _: False) -> list[Entry]:
         """All entries. Those of the steps that `again` picks are read anew, as are all without a manifest."""
         known = {step: entry for step, entry in self._entries.items() if entry.identity and not again(step)}
-        self._entries = {step: known.get(step) or self._read(step) for step in self.list_steps()}
+        self._entries = {step: known.get(step) or self._read(step)[0] for step in self.list_steps()}
         return list(self._entries.values())
 
-    def _read(self, step: int) -> Entry:
+    def _read(self, step: int) -> tuple[Entry, Run | None]:
         names = names_in(path := self.at(step))
         if manifest.NAME not in names:
-            return Entry(step, names)
+            return Entry(step, names), None
         try:
             fields = manifest.read(path)
         except StoreError:
             raise
         except CheckpointError:
-            return Entry(step, names)
+            return Entry(step, names), None
         is_managed = fields.get("step") == step and not is_symlink(path)
         run = Run.in_manifest(fields) if is_managed else None
         has_all_files = {file["name"] for file in fields["files"]} <= set(names)
-        return Entry(step, names, fields["id"], is_managed, run.serial if run else 0, has_all_files)
+        return Entry(step, names, fields["id"], is_managed, run.serial if run else 0, has_all_files), run
 
     def _run_of(self, entry: Entry) -> Run | None:
-        return Run.in_manifest(manifest.read(self.at(entry.step))) if entry.serial else None
+        """Each names all the others, which is too much to keep. So this reads the entry anew."""
+        if not entry.serial:
+            return None
+        self._entries[entry.step], run = self._read(entry.step)
+        return run
 
     def _checkpoints(self) -> list[Entry]:
         return [entry for entry in self._entries.values() if entry.is_checkpoint]
@@ -139,8 +152,11 @@ class History:
         """Its checkpoints, its latest `Run`, and the checkpoints that have come since and have none."""
         found = self._checkpoints()
         last = max(found, key=lambda entry: (entry.serial, entry.step), default=None)
-        if last is None or (run := self._run_of(last)) is None:
+        if last is None or not last.serial:
             return found, None, []
+        run = self._run_of(last)
+        if run is None or self._entries[last.step] != last:  # It has changed since it was first read.
+            return self._last_run()
         seen = {*run.earlier, *run.others}
         later = [e for e in found if not e.serial and e.identities and not e.identities & seen]
         return self._leading_to(last, run) + [e for e in later if e.step > last.step], run, later
@@ -159,14 +175,14 @@ class History:
 
     def next_run(self, step: int, model: nn.Module, damaged: set[str]) -> Run:
         """The place of a save of `model` as `step`, by the entries of the last update."""
-        found = self._checkpoints()
         line, run, _ = self._last_run()
+        found = self._checkpoints()
         whole = [entry for entry in line if entry.has_all_files and entry.identity not in damaged]
-        origin = self._origin_of(model)
+        origin = self.origin_of(model)
         if origin is None:  # Nothing of this folder was loaded, so only the step can tell.
             goes_back = any(entry.step >= step for entry in whole)
             earlier = [] if goes_back else whole
-        elif start := next((entry for entry in line if entry.identity == origin), None):
+        elif start := next((entry for entry in line if origin in entry.identities), None):
             earlier = [entry for entry in line if entry.step <= start.step]
             goes_back = any(entry.step > min(start.step, step) for entry in whole)
         elif start := next((entry for entry in found if entry.identity == origin), None):
@@ -180,10 +196,12 @@ class History:
         since = serial if goes_back else run.since if run else 0
         return Run(serial, since, sorted(own_ids), sorted(other_ids))
 
-    def _origin_of(self, model: nn.Module) -> str | None:
+    def origin_of(self, model: nn.Module) -> str | None:
         """What the model was last loaded from or saved as, in this folder or as a copy of what is there."""
         present = {entry.identity for entry in self._entries.values()}
-        for folder, identity in reversed(list(_origins.get(model, {}).items())):
-            if folder == str(self.folder) or identity in present:
-                return identity
-        return None
+        noted = [
+            (when, identity)
+            for folder, (when, identity) in _origins.get(model, {}).items()
+            if folder == str(self.folder) or identity in present
+        ]
+        return max(noted)[1] if noted else None

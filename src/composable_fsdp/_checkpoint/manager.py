@@ -18,7 +18,7 @@ from .._errors import CheckpointError, DamagedError
 from . import folder as folders
 from . import manifest
 from .group import CheckpointGroup
-from .history import Entry, History, Run, note_origin
+from .history import Entry, History, Run, moment, note_origin
 from .load import load
 from .locations import Location, PathLike, StorageOptions, is_symlink, location_of, names_in
 from .model import LoadResult
@@ -130,14 +130,16 @@ class CheckpointManager:
             return self._at(number)
 
         planned: list[Run] = []
+        began = moment()
 
         def before_begin(writers: Writers) -> dict[str, Any]:
             planned.append(self._make_way(number, writers))
             return {"step": number, "run": dataclasses.asdict(planned[0])}
 
         def after_commit(identity: str, writers: Writers) -> None:
-            note_origin(self._model, self._at(number), identity)
-            self._prune(number, planned[0], writers)
+            note_origin(self._model, self._at(number), identity, began)
+            if self._history.origin_of(self._model) == identity:  # Else the program has gone back meanwhile.
+                self._prune(number, planned[0], writers)
 
         series = Series(self._staging, before_begin, after_commit)
         self._saving = save(
