@@ -10,7 +10,7 @@ from checkpoint.helpers import assert_tidy, filled_with, save, value_at
 from support.ranks import on_wire
 
 from composable_fsdp import CheckpointError, fully_shard, save_checkpoint
-from composable_fsdp._checkpoint import background, tensorfile
+from composable_fsdp._checkpoint import background, tensorfile, visibility
 from composable_fsdp._checkpoint.group import CheckpointGroup
 
 
@@ -24,6 +24,23 @@ def never_starts_if(is_dead):
 
 def network_of(model):
     return CheckpointGroup(model, "test").runtime.network
+
+
+@on_wire
+def test_a_save_whose_folder_is_removed_does_not_wait_for_the_notes_to_appear(tmp_path):
+    release, batched = threading.Event(), tensorfile._batched
+    with (
+        mock.patch.object(tensorfile, "_batched", lambda chunks: release.wait(60) and batched(chunks)),
+        mock.patch.object(visibility, "time", monotonic=lambda: 0) as clock,
+    ):
+        clock.sleep.side_effect = AssertionError("it waits")
+        future = save_checkpoint(tmp_path / "all" / "run", fully_shard(filled_with(2)), blocking=False)
+        if dist.get_rank() == 0:
+            (tmp_path / "all").rename(tmp_path / "moved")
+        dist.barrier()
+        release.set()
+        with pytest.raises(CheckpointError, match=r"was removed|No such file"):
+            future.result()
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from typing import Any
 from .._errors import CheckpointError
 from .folder import Draft, sweep
 from .group import CheckpointGroup, Report, attempt, verdict
-from .locations import Location, overwrite, remove
+from .locations import Location, exists, overwrite, remove
 from .remote import RemotePath
 from .tensorfile import started
 from .visibility import appears, exists_now
@@ -177,10 +177,12 @@ class Background:
     def _read(self, rank: int) -> dict[str, Any] | None:
         """None if the note has been removed, and empty if it can't be read just now."""
         try:
-            if rank not in self._found and not appears(self._note(rank)):
+            # Where this rank's own note is gone, the folder was removed, and no other is worth a wait.
+            own, note = self._note(self._group.rank), self._note(rank)
+            if rank not in self._found and not (exists_now(note) or (exists(own) and appears(note))):
                 return None
             self._found.add(rank)
-            return dict(json.loads(self._note(rank).read_bytes()))
+            return dict(json.loads(note.read_bytes()))
         except OSError as error:
             return None if isinstance(error, FileNotFoundError) or error.errno == errno.ESTALE else {}
         except ValueError:
