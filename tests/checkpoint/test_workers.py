@@ -1,12 +1,16 @@
 """The workers of a data loader outlive the signal that stops a run, and still end with their loader."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+
+import composable_fsdp  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 PROGRAM = Path(__file__).with_name("preempted.py")
@@ -37,3 +41,16 @@ def test_workers_give_batches_after_a_signal_to_the_whole_process_group(tmp_path
             os.killpg(rank.pid, signal.SIGKILL)
             raise
     assert (rank.returncode, output) == (0, "saved [1]\n") and "RuntimeError" not in errors, errors
+
+
+def test_another_worker_loop_of_torchs_starts_as_it_always_does():
+    """It would never set a loader's handlers, and so keep the stop signals blocked for good."""
+
+    def _worker_loop():
+        pass
+
+    _worker_loop.__module__ = "torch.testing._internal.common_distributed"
+    process, targets = multiprocessing.get_context("fork").Process(target=_worker_loop), []
+    process._Popen = lambda process: targets.append(process._target) or mock.Mock()
+    process.start()
+    assert targets == [_worker_loop]

@@ -81,8 +81,8 @@ def install() -> None:
     @functools.wraps(original)
     def start(process: Any) -> None:
         target = getattr(process, "_target", None)
-        package = str(getattr(target, "__module__", "")).partition(".")[0]
-        if package in ("torch", "torchdata") and getattr(target, "__name__", "") == "_worker_loop":
+        is_loader = str(getattr(target, "__module__", "")).startswith(("torch.utils.data.", "torchdata."))
+        if is_loader and getattr(target, "__name__", "") == "_worker_loop":
             _start_worker(process, original)
         else:
             original(process)
