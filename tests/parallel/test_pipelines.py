@@ -132,6 +132,11 @@ def test_zero_bubble_schedules_under_torchs_own_stage(interface, name):
     Pipeline(name, INTERFACES[interface], pipelining.PipelineStage).train(2)
 
 
+@on_wire(world=4)
+def test_a_zero_bubble_schedule_with_the_adapter_under_our_stage():
+    Pipeline("ScheduleInterleavedZeroBubble", sharded).train(2)
+
+
 @pytest.mark.parametrize("name", ["ScheduleGPipe", "Schedule1F1B", "ScheduleInterleaved1F1B"])
 @on_wire(world=4)
 def test_a_step_gathers_and_reduces_each_unit_once(name):

@@ -56,6 +56,7 @@ class PipelineStage(pipelining.PipelineStage):
             return
         if self._pending == 1:
             _accumulating.discard(self)
+            last_backward = True  # A zero-bubble schedule would say so only in the step for the weights.
         with contextlib.ExitStack() as stack:
             for stage in _accumulating:
                 stack.enter_context(no_sync(stage.submod))
