@@ -199,10 +199,11 @@ class Ruled(torch.optim.Optimizer):
         super().__init__(params, {"lr": lr})
         self.rule, self.steps, self.total, self.calls = rule, 0, 0.0, []
         self.large = {param: param.abs() > 1 for group in self.param_groups for param in group["params"]}
-        self.own_random = random.Random()
+        self.own_random, self.next_step = random.Random(), 1
 
     def step(self):
         self.steps += 1
+        self.next_step += 1
         self.calls.append(None)
         params = [param for group in self.param_groups for param in group["params"] if param.grad is not None]
         for param in params:
@@ -224,6 +225,10 @@ UNSOUND = {
     "a count": (lambda self, param, params: 1 / len(params), COUPLED),
     "clipping at a high norm": (lambda self, param, params: min(1, 1000 / norm_of(params)), COUPLED),
     "after a warm-up": (lambda self, param, params: 1 / norm_of(params) if self.steps > 5000 else 1, COUPLED),
+    "after a warm-up that counts from one": (
+        lambda self, param, params: 1 / norm_of(params) if self.next_step > 5000 else 1,
+        COUPLED,
+    ),
     "a sum and noise": (lambda self, param, params: torch.rand_like(param) / norm_of(params), COUPLED),
     "a count of calls in a list": (lambda self, param, params: 1 / len(self.calls), COUPLED),
     "a total for later": (keeps_a_total, "sums total over all"),
@@ -258,6 +263,18 @@ def test_a_sound_optimizer_is_taken_and_its_trial_leaves_no_trace(name):
     optimizer = distribute_optimizer(Ruled, layer.parameters(), rule=SOUND[name], lr=lr)
     assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
     assert lr == 0 and optimizer.inner.steps == 0
+
+
+def test_the_trial_takes_no_option_for_a_counter():
+    """It would run a loop of that many rounds, such as Muon's, a hundred thousand times."""
+    options, seen = {f"option {number}": number for number in range(20)}, set()
+
+    def rule(self, param, params):
+        seen.update(self.param_groups[0][key] for key in options)
+        return 1
+
+    distribute_optimizer(Ruled, [{"params": nn.Linear(3, 5).parameters(), **options}], rule=rule)
+    assert seen == set(options.values())
 
 
 @PUBLIC

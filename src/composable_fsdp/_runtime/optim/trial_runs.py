@@ -73,8 +73,10 @@ class Trial:
                 if resume and step == _RESUME_AT:
                     earlier, stepper = stepper, self._stepper(params, owners)
                     stepper.resume(earlier)
+                if step == len(_EARLY_SCALES) - 1:
+                    before = _scalars_in(stepper.holders())
                 if step == len(_EARLY_SCALES):
-                    _jump(stepper.holders(), step)
+                    _jump(stepper.holders(), before, step)
                 for number, param in enumerate(params):
                     size = scale * (1 + number % 3) * (5 if number in altered else 1)
                     param.grad = size * (directions[number] + _noise(param, sources[number]) / 2)
@@ -126,12 +128,21 @@ def _parameter(sample: Sample, source: torch.Generator) -> nn.Parameter:
     return param
 
 
-def _jump(holders: Iterable[MutableMapping[Any, Any]], steps: int) -> None:
-    """Whatever equals the number of steps so far is a count of them."""
-    for holder in holders:
-        for key, value in list(holder.items()):
-            if _is_scalar(value) and value == steps:
-                holder[key] = value + (_LATE - steps)
+def _scalars_in(holders: Iterable[MutableMapping[Any, Any]]) -> dict[tuple[int, Any], float]:
+    """By the holder's position and the key."""
+    return {
+        (at, key): float(value)
+        for at, holder in enumerate(holders)
+        for key, value in holder.items()
+        if _is_scalar(value)
+    }
+
+
+def _jump(holders: list[MutableMapping[Any, Any]], before: dict[tuple[int, Any], float], steps: int) -> None:
+    """A count of the steps starts at zero or beside it, and the last step has raised it by one."""
+    for (at, key), value in _scalars_in(holders).items():
+        if abs(value - steps) <= 1 and before.get((at, key)) == value - 1:
+            holders[at][key] = holders[at][key] + (_LATE - steps)
 
 
 def _is_scalar(value: object) -> bool:
