@@ -118,14 +118,18 @@ def test_a_bad_option_is_named(option, capsys):
     assert f"{option[1]!r} is not" in capsys.readouterr().err
 
 
-def test_what_other_ranks_had_of_their_own_is_named(wire, tmp_path, capsys):
+def test_other_ranks_buffers_are_named_and_their_parameters_refused(wire, tmp_path, capsys):
     def run():
-        rank = torch.distributed.get_rank()
-        model = torch.nn.ModuleDict({f"expert{rank}": torch.nn.Linear(2, 2, bias=False)})
+        rank, model = torch.distributed.get_rank(), torch.nn.ModuleDict()
         model.register_buffer("count", torch.tensor(rank))
-        save_checkpoint(tmp_path / "run", model)
+        model.register_buffer(f"load{rank}", torch.ones(2))
+        save_checkpoint(tmp_path / "buffers", model)
+        model[f"expert{rank}"] = torch.nn.Linear(2, 2, bias=False)
+        save_checkpoint(tmp_path / "experts", model)
 
     wire(run)
-    assert consolidate(tmp_path / "run", tmp_path / "out.safetensors") == 0
+    assert consolidate(tmp_path / "experts", tmp_path / "out.safetensors") == 1
+    assert "expert1.weight" in capsys.readouterr().err
+    assert consolidate(tmp_path / "buffers", tmp_path / "out.safetensors") == 0
     notes = capsys.readouterr().err
-    assert "rank 0 does not have them: expert1.weight." in notes and "values differ: count" in notes
+    assert "rank 0 does not have them: load1." in notes and "values differ: count" in notes
