@@ -271,6 +271,21 @@ def test_own_seeds_give_one_model_if_the_copies_end_up_equal(tmp_path):
 
 
 @on_ranks(world=4)
+def test_dropout_needs_one_seed_for_the_ranks_that_share_a_batch():
+    model, batch = seeded(lambda: Stack(1)), grid(dp=2, tp=2)["dp"].get_local_rank()
+    model.stem = nn.Sequential(model.stem, nn.Dropout(0.5))
+    tensor_parallel(model)
+    torch.manual_seed(batch)
+    for _ in range(2):
+        loss_of(model(batch_of(batch))).backward()
+    torch.manual_seed(dist.get_rank())
+    with pytest.raises(RankMismatchError, match="Ranks 0 and 1 share a batch"):
+        loss_of(model(batch_of(batch))).backward()
+    model.eval()
+    loss_of(model(batch_of(batch))).backward()
+
+
+@on_ranks(world=4)
 def test_experts_and_trained_copies_may_differ(tmp_path):
     mesh, rank = grid(dp=2, tp=2), dist.get_rank()
     model = seeded(lambda: Stack(1))

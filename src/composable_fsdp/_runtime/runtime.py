@@ -27,10 +27,11 @@ from .step.backward import Backward
 from .step.draws import Draws
 from .step.edits import Edits
 from .step.forward import Forward, StepContext
+from .step.peer_draws import PeerDraws
 from .step.protocols import Observer, RunningForward, StoredParam
 from .step.state import Access, RuntimeState
 
-_EDITED, _ALIASED = 1, 2
+_EDITED, _ALIASED, _DREW = 1, 2, 4
 _FORWARDS_WITHOUT_BACKWARD = 16
 """After this many the program is taken to be evaluating, and each forward closes its segment."""
 
@@ -59,6 +60,7 @@ class Runtime:
         self.step_context = StepContext(network, self.schedule, self.residents, self.edits)
         self.state = RuntimeState()
         self.draws = Draws(self.executor.devices)
+        self.peer_draws = PeerDraws(network, self.executor.devices)
         self.active: list[RunningForward] = []
         """Outermost first."""
         self.handle_of: weakref.WeakKeyDictionary[Bucket, weakref.ref[Handle]] = weakref.WeakKeyDictionary()
@@ -330,7 +332,8 @@ class Runtime:
 
     def _flags(self) -> int:
         self.residents.note_edits()
-        return _EDITED * bool(self.edits) | _ALIASED * self.residents.any_aliased()
+        flags = _EDITED * bool(self.edits) | _ALIASED * self.residents.any_aliased()
+        return flags | _DREW * bool(self.peer_draws.drawn)
 
     def _segment_closed(self, hard: bool) -> None:
         self.residents.clear()
@@ -343,6 +346,8 @@ class Runtime:
         self.executor.segment_closed(hard=hard)
         if self.executor.flags & _EDITED:
             self.edits.merge_all()
+        if self.executor.flags & _DREW:
+            self.peer_draws.compare()
 
     @property
     def weights_are_aliased(self) -> bool:

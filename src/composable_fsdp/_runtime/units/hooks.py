@@ -101,6 +101,7 @@ class UnitHooks:
             unit.root().prepare()
         if unit.wiring.fixed and outer is None and not recomputing:
             compare_copies(unit.root())
+            unit.runtime.peer_draws.forward_starts(unit.settings.data_ranks)
         if not recomputing:
             precision = unit.settings.precision
             changes = precision.param_dtype != (outer.settings.precision.param_dtype if outer else None)
@@ -194,6 +195,8 @@ class UnitHooks:
             guard_outputs(output, runtime.residents, unit.handle, reshards=reshards)
         if runtime.active:
             return
+        if unit.wiring.fixed:
+            runtime.peer_draws.forward_ends()
         runtime.state.note_forward()
         runtime.draws.mark()
         if unit.subtree.gathers:
