@@ -3,13 +3,13 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support.models import WIDTH, Block, Flow, Stack, backward, batch, by_block, linear, loss_of
+from support.models import Block, Flow, Stack, backward, batch, by_block, linear, loss_of
 from support.parity import assert_same_on_equal_batches
 from support.ranks import on_ranks
 from torch import nn
 
-from composable_fsdp import RankMismatchError, ShardingError, replicate
-from composable_fsdp.testing import Twins, whole
+from composable_fsdp import RankMismatchError, replicate
+from composable_fsdp.testing import Twins
 
 
 @pytest.mark.parametrize("shard", [by_block(), replicate])
@@ -72,34 +72,6 @@ def test_a_sharded_operand_gives_a_whole_gradient():
     Twins(Stack, by_block()).train(work)
 
 
-@pytest.mark.parametrize(
-    "update",
-    [
-        lambda p, g: p.data.sub_(0.1 * g),
-        lambda p, g: setattr(p, "data", p.data - 0.1 * g),
-        lambda p, g: p.data.view(-1).add_(g.reshape(-1), alpha=-0.1),
-    ],
-    ids=["in place", "assigned", "through a view"],
-)
-@on_ranks
-def test_weights_that_are_updated_with_own_gradients_get_their_average(update):
-    twins = Twins(Stack, by_block())
-
-    def work(model, rank):
-        if model is twins.reference:
-            return backward(model)
-        params = list(model.parameters())
-        for param, grad in zip(params, torch.autograd.grad(loss_of(model(batch())), params), strict=True):
-            update(param, grad)
-
-    for _ in range(2):
-        twins.run(work)
-        for param in twins.reference.parameters():
-            update(param, param.grad)
-        twins.zero_grad()
-        twins.assert_same()
-
-
 class Recompute(torch.autograd.Function):
     """Checkpointing that keeps the parameters on `ctx`, as diffusion models' own does."""
 
@@ -130,15 +102,6 @@ def test_noise_like_a_weight_is_each_ranks_own():
         loss_of(nn.functional.linear(model(batch()), weight)).backward()
 
     Twins(Stack, by_block()).train(work)
-
-
-@on_ranks
-def test_a_ranks_own_values_are_refused_in_a_tensor_like_a_weight():
-    total = torch.zeros_like(by_block()(Stack()).head.bias)
-    total += torch.ones(WIDTH)
-    with pytest.raises(ShardingError, match=r"different values .* head\.bias"):
-        total += torch.full((WIDTH,), float(dist.get_rank()))
-    assert whole(total).tolist() == [1] * WIDTH
 
 
 @pytest.mark.parametrize("kind", [int, torch.tensor])

@@ -14,10 +14,10 @@ from .._runtime.optim.norms import by_kind, local_norm, sharded_norms
 from .._runtime.units.lookup import unit_around
 from .._runtime.units.param import managed_of
 from .._runtime.units.unit import Unit
+from .._tensor.agreement import EQUAL_ON_ALL_RANKS
 from .._tensor.reductions import combine_norms
 from .._tensor.sharded import ShardedTensor
 from .._tensor.unreduced import Unreduced
-from .._tensor.writes import EQUAL_ON_ALL_RANKS
 from .._torch.dtensor import is_dtensor, local_of
 from .._torch.modules import never_compiled
 from .._torch.tensors import foreach_mul

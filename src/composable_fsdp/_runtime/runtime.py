@@ -24,7 +24,6 @@ from .schedule.lockstep import LockstepSchedule
 from .schedule.ops import FORWARD_END, IDLE, AllGather, Meet, Read, SmallGather
 from .schedule.schedule import Schedule
 from .step.backward import Backward
-from .step.draws import Draws
 from .step.edits import Edits
 from .step.forward import Forward, StepContext
 from .step.peer_draws import PeerDraws
@@ -59,7 +58,6 @@ class Runtime:
         self.residents = Residents(self._gather, self.edits.note)
         self.step_context = StepContext(network, self.schedule, self.residents, self.edits)
         self.state = RuntimeState()
-        self.draws = Draws(self.executor.devices)
         self.peer_draws = PeerDraws(network, self.executor.devices)
         self.active: list[RunningForward] = []
         """Outermost first."""
@@ -195,10 +193,10 @@ class Runtime:
         if not self.observer:  # a joined rank makes these writes one meeting later
             self.count_write(f"changing {name}", digest)
 
-    def require_equal(self, name: str, tensor: Tensor | None, *, may_be_noise: bool = False) -> None:
-        """To read a lazy tensor would cut the step in two, and a joined rank is sent the leader's."""
-        if self.network.size > 1 and self.network.has_values and not (self.network.lockstep or self.observer):
-            self.schedule.checks.note(name, tensor, may_be_noise=may_be_noise)
+    def require_equal(self, name: str, tensor: Tensor) -> None:
+        """Inside `join` there is nothing to compare with: a joined rank is sent the leader's values."""
+        if self.network.size > 1 and self.network.has_values and not self.observer:
+            self.schedule.checks.note(name, tensor)
 
     def after_write(self, owners: Sequence[StoredParam]) -> None:
         if self.state.filling or in_backward():
@@ -315,12 +313,10 @@ class Runtime:
         """Ranks that add to different old gradients, as after a `zero_grad` on one, have no one average."""
         self.reshard()
         self.backward_passes += 1
-        self.draws.mark()
         if not self.observer and (kept := [(b.number, mask) for b in buckets if (mask := b.accumulating())]):
             self.count_write("adding to earlier gradients", hash(tuple(kept)))
 
     def _unsynced_backward_is_done(self) -> None:
-        self.draws.mark()
         self._forwards = min(self._forwards, 1)
         if self._gathers_in_backward:
             self.schedule.ask(FORWARD_END)

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.dtensor import is_dtensor
 from .._torch.tensors import Operator, bump_versions, name_of
 from .._tree import map_instances
-from .agreement import agreed, write_of
+from .agreement import computes_own_gradient, with_reduced_terms
 from .fallback import on_wholes, targets_of, tensors_in, writes_first_argument
 from .parameter import PART_HOLDERS, OffloadedParameter
 from .pickled import SavedPart
@@ -97,19 +96,18 @@ def _mixed(func: Operator, args: Any, kwargs: Any) -> Any:
             _lines_up(t, sharding) or (not t.ndim and t is not lead and _is_step(func)) for t in targets
         )
         local = local and all(_lines_up(t, sharding) or _is_whole_operand(t, lead) for t in tensors)
+        local = local and not computes_own_gradient(func, tensors, lead)
     else:
         local = all(_lines_up(t, sharding) or _is_number(t) for t in tensors)
         local = local and not is_model_code(tensors) and not _may_be_a_metric(tensors, sharding)
     if not local:
         return on_wholes(func, args, kwargs)
     sharded = [target for target in targets if isinstance(target, ShardedTensor)]
-    operands = {id(t): t for t in tensors}
-    if targets and not _is_step(func):
-        plain = [t for t in tensors if not (isinstance(t, ShardedTensor | SavedPart) or is_dtensor(t))]
-        operands.update((id(t), agreed(t, lead, write_of(func))) for t in plain if t.ndim or not lead.ndim)
+    if targets:
+        args = with_reduced_terms(func, args, lead)
     before_write(sharded, (*args, *kwargs.values()), whole=name_of(func) in OVERWRITES)
     parts = {
-        key: lead._beside(t if _is_number(t) else local_part(t, sharding)) for key, t in operands.items()
+        id(t): lead._beside(t if _is_number(t) else local_part(t, sharding)) for t in tensors_in(args, kwargs)
     }
     if name_of(func) == "copy_" and _is_number(args[1]):
         parts[id(args[1])] = parts[id(args[1])].expand(lead._part.shape)

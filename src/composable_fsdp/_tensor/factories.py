@@ -36,7 +36,6 @@ def like(func: Operator, args: Any, kwargs: Any) -> Any:
         return wrap(_draw(func, tensor, rest, kwargs).clone(), tensor._sharding)
     result = wrap(func(tensor._part, *rest, **kwargs), tensor._sharding)
     result._uninitialized = name_of(func) == "empty_like"
-    result._improvised = True
     return result
 
 

@@ -7,10 +7,17 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._torch.autograd import in_backward, in_func_grad
-from .._torch.tensors import Operator, mutated_arguments
+from .._torch.autograd import in_backward
+from .._torch.tensors import Operator, Unobserved, mutated_arguments
 from .._tree import leaves, map_instances
-from .agreement import agreed, write_of
+from .agreement import (
+    assigns_result,
+    computes_own_gradient,
+    is_spread,
+    reduced,
+    require_equal,
+    with_reduced_terms,
+)
 from .sharded import ShardedTensor
 from .views import ShardedView, source_of
 from .writes import before_write, store
@@ -50,16 +57,52 @@ def users_collective(func: Operator, args: Any, kwargs: Any) -> Any:
                 cast(Any, work).wait()
         return result
 
-    return _on_wholes(func, run, args, kwargs, list(leaves((args, kwargs))), ())
+    result, written = _compute(func, run, args, kwargs, list(leaves((args, kwargs))))
+    for source, whole in written:
+        require_equal(source, [whole])
+    _store(written, ())
+    return result
 
 
 def on_wholes(func: Operator, args: Any, kwargs: Any) -> Any:
-    return _on_wholes(func, func, args, kwargs, targets_of(func, args, kwargs), leaves((args, kwargs)))
+    targets = [tensor for tensor in targets_of(func, args, kwargs) if isinstance(tensor, ShardedTensor)]
+    if not targets:
+        return _compute(func, func, args, kwargs, [])[0]
+    lead = source_of(targets[0])
+    args = with_reduced_terms(func, args, lead)
+    operands = list(leaves((args, kwargs)))
+    if not computes_own_gradient(func, tensors_in(args, kwargs), lead):
+        result, written = _compute(func, func, args, kwargs, targets)
+        _store([(source, _as_on_first_replica(whole, source)) for source, whole in written], operands)
+        return result
+    before = 0 if assigns_result(func) else lead.full_tensor()
+    result, ((_, own), *others) = _compute(func, func, args, kwargs, targets)
+    whole = before + reduced(own - before, lead._sharding).to(own.device)
+    _store([(lead, whole), *others], [value for value in operands if not isinstance(value, Tensor)])
+    return result
 
 
-def _on_wholes(
-    func: Operator, run: Any, args: Any, kwargs: Any, targets: list[Any], numbers: Iterable[Any]
-) -> Any:
+Written = list[tuple[ShardedTensor, Tensor]]
+"""The sharded tensors that an operation has changed, each with its new whole."""
+
+
+def _store(written: Written, operands: Iterable[Any]) -> None:
+    before_write([source for source, _ in written], operands)
+    for source, whole in written:
+        store(source, source._sharding.part_of(whole))
+
+
+def _as_on_first_replica(whole: Tensor, target: ShardedTensor) -> Tensor:
+    """Collective. Equal operands may give replicas unequal results, by a draw or by the order of a sum."""
+    sharding = target._sharding
+    if not (sharding.has_copies and is_spread(sharding)):
+        return whole
+    sharding.runtime.meet(f"changing {sharding.name}")
+    with Unobserved():
+        return sharding.holders.broadcast(whole).to(whole.device)
+
+
+def _compute(func: Operator, run: Any, args: Any, kwargs: Any, targets: list[Any]) -> tuple[Any, Written]:
     targets = [tensor for tensor in targets if isinstance(tensor, ShardedTensor)]
     written = {_identity(source_of(tensor)): source_of(tensor) for tensor in targets}
     dtypes = {t.dtype for t in tensors_in(args, kwargs) if not isinstance(t, ShardedTensor) and t.ndim}
@@ -73,7 +116,6 @@ def _on_wholes(
         source = source_of(tensor)
         key, owner = _identity(source), source._owner
         if key not in wholes:
-            _note_use(source)
             if owner is None or key in written or not owner.stores(source._part):
                 whole = source._gather(f"gathering {source._sharding.name} for {func}")
             else:
@@ -92,26 +134,9 @@ def _on_wholes(
     operands: list[Tensor] = []
     whole_args, whole_kwargs = map_instances(ShardedTensor, materialize, (args, kwargs))
     result = run(*whole_args, **whole_kwargs)
-    if not written:
-        return result
-    parts = [
-        source._sharding.part_of(agreed(wholes[key], source, write_of(func)))
-        for key, source in written.items()
-    ]
-    before_write(list(written.values()), numbers)
-    for source, part in zip(written.values(), parts, strict=True):
-        store(source, part)
-    return map_instances(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
-
-
-def _note_use(tensor: ShardedTensor) -> None:
-    """Notice the gradients that no runtime will average. See Note [Whose value]."""
-    if tensor._owner is None:
-        if tensor.requires_grad and torch.is_grad_enabled() and not tensor._is_gradient:
-            tensor._history = tensor._history._replace(trained_alone=True)
-    elif in_func_grad():
-        tensor._owner.note_gradients_by_hand()
-        tensor._sharding.runtime.draws.mark()
+    if written:
+        result = map_instances(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+    return result, [(source, wholes[key]) for key, source in written.items()]
 
 
 def _identity(tensor: ShardedTensor) -> int:

@@ -2,7 +2,7 @@
 
 Its parts make one whole only if all ranks have computed them alike. A rank may do as it likes with a
 temporary, though. So the ranks compare histories only when they gather the tensor, save it, or write it
-into a weight or a gradient. What an optimizer does to its state needs none, since all take the same steps.
+into a weight or a gradient. An optimizer's state is compared at each step.
 """
 
 from collections.abc import Iterable
@@ -19,8 +19,6 @@ class History(NamedTuple):
     """Of the operations, their numbers, and the steps at which they read weights and gradients."""
     tally: Tensor | None = None
     """The checksum of the numbers that came as tensors, which stays on their device."""
-    trained_alone: bool = False
-    """Whether autograd has taken it for a leaf. No runtime averages its gradient, which is a rank's own."""
 
 
 NO_HISTORY = History()

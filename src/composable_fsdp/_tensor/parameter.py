@@ -10,7 +10,8 @@ from torch import Tensor
 from .._errors import ShardingError
 from .._torch.dtensor import DTensorSlots, is_dtensor, local_of
 from .._torch.frames import grad_scaler_would_refuse_float16
-from .._torch.tensors import Unobserved, become, native_grad, native_grad_dtype
+from .._torch.tensors import become, native_grad, native_grad_dtype
+from .agreement import reduced
 from .sharded import ShardedTensor, Upcast, wrap
 from .spec import ShardSpec
 from .unreduced import Unreduced
@@ -40,7 +41,7 @@ class ShardedParameter(ShardedTensor):
         if value is not None and value is not self._grad_value:
             self._sharding.runtime.note_assignment(f"{self._sharding.name}.grad")
             value = self._as_gradient(value)
-            vars(value).update(_is_gradient=True, _improvised=False)
+            vars(value)["_is_gradient"] = True
             if isinstance(value, ShardedTensor):
                 value._announce_history(f"{self._sharding.name}.grad")
         self._grad_value = value
@@ -90,10 +91,7 @@ class ShardedParameter(ShardedTensor):
         if isinstance(value, ShardedView) or hasattr(value, "full_tensor"):
             whole = cast(Any, value.detach()).full_tensor()
         else:
-            if sharding.topology.size > 1:
-                sharding.runtime.meet(f"averaging the tensor that is assigned to {sharding.name}.grad")
-            with Unobserved():
-                whole = sharding.topology.combine(value.to(self.dtype), mean=sharding.mean)
+            whole = reduced(value.to(self.dtype), sharding)
         return wrap(sharding.part_of(whole).to(self._part.device, copy=True), sharding)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
@@ -204,4 +202,4 @@ def promote(tensor: ShardedTensor, kind: type[ShardedParameter]) -> None:
     tensor.grad = None
     part, sharding = tensor._values().clone(), copy.copy(tensor._sharding)
     become(tensor, make_parameter(part, sharding, tensor.requires_grad, kind))
-    tensor._owner, tensor._versioned, tensor._improvised = None, True, False
+    tensor._owner, tensor._versioned = None, True

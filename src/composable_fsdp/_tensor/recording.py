@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.tensors import Operator, checksum, name_of
+from .._torch.tensors import Operator, fingerprint, name_of
+from .agreement import is_plain
 from .elementwise import OVERWRITES
-from .fallback import targets_of, tensors_in
+from .fallback import targets_of
 from .history import History, numbers_in
 from .sharded import ShardedTensor
 
@@ -17,11 +18,6 @@ _COPIES = {"copy_", "_foreach_copy_", "_to_copy", "clone"}
 
 
 def record_history(func: Operator, args: Any, kwargs: Any, result: Any) -> None:
-    lead = args[0]
-    if not isinstance(lead, ShardedTensor):
-        lead = next(t for t in tensors_in(args, kwargs) if isinstance(t, ShardedTensor))
-    if lead._sharding.runtime.state.updating:
-        return
     results = targets_of(func, args, kwargs) or (result if isinstance(result, list | tuple) else [result])
     name = name_of(func)
     arguments = [*args[name in OVERWRITES :], *kwargs.values()]
@@ -37,9 +33,9 @@ def _derived(result: ShardedTensor, operands: Sequence[Any], numbers: Sequence[f
     sources = [operand._history_of_copy() for operand in operands if isinstance(operand, ShardedTensor)]
     digests = [source.digest for source in sources]
     tallies = [source.tally for source in sources if source.tally is not None]
-    if result.ndim and result.device.type != "xla":
-        tallies += [checksum(t).long() for t in operands if type(t) is Tensor and not t.ndim]
-    return result._history._replace(
+    if result.device.type != "xla":
+        tallies += [fingerprint(t) for t in operands if type(t) is Tensor and not t.ndim and is_plain(t)]
+    return History(
         digest=hash((*digests, *numbers)) if numbers else sum(digests),
         tally=functools.reduce(torch.add, tallies) if tallies else None,
     )

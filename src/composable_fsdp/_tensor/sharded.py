@@ -46,8 +46,6 @@ class ShardedTensor(Tensor):
     _is_gradient = False
     _is_state = False
     """True for an entry of `state_dict()`, which is known to be a shard."""
-    _improvised = False
-    """True for the result of `zeros_like` and its kin, in which a program may collect its own values."""
     _asks_for_device = False
     """Whether torch's C++ calls `_native_device`. See Note [Two devices]."""
     _assign_data: ClassVar[Callable[["ShardedTensor", Tensor], None]]
@@ -67,7 +65,9 @@ class ShardedTensor(Tensor):
         return self.device
 
     def to_local(self) -> Tensor:
-        """This rank's part. It shares memory with this tensor, and has no gradient."""
+        """This rank's part. It shares memory with this tensor, and its gradient goes to this tensor's."""
+        if self.requires_grad and torch.is_grad_enabled():
+            return cast(Tensor, _ToLocal.apply(self))
         return self._lent()
 
     def _lent(self) -> Tensor:
@@ -111,11 +111,11 @@ class ShardedTensor(Tensor):
     def _history_of_copy(self) -> History:
         if self._is_watched:
             return History(self._sharding.runtime.clock + 1)  # 0 means that there is no history
-        return History(*self._history[:2])
+        return self._history
 
     def _announce_history(self, target: str) -> None:
         """This tensor goes into a weight or a gradient, so all ranks must have computed it alike."""
-        digest, tally, _ = self._history
+        digest, tally = self._history
         if digest:
             self._sharding.runtime.note_change(target, digest)
         if tally is not None:
@@ -141,7 +141,7 @@ class ShardedTensor(Tensor):
     def _alias(self) -> "ShardedTensor":
         alias = wrap(self._part, self._sharding)
         alias._owner, alias._versioned = self._owner, self._versioned
-        alias._is_gradient, alias._improvised = self._is_gradient, self._improvised
+        alias._is_gradient = self._is_gradient
         return alias
 
     @property
@@ -298,6 +298,29 @@ class Upcast(ShardedTensor):
     def store(self, part: Tensor) -> None:
         self._written = part
         self._low.copy_(part)
+
+
+class _ToLocal(torch.autograd.Function):
+    """As in FSDP2, the gradient of a rank's part is not averaged with the other ranks' zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
+        ctx.sharding = tensor._sharding
+        return tensor._lent()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        sharding, shards = ctx.sharding, ctx.sharding.topology.shards
+        whole = grad.new_zeros(sharding.shape, device=shards.device)
+        if sharding.columns:
+            sharding.region.put(whole, grad)
+        elif sharding.split:
+            region = whole.new_zeros(sharding.cut.shape)
+            sharding.part_of_region(region).copy_(grad)
+            sharding.split.region.put(whole, region)
+        else:
+            sharding.part_of(whole).copy_(grad)
+        return whole.mul_(shards.size)
 
 
 class _FullTensor(torch.autograd.Function):

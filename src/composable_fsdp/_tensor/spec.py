@@ -1,7 +1,7 @@
 """Where a sharded tensor lives, and what it needs from the layer above."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -37,21 +37,8 @@ class ProgramState(Protocol):
         """Whether a model from the meta device is being filled, from random numbers that all ranks share."""
 
 
-class Generators(Protocol):
-    def mark(self) -> None:
-        """The model is running."""
-
-    def since_the_model_ran(self) -> bool:
-        """Whether this rank has drawn random numbers."""
-
-    def digest(self) -> int:
-        """Equal for ranks that draw the same numbers."""
-
-
 class RuntimeHooks(Protocol):
     """What a sharded tensor needs from the runtime: to meet the other ranks, and to announce writes."""
-
-    backward_passes: int
 
     @property
     def clock(self) -> int:
@@ -60,23 +47,14 @@ class RuntimeHooks(Protocol):
     @property
     def state(self) -> ProgramState: ...
 
-    @property
-    def draws(self) -> Generators: ...
-
     def computing(self) -> bool:
         """Whether a unit's forward or a backward is running, where ranks may do different things."""
 
     def meet(self, doing: str, history: int = 0) -> None:
         """Wait until all ranks are here. Raises on all if any is elsewhere, or has another `history`."""
 
-    def exchange(self, doing: str, value: Any) -> list[Any]:
-        """Meet, and return all ranks' `value`, which must be JSON."""
-
-    def require_equal(self, name: str, tensor: Tensor | None, *, may_be_noise: bool = False) -> None:
-        """Raise later if the ranks write different tensors into `name`, unless one gives `None`.
-
-        For one that `may_be_noise` it only warns.
-        """
+    def require_equal(self, name: str, tensor: Tensor) -> None:
+        """Raise later if the ranks write different tensors into `name`."""
 
     def stack(
         self, topology: Topology, tensor: Tensor, doing: str, *, across_replicas: bool = False
@@ -124,9 +102,6 @@ class Owner(Protocol):
     def read(self) -> Tensor:
         """The whole, which must not be written to. Other ranks need not ask."""
 
-    def note_gradients_by_hand(self) -> None:
-        """The program is taking this rank's own gradient of the parameter."""
-
     def hold_gradient(self, whole: Tensor) -> bool:
         """Make it the unreduced `.grad`, if gradients are not being synced. Returns whether."""
 
@@ -161,18 +136,10 @@ class ShardSpec:
     """Whether the ranks' gradients are averaged, or summed."""
     memory_format: torch.memory_format | None = None
     """In which a forward gets the weight, if not contiguous. Parts always are."""
-    by_hand: bool = False
-    """Whether the program has taken this rank's own gradients, with `autograd.grad` or `torch.func`."""
-    own_gradient: Callable[[], Tensor | None] | None = None
-    """A weak reference to the last one that `autograd.grad` gave."""
     gets_gradients: bool = False
     """Whether a backward has ever put a gradient into the parameter's `.grad`."""
     is_compiled: bool = False
     """Whether a compiled step has been given the parameter itself."""
-    has_noise: bool = False
-    """Whether random numbers have been added to the parameter, which may later be taken off again."""
-    written_after: int = 0
-    """How many backward passes the runtime had seen when the parameter was last written to."""
     packing: Packing | None = None
     """For a parameter that was quantized, and is now a vector of bytes."""
     wrapping: Wrapping | None = None

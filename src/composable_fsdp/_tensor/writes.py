@@ -12,15 +12,12 @@ from .._errors import ShardingError
 from .._layout import Cut
 from .._torch.dtensor import is_dtensor, local_of
 from .._torch.tensors import Unobserved, become, bump_versions, memory_format_of, native_data
-from .agreement import Write, agreed
+from .agreement import is_plain, reduced, require_equal
 from .history import numbers_in
 from .pickled import SavedPart
 from .sharded import ShardedTensor, Upcast, wrap
 from .spec import Owner, ShardSpec
 from .views import ShardedView
-
-EQUAL_ON_ALL_RANKS = "_fsdp_equal"
-"""An attribute of a number that the library has computed alike on all ranks, and so need not compare."""
 
 
 class _Written(threading.local):
@@ -42,8 +39,8 @@ def before_write(
     """Announce a write. `whole` says that the old values don't matter. Unless it is `counted`,
     the ranks need not announce it equally often.
 
-    `arguments` are those of the operation that writes, if one does. The ranks compare their numbers, so
-    that a learning rate or a count that differs between them is noticed.
+    `arguments` are those of the operation that writes, if one does. The ranks compare their numbers and
+    plain tensors. See Note [The rule for writes].
     """
     owners: list[Owner] = []
     versioned = []
@@ -62,25 +59,20 @@ def before_write(
                 owner.unfilled = False
             else:
                 owner.fill()
-        if not owners:
-            sharding = target._sharding
-            passes = sharding.runtime.backward_passes
-        target._sharding.written_after = passes
         owners.append(owner)
         if target._versioned:
             versioned.append(owner)
+    if not targets:
+        return
     operands = list(arguments or ())
+    require_equal(targets[0], operands)
     if not owners:
-        if targets and targets[0]._is_gradient:
+        if targets[0]._is_gradient:
             sharding = targets[0]._sharding
             sharding.runtime.note_change(f"{sharding.name}.grad", hash((len(targets), *numbers_in(operands))))
-            if not sharding.runtime.state.updating:
-                _compare_operands(targets[0], f"{sharding.name}.grad", operands)
         return
-    state = sharding.runtime.state
-    stepping = state.note_write(owners[0])
-    if not stepping and not state.filling:
-        _compare_operands(targets[0], sharding.name, operands)
+    sharding = next(target for target in targets if target._owner is not None)._sharding
+    stepping = sharding.runtime.state.note_write(owners[0])
     if sharding.runtime.before_write(
         sharding.name, counted * hash((len(targets), *numbers_in(operands))), owners
     ):
@@ -96,21 +88,6 @@ def after_writes() -> None:
     owners, written.owners = written.owners, ()
     for runtime in dict.fromkeys(owner.runtime for owner in owners):
         runtime.after_write([owner for owner in owners if owner.runtime is runtime])
-
-
-def _compare_operands(target: ShardedTensor, name: str, operands: list[Any]) -> None:
-    """Numbers that come as tensors, and the histories of sharded operands."""
-    for value in operands:
-        for operand in value if type(value) is list else [value]:
-            if isinstance(operand, ShardedTensor):
-                operand._announce_history(name)
-            elif (
-                type(operand) is Tensor
-                and not operand.ndim
-                and target.ndim
-                and not hasattr(operand, EQUAL_ON_ALL_RANKS)
-            ):
-                target._sharding.runtime.require_equal(name, operand)
 
 
 def store(target: ShardedTensor, part: Tensor) -> None:
@@ -185,8 +162,12 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
         sharding.memory_format = (
             (getattr(value, "_memory_format", None) or kept) if is_sharded else memory_format_of(value)
         )
-    is_whole = not isinstance(value, SavedPart) and not hasattr(value, "full_tensor") and not value.is_meta
-    part = local_part(agreed(value, tensor, Write.REPLACE) if is_whole else value, sharding)
+    if is_plain(value) and not hasattr(value, "full_tensor") and not value.is_meta:
+        if tensor._is_gradient:
+            value = reduced(value, sharding).to(value.device)
+        else:
+            require_equal(tensor, [value])
+    part = local_part(value, sharding)
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     if not is_parameter:
         tensor._owner = owner = None

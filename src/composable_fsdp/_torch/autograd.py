@@ -35,11 +35,6 @@ def in_backward() -> bool:
     return graph_task() != -1
 
 
-def in_func_grad() -> bool:
-    """Whether `torch.func.grad` or its kin runs. They forbid these hooks, which shows even in dispatch."""
-    return not saved_tensor_hooks_allowed()
-
-
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     return cast(Any, _C._autograd._top_saved_tensors_default_hooks(False))  # type: ignore[no-any-return]
 

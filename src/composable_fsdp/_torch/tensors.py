@@ -196,6 +196,24 @@ class Unobserved:
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
+_ROW = 1021
+"""A prime, so that rows of this length don't line up with a matrix's own."""
+
+
+def fingerprint(tensor: Tensor) -> Tensor:
+    """One integer on the tensor's device, which depends on each element's bits and on its place."""
+    with Unobserved():
+        values = tensor.detach().to_dense().resolve_conj().resolve_neg().contiguous().view(-1)
+        bits = values.view(_BITS.get(values.dtype.itemsize, torch.int64))
+        if bits.numel() > _ROW:  # Sums of rows and of columns keep the temporaries small.
+            rows = bits[: bits.numel() // _ROW * _ROW].view(-1, _ROW)
+            bits = torch.cat([rows.sum(0), rows.sum(1), bits[rows.numel() :]])
+        if bits.numel() == 1:
+            return bits.sum()
+        places = torch.arange(1, bits.numel() + 1, device=bits.device)
+        return (bits * (places * places * 48271 % 2147483647)).sum()
+
+
 def checksum(tensor: Tensor) -> Tensor:
     """The sum of the elements' bits, on the tensor's device."""
     bits = _BITS.get(tensor.dtype.itemsize, torch.int64)

@@ -8,13 +8,9 @@ from torch import Tensor
 
 from ..._errors import ShardingError
 from ..._torch.autograd import version_of
-from ..._torch.tensors import checksum
 from ..units.lookup import unit_of
 from ..units.param import ManagedParam
 from ..units.unit import Unit
-
-_WAITS = 3
-"""How often the host may wait for a device, to compare edits."""
 
 
 @dataclass
@@ -32,7 +28,6 @@ class Replicas:
 
     def __init__(self) -> None:
         self._members: weakref.WeakKeyDictionary[Unit, _Members] = weakref.WeakKeyDictionary()
-        self._waits = 0
 
     def add(self, managed: ManagedParam, param: Tensor) -> None:
         if unit := unit_of(managed):
@@ -63,17 +58,13 @@ class Replicas:
                     param.grad = managed.bucket.topologies[0].combine(param.grad, mean=managed.bucket.mean)
 
     def compare_edits(self) -> None:
-        """Put what the program has written since the last step into the digest that the ranks compare."""
+        """Have the ranks compare what the program has written since the last step."""
         for unit, members in self._shared():
             versions, runtime = list(map(version_of, members.params)), unit.runtime
-            if versions == members.versions or runtime.network.lockstep:
-                continue
-            if not members.params[0].is_cpu and members.versions:
-                self._waits += 1
-                if self._waits > _WAITS:
-                    continue
-            sums = [int(checksum(param)) for param in members.params]
-            runtime.count_write(f"editing {unit.name}", hash(tuple(sums)))
+            if versions != members.versions and not runtime.network.lockstep:
+                runtime.count_write(f"editing {unit.name}", 1)
+                for managed, param in zip(members.managed_params, members.params, strict=True):
+                    runtime.require_equal(managed.name, param)
 
     def note_versions(self) -> None:
         for members in self._members.values():

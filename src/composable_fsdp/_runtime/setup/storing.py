@@ -210,7 +210,6 @@ def store(allocation: Allocation, unfilled: set[str]) -> Bucket:
             if isinstance(param, ShardedParameter):
                 sharding.memory_format = param._sharding.memory_format
                 sharding.copies_accepted = param._sharding.copies_accepted
-                sharding.by_hand = param._sharding.by_hand
                 sharding.gets_gradients = param._sharding.gets_gradients
                 allocation.shards.parts[index] = _move(param, allocation.shards.parts[index], sharding)
             else:

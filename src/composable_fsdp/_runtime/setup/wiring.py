@@ -15,7 +15,7 @@ from ..buckets.handle import Handle
 from ..step.forward import WeightBinding
 from ..step.weights import WeightOrigin
 from ..units.hooks import UnitHooks
-from ..units.lookup import HOOKS, count_entries, note_gradients_by_hand
+from ..units.lookup import HOOKS, count_entries
 from ..units.param import managed_of
 from ..units.refs import TensorRef
 from ..units.unit import Subtree, Unit, Wiring
@@ -157,7 +157,6 @@ def _bindings(scan: UnitScan, fixed: bool) -> list[WeightBinding]:
                     positions[bucket],
                     reshards
                     or bool(bucket.adapters),  # Autograd can't tell that a DTensor's memory has changed.
-                    note_gradients_by_hand,
                     unit.runtime.backward.arrive_early,
                     fixed,
                 )

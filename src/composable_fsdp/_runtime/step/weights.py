@@ -38,8 +38,6 @@ class WeightOrigin:
     position: int
     reshards: bool
     """Whether the whole is dropped after forward, so that autograd must not hold it."""
-    on_gradient_by_hand: Callable[[Tensor | None, Tensor | None], None]
-    """Told of a parameter and its gradient, if the program takes that with `autograd.grad`."""
     on_plain_gradient: Callable[[Bucket, int, Tensor], None]
     """Takes the gradient of a parameter that has an adapter."""
     fixed: bool = False
@@ -199,9 +197,6 @@ class Gather(torch.autograd.Function):
         origin, indices = ctx.origins
         if origin.bucket.adapters:
             grads = tuple(map(origin.for_autograd, indices, grads))
-        if not accumulates_all():
-            for index, grad in zip(indices, grads, strict=True):
-                origin.on_gradient_by_hand(origin.parameter(index), grad)
         return None, *grads
 
 

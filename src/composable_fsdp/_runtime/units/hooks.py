@@ -198,7 +198,6 @@ class UnitHooks:
         if unit.wiring.fixed:
             runtime.peer_draws.forward_ends()
         runtime.state.note_forward()
-        runtime.draws.mark()
         if unit.subtree.gathers:
             runtime.forward_is_done(recorded=recorded)
         if recorded and not runtime.network.lockstep:

@@ -4,10 +4,8 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import cast
 
-from torch import Tensor, nn
-from torch.utils.weak import TensorWeakRef
+from torch import nn
 
-from ..._tensor.parameter import ShardedParameter
 from ..._torch.modules import parameters_of, submodules_of
 from .param import ManagedParam, all_managed
 from .unit import Unit
@@ -43,9 +41,3 @@ def live_roots() -> list[Unit]:
 def count_entries(modules: Iterable[weakref.ref[nn.Module]]) -> int:
     alive = [module for ref in modules if (module := ref()) is not None]
     return sum(map(len, map(submodules_of, alive))) + sum(map(len, map(parameters_of, alive)))
-
-
-def note_gradients_by_hand(param: Tensor | None, grad: Tensor | None) -> None:
-    if isinstance(param, ShardedParameter) and param._owner:
-        param._sharding.own_gradient = None if grad is None else TensorWeakRef(grad)
-        param._owner.note_gradients_by_hand()

@@ -170,14 +170,6 @@ class ManagedParam:
         is_stored = self.index in bucket.columns and self.index not in bucket.adapters
         return bucket.columns[self.index].whole(whole) if is_stored else whole
 
-    def note_gradients_by_hand(self) -> None:
-        """It holds for the whole model, of which a rank may use only a part."""
-        param, unit = self.param(), self.unit()
-        if isinstance(param, ShardedParameter) and not param._sharding.by_hand and unit:
-            for other in unit.root().parameters():
-                if isinstance(other, ShardedParameter):
-                    other._sharding.by_hand = True
-
     def hold_gradient(self, whole: Tensor) -> bool:
         bucket, param = self.bucket, cast(Tensor, self.param())
         if bucket is None or bucket.sync or self.index in bucket.adapters:

@@ -1,21 +1,19 @@
-"""A whole tensor that differs between the ranks is written into a sharded one. See Note [Whose value]."""
+"""A plain tensor is written into a sharded one. See Note [The rule for writes]."""
 
 import contextlib
 import functools
+import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
-from hypothesis import strategies as st
 from support.device import here
 from support.models import WIDTH, Flow, Stack, backward, by_block, by_name, linear, loss_of
 from support.ranks import on_ranks, square_mesh
-from support.spy import runtime_of
 from torch import nn
 from torch.func import functional_call
 
-from composable_fsdp import RankMismatchError, ShardingError, fully_shard, replicate
+from composable_fsdp import RankMismatchError, ShardingError, full_state_dict, fully_shard, replicate
 from composable_fsdp.testing import Twins, whole
 
 
@@ -37,34 +35,38 @@ def drawn(rank):
     return torch.randn(WIDTH, WIDTH)
 
 
-def add_to_grad(param, value):
-    param.grad = torch.zeros_like(param)
-    param.grad += value
+def mask(rank):
+    """The ranks' have the same values, in other places."""
+    return torch.eye(WIDTH).roll(rank, 0)
 
 
-def copy_to_grad(param, value):
-    param.grad = torch.zeros_like(param)
-    param.grad.view(-1).copy_(value.reshape(-1))
-
-
-def by_momentum(param, value):
-    param.sub_(torch.zeros_like(param).add_(value))
-
-
-UPDATES = {
+SOURCES = {
+    "autograd": by_autograd,
+    "func": by_func,
+    "draw": lambda model, rank: drawn(rank),
+    "mask": lambda model, rank: mask(rank),
+}
+INTO_A_GRADIENT = {
+    "added": lambda grad, value: grad.add_(value, alpha=0.5),
+    "copied": lambda grad, value: grad.copy_(value),
+    "through a view": lambda grad, value: grad.t()[1:].sub_(value[1:]),
+    "through .data": lambda grad, value: setattr(grad, "data", value),
+    "foreach": lambda grad, value: torch._foreach_add_([grad], [value]),
+    "as a product": lambda grad, value: grad.addmm_(value, value),
+    "as a square": lambda grad, value: grad.addcmul_(value, value),
+    "out": lambda grad, value: torch.add(grad, value * value, out=grad),
+}
+ELSEWHERE = {
     "subtracted": lambda param, value: param.sub_(0.1 * value),
+    "multiplied": lambda param, value: param.mul_(value),
     "through a view": lambda param, value: param.t().sub_(value.t()),
     "foreach": lambda param, value: torch._foreach_add_([param], [value]),
-    "assigned": lambda param, value: setattr(param, "data", param.data - value),
-    "by momentum": by_momentum,
-    "added to .grad": add_to_grad,
-    "copied to .grad": copy_to_grad,
-}
-REPLACEMENTS = {
     "copied": lambda param, value: param.copy_(value),
-    "copied to a view": lambda param, value: param.view(-1).copy_(value.view(-1)),
     "assigned": lambda param, value: setattr(param, "data", value),
     "out": lambda param, value: torch.mul(value, 1, out=param),
+    "by momentum": lambda param, value: param.sub_(torch.zeros_like(param).add_(value)),
+    "masked": lambda param, value: param.masked_fill_(value > 0, 0.5),
+    "a gradient's factor": lambda param, value: param.grad.mul_(value),
 }
 
 
@@ -88,110 +90,53 @@ PLACES = {
     "in a custom step": lambda optimizer, work: optimizer.step(work),
     "after a failed step": after_a_failed_step,
 }
-GRADIENTS = {"autograd": by_autograd, "func": by_func}
-places = st.sampled_from(list(PLACES))
-programs = st.tuples(
-    st.lists(st.tuples(places, st.just("draw"), st.sampled_from(list(REPLACEMENTS))), max_size=3),
-    st.lists(st.tuples(places, st.sampled_from(list(GRADIENTS)), st.sampled_from(list(UPDATES))), max_size=4),
-)
 
 
-def run_program(moves, hybrid):
-    twins = Twins(lambda: Stack(1), by_block(**({"mesh": square_mesh()} if hybrid else {})))
-    optimizer = Calling(twins.model.parameters())
-
-    def work(model, source, how, ranks):
-        if source == "draw":
-            value, write = drawn(ranks[0]), REPLACEMENTS[how]
-        else:
-            value, write = sum(GRADIENTS[source](model, rank) for rank in ranks) / len(ranks), UPDATES[how]
-        with torch.no_grad():
-            write(model.head.weight, value)
-
-    for place, source, how in moves:
-        work(twins.reference, source, how, range(twins.world_size))
-        PLACES[place](optimizer, functools.partial(work, twins.model, source, how, [twins.rank]))
-        twins.assert_same()
-
-
-@pytest.mark.hypothesis
-@given(program=programs, hybrid=st.booleans())
-def test_a_draw_is_the_first_ranks_and_gradients_are_averaged_wherever_the_program_is(ranks, program, hybrid):
-    ranks(run_program, [*program[0], *program[1]], hybrid, world=4 if hybrid else 2)
-
-
+@pytest.mark.parametrize("place", PLACES)
 @on_ranks
-def test_orthogonal_init_with_a_seed_for_each_rank_is_orthogonal():
-    weight = fully_shard(linear()).weight
-    torch.manual_seed(dist.get_rank())
-    found = whole(nn.init.orthogonal_(weight))
-    torch.testing.assert_close(found @ found.T, torch.eye(WIDTH))
-
-
-@pytest.mark.parametrize("into_gradient", [False, True])
-@on_ranks
-def test_noise_of_a_ranks_own_keeps_its_spread_and_can_be_taken_off_again(into_gradient):
-    model = fully_shard(nn.Linear(WIDTH, 500))
-    backward(model)
-    target = model.weight.grad if into_gradient else model.weight.data
-    before = whole(target)
-    torch.manual_seed(dist.get_rank())
-    target += (noise := torch.randn(target.shape))
-    assert (whole(target) - before).std() == pytest.approx(1, abs=0.05)
-    if not into_gradient:
-        backward(model)
-        target -= noise
-        torch.testing.assert_close(whole(target), before)
-
-
-@pytest.mark.parametrize("into_gradient", [False, True])
-@on_ranks
-def test_noise_from_a_private_generator_keeps_its_spread_and_gets_one_warning(into_gradient):
-    model = fully_shard(nn.Sequential(nn.Linear(WIDTH, 500)))
-    runtime_of(model).schedule.checks._warned_of.clear()  # The ranks outlive a test.
-    generator = torch.Generator().manual_seed(dist.get_rank())
-    with pytest.warns(UserWarning, match="right for random noise") as caught:
-        for _ in range(3):
-            backward(model)
-            target = model[0].weight.grad if into_gradient else model[0].weight.data
-            before = whole(target)
-            target += torch.randn(target.shape, generator=generator, device="cpu").to(here())
-            assert (whole(target) - before).std() == pytest.approx(1, abs=0.05)
-        backward(model)
-    assert len(caught) == 1
-
-
-@pytest.mark.parametrize("update", UPDATES)
-@on_ranks
-def test_a_gradient_stays_one_when_the_next_batch_is_drawn_before_it_is_used(update):
+def test_what_goes_into_a_gradient_is_averaged_wherever_it_comes_from(place):
     twins = Twins(lambda: Stack(1), by_block())
-    mean = (by_autograd(twins.reference, 0) + by_autograd(twins.reference, 1)) / 2
-    own = by_autograd(twins.model, twins.rank)
-    drawn(twins.rank)
-    with torch.no_grad():
-        for model, value in zip(twins, (mean, own), strict=True):
-            UPDATES[update](model.head.weight, value)
-    twins.assert_same()
+    optimizer = Calling(twins.model.parameters())
+    for (name, write), source in zip(INTO_A_GRADIENT.items(), itertools.cycle(SOURCES.values())):
+        twins.zero_grad()
+        twins.run(backward)
+        grad = twins.reference.head.weight.grad
+        results = [grad.clone(), grad.clone()]
+        for rank, result in enumerate(results):
+            write(result, source(twins.reference, rank))
+        own = source(twins.model, twins.rank)
+        PLACES[place](optimizer, functools.partial(write, twins.model.head.weight.grad, own))
+        torch.testing.assert_close(whole(twins.model.head.weight.grad), sum(results) / 2, msg=name)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@on_ranks
+def test_anywhere_else_it_is_written_if_equal_and_refused_if_not(place):
+    for (name, write), source in zip(ELSEWHERE.items(), itertools.cycle(SOURCES.values())):
+        twins = Twins(lambda: Stack(1), by_block())
+        twins.run(backward)
+        optimizer, write = Calling(twins.model.parameters()), torch.no_grad()(write)
+        equal, own = source(twins.reference, 0), source(twins.model, twins.rank)
+        write(twins.reference.head.weight, equal)
+        PLACES[place](optimizer, functools.partial(write, twins.model.head.weight, equal))
+        twins.assert_same()
+        with pytest.raises(RankMismatchError, match=r"head\.weight.*rank 1 used another tensor.*randn_like"):
+            PLACES[place](optimizer, functools.partial(write, twins.model.head.weight, own))
+            full_state_dict(twins.model)
+            pytest.fail(name)
 
 
 @on_ranks(world=4)
-def test_noise_in_a_step_leaves_replicas_equal():
+def test_noise_like_a_weight_needs_no_common_seed_and_leaves_replicas_equal():
     model = by_block(mesh=square_mesh())(Stack(1))
+    weight, before = model.head.weight.data, whole(model.head.weight)
     torch.manual_seed(dist.get_rank())
-    Calling(model.parameters()).step(lambda: model.head.bias.data.add_(torch.randn(WIDTH)))
-    dist.all_gather_object(copies := [None] * 4, whole(model.head.bias).tolist())
+    weight += torch.randn_like(weight)
+    weight[1].normal_()
+    full_state_dict(model)
+    dist.all_gather_object(copies := [None] * 4, whole(weight).tolist())
     assert copies == [copies[0]] * 4
-
-
-@on_ranks
-def test_what_may_be_a_gradient_or_a_draw_is_refused_unless_the_seeds_are_equal():
-    model = by_block()(Stack(1))
-    own, before = by_autograd(model, dist.get_rank()), whole(model.head.weight)
-    with pytest.raises(ShardingError, match="may be gradients"):
-        model.head.weight.data.copy_(drawn(dist.get_rank()))
-    model.head.weight.data.add_(own + drawn(0))
-    dist.all_reduce(total := own.contiguous().cpu())
-    torch.testing.assert_close(whole(model.head.weight), before + total / 2 + drawn(0).cpu())
+    assert (whole(weight) != before).all()
 
 
 @on_ranks
@@ -204,12 +149,24 @@ def test_a_ranks_own_clones_cannot_be_trained_but_whole_copies_can():
         torch.optim.SGD(fast.values(), 0.5).step()
         return fast
 
-    by_autograd(twins.model, twins.rank)
-    with pytest.raises(ShardingError, match=r"different values .*full_tensor"):
+    with pytest.raises(ShardingError, match=r"a tensor like .* keep it in a plain tensor"):
         adapt(twins.model, torch.clone)
+        full_state_dict(twins.model)
     torch.testing.assert_close(
         adapt(twins.model, lambda p: p.full_tensor()), adapt(twins.reference, torch.clone)
     )
+
+
+@pytest.mark.parametrize("options", [{}, {"flatten_parameters": True}])
+@on_ranks
+def test_a_penalty_on_the_local_shard_has_a_gradient(options):
+    twins = Twins(lambda: Stack(1), by_block(**options))
+
+    def work(model, rank):
+        shards = (p if model is twins.reference else p.to_local() for p in model.parameters())
+        (loss_of(model(inputs(rank))) + sum(shard.square().sum() for shard in shards)).backward()
+
+    twins.train(work)
 
 
 class Accumulating(torch.autograd.Function):
@@ -247,7 +204,7 @@ def test_a_gradient_that_a_custom_backward_keeps_cannot_be_added_to_a_weight():
     loss_of(model(inputs(dist.get_rank()))).backward()
     with pytest.raises(RankMismatchError, match=r"changing 1\.fc\.weight, rank 1 used another tensor"):
         model[1].fc.weight.data.sub_(kept[0])
-        backward(model)
+        full_state_dict(model)
 
 
 @pytest.mark.parametrize("place", PLACES)
