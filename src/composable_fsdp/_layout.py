@@ -5,13 +5,16 @@ Glossary:
     part    what one rank owns of one tensor
     bucket  parameters of one unit and one dtype that are stored and sent together
     shard   what one rank owns of one bucket: its parts side by side, then padding
+    run     a stretch of a shard that travels as one tensor: one large parameter, or all the small ones
 """
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 Shape = tuple[int, ...]
 
@@ -78,43 +81,79 @@ class Cut:
         return (min(max(self.shape[0] - rank * each, 0), each), *self.shape[1:])
 
 
+class Run(NamedTuple):
+    start: int
+    """In the shard. In the whole it starts `ranks` times as far in."""
+    members: slice
+    """Its parameters, among the bucket's."""
+    layout: "Layout"
+    """Of those parameters alone."""
+
+
 class Layout:
     """The arrangement of one bucket, as a shard and as a whole.
 
-    A shard is a run of columns, `widths`. The whole holds each column of all ranks side by side, so
+    A shard is a row of columns, `widths`. The whole holds each column of all ranks side by side, so
     that every parameter is contiguous in it. A flattened bucket has a single column.
+
+    The first `large` parameters are each a run of their own, and start at an aligned place.
     """
 
     def __init__(
-        self, shapes: Sequence[Shape], ranks: int, *, flatten: bool = False, multiple: int | None = None
+        self,
+        shapes: Sequence[Shape],
+        ranks: int,
+        *,
+        flatten: bool = False,
+        multiple: int | None = None,
+        large: int = 0,
     ) -> None:
         self.ranks = ranks
         self.flat = flatten and ranks > 1
-        multiple = multiple or (ALIGNMENT if len(shapes) > 1 else 1)
-        if self.flat:
-            *self.whole_offsets, total = itertools.accumulate(map(math.prod, shapes), initial=0)
-            self.shard_numel = _ceil_div(total, ranks * multiple) * multiple
-            self.cuts = [
-                Cut(shape, ranks, self.shard_numel, origin, flat=True)
-                for shape, origin in zip(shapes, self.whole_offsets, strict=True)
-            ]
-            self.widths = [self.shard_numel]
+        self.runs: list[Run] = []
+        """Empty if the bucket is a single run."""
+        if large and len(shapes) > 1:
+            self._join_runs(shapes, large, multiple)
+        elif self.flat:
+            self._cut_flat(shapes, multiple or (ALIGNMENT if len(shapes) > 1 else 1))
         else:
-            self.cuts = [Cut.by_rows(shape, ranks) for shape in shapes]
-            self.widths = [cut.step for cut in self.cuts]
-            *offsets, used = itertools.accumulate(self.widths, initial=0)
-            self.whole_offsets = [ranks * offset for offset in offsets]
-            self.shard_numel = _ceil_div(used, multiple) * multiple
-            if self.shard_numel > used:
-                self.widths.append(self.shard_numel - used)
+            self._cut_by_rows(shapes, multiple or (ALIGNMENT if len(shapes) > 1 else 1))
         self.whole_numel = ranks * self.shard_numel
         self.numel = sum(cut.numel for cut in self.cuts)
+        self.in_rank_order = len(self.widths) == 1
+        """Whether the whole is just the ranks' shards one after another, so that no copy sorts it."""
         self._places: dict[int, list[tuple[Shape, Shape, int]]] = {}
 
-    @property
-    def in_rank_order(self) -> bool:
-        """Whether the whole is just the ranks' shards one after another, so that no copy sorts it."""
-        return len(self.widths) == 1
+    def _cut_by_rows(self, shapes: Sequence[Shape], multiple: int) -> None:
+        self.cuts = [Cut.by_rows(shape, self.ranks) for shape in shapes]
+        self.widths = [cut.step for cut in self.cuts]
+        *offsets, used = itertools.accumulate(self.widths, initial=0)
+        self.whole_offsets = [self.ranks * offset for offset in offsets]
+        self.shard_numel = _ceil_div(used, multiple) * multiple
+        if self.shard_numel > used:
+            self.widths.append(self.shard_numel - used)
+
+    def _cut_flat(self, shapes: Sequence[Shape], multiple: int) -> None:
+        *self.whole_offsets, total = itertools.accumulate(map(math.prod, shapes), initial=0)
+        self.shard_numel = _ceil_div(total, self.ranks * multiple) * multiple
+        self.cuts = [
+            Cut(shape, self.ranks, self.shard_numel, origin, flat=True)
+            for shape, origin in zip(shapes, self.whole_offsets, strict=True)
+        ]
+        self.widths = [self.shard_numel]
+
+    def _join_runs(self, shapes: Sequence[Shape], large: int, multiple: int | None) -> None:
+        self.cuts, self.widths, self.whole_offsets, self.shard_numel = [], [], [], 0
+        ends = sorted({*range(large + 1), len(shapes)})
+        for members in itertools.starmap(slice, itertools.pairwise(ends)):
+            if gap := -self.shard_numel % (multiple or ALIGNMENT):
+                self.widths.append(gap)
+            start, layout = self.shard_numel + gap, Layout(shapes[members], self.ranks, multiple=multiple)
+            self.runs.append(Run(start, members, layout))
+            self.cuts += layout.cuts
+            self.widths += layout.widths
+            self.whole_offsets += [self.ranks * start + offset for offset in layout.whole_offsets]
+            self.shard_numel = start + layout.shard_numel
 
     @cached_property
     def pieces(self) -> tuple[list[int], list[tuple[int, Shape]]]:
@@ -140,6 +179,12 @@ class Layout:
             shapes = [cut.part_shape(rank) for cut in self.cuts]
             self._places[rank] = list(zip(shapes, map(_strides, shapes), offsets, strict=True))
         return self._places[rank]
+
+    def padding(self, rank: int) -> list[tuple[int, int]]:
+        """The stretches of `rank`'s shard that belong to no parameter."""
+        parts = [(offset, offset + math.prod(shape)) for shape, _, offset in self.places(rank)]
+        between = itertools.pairwise([(0, 0), *parts, (self.shard_numel, self.shard_numel)])
+        return [(stop, start) for (_, stop), (start, _) in between if stop < start]
 
 
 @dataclass(frozen=True)
@@ -169,27 +214,53 @@ def is_short_stack(shape: Shape, itemsize: int, ranks: int, *, of_experts: bool)
     return of_experts or (shape[0] > 1 and padding >= _PADDING_BYTES)
 
 
-def form_buckets(
-    members: Sequence[Member], ranks: int, *, alone_bytes: float, most_bytes: float = math.inf
-) -> list[list[int]]:
-    """Divide a unit's parameters into buckets, as lists of indices into `members`.
+class Formed(NamedTuple):
+    indices: list[int]
+    large: int
+    """How many of the first are large."""
 
-    A parameter whose part has `alone_bytes` is worth a message of its own, and as a bucket of one it
-    travels without being packed or unpacked. The rest are packed, up to `most_bytes` a shard.
+
+def form_buckets(
+    members: Sequence[Member],
+    ranks: int,
+    *,
+    alone_bytes: float,
+    bucket_bytes: float = 0,
+    most_bytes: float = math.inf,
+) -> list[Formed]:
+    """Divide a unit's parameters into buckets, by their indices in `members`.
+
+    Those of one kind share a bucket, up to `bucket_bytes` when gathered. One whose part has `alone_bytes` is
+    large: it travels without being packed or unpacked. The rest are packed, up to `most_bytes` a shard.
     """
-    buckets: list[list[int]] = []
-    filling: dict[Hashable, tuple[list[int], int]] = {}
     steps = [Cut.by_rows(member.shape, ranks).step for member in members]
+    sizes = [step * member.itemsize for step, member in zip(steps, members, strict=True)]
+    buckets = [Formed([index], 0) for index, member in enumerate(members) if member.flat or member.alone]
+    kinds: defaultdict[Hashable, list[int]] = defaultdict(list)
     for index, member in enumerate(members):
-        size = steps[index] * member.itemsize
-        if size >= alone_bytes or member.flat or member.alone:
-            buckets.append([index])
-            continue
-        bucket, filled = filling.get(member.kind, ([], 0))
-        if not bucket or filled + size > most_bytes:
-            bucket, filled = [], 0
-            buckets.append(bucket)
-        bucket.append(index)
-        filling[member.kind] = bucket, filled + size
-    # Odd sizes go last, which keeps the others aligned without gaps between them.
-    return [sorted(bucket, key=lambda index: -math.gcd(steps[index], 64)) for bucket in buckets]
+        if not (member.flat or member.alone):
+            kinds[member.kind].append(index)
+    for indices in kinds.values():
+        large = _filled([i for i in indices if sizes[i] >= alone_bytes], sizes, bucket_bytes / ranks)
+        small = _filled([i for i in indices if sizes[i] < alone_bytes], sizes, most_bytes)
+        # Odd sizes go last, which keeps the others aligned without gaps between them.
+        small = [sorted(group, key=lambda index: -math.gcd(steps[index], 64)) for group in small]
+        formed = [Formed(group, len(group)) for group in large]
+        # The small ones are spread over the unit, so they wait for the gradients that come last.
+        if large and len(small) == 1 and sum(sizes[i] for i in large[0] + small[0]) <= bucket_bytes / ranks:
+            formed[0].indices.extend(small.pop())
+        buckets += [*formed, *(Formed(group, 0) for group in small)]
+    return sorted(buckets, key=lambda bucket: min(bucket.indices))
+
+
+def _filled(indices: Sequence[int], sizes: Sequence[int], most: float) -> list[list[int]]:
+    """Neighbours in groups of at most that size, unless one is larger by itself."""
+    groups: list[list[int]] = []
+    filled = 0
+    for index in indices:
+        if not groups or filled + sizes[index] > most:
+            groups.append([])
+            filled = 0
+        groups[-1].append(index)
+        filled += sizes[index]
+    return groups

@@ -18,5 +18,6 @@ def test_unpacking_undoes_packing(buckets, size):
     flats = [torch.empty(layout.whole_numel) for layout in layouts]
     message = torch.empty(sum(flat.numel() for flat in flats))
     pack_gradients(message, layouts, tensors)
-    unpack_weights(message, layouts, flats)
-    torch.testing.assert_close([whole.tensors for whole in map(Whole, flats, layouts)], tensors)
+    wholes = list(map(Whole, flats, layouts))
+    unpack_weights(message, [run for whole in wholes for run in whole.make_runs(0)])
+    torch.testing.assert_close([whole.tensors for whole in wholes], tensors)

@@ -170,9 +170,9 @@ class Runtime:
             for streams in self.executor.devices:
                 streams.finish_copies()
             self.state.allow_writes()
-        for owner in owners if self.executor.cache.size else ():
-            if owner.bucket:
-                owner.bucket.note_change()
+        if self.executor.cache.is_on:
+            for bucket in {owner.bucket for owner in owners if owner.bucket}:
+                bucket.note_change()
         if not self.state.filling:
             self.count_write(f"changing {name}", digest)
         return self.residents.has_earlier_aliases()

@@ -44,7 +44,10 @@ class ShardedParameter(ShardedTensor):
             vars(value)["_is_gradient"] = True
             if isinstance(value, ShardedTensor):
                 value._announce_history(f"{self._sharding.name}.grad")
+        is_dropped = self._grad_value is not None and value is not self._grad_value
         self._grad_value = value
+        if is_dropped and self._owner is not None:
+            self._owner.gradient_was_dropped()
         if self._sharding.is_compiled:
             self._show_native_grad(self._sharding.runtime.state.updating)
 

@@ -105,6 +105,9 @@ class Owner(Protocol):
     def hold_gradient(self, whole: Tensor) -> bool:
         """Make it the unreduced `.grad`, if gradients are not being synced. Returns whether."""
 
+    def gradient_was_dropped(self) -> None:
+        """The parameter's `.grad` has been cleared or replaced."""
+
     def lend(self) -> None:
         """The program is getting a plain tensor on the part, through which it can write unseen."""
 
@@ -172,11 +175,6 @@ class ShardSpec:
         if self.split:
             return self.split.shape
         return self.columns.whole_shape(self.cut.shape) if self.columns else self.cut.shape
-
-    @property
-    def is_copied(self) -> bool:
-        """Whether a forward gets a copy of the gathered weight, with its elements in another order."""
-        return bool(self.memory_format or self.columns)
 
     @property
     def region(self) -> Region | None:

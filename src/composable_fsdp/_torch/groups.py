@@ -18,6 +18,8 @@ all_gather_single: Callable[..., Any] = (
 reduce_scatter_single: Callable[..., Any] = (
     getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 )
+current_stream: Callable[[int], torch.Stream] = torch._C._accelerator_getStream
+"""As `torch.accelerator.current_stream`, at a third of its cost."""
 
 
 def all_gather_coalesced(outs: list[Tensor], parts: list[Tensor], *, group: Any, async_op: bool) -> Any:

@@ -1,6 +1,7 @@
 """Modules, their hooks, and the compiler."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -115,5 +116,4 @@ def untraced(fn: F) -> F:
     return fn
 
 
-def profiling() -> bool:
-    return bool(_torch.autograd.profiler._is_profiler_enabled)
+profiling: Callable[[], bool] = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")

@@ -1,29 +1,29 @@
 """The interface that the runtime sees, built on four primitives that each back end supplies."""
 
-import contextlib
 import functools
+import itertools
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._errors import ShardingError
 from .._layout import Layout
+from .._torch.tensors import foreach_copy
 from .packing import Gradients, pack_gradients, unpack_weights
 from .pool import Pool
-from .storage import BucketSpec, Shards, Whole, parts_of
+from .storage import BucketSpec, Shards, Whole, WholeRun, parts_of
 from .streams import Wait, all_of, done, streams_of
 
 T = TypeVar("T")
 
 MIB = 1 << 20
 
-ReduceMessage = tuple[Tensor, Sequence[BucketSpec], Sequence[Gradients]]
-"""Where the reduced shards go, and the buckets and whole gradients that make them."""
+ReduceMessage = tuple[Tensor, Sequence[Layout], Sequence[Gradients]]
+"""Where the reduced shards go, and the runs and whole gradients that make them."""
 
 
 @dataclass
@@ -56,6 +56,8 @@ class Tuning:
     message_bytes: int
     """Small neighbours travel together, up to this many whole bytes."""
     shard_size_multiple: int | None = None
+    bucket_bytes: int = 0
+    """A unit's parameters of one kind share a bucket up to this size, so that the host has less to do."""
     unit_bytes: int = 0
     """A unit's gradients are reduced in one launch up to this many bytes, however large each is."""
     slack_bytes: int = 0
@@ -64,8 +66,8 @@ class Tuning:
     @staticmethod
     def of(device_type: str) -> "Tuning":
         if device_type == "cpu":
-            return Tuning(MIB // 2, 4 * MIB, slack_bytes=8 * MIB)
-        return Tuning(4 * MIB, 32 * MIB, unit_bytes=512 * MIB)
+            return Tuning(MIB // 2, 4 * MIB, bucket_bytes=4 * MIB, slack_bytes=8 * MIB)
+        return Tuning(4 * MIB, 32 * MIB, bucket_bytes=512 * MIB, unit_bytes=512 * MIB)
 
 
 class Transport(ABC):
@@ -144,27 +146,34 @@ class Transport(ABC):
 
     def gather(self, buckets: Sequence[Shards]) -> Pending[list[Whole]]:
         """Start gathering buckets. They must not be written to before the wait."""
-        specs = [shards.spec for shards in buckets]
         wholes = list(map(self._blank_whole, buckets))
-        groups = [
-            ([buckets[i] for i in group], [wholes[i].flat for i in group])
-            for group in self._messages(specs, (spec.compute_dtype for spec in specs))
-            if any(specs[i].layout.shard_numel for i in group)
-        ]
-        messages = [self._receiver(*group) for group in groups]
-        with (
-            self.streams.aside("upload") if any(spec.offload for spec in specs) else contextlib.nullcontext()
-        ):
-            parts = [
-                self._own_row(shards, message) for (shards, _), message in zip(groups, messages, strict=True)
-            ]
-            waits = [self._all_gather_many(messages, parts)] if messages else []
-        for (shards, flats), message in zip(groups, messages, strict=True):
-            if message is not flats[0]:
-                waits.append(
-                    functools.partial(unpack_weights, message, [s.spec.layout for s in shards], flats)
-                )
-        return Pending(wholes, waits)
+        message = _Gather()
+        small: dict[torch.dtype, list[tuple[WholeRun, Tensor]]] = {}
+        for shards, whole in zip(buckets, wholes, strict=True):
+            spec = shards.spec
+            message.uploads |= spec.offload
+            least = self.tuning.alone_bytes / spec.compute_dtype.itemsize
+            for run, shard in zip(whole.runs or whole.make_runs(self.rank), shards.runs, strict=True):
+                if run.layout.in_rank_order and run.layout.shard_numel >= least:
+                    message.add_direct(run, shard)
+                elif run.layout.shard_numel:
+                    small.setdefault(spec.compute_dtype, []).append((run, shard))
+        for together in small.values():
+            if len(together) == 1 and together[0][0].layout.in_rank_order:
+                message.add_direct(*together[0])
+            else:
+                message.add_packed(together, self.scratch, self.rank)
+        if not message.outs:
+            return Pending(wholes, [])
+        if message.uploads:
+            with self.streams.aside("upload"):
+                return Pending(wholes, [self._start_gather(message), *message.unpacks])
+        return Pending(wholes, [self._start_gather(message), *message.unpacks])
+
+    def _start_gather(self, message: "_Gather") -> Wait:
+        if message.rows:
+            foreach_copy(message.rows, message.shards, non_blocking=True)
+        return self._all_gather_many(message.outs, message.parts)
 
     def _blank_whole(self, shards: Shards) -> Whole:
         if whole := shards.emptied:
@@ -177,20 +186,51 @@ class Transport(ABC):
         )
 
     def reduce(
-        self, specs: Sequence[BucketSpec], gradients: Sequence[Gradients], scale: float, *, lasting: bool
+        self,
+        specs: Sequence[BucketSpec],
+        gradients: Sequence[Gradients],
+        scale: float,
+        *,
+        lasting: bool,
+        into: Sequence[Tensor | None] = (),
     ) -> Pending[Reduced]:
-        """Start summing whole gradients into shards. `lasting` says that they will become `.grad`."""
+        """Start summing whole gradients into shards. `lasting` says that they will become `.grad`.
+
+        `into` may have a place for the shard of each bucket that `travels_apart`.
+        """
         pool = self.results if lasting else self.scratch
-        shards: dict[int, Tensor] = {}
-        buffers, by_dtype = [], defaultdict[torch.dtype, list[ReduceMessage]](list)
-        for group in self._messages(specs, (spec.reduce_dtype for spec in specs)):
-            sizes = [specs[i].layout.shard_numel for i in group]
-            out = pool.take(sum(sizes), specs[group[0]].reduce_dtype)
-            by_dtype[out.dtype].append((out, [specs[i] for i in group], [gradients[i] for i in group]))
-            buffers.append(out)
-            shards.update(zip(group, out.split_with_sizes(sizes), strict=True))
-        waits = [self._reduce_messages(messages, scale) for messages in by_dtype.values()]
-        return Pending(Reduced([shards[i] for i in range(len(specs))], buffers), waits)
+        shards: list[Any] = list(into) or [None] * len(specs)
+        buffers: list[Tensor] = []
+        by_dtype: dict[torch.dtype, list[ReduceMessage]] = {}
+        small: dict[torch.dtype, list[int]] = {}
+        for index, spec in enumerate(specs):
+            layout, grads = spec.layout, gradients[index]
+            if len(specs) > 1 and not self.travels_apart(spec):
+                small.setdefault(spec.reduce_dtype, []).append(index)
+                continue
+            if shards[index] is None:
+                shards[index] = pool.take(layout.shard_numel, spec.reduce_dtype)
+            buffers.append(out := shards[index])
+            messages = by_dtype.setdefault(spec.reduce_dtype, [])
+            for start, members, run in layout.runs:
+                messages.append((out[start : start + run.shard_numel], [run], [grads[members]]))
+            if not layout.runs:
+                messages.append((out, [layout], [grads]))
+        for dtype, indices in small.items():
+            layouts = [specs[index].layout for index in indices]
+            sizes = [layout.shard_numel for layout in layouts]
+            buffers.append(out := pool.take(sum(sizes), dtype))
+            by_dtype.setdefault(dtype, []).append((out, layouts, [gradients[index] for index in indices]))
+            for index, shard in zip(indices, out.split_with_sizes(sizes), strict=True):
+                shards[index] = shard
+        waits = list(map(self._reduce_messages, by_dtype.values(), itertools.repeat(scale)))
+        return Pending(Reduced(shards, buffers), waits)
+
+    def travels_apart(self, spec: BucketSpec) -> bool:
+        """Whether a bucket has large gradients, which are never packed with another bucket's."""
+        layout = spec.layout
+        is_large = layout.shard_numel * spec.reduce_dtype.itemsize >= self.tuning.alone_bytes
+        return bool(layout.runs) or (is_large and layout.in_rank_order)
 
     def stack(self, tensor: Tensor) -> Tensor:
         """All ranks' `tensor`, stacked, on the device it came from."""
@@ -218,41 +258,27 @@ class Transport(ABC):
 
     # Messages
 
-    def _messages(self, specs: Sequence[BucketSpec], dtypes: Iterable[torch.dtype]) -> list[list[int]]:
-        """Large buckets that need no packing go alone; the others go together, by dtype."""
-        groups: defaultdict[object, list[int]] = defaultdict(list)
-        for index, (spec, dtype) in enumerate(zip(specs, dtypes, strict=True)):
-            large = spec.layout.shard_numel * dtype.itemsize >= self.tuning.alone_bytes
-            groups[index if large and spec.layout.in_rank_order else dtype].append(index)
-        return list(groups.values())
-
-    def _receiver(self, buckets: Sequence[Shards], wholes: Sequence[Tensor]) -> Tensor:
-        """One bucket in rank order is gathered straight into its whole."""
-        if len(buckets) == 1 and buckets[0].spec.layout.in_rank_order:
-            return wholes[0]
-        return self.scratch.take(sum(shards.spec.layout.whole_numel for shards in buckets), wholes[0].dtype)
-
-    def _own_row(self, buckets: Sequence[Shards], message: Tensor) -> Tensor:
-        """What this rank sends: the shard itself, unless it must be packed, cast or uploaded."""
-        first = buckets[0]
-        if (
-            len(buckets) == 1
-            and first.flat is not None
-            and first.flat.dtype == message.dtype
-            and not first.spec.offload
-        ):
-            return first.flat
-        sizes = [shards.spec.layout.shard_numel for shards in buckets]
-        row = message[self.rank * sum(sizes) : (self.rank + 1) * sum(sizes)]
-        for target, shards in zip(row.split_with_sizes(sizes), buckets, strict=True):
-            assert shards.flat is not None
-            target.copy_(shards.flat, non_blocking=True)
-        return row
-
     def _reduce_messages(self, messages: Sequence[ReduceMessage], scale: float) -> Wait:
         """They have one dtype."""
-        outs = [out for out, *_ in messages if out.numel()]
-        sources = [self._packed(*message) for message in messages if message[0].numel()]
+        outs, sources = [], []
+        for out, layouts, gradients in messages:
+            if not out.numel():
+                continue
+            layout, grad = layouts[0], gradients[0][0]
+            if len(layouts) > 1 or len(layout.cuts) > 1 or not layout.in_rank_order:
+                source = self.scratch.take(self.size * out.numel(), out.dtype)
+                pack_gradients(source, layouts, gradients)
+            elif (
+                grad is not None
+                and grad.dtype == out.dtype
+                and (self.takes_short_rows or layout.numel == layout.whole_numel)
+                and grad.is_contiguous()
+            ):
+                source = grad.resolve_conj().resolve_neg().view(-1)  # It is in rank order as it lies.
+            else:
+                source = self._as_message(grad, layout.numel, out)
+            outs.append(out)
+            sources.append(source)
         if not outs:
             return done
         if outs[0].dtype == torch.float16 and scale != 1:
@@ -261,25 +287,52 @@ class Transport(ABC):
             scale = 1.0
         return self._reduce_scatter_many(outs, sources, scale)
 
-    def _packed(self, out: Tensor, specs: Sequence[BucketSpec], gradients: Sequence[Gradients]) -> Tensor:
-        layouts = [spec.layout for spec in specs]
-        if len(specs) == 1 and len(layouts[0].cuts) == 1 and layouts[0].in_rank_order:
-            return self._as_message(gradients[0][0], layouts[0].numel, out)
-        source = self.scratch.take(self.size * out.numel(), out.dtype)
-        pack_gradients(source, layouts, gradients)
-        return source
-
     def _as_message(self, grad: Tensor | None, numel: int, out: Tensor) -> Tensor:
-        """One parameter's gradient is in rank order already, so as a rule it is sent as it lies."""
-        length = numel if self.takes_short_rows else self.size * out.numel()
-        if grad is not None and grad.dtype == out.dtype and length == numel and grad.is_contiguous():
-            return grad.resolve_conj().resolve_neg().view(-1)
-        message = self.scratch.take(length, out.dtype)
+        """One parameter's gradient, cast and padded."""
+        message = self.scratch.take(numel if self.takes_short_rows else self.size * out.numel(), out.dtype)
         if grad is None:
             return message.zero_()
         message[:numel].view(grad.shape).copy_(grad)
         message[numel:].zero_()
         return message
+
+
+class _Gather:
+    """The tensors of one launch of all-gathers, and the copies before and after it."""
+
+    def __init__(self) -> None:
+        self.outs: list[Tensor] = []
+        self.parts: list[Tensor] = []
+        self.rows: list[Tensor] = []
+        """Each gets the entry of `shards` first, which must be cast, uploaded or packed."""
+        self.shards: list[Tensor] = []
+        self.unpacks: list[Wait] = []
+        self.uploads = False
+
+    def add_direct(self, run: WholeRun, shard: Tensor) -> None:
+        """A run that is gathered straight into its whole."""
+        self.outs.append(run.flat)
+        if shard.dtype == run.flat.dtype and not self.uploads:
+            self.parts.append(shard)
+        else:
+            self.parts.append(run.own_row)
+            self.rows.append(run.own_row)
+            self.shards.append(shard)
+
+    def add_packed(self, together: Sequence[tuple[WholeRun, Tensor]], scratch: Pool, rank: int) -> None:
+        """Runs of one dtype that are gathered into one message, and then sorted into their wholes."""
+        runs, shards = zip(*together, strict=True)
+        sizes = list(map(Tensor.numel, shards))
+        width, first = sum(sizes), runs[0]
+        message = scratch.take(first.layout.ranks * width, first.flat.dtype)
+        self.outs.append(message)
+        if len(runs) == 1 and shards[0].dtype == message.dtype and not self.uploads:
+            self.parts.append(shards[0])
+        else:
+            self.parts.append(row := message[rank * width : (rank + 1) * width])
+            self.rows += row.split_with_sizes(sizes)
+            self.shards += shards
+        self.unpacks.append(functools.partial(unpack_weights, message, runs))
 
 
 def add_up(out: Tensor, terms: Sequence[Tensor], scale: float) -> None:

@@ -1,5 +1,6 @@
 """`torch.distributed` collectives: NCCL and its kin, on any number of hosts."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from .._torch.groups import (
     reduce_scatter_coalesced,
     reduce_scatter_single,
 )
+from .._torch.tensors import foreach_mul
 from .base import Transport
 from .communicators import Communicator, Communicators
 from .storage import BucketSpec, Shards
@@ -25,6 +27,8 @@ _COALESCING = "nccl", "xccl", "fake"
 gloo takes them too, but may then corrupt the heap: its two workers store the name of the collective that they
 have finished in one string, without a lock, and a coalesced gather's name is long enough to be allocated.
 """
+_KNOWN_DTYPES = {torch.bfloat16, torch.float16, torch.float32, torch.uint8}
+_dtype = operator.attrgetter("dtype")
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -79,9 +83,10 @@ class CollectivesTransport(Transport):
     def _all_gather_many(self, outs: Sequence[Tensor], parts: Sequence[Tensor]) -> Wait:
         if len(outs) == 1 or not self._coalesces:
             return super()._all_gather_many(outs, parts)
-        return self._launch(
-            self.gathers, all_gather_coalesced, *([*map(as_bytes, each)] for each in (outs, parts))
-        )
+        dtypes = set(map(_dtype, outs))
+        if len(dtypes) > 1 or not dtypes <= _KNOWN_DTYPES:
+            outs, parts = list(map(as_bytes, outs)), list(map(as_bytes, parts))
+        return self._launch(self.gathers, all_gather_coalesced, outs, parts)
 
     def _reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Wait:
         return self._reduce(reduce_scatter_single, scale, [out], as_real(out), as_real(source))
@@ -89,9 +94,9 @@ class CollectivesTransport(Transport):
     def _reduce_scatter_many(self, outs: Sequence[Tensor], sources: Sequence[Tensor], scale: float) -> Wait:
         if len(outs) == 1 or not self._coalesces:
             return super()._reduce_scatter_many(outs, sources, scale)
-        return self._reduce(
-            reduce_scatter_coalesced, scale, outs, *([*map(as_real, each)] for each in (outs, sources))
-        )
+        if outs[0].is_complex():
+            outs, sources = list(map(as_real, outs)), list(map(as_real, sources))
+        return self._reduce(reduce_scatter_coalesced, scale, outs, outs, sources)
 
     def all_reduce(self, tensor: Tensor, scale: float = 1.0) -> Wait:
         return self._reduce(dist.all_reduce, scale, [tensor], as_real(tensor))
@@ -111,10 +116,11 @@ class CollectivesTransport(Transport):
         wait = self._launch(
             self.reductions, collective, *args, dist.ReduceOp.AVG if averages else dist.ReduceOp.SUM
         )
+        if scale == 1 or averages:
+            return wait
 
         def finish() -> None:
             wait()
-            for out in outs if scale != 1 and not averages else ():
-                out.mul_(scale)
+            foreach_mul(outs, scale)
 
         return finish

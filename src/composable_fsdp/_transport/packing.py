@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._layout import Layout
 from .._torch.tensors import chunk_cat
+from .storage import WholeRun
 
 Gradients = Sequence[Tensor | None]
 """A bucket's whole gradients on one rank. `None` counts as zeros."""
@@ -29,23 +30,20 @@ def _orders(ranks: int, widths: tuple[tuple[int, ...], ...]) -> tuple[int, list[
     return block, [torch.cat([next(pieces).reshape(-1) for _ in bucket]) for bucket in widths]
 
 
-def unpack_weights(message: Tensor, layouts: Sequence[Layout], wholes: Sequence[Tensor]) -> None:
-    """Sort gathered shards into flat wholes."""
-    ranks = layouts[0].ranks
+def unpack_weights(message: Tensor, runs: Sequence[WholeRun]) -> None:
+    """Sort gathered shards into their wholes."""
+    ranks = runs[0].layout.ranks
     if message.is_cpu and message.numel() <= _FEW:
-        block, orders = _orders(ranks, tuple(tuple(layout.widths) for layout in layouts))
+        block, orders = _orders(ranks, tuple([tuple(run.layout.widths) for run in runs]))
         if orders:
             blocks = message.view(-1, block)
-            for order, whole in zip(orders, wholes, strict=True):
-                torch.index_select(blocks, 0, order, out=whole.view(-1, block))
+            for order, run in zip(orders, runs, strict=True):
+                torch.index_select(blocks, 0, order, out=run.flat.view(-1, block))
             return
     widths, columns = [], []
-    for layout, whole in zip(layouts, wholes, strict=True):
-        offset = int(whole.storage_offset())
-        for width in layout.widths:
-            widths.append(width)
-            columns.append(whole.as_strided((ranks, width), (width, 1), offset))
-            offset += ranks * width
+    for run in runs:
+        widths += run.layout.widths
+        columns += run.columns
     torch.split_with_sizes_copy(message.view(ranks, sum(widths)), widths, dim=1, out=columns)
 
 

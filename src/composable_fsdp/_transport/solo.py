@@ -54,12 +54,12 @@ class SoloTransport(VisibleTransport):
         return shards
 
     def _reduce_messages(self, messages: Sequence[ReduceMessage], scale: float) -> Wait:
-        for out, specs, gradients in messages:
+        for out, layouts, gradients in messages:
             first = gradients[0][0]
             if first is not None and first.dtype == out.dtype and first.numel() == out.numel():
                 torch.mul(first, scale, out=out.view(first.shape))
             else:
-                pack_gradients(out, [spec.layout for spec in specs], gradients)
+                pack_gradients(out, layouts, gradients)
                 self.all_reduce(out, scale)
         return done
 

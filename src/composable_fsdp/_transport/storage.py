@@ -3,11 +3,12 @@
 import weakref
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._layout import Cut, Layout
+from .._layout import Cut, Layout, Run
 from .._torch.autograd import base_of, version_of
 from .._torch.tensors import Unobserved, bump_versions, storage_holders
 from .reused import ReusedTensors
@@ -40,6 +41,16 @@ def parts_of(shard: Tensor, layout: Layout, rank: int) -> list[Tensor]:
     return [shard.as_strided(shape, strides, base + offset) for shape, strides, offset in layout.places(rank)]
 
 
+class WholeRun(NamedTuple):
+    """Views of one run of a whole, for its gather."""
+
+    layout: Layout
+    flat: Tensor
+    own_row: Tensor
+    columns: list[Tensor]
+    """A matrix for each column, with a row for each rank."""
+
+
 class Whole:
     """A bucket's gathered weights, in the dtype and on the device that compute with them.
 
@@ -62,6 +73,20 @@ class Whole:
         """Aliases that units keep from one forward to the next."""
         self.versions: list[int] = []
         """Those of `tensors` when they were last looked at."""
+        self.runs: list[WholeRun] = []
+        self._views = 0
+
+    def make_runs(self, rank: int) -> list[WholeRun]:
+        ranks = self.layout.ranks
+        for start, _, layout in self.layout.runs or [Run(0, slice(None), self.layout)]:
+            flat, width = self.flat[ranks * start : ranks * start + layout.whole_numel], layout.shard_numel
+            columns, offset = [], int(flat.storage_offset())
+            for column in layout.widths:
+                columns.append(flat.as_strided((ranks, column), (column, 1), offset))
+                offset += ranks * column
+            self.runs.append(WholeRun(layout, flat, flat[rank * width : (rank + 1) * width], columns))
+            self._views += 2 + len(columns)
+        return self.runs
 
     @cached_property
     def tensors(self) -> ReusedTensors:
@@ -96,7 +121,7 @@ class Whole:
 
     def is_aliased(self) -> bool:
         """Whether a tensor outside this object still uses its memory."""
-        own = 1 + len(vars(self).get("tensors", ()))
+        own = 1 + self._views + len(vars(self).get("tensors", ()))
         for ref in self.reused:
             if weights := ref():
                 if weights.is_shared():
@@ -130,10 +155,18 @@ class Shards:
     emptied: Whole | None = None
     """See Note [Emptied wholes]."""
 
+    @cached_property
+    def runs(self) -> list[Tensor]:
+        """`flat`, by the runs of its layout."""
+        assert self.flat is not None
+        views = [self.flat[start : start + layout.shard_numel] for start, _, layout in self.spec.layout.runs]
+        return views or [self.flat[:]]
+
     def is_aliased(self) -> bool:
         """Whether a tensor outside this object uses the memory of a part."""
         if self.flat is not None:
-            return storage_holders(self.flat.untyped_storage()) > 1 + len(self.parts)
+            own = 1 + len(self.runs) + len(self.parts)
+            return storage_holders(self.flat.untyped_storage()) > own
         return any(
             storage_holders(part.untyped_storage()) > 1 + (base_of(part) is not None) for part in self.parts
         )

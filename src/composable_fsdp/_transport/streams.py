@@ -14,6 +14,7 @@ from typing import Literal, TypeVar
 import torch
 from torch import Tensor
 
+from .._torch.groups import current_stream
 from .._tree import leaves
 
 T = TypeVar("T")
@@ -87,10 +88,8 @@ class DeviceStreams(Streams):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.current: Callable[[], torch.Stream] = functools.partial(
-            torch.accelerator.current_stream, device.index
-        )
-        self.home = self.current()
+        self.home = torch.accelerator.current_stream(device.index)
+        self.current: Callable[[], torch.Stream] = functools.partial(current_stream, self.home.device_index)
         self._sides: dict[Side, torch.Stream] = {}
         self._copying = False
 
@@ -159,18 +158,19 @@ class Loan:
     In plain torch a weight is always there, so that code neither waits for it nor keeps it alive.
     """
 
-    __slots__ = ("_borrowers", "_home", "_streams", "_tensors")
+    __slots__ = ("_home", "_tensors", "borrowers", "current")
 
     def __init__(self, streams: DeviceStreams, home: torch.Stream, tensors: Iterable[Tensor]) -> None:
-        self._streams, self._home, self._tensors = streams, home, list(tensors)
-        self._borrowers = [home]
+        self.current, self._home, self._tensors = streams.current, home, list(tensors)
+        self.borrowers = [home]
+        """The streams on which it is safe to use the tensors."""
 
     def extend(self) -> bool:
         """Make it safe to use the tensors on the current stream. Returns whether that is a new one."""
-        stream = self._streams.current()
-        if stream in self._borrowers:
+        stream = self.current()
+        if stream in self.borrowers:
             return False
-        self._borrowers.append(stream)
+        self.borrowers.append(stream)
         stream.wait_stream(self._home)
         for tensor in self._tensors:
             tensor.record_stream(stream)

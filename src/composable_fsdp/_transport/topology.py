@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -10,6 +12,8 @@ from .._layout import Cut
 from .base import Pending, Reduced, Transport
 from .packing import Gradients
 from .storage import BucketSpec
+
+_is_offloaded, _reduce_dtype = attrgetter("offload"), attrgetter("reduce_dtype")
 
 
 class Reduction:
@@ -24,12 +28,12 @@ class Reduction:
     ) -> None:
         self._pending, self._specs, self._scale = first, specs, scale
         self._replicas = topology.replicas if topology.replicas.size > 1 else None
-        self._streams, self._downloads = topology.shards.streams, any(spec.offload for spec in specs)
+        self._streams, self._downloads = topology.shards.streams, any(map(_is_offloaded, specs))
         # See Note [Memory belongs to a stream]. A wait holds the message that was sent.
         self._held = [*first.waits, first.value] if self._streams.asynchronous else []
-        if self._streams.asynchronous or topology.shards.size == 1:
+        if self._replicas and (self._streams.asynchronous or topology.shards.size == 1):
             self.advance()
-        if self._streams.asynchronous:
+        if self._downloads and self._streams.asynchronous:
             self._download()
 
     def advance(self) -> None:
@@ -41,19 +45,20 @@ class Reduction:
             self._pending = Pending(reduced, waits)
 
     def _download(self) -> None:
-        if self._downloads:
-            self._downloads, streams = False, self._streams
-            with streams.aside("download"):
-                shards = [
-                    streams.download(shard, spec.grad_dtype, pin=spec.pin) if spec.offload else shard
-                    for shard, spec in zip(self._pending.wait().shards, self._specs, strict=True)
-                ]
-                self._pending = Pending(Reduced(shards, []), [streams.mark()])
+        self._downloads, streams = False, self._streams
+        with streams.aside("download"):
+            shards = [
+                streams.download(shard, spec.grad_dtype, pin=spec.pin) if spec.offload else shard
+                for shard, spec in zip(self._pending.wait().shards, self._specs, strict=True)
+            ]
+            self._pending = Pending(Reduced(shards, []), [streams.mark()])
 
     def wait(self) -> list[Tensor]:
         """Each bucket's shard. That of an offloaded one is on the host, and ready after `finish_copies`."""
-        self.advance()
-        self._download()
+        if self._replicas:
+            self.advance()
+        if self._downloads:
+            self._download()
         return self._pending.wait().shards
 
 
@@ -67,7 +72,7 @@ class Topology:
     divisor: float | None = None
     """What a mean divides the sum of the gradients by, if not by the number of ranks."""
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.shards.size * self.replicas.size
 
@@ -75,21 +80,27 @@ class Topology:
     def rank(self) -> int:
         return self.replicas.rank * self.shards.size + self.shards.rank
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
         return self.shards.device
 
     def reduce(
-        self, specs: Sequence[BucketSpec], gradients: Sequence[Gradients], *, mean: bool, lasting: bool
+        self,
+        specs: Sequence[BucketSpec],
+        gradients: Sequence[Gradients],
+        *,
+        mean: bool,
+        lasting: bool,
+        into: Sequence[Tensor | None] = (),
     ) -> Reduction:
         scales, whole_scale = [1.0, 1.0], 1 / (self.divisor or self.size)
         if mean:
             # float16 is divided before either sum, which could overflow. An all-reduce only sums, so a
             # replica divides in the copy that makes its message.
-            at_once = any(spec.reduce_dtype == torch.float16 for spec in specs) or self.divisor
+            at_once = torch.float16 in map(_reduce_dtype, specs) or self.divisor
             at_once = at_once or (self.shards.size == 1 and not self.shards.lazy)
             scales = [whole_scale, 1.0] if at_once else [1 / self.shards.size, 1 / self.replicas.size]
-        first = self.shards.reduce(specs, gradients, scales[0], lasting=lasting)
+        first = self.shards.reduce(specs, gradients, scales[0], lasting=lasting, into=into)
         return Reduction(first, self, specs, scales[1])
 
     def whole(self, part: Tensor, cut: Cut, *, in_step: bool = False) -> Tensor:

@@ -161,7 +161,7 @@ class XlaTransport(Transport):
     # Gradients
 
     def reduce(
-        self, specs: Sequence[BucketSpec], gradients: Sequence[Gradients], scale: float, *, lasting: bool
+        self, specs: Sequence[BucketSpec], gradients: Sequence[Gradients], scale: float, **unused: object
     ) -> Pending[Reduced]:
         shards = [
             self._sum_rows(self._matrix(*bucket), scale) for bucket in zip(specs, gradients, strict=True)

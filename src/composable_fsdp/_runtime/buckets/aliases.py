@@ -34,6 +34,7 @@ def warn_of_aliases(buckets: Sequence[Bucket]) -> None:
 def _viewed(whole: Whole, tensors: Sequence[Tensor]) -> list[int]:
     """The parameters in whose memory one of `tensors` starts, other than the library's own."""
     own = {id(whole.flat), *map(id, whole.tensors)}
+    own.update(id(view) for run in whole.runs for view in (run.flat, run.own_row, *run.columns))
     for ref in whole.reused:
         own.update(map(id, ref() or ()))
     starts = [start for tensor in tensors if id(tensor) not in own and (start := address_of(tensor))]

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from torch import Tensor
 from ..._tensor.columns import Columns
 from ..._tensor.sharded import ShardedTensor
 from ..._tensor.unreduced import Unreduced
-from ..._torch.autograd import Node
+from ..._torch.autograd import Node, base_of
 from ..._torch.tensors import foreach_add
 from ..._transport.storage import Shards, Whole
+from ..._transport.streams import DeviceStreams
 from ..._transport.topology import Topology
 from .adapter import Adapter, TrainableAdapter
 from .gradients import GradientSet, accumulate, forbid_differentiation, store_gradient, stored_gradient
@@ -84,8 +85,14 @@ class Bucket:
         """A bit for each parameter that some rank had a gradient for."""
         self._ever_used = 0
         self._incoming: list[Tensor] = []
-        self._set: GradientSet | None = None
-        self._uses_set = len(params) > 1 and topologies[0].shards.results.keeps and not self.spec.offload
+        self.gradients: GradientSet | None = None
+        transport, is_sharded = topologies[0].shards, isinstance(params[0], ShardedTensor)
+        self._attribute = "_grad_value" if is_sharded else "grad"
+        if isinstance(transport.streams, DeviceStreams):
+            self.reuses_gradients = is_sharded  # A plain parameter does not say when its memory may go.
+        else:
+            self.reuses_gradients = transport.results.keeps and len(params) > 1
+        self.reuses_gradients &= not self.spec.offload
 
     @property
     def stage(self) -> int:
@@ -102,7 +109,7 @@ class Bucket:
         self.retired, self._residents = True, self._residents - 1
         if may_vacate and not self._residents and self.shards.parts:
             self.is_vacant, self.shards = True, Shards(self.spec, [])
-            self.cached, self.aliased, self._set = None, [], None
+            self.cached, self.aliased, self.gradients = None, [], None
 
     # Changes, for the cache
 
@@ -162,63 +169,83 @@ class Bucket:
 
     # After it
 
+    def stored_gradients(self) -> list[Any]:
+        return [getattr(ref(), self._attribute, None) for ref in self.params]
+
     def keeps_result(self) -> bool:
-        """Whether the reduced shard itself will be `.grad`."""
-        param, spec = self.params[0](), self.spec
-        in_place = spec.reduce_dtype == spec.grad_dtype and not spec.offload and not self._uses_set
-        return in_place and param is not None and stored_gradient(param) is None
+        """Whether the reduced shard itself can be `.grad`."""
+        spec = self.spec
+        fits = spec.reduce_dtype == spec.grad_dtype and not spec.offload and not self._incoming
+        param = self.params[0]()
+        return fits and param is not None and getattr(param, self._attribute) is None
+
+    def claim_gradients(self) -> Tensor | None:
+        """A buffer for the reduced shard, on which the `.grad` tensors are ready."""
+        if not (self.gradients and self.gradients.is_free()):
+            params, transport = [ref() for ref in self.params], self.topologies[0].shards
+            self.gradients = None
+            if any(param is None for param in params):
+                return None
+            flat = transport.results.take(self.spec.layout.shard_numel, self.spec.grad_dtype)
+            self.gradients = GradientSet(flat, self.spec.layout, transport.rank, params)
+        return self.gradients.claim()
+
+    def free_gradients(self) -> None:
+        """The program has dropped all `.grad`s. Memory that it still refers to stays with it."""
+        if self.gradients and not self.topologies[0].shards.results.keeps:
+            if self.gradients.is_free():
+                self.gradients.free_memory()
+            else:
+                self.gradients = None
 
     def receive(self, shard: Tensor, *, now: bool) -> None:
         """Take a reduced shard. Unless `now`, `.grad` is left alone: the user may be about to zero it."""
-        transport = self.topologies[0].shards
+        transport, gradients = self.topologies[0].shards, self.gradients
         if self.after_reduce and not self.spec.offload:
             self.after_reduce(shard)
-        if self.spec.offload:
+        is_claimed = gradients is not None and base_of(shard) is gradients.flat
+        if self.spec.offload or (is_claimed and not self._incoming):
             self._incoming.append(shard)
-        elif now and (grads := self._gradient_parts()):
-            foreach_add(grads, transport.split(shard, self.spec.layout))
+        elif now and self._add_to_gradients(shard):
+            pass
         elif self._incoming:
             self._incoming[0].add_(shard)
-        elif self._uses_set and (gradients := self._free_set()):
-            self._incoming.append(gradients.flat.copy_(shard))
+        elif self.reuses_gradients and (place := self.claim_gradients()) is not None:
+            self._incoming.append(place.copy_(shard))
         elif shard.dtype == self.spec.grad_dtype:
             self._incoming.append(shard)
         else:
             self._incoming.append(transport.results.take(shard.numel(), self.spec.grad_dtype).copy_(shard))
 
-    def _free_set(self) -> GradientSet | None:
-        if not (self._set and self._set.is_free()):
-            params, transport, self._set = [ref() for ref in self.params], self.topologies[0].shards, None
-            if all(param is not None for param in params):
-                flat = transport.results.take(self.spec.layout.shard_numel, self.spec.grad_dtype)
-                self._set = GradientSet(flat, transport.split(flat, self.spec.layout), params)
-        return self._set
-
-    def _gradient_parts(self) -> list[Tensor] | None:
-        parts = []
-        for ref in self.params:
-            param = ref()
-            grad = None if param is None else stored_gradient(param)
+    def _add_to_gradients(self, shard: Tensor) -> bool:
+        """Returns False, and does nothing, unless every parameter has a gradient already."""
+        grads, parts = self.stored_gradients(), []
+        if self.gradients and self.gradients.is_all_of(grads):
+            self.gradients.add(shard)
+            return True
+        for grad in grads:
             if type(grad) is ShardedTensor:
                 parts.append(grad._part)
             elif type(grad) is Tensor and not grad.is_sparse:
                 parts.append(grad)
             else:
-                return None
-        return parts
+                return False
+        foreach_add(parts, self.topologies[0].shards.split(shard, self.spec.layout))
+        return True
 
     def accumulating(self) -> int:
         """A bit for each parameter that has a reduced gradient already, which all ranks must agree on."""
         mask = 0
-        for index, ref in enumerate(self.params if self.local_from is None else ()):
-            if (param := ref()) is not None and (grad := stored_gradient(param)) is not None:
-                mask |= (not isinstance(grad, Unreduced) or grad.reduced is not None) << index
+        if self.local_from is None:
+            for index, ref in enumerate(self.params):
+                if (grad := getattr(ref(), self._attribute, None)) is not None:
+                    mask |= (type(grad) is not Unreduced or grad.reduced is not None) << index
         return mask
 
     def deliver(self) -> list[Tensor]:
         """Add what has arrived to `.grad`, and return the parameters that any rank used."""
         used, incoming, differentiable = self.used, self._incoming, self.differentiable
-        self.discard()
+        self.used, self._incoming, self.differentiable = 0, [], False
         self.backward_passes += 1
         params = [ref() if used >> index & 1 else None for index, ref in enumerate(self.params)]
         if used & ~self._ever_used:
@@ -232,14 +259,15 @@ class Bucket:
             for shard in incoming if self.after_reduce else ():
                 cast(Callable[[Tensor], None], self.after_reduce)(shard)
         for shard in incoming:
-            if self._set and shard is self._set.flat:
-                self._set.deliver(params)
+            if self.gradients and base_of(shard) is self.gradients.flat:
+                self.gradients.deliver(params)
                 continue
             for param, part in zip(params, transport.split(shard, self.spec.layout), strict=True):
                 if param is not None:
                     accumulate(param, part)
+        if differentiable or (self.gradients and not self.gradients.in_use):
+            self.gradients = None
         if differentiable:
-            self._set = None
             for param, name in zip(params, self.names, strict=True):
                 if param is not None and (grad := stored_gradient(param)) is not None:
                     forbid_differentiation(grad, name)
@@ -253,4 +281,6 @@ class Bucket:
                 accumulate(param, torch.zeros_like(param._part, dtype=self.spec.grad_dtype))
 
     def discard(self) -> None:
+        if self._incoming:
+            self.gradients = None
         self.used, self._incoming, self.differentiable = 0, [], False

@@ -49,7 +49,7 @@ class WeightCache:
         self, channel: Channel, find: Callable[[int], Bucket | None], spare: Callable[[], int | None]
     ) -> None:
         """`spare` gives the bytes that this rank's device has left, or `None` if it is too early to tell."""
-        self.size = CacheSize()
+        self.size, self.is_on = CacheSize(), False
         self._channel, self._find, self._spare = channel, find, spare
         self._measured: int | None = None
         self._forget()
@@ -69,6 +69,7 @@ class WeightCache:
         self._drop(set(self._held))
         self._forget()
         self.size, self._measured = size, self._measured if size.auto else None
+        self.is_on = bool(size)
 
     def forget_measurement(self) -> None:
         self._measured = None

@@ -1,5 +1,6 @@
 """Puts a reduced part into a parameter's `.grad`."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,18 +8,27 @@ import torch
 from torch import Tensor
 
 from ..._errors import ShardingError
+from ..._layout import Layout
 from ..._tensor.parameter import ShardedParameter
 from ..._tensor.sharded import ShardedTensor, wrap_gradient
 from ..._tensor.unreduced import Unreduced
 from ..._torch.tensors import storage_holders
 from ..._transport.reused import ReusedTensors
+from ..._transport.storage import parts_of
 
 
 class GradientSet:
-    """A bucket's `.grad` tensors on one buffer. Once `zero_grad` has dropped them all, they serve again."""
+    """A bucket's `.grad` tensors on one buffer. Once `zero_grad` has dropped them all, they serve again.
 
-    def __init__(self, flat: Tensor, parts: Sequence[Tensor], params: Sequence[Any]) -> None:
-        self.flat = flat
+    On an accelerator the buffer gives up its memory in between.
+    """
+
+    def __init__(self, flat: Tensor, layout: Layout, rank: int, params: Sequence[Any]) -> None:
+        self.flat = flat = flat.data  # no view, so that it is the base of those that `claim` gives
+        self.in_use = 0
+        """How many of the gradients were delivered and have not been dropped since."""
+        self._padding = layout.padding(rank)
+        parts = parts_of(flat, layout, rank)
         if type(params[0]) is torch.nn.Parameter:
             self.parts = self.grads = ReusedTensors(part.data for part in parts)
         else:
@@ -31,14 +41,45 @@ class GradientSet:
         alone = storage_holders(self.flat.untyped_storage()) == 1 + len(self.parts)
         return alone and not self.grads.is_shared() and not self.parts.is_shared()
 
+    def claim(self) -> Tensor:
+        """The buffer, with memory. The set is not free while the result is held."""
+        if not (storage := self.flat.untyped_storage()).nbytes():
+            storage.resize_(self.flat.nbytes)
+        return self.flat[:]
+
+    def free_memory(self) -> None:
+        self.flat.untyped_storage().resize_(0)
+
+    def _clear_padding(self) -> None:
+        """So that the buffer's norm is that of the gradients."""
+        for start, stop in self._padding:
+            self.flat[start:stop].zero_()
+
+    def add(self, shard: Tensor) -> None:
+        self.flat.add_(shard)
+        self._clear_padding()
+
     def deliver(self, params: Sequence[Tensor | None]) -> None:
+        self._clear_padding()
+        self.in_use = 0
         for param, part, grad in zip(params, self.parts, self.grads, strict=True):
-            if type(param) is ShardedParameter and param._grad_value is None:
+            if isinstance(param, ShardedParameter) and param._grad_value is None:
                 param._grad_value = grad
+                self.in_use += 1
             elif type(param) is torch.nn.Parameter and param.grad is None and param.is_contiguous():
                 param.grad = grad
+                self.in_use += 1
             elif param is not None:
                 accumulate(param, part)
+
+    def is_all_of(self, grads: Sequence[Any]) -> bool:
+        """Whether these are the set's own, so that to read or scale the buffer does that to them."""
+        if not all(map(operator.is_, grads, self.grads)):
+            return False
+        return self.grads is self.parts or all(map(operator.is_, map(_part, grads), self.parts))
+
+
+_part = operator.attrgetter("_part")
 
 
 def stored_gradient(param: Tensor) -> Tensor | None:

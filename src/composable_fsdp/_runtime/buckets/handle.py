@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from ..._options import ShardingStrategy
 from ..._transport.storage import Whole
@@ -61,13 +61,11 @@ class Residents:
 
     def acquire(self, handle: Handle, purpose: str) -> list[Whole]:
         if handle.wholes is None:
-            self._evict(lambda other: other.users > 0 or other.number in handle.ancestors)
+            self._evict(spare=handle.ancestors)
             wholes = self._gather(handle, purpose)
             streams = handle.buckets[0].topologies[0].shards.streams
             if isinstance(streams, DeviceStreams):
-                handle.loan = Loan(
-                    streams, streams.home, (whole.flat for whole in wholes if not whole.lasting)
-                )
+                handle.loan = Loan(streams, streams.home, [w.flat for w in wholes if not w.lasting])
             for position, bucket in enumerate(handle.buckets):
                 if bucket.aliased:
                     self._look_for_edits(bucket)
@@ -77,8 +75,8 @@ class Residents:
                     _refresh(bucket, wholes[position])
             handle.wholes = wholes
             self._handles.append(weakref.ref(handle))
-        if handle.loan:
-            handle.loan.extend()
+        if (loan := handle.loan) and loan.current() not in loan.borrowers:
+            loan.extend()
         return handle.wholes
 
     def backward_is_done(self, handle: Handle) -> None:
@@ -90,13 +88,13 @@ class Residents:
     def let_go(self, handles: Iterable[Handle]) -> None:
         for handle in handles:
             handle.held = False
-        self._evict(lambda handle: handle.users > 0)
+        self._evict()
 
     def release(self, handle: Handle) -> None:
         """Drop its wholes now, unless a forward is using them."""
         handle.held = False
         self.backward_is_done(handle)
-        self._evict(lambda other: other is not handle or other.users > 0)
+        self._evict(spare={other.number for ref in self._handles if (other := ref()) and other is not handle})
 
     def clear(self, *, also_in_use: bool = False) -> None:
         self._handles += map(weakref.ref, self._waiting)
@@ -105,7 +103,7 @@ class Residents:
             if handle := ref():
                 handle.awaits_backward = False
                 handle.held &= not also_in_use
-        self._evict(lambda handle: handle.users > 0 and not also_in_use)
+        self._evict(also_in_use=also_in_use)
         for bucket in list(self._aliased):
             bucket.aliased = [whole for whole in bucket.aliased if whole.is_aliased()]
             if not bucket.aliased:
@@ -131,11 +129,12 @@ class Residents:
         earlier = (whole for bucket in self._aliased for whole in bucket.aliased)
         return any(whole.is_aliased() for whole in itertools.chain(current, earlier))
 
-    def _evict(self, keep: Callable[[Handle], bool]) -> None:
+    def _evict(self, *, spare: Container[int] = (), also_in_use: bool = False) -> None:
+        """Release the gathered handles, but for those whose numbers are in `spare`."""
         kept = []
         for ref in self._handles:
             if handle := ref():
-                if handle.held or keep(handle):
+                if handle.held or handle.number in spare or (handle.users and not also_in_use):
                     kept.append(ref)
                 elif handle.awaits_backward:
                     self._waiting.add(handle)

@@ -1,5 +1,6 @@
 """One rank's way through a message plan."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,11 @@ class Cursor:
     def next_op(self) -> Op | None:
         return self.plan.ops[self.position] if self.position < len(self.plan.ops) else None
 
+    def reaches(self, op: Op) -> bool:
+        """Whether `op` comes next, with no meeting before it."""
+        plan, index = self.plan, self.position
+        return index < len(plan.ops) and plan.ops[index] == op and index not in plan.meetings
+
     def advance(self, payload: Any) -> Any:
         """Send the messages that are due at the next op, and wait for that op's result."""
         plan, index = self.plan, self.position
@@ -27,11 +33,9 @@ class Cursor:
         if payload is not None:
             self._payloads[index] = payload
         while self._sent < plan.due[index]:
-            message = plan.messages[self._sent]
+            message, ops = plan.messages[self._sent], plan.message_ops[self._sent]
             self._sent += 1
-            results = self._executor.send(
-                [plan.ops[i] for i in message], [self._payloads.pop(i, None) for i in message]
-            )
+            results = self._executor.send(ops, list(map(self._payloads.pop, message, itertools.repeat(None))))
             self._results.update(zip(message, results, strict=False))
         result = self._results.pop(index, None)
         return result() if result else None

@@ -7,12 +7,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from ..._transport.base import Pending, Transport, Tuning
+from ..._transport.base import Pending, Transport
 from ..._transport.network import Network
 from ..._transport.solo import VisibleTransport
 from ..._transport.storage import BucketSpec, EncodedWhole, Shards, Whole
@@ -20,7 +20,7 @@ from ..._transport.streams import DeviceStreams
 from ..._transport.topology import Reduction, Topology
 from ..buckets.bucket import Bucket
 from ..buckets.cache import CacheSize, WeightCache
-from .labels import phase
+from .labels import labelled
 from .ops import AllGather, Op, Read, Reduce, Servable, SmallGather
 from .plan import Cost
 
@@ -61,6 +61,17 @@ def _stored_shards(ref: weakref.ref[Bucket]) -> Shards | None:
 _Wanted = tuple[weakref.ref[Bucket], int, BucketSpec]
 
 
+class _InFlight(NamedTuple):
+    reduction: Reduction
+    routes: list[Route]
+    size: int
+    is_unit: bool
+    """Whether it has a whole unit's large gradients, which count for all that may be in flight."""
+
+
+_size, _is_unit = operator.attrgetter("size"), operator.attrgetter("is_unit")
+
+
 class Executor:
     """Owns the routes, by which ops name buckets, and the reductions that are in flight.
 
@@ -90,8 +101,9 @@ class Executor:
         self._numbers = itertools.count()
         self._fenced: set[Transport] = set()
         self._has_agreed = self._is_between_forwards = False
-        self._in_flight: deque[tuple[Reduction, list[Route], int]] = deque()
+        self._in_flight: deque[_InFlight] = deque()
         self._unreported: dict[int, int] = {}
+        self._mask_sizes: list[int] = []
 
     def add_route(self, name: str, buckets: Sequence[Bucket], prefetch: int | None = None) -> int:
         number, first = next(self._numbers), buckets[0]
@@ -150,15 +162,12 @@ class Executor:
         if isinstance(op, SmallGather):
             return [self._small_gather(op, payloads[0])]
         routes = [self.routes[each.route] for each in ops]
-        with phase(op.kind, routes):
-            if isinstance(op, AllGather):
-                if self.cache.size:
-                    self._agree_on_cache(op)
-                return self._gather(routes, self._watchdog.doing)
-            if isinstance(op, Read):
-                return [self._read(routes[0], op.param)]
-            self._reduce(ops, routes, payloads)
-            return []
+        if isinstance(op, AllGather):
+            return labelled(op.kind, routes, self._gather, op, routes)
+        if isinstance(op, Read):
+            return [labelled(op.kind, routes, self._read, routes[0], op.param)]
+        labelled(op.kind, routes, self._reduce, ops, routes, payloads)
+        return []
 
     # Weights
 
@@ -183,13 +192,15 @@ class Executor:
             self.cache.agree(opens_segment=not self._has_agreed)
             self._has_agreed, self._is_between_forwards = True, False
 
-    def _gather(self, routes: list[Route], doing: str) -> list[Callable[[], Any]]:
-        transport = routes[0].topologies[0].shards
+    def _gather(self, first: AllGather, routes: list[Route]) -> list[Callable[[], Any]]:
+        transport, doing = routes[0].topologies[0].shards, self._watchdog.doing
+        if self.cache.is_on:
+            self._agree_on_cache(first)
         self._before_reading(transport)
-        wanted = [
-            entry for route in routes for entry in zip(route.buckets, route.numbers, route.specs, strict=True)
-        ]
-        pending = (self._gather_uncached if self.cache.size else self._start)(transport, wanted)
+        wanted: list[_Wanted] = []
+        for route in routes:
+            wanted += zip(route.buckets, route.numbers, route.specs, strict=True)
+        pending = (self._gather_uncached if self.cache.is_on else self._start)(transport, wanted)
         return [functools.partial(self._arrived, pending, route, doing) for route in routes]
 
     def _start(self, transport: Transport, wanted: Sequence[_Wanted]) -> Pending[list[Whole]]:
@@ -224,8 +235,7 @@ class Executor:
         """Takes a route's wholes off the front of a message, which then no longer keeps them alive."""
         if pending.waits:
             self._watchdog.doing = doing
-            with phase("wait for gather", [route]):
-                pending.wait()
+            labelled("wait for gather", [route], pending.wait)
         wholes = pending.value[: len(route.specs)]
         del pending.value[: len(route.specs)]
         return wholes
@@ -256,43 +266,50 @@ class Executor:
     # Gradients
 
     def _reduce(self, ops: Sequence[Reduce], routes: list[Route], payloads: Sequence[Any]) -> None:
-        topology, specs = routes[0].topologies[ops[0].stage], [route.specs[0] for route in routes]
-        if offer := self.offer:
-            payloads = [offer(bucket) if (bucket := route.buckets[0]()) else None for route in routes]
-        gradients = [
-            grads or [None] * len(spec.layout.cuts) for grads, spec in zip(payloads, specs, strict=True)
-        ]
-        lasting = False
-        for op, route, grads in zip(ops, routes, gradients, strict=True):
-            used = sum(1 << index for index, grad in enumerate(grads) if grad is not None)
+        topology = routes[0].topologies[ops[0].stage]
+        transport = topology.shards
+        if self._in_flight:
+            self._in_flight[-1].reduction.advance()
+        # Where the host does not block on it, make room before the next message is packed.
+        while transport.streams.asynchronous and self._is_full():
+            self._finish_oldest()
+        specs, gradients, into, size, lasting = [], [], [], 0, False
+        for op, route, grads in zip(ops, routes, payloads, strict=True):
+            spec, bucket, place = route.specs[0], route.buckets[0](), None
+            if self.offer:
+                grads = self.offer(bucket) if bucket else None
+            grads = grads or [None] * len(spec.layout.cuts)
+            used = sum([1 << index for index, grad in enumerate(grads) if grad is not None])
             self._unreported[op.route] = self._unreported.get(op.route, 0) | used
             self.reduced[op.route] = route.buckets[0]
-            if bucket := route.buckets[0]():
-                lasting = lasting or bucket.keeps_result()
-        if self._in_flight:
-            self._in_flight[-1][0].advance()
-        # Where the host does not block on it, make room before the next message is packed.
-        while topology.shards.streams.asynchronous and self._is_full(topology.shards.tuning):
-            self._finish_oldest()
-        reduction = topology.reduce(specs, gradients, mean=routes[0].mean, lasting=lasting)
-        is_in_place = lasting and topology.shards.size == 1  # The message is `.grad`, and so costs nothing.
-        self._in_flight.append((reduction, routes, 0 if is_in_place else sum(map(_reduced_bytes, routes))))
-        slack = topology.shards.tuning.slack_bytes
-        while len(self._in_flight) > _IN_FLIGHT and sum(size for *_, size in self._in_flight) > slack:
+            if bucket and bucket.keeps_result():
+                if not bucket.reuses_gradients:
+                    lasting = True
+                elif len(ops) == 1 or transport.travels_apart(spec):
+                    place = bucket.claim_gradients()
+            specs.append(spec)
+            gradients.append(grads)
+            into.append(place)
+            if transport.size > 1 or not (lasting or place is not None):  # or else the message is `.grad`
+                size += spec.layout.whole_numel * spec.reduce_dtype.itemsize
+        reduction = topology.reduce(specs, gradients, mean=routes[0].mean, lasting=lasting, into=into)
+        has_many = len(specs) > 1 or bool(specs[0].layout.runs)
+        self._in_flight.append(
+            _InFlight(reduction, routes, size, has_many and size > transport.tuning.message_bytes)
+        )
+        slack = transport.tuning.slack_bytes
+        while len(self._in_flight) > _IN_FLIGHT and sum(map(_size, self._in_flight)) > slack:
             self._finish_oldest()
 
-    def _is_full(self, tuning: Tuning) -> bool:
-        """A whole unit's large gradients count for all that may be in flight."""
-        is_unit = (len(routes) > 1 and size > tuning.message_bytes for _, routes, size in self._in_flight)
-        return len(self._in_flight) >= _IN_FLIGHT or any(is_unit)
+    def _is_full(self) -> bool:
+        return len(self._in_flight) >= _IN_FLIGHT or any(map(_is_unit, self._in_flight))
 
     def _finish_oldest(self) -> None:
-        reduction, routes, _ = self._in_flight.popleft()
+        reduction, routes, *_ = self._in_flight.popleft()
         self._watchdog.doing = f"reducing the gradients of {routes[0].name}"
-        with phase("wait for reduce", routes):
-            for route, shard in zip(routes, reduction.wait(), strict=True):
-                if bucket := route.buckets[0]():
-                    bucket.receive(shard, now=self.accumulating)
+        for route, shard in zip(routes, labelled("wait for reduce", routes, reduction.wait), strict=True):
+            if bucket := route.buckets[0]():
+                bucket.receive(shard, now=self.accumulating)
 
     def discard(self) -> None:
         """Drop a backward's results. All ranks do so at one meeting, so none owes the others another."""
@@ -309,25 +326,23 @@ class Executor:
         """Finish what is in flight, and say which parameters this rank had a gradient for."""
         while self._in_flight:
             self._finish_oldest()
-        masks = (
-            used.to_bytes(self._mask_bytes(number), "little") for number, used in self._unreported.items()
-        )
+        masks = [
+            used.to_bytes((len(self.routes[number].specs[0].layout.cuts) + 7) // 8, "little")
+            for number, used in self._unreported.items()
+        ]
+        self._mask_sizes = list(map(len, masks))
         return bytes([self._flags()]) + b"".join(masks)
 
     def absorb(self, report: bytes) -> None:
         """Take in the OR of all ranks' reports."""
         self.flags, start = report[0], 1
-        for number in self._unreported:
-            stop = start + self._mask_bytes(number)
+        for number, size in zip(self._unreported, self._mask_sizes, strict=True):
             if bucket := self.routes[number].buckets[0]():
-                bucket.used |= int.from_bytes(report[start:stop], "little")
+                bucket.used |= int.from_bytes(report[start : start + size], "little")
                 if not bucket.used:
                     bucket.discard()
-            start = stop
+            start += size
         self._unreported.clear()
-
-    def _mask_bytes(self, number: int) -> int:
-        return (len(self.routes[number].specs[0].layout.cuts) + 7) // 8
 
 
 def _reduced_bytes(route: Route) -> int:

@@ -1,22 +1,28 @@
-"""Labels for `torch.profiler`, which cost nothing while it is off."""
+"""Labels for `torch.profiler`."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from ..._torch.modules import profiling
 
-_UNLABELLED = contextlib.nullcontext()
+T = TypeVar("T")
 
 
 class Named(Protocol):
     name: str
 
 
-def phase(what: str, subjects: Sequence[Named] = ()) -> contextlib.AbstractContextManager[Any]:
-    if not profiling():
-        return _UNLABELLED
+def phase(what: str, subjects: Sequence[Named]) -> contextlib.AbstractContextManager[Any]:
     names = ", ".join(dict.fromkeys(subject.name for subject in subjects))
     return torch.profiler.record_function(f"fsdp::{what} ({names})" if names else f"fsdp::{what}")
+
+
+def labelled(what: str, subjects: Sequence[Named], function: Callable[..., T], *args: Any) -> T:
+    """Call `function`, under a label if the profiler is on."""
+    if not profiling():
+        return function(*args)
+    with phase(what, subjects):
+        return function(*args)

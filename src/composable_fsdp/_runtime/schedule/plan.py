@@ -51,6 +51,7 @@ class MessagePlan:
         starts = [0, *(index + 1 for index in self.meetings)]
         for start, stop in zip(starts, [*starts[1:], len(ops)], strict=True):
             self._arrange(range(start, stop), costs)
+        self.message_ops = [tuple(ops[index] for index in message) for message in self.messages]
 
     def find(self, op: Op, start: int) -> int | None:
         positions = self._positions.get(op, ())

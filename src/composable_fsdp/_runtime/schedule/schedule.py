@@ -134,7 +134,7 @@ class Schedule:
 
     def _ask(self, op: Op, payload: Any) -> Any:
         while True:
-            if self._serve_up_to(op):
+            if (self._cursor and self._cursor.reaches(op)) or self._serve_up_to(op):
                 return self._step(NEEDED, payload)
             request = FORWARD_END if self._only_passes_meeting(op) else op
             requests = self._meet(request)
@@ -228,7 +228,7 @@ class Schedule:
         """Do an op that the plan lacks, in a message of its own."""
         self._improvised = True
         self._record(op, NEEDED if needed else _SERVED)
-        results = [] if op == FORWARD_END else self._executor.send([op], [payload if needed else None])
+        results = [] if op == FORWARD_END else self._executor.send((op,), [payload if needed else None])
         return results[0]() if results else None
 
     def _record(self, op: Op, role: int) -> None:
@@ -239,7 +239,7 @@ class Schedule:
 
     def _close(self, *, hard: bool) -> None:
         """`hard` means that all ranks asked to meet, so that none is in a forward or a backward."""
-        trace = tuple(op for op, flags in zip(self._log, self._anyone, strict=True) if flags & NEEDED)
+        trace = tuple([op for op, flags in zip(self._log, self._anyone, strict=True) if flags & NEEDED])
         self._wary -= 1
         if NEEDED | _SERVED in self._anyone:
             self._wary = _WARY_SEGMENTS

@@ -67,12 +67,19 @@ def specs_for(
     alone_bytes = float("inf") if settings.flatten else tuning.alone_bytes
     most_bytes = tuning.message_bytes if settings.plain else float("inf")
     buckets = []
-    for indices in form_buckets(members, ranks, alone_bytes=alone_bytes, most_bytes=most_bytes):
+    for indices, large in form_buckets(
+        members,
+        ranks,
+        alone_bytes=alone_bytes,
+        bucket_bytes=0 if settings.plain else tuning.bucket_bytes,  # A replica is often the whole model.
+        most_bytes=most_bytes,
+    ):
         arrange = functools.partial(
             Layout,
             ranks=ranks,
             flatten=(settings.flatten and not members[indices[0]].alone) or members[indices[0]].flat,
             multiple=settings.multiple or tuning.shard_size_multiple,
+            large=large,
         )
         layout = arrange([shapes[i] for i in indices])
         nominal = arrange([members[i].shape for i in indices]).whole_numel if any(splits) else 0

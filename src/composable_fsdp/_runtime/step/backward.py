@@ -8,6 +8,7 @@ parameters it will reach; when the last of them arrives, the bucket is reduced.
 import functools
 import weakref
 from collections.abc import Callable
+from types import NoneType
 from typing import Any, Protocol
 
 import torch
@@ -28,7 +29,7 @@ from ..._transport.streams import at_home
 from ..._tree import leaves
 from ..buckets.bucket import Bucket
 from ..schedule.executor import Executor
-from ..schedule.labels import phase
+from ..schedule.labels import labelled
 from ..schedule.ops import Meet, Reduce
 from ..schedule.schedule import Schedule
 
@@ -69,7 +70,8 @@ class Backward:
         self._postponed: list[tuple[dict[int, Any], dict[int, Any]]] = []
 
     def arrive(self, bucket: Bucket, index: int, param: Tensor, grad: Tensor | None) -> None:
-        self._begin()
+        if self._callback is None or self._callback() is None:
+            self._begin()
         if hooks := post_accumulate_hooks(param):
             # autograd is about to call them, and `.grad` is not there yet.
             self._postponed.append((hooks, dict(hooks)))
@@ -119,18 +121,21 @@ class Backward:
         self._reached.add(bucket.number)
         if len(bucket.params) == 1:
             return 1
-        return sum(will_run(node) for node in bucket.accumulators() or () if node is not None)
+        return sum(map(will_run, filter(None, bucket.accumulators() or ())))
 
     def _complete(self, bucket: Bucket) -> None:
-        with Unobserved():
-            if not bucket.sync:
+        if not bucket.sync:
+            with Unobserved():
                 bucket.hold()
-                self.holding.add(bucket)
-                return
-            grads = bucket.take_gradients(with_held=bucket in self.holding)
-        self.holding.discard(bucket)
+            self.holding.add(bucket)
+            return
+        if bucket in self.holding:
+            with Unobserved():
+                grads = self.take_held(bucket)
+        else:
+            grads = bucket.take_gradients(with_held=False)
         self._on_bucket(bucket)
-        if bucket.always_reduced or any(grad is not None for grad in grads):
+        if bucket.always_reduced or set(map(type, grads)) != {NoneType}:
             self._schedule.ask(Reduce(bucket.number, bucket.stage), grads)
 
     def _begin(self) -> None:
@@ -145,8 +150,7 @@ class Backward:
     def _engine_is_done(self) -> None:
         outer = running_node()
         if outer is None:
-            with phase("finish backward"):
-                self._finish()
+            labelled("finish backward", (), self._finish)
             return
         # This was a backward inside another, as reentrant checkpointing makes. Wait for the outer one.
         assert self._callback is not None

@@ -21,6 +21,7 @@ from ..._torch.autograd import (
     pop_saved_tensor_hooks,
     version_of,
 )
+from ..._torch.modules import profiling
 from ..._torch.tensors import Unobserved, checksum
 from ..._transport.network import Network
 from ..._transport.reused import ReusedTensors
@@ -34,12 +35,13 @@ from .places import reaching
 from .saved import push_hooks
 from .unseen import edited_indices, lasting_cast
 from .weights import (
+    STORED_ORDER,
     Weight,
     WeightOrigin,
     assemble,
     expose,
     inputs_of_running_node,
-    is_copied,
+    order_of,
 )
 
 
@@ -78,7 +80,10 @@ class WeightBinding:
     ) -> Sequence[Tensor]:
         assert self.origin is not None
         origin, indices, params = self.origin, self.indices, self.params
-        if not record or earlier or origin.fixed or any(map(is_copied, params)):
+        orders = list(map(order_of, params))
+        if origin.reordered or orders.count(STORED_ORDER) < len(orders):
+            origin.reordered = {i for i, order in zip(indices, orders, strict=True) if order != STORED_ORDER}
+        if not record or earlier or origin.fixed or origin.reordered:
             return expose(origin, whole, indices, params, record=record, autocast=autocast, earlier=earlier)
         state = [autocast, *map(_requires_grad, params), *map(bool, map(gradient_hooks, params))]
         known = self.reused.get(whole)
@@ -111,7 +116,7 @@ class Forward:
         self._checksums: dict[WeightOrigin, Tensor] = {}
         self._fixed: list[tuple[WeightOrigin, Sequence[Tensor]]] = []
         self._pushed = self._using = False
-        self._label = phase("forward", [handle])
+        self._label = phase("forward", [handle]) if profiling() else None
 
     def has_failed_on_all_ranks(self) -> bool:
         """If so, the others have left, and nothing more may be asked of them on the way out."""
@@ -120,7 +125,8 @@ class Forward:
         )
 
     def start(self) -> None:
-        self._label.__enter__()
+        if self._label:
+            self._label.__enter__()
         if plain := [binding for binding in self._bindings if binding.origin is None]:
             self._swap_in_casts(plain)
             self._bindings = [binding for binding in self._bindings if binding.origin is not None]
@@ -139,8 +145,9 @@ class Forward:
         """Leave the weights in the modules, and nothing on this thread's stacks."""
         if self._pushed:
             pop_saved_tensor_hooks()
-        self._label.__exit__(None, None, None)
-        self._pushed, self._label = False, contextlib.nullcontext()
+        if self._label:
+            self._label.__exit__(None, None, None)
+        self._pushed, self._label = False, None
 
     def _swap_in_weights(self, record: bool) -> None:
         handle = self._handle
@@ -244,7 +251,8 @@ class Forward:
                 self._context.edits.note(binding.bucket, whole, edited)
         self._handle.users -= self._using
         self._swapped, self._watched = [], []
-        self._label.__exit__(None, None, None)
+        if self._label:
+            self._label.__exit__(None, None, None)
 
     def _was_edited_unseen(self, origin: WeightOrigin, whole: Whole) -> bool:
         with Unobserved():

@@ -18,7 +18,7 @@ from ..._torch.autograd import (
 from ..._torch.checkpoint import is_checkpoints_hook
 from ..._torch.modules import untraced
 from ..._torch.tensors import replay_view
-from .weights import CastWeight, Weight, WeightOrigin, as_computed, is_copied
+from .weights import CastWeight, Weight, WeightOrigin, as_computed
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
@@ -37,21 +37,26 @@ class SavedWeight:
 
     def __init__(self, tensor: Tensor, base: Tensor, origin: WeightOrigin, index: int) -> None:
         self.origin, self.index, self.dtype = origin, index, tensor.dtype
-        self.geometry: Any = None if tensor is base else _geometry(tensor, base)
+        self.geometry: Any = None
+        if tensor is not base and tensor.is_xla:
+            self.geometry = tensor  # It has no true strides, and to hold it costs no memory.
+        elif tensor is not base:
+            self.geometry = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
         handle = origin.handle
         self.param = origin.bucket.params[index]
         self.version = self.filling = None
         if (param := self.param()) is not None:
             self.version = version_of(param)
-            if handle.wholes and type(base) is Weight and not is_copied(param):
+            if handle.wholes and type(base) is Weight and index not in origin.reordered:
                 self.filling, self.edits = handle.wholes[origin.position].filling, version_of(base)
-        if handle.loan and handle.loan.extend():
+        if (loan := handle.loan) and loan.current() not in loan.borrowers:
+            loan.extend()
             origin.residents.side_streams.seen = True
 
     def unpack(self) -> Tensor:
         origin, param = self.origin, self.param()
-        wholes = origin.handle.wholes
-        if wholes is None or origin.handle.loan:
+        wholes, loan = origin.handle.wholes, origin.handle.loan
+        if wholes is None or (loan and loan.current() not in loan.borrowers):
             wholes = origin.residents.acquire(origin.handle, "backward")
         whole = wholes[origin.position]
         weight = whole.tensors[self.index]
@@ -59,22 +64,16 @@ class SavedWeight:
         if edited or (param is not None and version_of(param) != self.version):
             name = origin.bucket.names[self.index]
             raise _modified(f"{name} was changed between the forward and its backward.")
-        if self.filling is None:
+        if self.index in origin.reordered:
             weight = as_computed(weight, param)
         if weight.dtype != self.dtype:
             weight = weight.to(self.dtype)
         if self.geometry is None:
             return weight
-        if isinstance(self.geometry, Tensor):
+        if type(self.geometry) is not tuple:
             return replay_view(self.geometry, weight)
         shape, strides, offset = self.geometry
         return weight.as_strided(shape, strides, weight.storage_offset() + offset)
-
-
-def _geometry(view: Tensor, base: Tensor) -> Any:
-    if view.device.type == "xla":
-        return view  # It has no true strides, and to hold it costs no memory.
-    return view.shape, view.stride(), view.storage_offset() - base.storage_offset()
 
 
 class SavedAssembly(NamedTuple):
@@ -125,7 +124,10 @@ class _Packer:
 
     @untraced
     def __call__(self, tensor: Tensor) -> Any:
-        if saved := as_saved_weight(tensor):
+        base = base_of(tensor)
+        base = tensor if base is None else base
+        is_activation = type(base) is Tensor and type(base.grad_fn) is not CastNode
+        if not is_activation and (saved := as_saved_weight(tensor)):
             return saved
         if self._outer:
             return self._outer[0](tensor), None

@@ -42,6 +42,8 @@ class WeightOrigin:
     """Takes the gradient of a parameter that has an adapter."""
     fixed: bool = False
     """See Note [Fixed places]."""
+    reordered: set[int] = field(default_factory=set)
+    """The parameters that a forward sees as copies, with their elements in another order than stored."""
     aliases: list[tuple[int, Tensor]] = field(default_factory=list)
     """Handed out through `.data`. Each has a version counter of its own, and may be written to."""
     assigned: dict[int, "Weight"] = field(default_factory=dict)
@@ -200,12 +202,15 @@ class Gather(torch.autograd.Function):
         return None, *grads
 
 
-is_copied: Callable[[Tensor], bool] = operator.attrgetter("_sharding.is_copied")
+order_of: Callable[[Tensor], tuple[object, object]] = operator.attrgetter(
+    "_sharding.memory_format", "_sharding.columns"
+)
+STORED_ORDER = None, None
 
 
 def as_computed(gathered: Tensor, param: Any) -> Tensor:
     """Gathered weights are in stored order, so one that is channels last or cut by columns is a copy."""
-    if param is None or not is_copied(param):
+    if param is None or order_of(param) == STORED_ORDER:
         return gathered
     columns, memory_format = param._sharding.columns, param._sharding.memory_format
     with Unobserved():
@@ -232,7 +237,7 @@ def expose(
     for index, param in zip(indices, params, strict=True):
         needs_grad = param.requires_grad
         frozen = autocast and not needs_grad and param.is_floating_point()
-        copied = is_copied(param)
+        copied = index in origin.reordered
         tensor = as_computed(tensors[index], param) if copied else tensors[index]
         weight: Weight = make_subclass(FrozenWeight if frozen else Weight, tensor)
         weight.origin, weight.bucket_index, weight.__dict__ = origin, index, param.__dict__

@@ -44,7 +44,7 @@ class OpenUnit:
         unit.is_open, self.opener.opened = True, self
         unit.runtime.active.append(self)
         if not wiring.foreign_dtypes and self.opener.module() is unit.module():
-            self._idle_hooks = take_hooks_out(ref() for ref in wiring.inner_modules)
+            self._idle_hooks = take_hooks_out([ref() for ref in wiring.inner_modules])
         self.forward.start()
         if unit.settings.presentation and not self.forward.recorded:
             self._keep_for_next_evaluation()

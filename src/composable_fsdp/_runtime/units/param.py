@@ -180,6 +180,12 @@ class ManagedParam:
         self.runtime.backward.holding.add(bucket)
         return True
 
+    def gradient_was_dropped(self) -> None:
+        if self.bucket and (gradients := self.bucket.gradients) and gradients.in_use:
+            gradients.in_use -= 1
+            if not gradients.in_use:
+                self.bucket.free_gradients()
+
     def lend(self) -> None:
         if self.bucket:
             self.bucket.is_lent = True
