@@ -21,12 +21,41 @@ def test_packing_into_shards_and_unpacking_gives_each_tensor_back(shapes, ranks,
         for part, tensor, cut in zip(parts_of(shard, layout, rank), tensors, layout.cuts, strict=True):
             assert torch.equal(part, part_of(tensor, cut, rank))
     assert message.count_nonzero() == layout.numel
+    whole = Whole(flat, layout)
     if layout.whole_numel:
-        unpack_weights(message, [layout], [flat])
-    torch.testing.assert_close(Whole(flat, layout).tensors, tensors, rtol=0, atol=0)
+        unpack_weights(message, whole.make_runs(0))
+    torch.testing.assert_close(whole.tensors, tensors, rtol=0, atol=0)
 
 
-def test_large_parameters_are_alone_and_small_ones_share_by_kind():
-    members = [Member((64, 64), 4, "a"), Member((8,), 4, "a"), Member((8,), 4, "b"), Member((8,), 4, "a")]
-    assert form_buckets(members, 2, alone_bytes=1024) == [[0], [1, 3], [2]]
-    assert form_buckets(members, 2, alone_bytes=1024, most_bytes=16) == [[0], [1], [2], [3]]
+@settings(max_examples=100)
+@given(shapes, st.integers(1, 5), st.integers(1, 5), st.sampled_from([None, 5]))
+def test_each_run_of_a_bucket_is_laid_out_as_it_would_be_alone(shapes, ranks, large, multiple):
+    layout = Layout(shapes, ranks, multiple=multiple, large=min(large, len(shapes)))
+    tensors, shards = [torch.randn(shape) for shape in shapes], torch.zeros(ranks, layout.shard_numel)
+    whole = Whole(torch.empty(layout.whole_numel), layout)
+    for (start, members, alone), run in zip(layout.runs, whole.make_runs(0), strict=False):
+        assert start % (multiple or 8) == 0
+        if alone.shard_numel:
+            pack_gradients(message := torch.empty(alone.whole_numel), [alone], [tensors[members]])
+            shards[:, start : start + alone.shard_numel] = message.view(ranks, -1)
+            unpack_weights(message, [run])
+    if len(shapes) > 1:
+        torch.testing.assert_close(whole.tensors, tensors, rtol=0, atol=0)
+        for rank, shard in enumerate(shards):
+            want = [part_of(tensor, cut, rank) for tensor, cut in zip(tensors, layout.cuts, strict=True)]
+            torch.testing.assert_close(parts_of(shard, layout, rank), want, rtol=0, atol=0)
+            padding = [index for stretch in layout.padding(rank) for index in range(*stretch)]
+            assert padding == (shard == 0).nonzero().flatten().tolist()
+
+
+def test_parameters_of_one_kind_share_a_bucket_up_to_its_size():
+    large, small = Member((64, 64), 4, "a"), Member((8,), 4, "a")
+    members = [small, large, Member((8,), 4, "b"), large, small]
+
+    def formed(**sizes):
+        return form_buckets(members, 2, alone_bytes=1024, **sizes)
+
+    assert formed(bucket_bytes=40_000) == [([1, 3, 0, 4], 2), ([2], 0)]
+    assert formed(bucket_bytes=20_000) == [([1, 0, 4], 1), ([2], 0), ([3], 1)]
+    assert formed() == [([0, 4], 0), ([1], 1), ([2], 0), ([3], 1)]
+    assert formed(most_bytes=16) == [([0], 0), ([1], 1), ([2], 0), ([3], 1), ([4], 0)]

@@ -15,7 +15,7 @@ from .._runtime.runtime import Runtime
 from .._runtime.setup.runtimes import runtime_for
 from .._runtime.units.lookup import unit_at, units_in
 from .._tensor.reductions import combine_norms
-from .._torch.modules import parameters_of
+from .._torch.modules import modules_in, parameters_of
 from .._torch.pipelining import SPLIT_BACKWARD_IS_SOUND, watch_scalers, watch_stages
 
 _STAGE, _IN_STAGE = "_fsdp_stage", "_fsdp_in_stage"
@@ -68,8 +68,8 @@ def _may_split_backward(stage: Any) -> bool:
 
 def stages_in(model: nn.Module) -> list[Stage]:
     """Those whose own module is in `model`, or all of whose parameters are."""
-    marks = [vars(module) for module in model.modules()]
-    inside = Counter(each[_IN_STAGE] for each in marks if _IN_STAGE in each)
+    marks = list(map(vars, modules_in(model)))
+    inside = Counter([each[_IN_STAGE] for each in marks if _IN_STAGE in each])
     covered = (stage for stage, count in inside.items() if count == stage.holders)
     return sorted({*covered, *(each[_STAGE] for each in marks if _STAGE in each)})
 

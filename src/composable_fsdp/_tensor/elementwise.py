@@ -197,7 +197,8 @@ def _common_shardings(columns: list[list[Any]]) -> list[ShardSpec] | None:
 def _on_parts(func: Operator, args: Any, kwargs: Any, columns: list[int], shardings: list[ShardSpec]) -> Any:
     name, local = name_of(func), list(args)
     if in_place := name.endswith("_"):
-        before_write(args[0], (*args, *kwargs.values()), whole=name in OVERWRITES)
+        operands = [args[index] for index in columns] if _is_step(func) else args  # without the step counts
+        before_write(args[0], (*operands, *kwargs.values()), whole=name in OVERWRITES)
     for index in columns:
         if index or not in_place:
             for tensor in args[index]:

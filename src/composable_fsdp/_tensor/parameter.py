@@ -44,10 +44,12 @@ class ShardedParameter(ShardedTensor):
             vars(value)["_is_gradient"] = True
             if isinstance(value, ShardedTensor):
                 value._announce_history(f"{self._sharding.name}.grad")
-        is_dropped = self._grad_value is not None and value is not self._grad_value
+        lease = None if value is self._grad_value else getattr(self._grad_value, "_lease", None)
         self._grad_value = value
-        if is_dropped and self._owner is not None:
-            self._owner.gradient_was_dropped()
+        if lease:
+            lease.count -= 1
+            if not lease.count and (on_end := lease.on_end()):
+                on_end()
         if self._sharding.is_compiled:
             self._show_native_grad(self._sharding.runtime.state.updating)
 

@@ -21,6 +21,8 @@ def record_history(func: Operator, args: Any, kwargs: Any, result: Any) -> None:
     results = targets_of(func, args, kwargs) or (result if isinstance(result, list | tuple) else [result])
     name = name_of(func)
     arguments = [*args[name in OVERWRITES :], *kwargs.values()]
+    if name.startswith("_fused_"):  # Each step count would cost a fingerprint.
+        arguments = [args[0], args[1], *kwargs.values()]
     numbers = [] if name in _COPIES else [len(name), *numbers_in(arguments)]
     for row, tensor in enumerate(results):
         if isinstance(tensor, ShardedTensor) and not tensor._is_watched:

@@ -2,7 +2,9 @@
 
 import copy
 import warnings
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar, cast
 
 import torch
@@ -30,6 +32,14 @@ HOW_TO_SAVE = (
 )
 
 
+@dataclass(slots=True)
+class Lease:
+    """Counts the gradients on one buffer that are in a `.grad`, and says when none is left."""
+
+    on_end: "weakref.WeakMethod[Callable[[], None]]"
+    count: int = 0
+
+
 class ShardedTensor(Tensor):
     """Behaves as the whole tensor would. `dispatch` holds the rules that make it so."""
 
@@ -44,6 +54,8 @@ class ShardedTensor(Tensor):
     _memory_format: torch.memory_format | None = None
     """What `to` was asked for. A parameter to which this is assigned takes it over."""
     _is_gradient = False
+    _lease: Lease | None = None
+    """Set on a gradient whose buffer is used again."""
     _is_state = False
     """True for an entry of `state_dict()`, which is known to be a shard."""
     _asks_for_device = False

@@ -41,6 +41,10 @@ class RuntimeHooks(Protocol):
     """What a sharded tensor needs from the runtime: to meet the other ranks, and to announce writes."""
 
     @property
+    def observer(self) -> object | None:
+        """Set while `join` or the planner follows what this rank does."""
+
+    @property
     def clock(self) -> int:
         """Counts optimizer steps, alike on all ranks."""
 
@@ -104,9 +108,6 @@ class Owner(Protocol):
 
     def hold_gradient(self, whole: Tensor) -> bool:
         """Make it the unreduced `.grad`, if gradients are not being synced. Returns whether."""
-
-    def gradient_was_dropped(self) -> None:
-        """The parameter's `.grad` has been cleared or replaced."""
 
     def lend(self) -> None:
         """The program is getting a plain tensor on the part, through which it can write unseen."""

@@ -28,6 +28,18 @@ parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 initial_scale_of: Callable[[torch.amp.GradScaler], float] = attrgetter("_init_scale")
 
+
+def modules_in(root: nn.Module) -> list[nn.Module]:
+    """`list(root.modules())`, without a generator for each level of the tree."""
+    found: dict[int, nn.Module] = {}
+    waiting: list[nn.Module | None] = [root]
+    while waiting:
+        if (module := waiting.pop()) is not None and id(module) not in found:
+            found[id(module)] = module
+            waiting += reversed(module._modules.values())
+    return list(found.values())
+
+
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 """The attributes under which `torch.compile` and torch's checkpoint wrapper hold a module."""
 STATE_DICT_METADATA = "_metadata"
@@ -110,10 +122,21 @@ def never_compiled(fn: F) -> F:
 
 def untraced(fn: F) -> F:
     """For what torch calls back while a compiled function runs. Unlike `never_compiled` it costs nothing."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
+    return _skipped(fn, _frames._FrameAction.SKIP)
+
+
+def not_compiled_itself(fn: F) -> F:
+    """As `untraced`, but `compiler_callback` still tells whether the caller is being compiled."""
+    return _skipped(fn, _frames._FrameAction.DEFAULT)
+
+
+def _skipped(fn: F, for_its_calls: object) -> F:
+    strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, for_its_calls)
+    _frames.set_code_exec_strategy(fn.__code__, strategy)
     return fn
 
 
+_frames = _C._dynamo.eval_frame
+compiler_callback: Callable[[], object] = _frames.get_eval_frame_callback
+"""Gives None outside a compiled function."""
 profiling: Callable[[], bool] = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")

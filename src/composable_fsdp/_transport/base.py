@@ -148,6 +148,7 @@ class Transport(ABC):
         """Start gathering buckets. They must not be written to before the wait."""
         wholes = list(map(self._blank_whole, buckets))
         message = _Gather()
+        direct: list[tuple[WholeRun, Tensor]] = []
         small: dict[torch.dtype, list[tuple[WholeRun, Tensor]]] = {}
         for shards, whole in zip(buckets, wholes, strict=True):
             spec = shards.spec
@@ -155,14 +156,15 @@ class Transport(ABC):
             least = self.tuning.alone_bytes / spec.compute_dtype.itemsize
             for run, shard in zip(whole.runs or whole.make_runs(self.rank), shards.runs, strict=True):
                 if run.layout.in_rank_order and run.layout.shard_numel >= least:
-                    message.add_direct(run, shard)
+                    direct.append((run, shard))
                 elif run.layout.shard_numel:
                     small.setdefault(spec.compute_dtype, []).append((run, shard))
         for together in small.values():
             if len(together) == 1 and together[0][0].layout.in_rank_order:
-                message.add_direct(*together[0])
+                direct += together
             else:
                 message.add_packed(together, self.scratch, self.rank)
+        message.add_direct(direct)
         if not message.outs:
             return Pending(wholes, [])
         if message.uploads:
@@ -309,15 +311,16 @@ class _Gather:
         self.unpacks: list[Wait] = []
         self.uploads = False
 
-    def add_direct(self, run: WholeRun, shard: Tensor) -> None:
-        """A run that is gathered straight into its whole."""
-        self.outs.append(run.flat)
-        if shard.dtype == run.flat.dtype and not self.uploads:
-            self.parts.append(shard)
-        else:
-            self.parts.append(run.own_row)
-            self.rows.append(run.own_row)
-            self.shards.append(shard)
+    def add_direct(self, runs: Sequence[tuple[WholeRun, Tensor]]) -> None:
+        """Runs that are gathered straight into their wholes, each with this rank's shard of it."""
+        for run, shard in runs:
+            self.outs.append(run.flat)
+            if shard.dtype == run.flat.dtype and not self.uploads:
+                self.parts.append(shard)
+            else:
+                self.parts.append(run.own_row)
+                self.rows.append(run.own_row)
+                self.shards.append(shard)
 
     def add_packed(self, together: Sequence[tuple[WholeRun, Tensor]], scratch: Pool, rank: int) -> None:
         """Runs of one dtype that are gathered into one message, and then sorted into their wholes."""

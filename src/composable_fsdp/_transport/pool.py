@@ -35,7 +35,7 @@ class Pool:
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
         size = numel * dtype.itemsize
-        if not self.lends(size):
+        if not (self.keeps and self.lends(size)):
             return torch.empty(numel, dtype=dtype, device=self.device, pin_memory=self._pinned)
         if not self._exact:
             # Units of unequal sizes then share blocks. Pages that are never touched cost nothing.

@@ -187,10 +187,10 @@ class Bucket:
             if any(param is None for param in params):
                 return None
             flat = transport.results.take(self.spec.layout.shard_numel, self.spec.grad_dtype)
-            self.gradients = GradientSet(flat, self.spec.layout, transport.rank, params)
+            self.gradients = GradientSet(flat, self.spec.layout, transport.rank, params, self._free_gradients)
         return self.gradients.claim()
 
-    def free_gradients(self) -> None:
+    def _free_gradients(self) -> None:
         """The program has dropped all `.grad`s. Memory that it still refers to stays with it."""
         if self.gradients and not self.topologies[0].shards.results.keeps:
             if self.gradients.is_free():
@@ -265,7 +265,7 @@ class Bucket:
             for param, part in zip(params, transport.split(shard, self.spec.layout), strict=True):
                 if param is not None:
                     accumulate(param, part)
-        if differentiable or (self.gradients and not self.gradients.in_use):
+        if differentiable or (self.gradients and not self.gradients.lease.count):
             self.gradients = None
         if differentiable:
             for param, name in zip(params, self.names, strict=True):

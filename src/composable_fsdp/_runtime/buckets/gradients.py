@@ -1,7 +1,8 @@
 """Puts a reduced part into a parameter's `.grad`."""
 
 import operator
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from ..._errors import ShardingError
 from ..._layout import Layout
 from ..._tensor.parameter import ShardedParameter
-from ..._tensor.sharded import ShardedTensor, wrap_gradient
+from ..._tensor.sharded import Lease, ShardedTensor, wrap_gradient
 from ..._tensor.unreduced import Unreduced
 from ..._torch.tensors import storage_holders
 from ..._transport.reused import ReusedTensors
@@ -23,10 +24,12 @@ class GradientSet:
     On an accelerator the buffer gives up its memory in between.
     """
 
-    def __init__(self, flat: Tensor, layout: Layout, rank: int, params: Sequence[Any]) -> None:
+    def __init__(
+        self, flat: Tensor, layout: Layout, rank: int, params: Sequence[Any], on_dropped: Callable[[], None]
+    ) -> None:
+        """`on_dropped` is a method, which is called when sharded parameters have dropped them all."""
         self.flat = flat = flat.data  # no view, so that it is the base of those that `claim` gives
-        self.in_use = 0
-        """How many of the gradients were delivered and have not been dropped since."""
+        self.lease = Lease(weakref.WeakMethod(on_dropped))
         self._padding = layout.padding(rank)
         parts = parts_of(flat, layout, rank)
         if type(params[0]) is torch.nn.Parameter:
@@ -36,6 +39,8 @@ class GradientSet:
             self.grads = ReusedTensors(
                 wrap_gradient(part, param._sharding) for part, param in zip(self.parts, params, strict=True)
             )
+            for grad in self.grads:
+                vars(grad)["_lease"] = self.lease
 
     def is_free(self) -> bool:
         alone = storage_holders(self.flat.untyped_storage()) == 1 + len(self.parts)
@@ -61,14 +66,14 @@ class GradientSet:
 
     def deliver(self, params: Sequence[Tensor | None]) -> None:
         self._clear_padding()
-        self.in_use = 0
+        self.lease.count = 0
         for param, part, grad in zip(params, self.parts, self.grads, strict=True):
             if isinstance(param, ShardedParameter) and param._grad_value is None:
                 param._grad_value = grad
-                self.in_use += 1
+                self.lease.count += 1
             elif type(param) is torch.nn.Parameter and param.grad is None and param.is_contiguous():
                 param.grad = grad
-                self.in_use += 1
+                self.lease.count += 1
             elif param is not None:
                 accumulate(param, part)
 

@@ -83,7 +83,8 @@ class JoinFollower:
         if kind == "operation":
             self._operate(details)
         elif kind == "norm":
-            sharded_norms(*decode(details))
+            grads, order, dtype = decode(details)
+            sharded_norms(grads[0]._sharding, [grad._part for grad in grads], order, dtype)
         elif kind == "own norm":
             number, order, dtype = decode(details)
             topology = self._runtime.executor.routes[number].topologies[0]

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from ..._errors import ShardingError
 from ..._layout import Shape
 from ..._tensor.sharded import ShardedTensor
+from .local_step import twin_of
 
 State = dict[str, Any]
 
@@ -55,12 +56,6 @@ class Library(Protocol):
         """The state of a part of `param` that has this `shape`. Its counters are those of `like`."""
 
 
-def _twin_of(optimizer: Any) -> Any:
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer))
-    return twin
-
-
 class _BitsAndBytes:
     _BLOCK = 256
 
@@ -84,7 +79,7 @@ class _BitsAndBytes:
         if not optimizer.initialized:
             optimizer.check_overrides()
             optimizer.initialized = True
-        twin = _twin_of(optimizer)
+        twin = twin_of(optimizer)
         twin.mng = copy.copy(optimizer.mng)
         twin.mng.pid2config = dict(optimizer.mng.pid2config)
         return twin
@@ -144,7 +139,7 @@ class _TorchAo:
         return True
 
     def twin_of(self, optimizer: Any) -> Any:
-        return _twin_of(optimizer)
+        return twin_of(optimizer)
 
     def _zeros(self, optimizer: Any, key: str, param: Tensor, part: Tensor) -> Tensor:
         """Its types take only whole blocks."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._tensor.reductions import combine_norms, local_norms
-from ..._tensor.sharded import ShardedTensor
+from ..._tensor.spec import ShardSpec
 
 
 def by_kind(tensors: Sequence[Tensor]) -> dict[tuple[torch.device, torch.dtype, type], list[Tensor]]:
@@ -26,7 +26,6 @@ def local_norm(tensors: Sequence[Tensor], order: float, device: torch.device, dt
     return combine_norms(torch.cat(norms), order)
 
 
-def sharded_norms(grads: Sequence[ShardedTensor], order: float, dtype: torch.dtype) -> Tensor:
-    """Each rank's norm of its parts of gradients that have one `stacking` and one device."""
-    mine = local_norm([grad._part for grad in grads], order, grads[0].device, dtype)
-    return grads[0]._sharding.stack(mine, "clipping the gradients")
+def sharded_norms(sharding: ShardSpec, parts: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
+    """Each rank's norm of its parts of gradients that have the `stacking` of `sharding`, and one device."""
+    return sharding.stack(local_norm(parts, order, parts[0].device, dtype), "clipping the gradients")

@@ -1,8 +1,7 @@
 """Has the 8-bit and 4-bit optimizers step plain tensors on this rank's parts.
 
 Their kernels take no subclass, and their state is not shaped like the parameter. So the step is run on a
-twin of the optimizer, whose parameters are the parts, and which shares each parameter's state. The real
-optimizer is never changed, so a step that raises leaves nothing to undo.
+twin of the optimizer, as in `local_step`, which shares each parameter's state.
 
 Note [State names its place]: such state is plain, and fits any part of the same size. So it says whose it
 is, under `PLACE`. In a state dict that is a key around the rest, since `torch.distributed.checkpoint` keeps
@@ -11,7 +10,6 @@ only one rank's plain tensor under each key.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -44,22 +42,7 @@ def stepped_shape(param: ShardedTensor) -> Shape:
     return tuple(param._part.shape) if param._part.numel() else (1,)
 
 
-def with_twin(
-    library: Library, optimizer: Optimizer, closure: Callable[[], Any] | None
-) -> tuple[Optimizer, Callable[[], Any]]:
-    """The arguments for `step`. The closure fills the twin, once hooks and the program's closure have run."""
-    twin = library.twin_of(optimizer)
-
-    def fill() -> Any:
-        loss = closure() if closure else None
-        with torch.no_grad():
-            _fill(library, optimizer, twin)
-        return loss
-
-    return twin, fill
-
-
-def _fill(library: Library, optimizer: Optimizer, twin: Any) -> None:
+def fill(library: Library, optimizer: Optimizer, twin: Any) -> None:
     twin.param_groups = [{**group, "params": list(group["params"])} for group in optimizer.param_groups]
     twin.state = defaultdict(dict)
     stepped: defaultdict[object, list[ShardedTensor]] = defaultdict(list)

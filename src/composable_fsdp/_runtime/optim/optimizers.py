@@ -16,17 +16,18 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..._errors import ShardingError
+from ..._tensor.history import HISTORY, NO_HISTORY
 from ..._tensor.parameter import ShardedParameter
 from ..._tensor.sharded import ShardedTensor, wrap
 from ..._tensor.writes import local_part
 from ..._torch.autograd import in_backward
 from ..._torch.frames import optimizer_step_frame
-from ..._torch.modules import never_compiled
-from ..buckets.gradients import stored_gradient
+from ..._torch.modules import compiler_callback, never_compiled, not_compiled_itself
 from ..runtime import Runtime
 from ..units.lookup import live_roots
 from ..units.param import ManagedParam, managed_count, managed_of
 from . import on_parts
+from .local_step import ELEMENTWISE, fill_with_local_shards, twin_of, with_twin
 from .low_bit import library_of
 from .replicas import Replicas
 
@@ -41,6 +42,7 @@ class _Known:
     """Loading a state dict replaces this list."""
     managed_params: dict[Runtime, list[ManagedParam]]
     replicas: Replicas
+    has_sharded: bool = False
     last_step: int = 0
     age: int = 0
     """As `last_step`, but a load leaves it. Ranks that differ in it are using twins, with other state."""
@@ -93,6 +95,7 @@ def _look_at(optimizer: Optimizer) -> _Known:
                     if not managed.bucket or managed.bucket.local_from is None:
                         known.common_groups[number] = None
                         known.common_params.setdefault(managed.runtime, []).append(param)
+                    known.has_sharded |= isinstance(param, ShardedParameter)
                     if not isinstance(param, ShardedParameter):
                         known.replicas.add(managed, param)
                     elif id(param) not in settled and not on_parts.steps_on_part(optimizer, param):
@@ -125,8 +128,15 @@ def _shard_state(state: dict[str, Any], param: ShardedParameter) -> None:
             state[key] = wrap(local_part(value, param._sharding).to(param.device, copy=True), param._sharding)
 
 
-@never_compiled
+@not_compiled_itself
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    return _start_step(
+        optimizer, args, kwargs, torch.compiler.is_compiling() or compiler_callback() is not None
+    )
+
+
+@never_compiled
+def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool) -> Any:
     known = _look_at(optimizer)
     if known.strays:
         _take_on(known.strays)
@@ -155,7 +165,12 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         return None
     wrapped = closure and functools.partial(_run_closure, optimizer, closure)
     if library := library_of(optimizer):
-        return on_parts.with_twin(library, optimizer, wrapped), {}
+        fill = functools.partial(on_parts.fill, library, optimizer)
+        return with_twin(library.twin_of(optimizer), fill, wrapped), {}
+    # The compiler, `join` and XLA each need to see the operations on the real tensors.
+    is_watched = is_compiled or any(r.observer or r.network.lockstep for r in known.managed_params)
+    if type(optimizer) in ELEMENTWISE and known.has_sharded and not is_watched:
+        return with_twin(twin_of(optimizer), fill_with_local_shards, wrapped), {}
     if wrapped is None:
         return None
     if len(args) > place:
@@ -175,7 +190,7 @@ def _place_of_closure(step: Callable[..., Any]) -> int:
 
 
 def _note_settings(runtime: Runtime, optimizer: Optimizer, known: _Known) -> None:
-    """All ranks must step with the same options, and have gradients for the same parameters."""
+    """All ranks must step with the same options and state, and have gradients for the same parameters."""
     name, numbers = type(optimizer).__name__, list[float]()
     for group in map(optimizer.param_groups.__getitem__, known.common_groups):
         for key in sorted(optimizer.defaults.keys() - _KERNEL_CHOICES):
@@ -186,9 +201,16 @@ def _note_settings(runtime: Runtime, optimizer: Optimizer, known: _Known) -> Non
                 elif isinstance(value, Real) and value == value:
                     numbers.append(float(value))
     params = known.common_params.get(runtime, ())
-    numbers += [stored_gradient(param) is None for param in params]
+    numbers += [(p._grad_value if isinstance(p, ShardedParameter) else p.grad) is None for p in params]
+    histories = [
+        getattr(value._part, HISTORY, NO_HISTORY).digest
+        for state in optimizer.state.values()
+        if type(state) is dict
+        for value in state.values()
+        if type(value) is ShardedTensor and value._sharding.runtime is runtime
+    ]
     has_state = any(optimizer.state.get(param) for param in params)
-    runtime.count_write(f"a step of {name}", hash((*numbers, has_state and known.age)))
+    runtime.count_write(f"a step of {name}", hash((*numbers, sum(histories), has_state and known.age)))
 
 
 def _show_native_grads(known: _Known, show: bool) -> None:

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ..._errors import ShardingError
 from ..._torch.autograd import (
     accumulates_all,
     after_backward,
@@ -23,6 +24,7 @@ from ..._torch.autograd import (
     running_node,
     will_run,
 )
+from ..._torch.dtensor import is_dtensor
 from ..._torch.modules import untraced
 from ..._torch.tensors import Unobserved
 from ..._transport.streams import at_home
@@ -32,6 +34,7 @@ from ..schedule.executor import Executor
 from ..schedule.labels import labelled
 from ..schedule.ops import Meet, Reduce
 from ..schedule.schedule import Schedule
+from .protocols import StoredParam
 
 END = Meet("finishing a backward pass", followed=True)
 
@@ -69,14 +72,30 @@ class Backward:
         self._reached: set[int] = set()
         self._postponed: list[tuple[dict[int, Any], dict[int, Any]]] = []
 
-    def arrive(self, bucket: Bucket, index: int, param: Tensor, grad: Tensor | None) -> None:
+    @untraced
+    def catch(self, ref: Callable[[], StoredParam | None], grads: tuple[Any]) -> tuple[None] | None:
+        """The hook on a parameter's accumulator. It takes the gradient, and leaves autograd none."""
+        managed = ref()
+        param = managed.param() if managed else None
+        if managed is None or param is None:
+            return None
+        bucket, index, grad = managed.bucket, managed.index, grads[0] if param.requires_grad else None
+        if bucket is None:
+            raise ShardingError(
+                f"{managed.name} was cast or moved between a forward and its backward. Run the forward again."
+            )
         if self._callback is None or self._callback() is None:
             self._begin()
         if hooks := post_accumulate_hooks(param):
             # autograd is about to call them, and `.grad` is not there yet.
             self._postponed.append((hooks, dict(hooks)))
             hooks.clear()
-        if grad is not None:
+        is_ordinary = type(grad) is Tensor and not (grad.requires_grad or grad.is_sparse)
+        if is_ordinary and not (bucket.adapters or bucket.columns) and bucket.fresh[index] is None:
+            bucket.fresh[index] = grad
+        elif grad is not None:
+            if is_dtensor(grad):  # from arithmetic with a real DTensor
+                grad = grad.full_tensor()
             is_plain = index not in bucket.adapters
             bucket.add(index, grad if is_plain else bucket.trainable_adapter(index).plain_gradient(grad))
         key = bucket, graph_task()
@@ -86,6 +105,7 @@ class Backward:
         else:
             self._awaited.pop(key, None)
             self._complete(bucket)
+        return (None,)
 
     def arrive_early(self, bucket: Bucket, index: int, grad: Tensor) -> None:
         """Take a plain gradient that autograd can't carry on, since the parameter has another shape."""

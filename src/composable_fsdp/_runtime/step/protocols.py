@@ -1,7 +1,9 @@
 """All that the runtime knows of units, parameters, `join` and the planner, which are built on it."""
 
+import weakref
 from typing import Protocol
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..buckets.bucket import Bucket
@@ -23,7 +25,10 @@ class RunningForward(Protocol):
 class StoredParam(Protocol):
     """A parameter, as the runtime sees it."""
 
+    name: str
+    param: weakref.ref[Tensor]
     bucket: Bucket | None
+    index: int
 
     def model(self) -> object | None:
         """Equal for all parameters of one model."""

@@ -1,5 +1,7 @@
 """Keeps autograd from holding gathered weights: it saves where one came from, and gathers it again."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,6 +55,7 @@ class SavedWeight:
             loan.extend()
             origin.residents.side_streams.seen = True
 
+    @untraced
     def unpack(self) -> Tensor:
         origin, param = self.origin, self.param()
         wholes, loan = origin.handle.wholes, origin.handle.loan
@@ -82,6 +85,7 @@ class SavedAssembly(NamedTuple):
     plain: SavedWeight
     wrap: Callable[[Tensor], Tensor]
 
+    @untraced
     def unpack(self) -> Tensor:
         return self.wrap(self.plain.unpack())
 
@@ -117,36 +121,45 @@ def as_saved_weight(tensor: Tensor) -> SavedWeight | SavedAssembly | None:
 
 
 class _Packer:
-    """Hands everything but weights on to the hooks that were active before."""
+    """Turns each saved tensor into a function that gives it back. All but weights go to the `outer` hooks."""
 
     def __init__(self, outer: Hooks | None) -> None:
         self._outer = outer
 
     @untraced
-    def __call__(self, tensor: Tensor) -> Any:
-        base = base_of(tensor)
+    def __call__(self, tensor: Tensor) -> Callable[[], Tensor]:
+        base: Any = base_of(tensor)
         base = tensor if base is None else base
-        is_activation = type(base) is Tensor and type(base.grad_fn) is not CastNode
-        if not is_activation and (saved := as_saved_weight(tensor)):
-            return saved
+        if type(base) is Tensor:  # an activation, unless it is a cast of a weight
+            node: Any = base.grad_fn
+            may_be_weight = type(node) is CastNode and hasattr(node.next_functions[0][0], "origins")
+        elif type(base) is Weight and tensor.dtype == base.dtype and not base.origin.assigned:
+            if base.origin.reshards:
+                return SavedWeight(tensor, base, base.origin, base.bucket_index).unpack
+            may_be_weight = False
+        else:
+            may_be_weight = True
+        if may_be_weight and (saved := as_saved_weight(tensor)):
+            return saved.unpack
         if self._outer:
-            return self._outer[0](tensor), None
-        # Hooks turn off autograd's own check of the version. An output that held itself would leak.
-        return tensor.detach(), 0 if tensor.is_inference() else version_of(tensor)
+            return functools.partial(self._outer[1], self._outer[0](tensor))
+        # An output that held itself would leak.
+        version = 0 if tensor.is_inference() else version_of(tensor)
+        return functools.partial(_unchanged, tensor.detach(), version)
 
-    @untraced
-    def unpack(self, saved: Any) -> Tensor:
-        if type(saved) is SavedWeight or type(saved) is SavedAssembly:
-            return saved.unpack()
-        tensor, version = saved
-        if self._outer:
-            return self._outer[1](tensor)
-        if version_of(tensor) != version:
-            raise _modified(
-                f"[{tensor.dtype} {list(tensor.shape)}] is at version {version_of(tensor)}; "
-                f"expected version {version} instead."
-            )
-        return tensor  # type: ignore[no-any-return]
+
+@untraced
+def _unchanged(tensor: Tensor, version: int) -> Tensor:
+    """Hooks turn off autograd's own check of the version."""
+    if version_of(tensor) != version:
+        raise _modified(
+            f"[{tensor.dtype} {list(tensor.shape)}] is at version {version_of(tensor)}; "
+            f"expected version {version} instead."
+        )
+    return tensor
+
+
+_unpack = operator.methodcaller("__call__")
 
 
 def push_hooks() -> bool:
@@ -157,6 +170,5 @@ def push_hooks() -> bool:
     # Under `checkpoint` nothing is saved, and its recomputation must see the same calls of its hook.
     if outer and (isinstance(outer[0], _Packer) or is_checkpoints_hook(outer[0])):
         return False
-    packer = _Packer(outer)
-    push_saved_tensor_hooks(packer, packer.unpack)
+    push_saved_tensor_hooks(_Packer(outer), _unpack)
     return True

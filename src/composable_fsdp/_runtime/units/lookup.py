@@ -19,6 +19,11 @@ def unit_around(module: nn.Module) -> Unit | None:
     return hooks.unit if hooks else None
 
 
+def units_around(modules: Iterable[nn.Module]) -> list[Unit]:
+    """Each once, in the order of `modules`."""
+    return list(dict.fromkeys([hooks.unit for module in modules if (hooks := vars(module).get(HOOKS))]))
+
+
 def unit_at(module: nn.Module) -> Unit | None:
     unit = unit_around(module)
     return unit if unit and unit.module() is module else None

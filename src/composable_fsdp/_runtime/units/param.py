@@ -12,8 +12,6 @@ from ..._errors import ShardingError
 from ..._tensor.parameter import ShardedParameter
 from ..._tensor.unreduced import Unreduced
 from ..._torch.autograd import Node, accumulator
-from ..._torch.dtensor import is_dtensor
-from ..._torch.modules import untraced
 from ..._torch.tensors import allow_any_grad_dtype, bump_versions
 from ..buckets.bucket import Bucket
 from ..buckets.gradients import stored_gradient
@@ -127,7 +125,7 @@ class ManagedParam:
         metadata = cast(dict[str, object], node.metadata)
         if metadata.get("composable_fsdp") != weakref.ref(self):
             metadata["composable_fsdp"] = weakref.ref(self)
-            node.register_prehook(functools.partial(_catch, weakref.ref(self)))
+            node.register_prehook(functools.partial(self.runtime.backward.catch, weakref.ref(self)))
         return node
 
     def model(self) -> object | None:
@@ -180,12 +178,6 @@ class ManagedParam:
         self.runtime.backward.holding.add(bucket)
         return True
 
-    def gradient_was_dropped(self) -> None:
-        if self.bucket and (gradients := self.bucket.gradients) and gradients.in_use:
-            gradients.in_use -= 1
-            if not gradients.in_use:
-                self.bucket.free_gradients()
-
     def lend(self) -> None:
         if self.bucket:
             self.bucket.is_lent = True
@@ -216,20 +208,3 @@ class ManagedParam:
         self.bucket = self.mirror = None
         if unit := self.unit():
             unit.parameter_changed(self)
-
-
-@untraced
-def _catch(ref: weakref.ref[ManagedParam], grads: tuple[Tensor | None]) -> tuple[None] | None:
-    managed = ref()
-    param = managed.param() if managed else None
-    if managed is None or param is None:
-        return None
-    if managed.bucket is None:
-        raise ShardingError(
-            f"{managed.name} was cast or moved between a forward and its backward. Run the forward again."
-        )
-    grad: Any = grads[0] if param.requires_grad else None
-    if type(grad) is not Tensor and is_dtensor(grad):  # from arithmetic with a real DTensor
-        grad = grad.full_tensor()
-    managed.runtime.backward.arrive(managed.bucket, managed.index, param, grad)
-    return (None,)
