@@ -30,7 +30,7 @@ PRIVATE = {
     "_autograd _current_autograd_node _current_graph_task_id _disabled_torch_function_impl _dynamo "
     "_functions _get_dispatch_stack_at _has_storage _increment_version _is_any_autocast_enabled "
     "_len_torch_dispatch_stack _len_torch_function_stack _set_grad_enabled _storage_Use_Count "
-    "_set_throw_on_mutable_data_ptr "
+    "_accelerator_getStream _set_throw_on_mutable_data_ptr "
     "_swap_tensor_impl _will_engine_execute_node",
     "torch:_C._autograd": "_pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks "
     "_saved_tensors_hooks_is_enabled _top_saved_tensors_default_hooks",
@@ -149,7 +149,8 @@ def test_the_source_uses_no_private_symbol_that_is_not_listed():
 
 
 def test_each_operator_that_is_matched_by_name_exists():
-    names = {*dispatch._BY_NAME, *elementwise.OVERWRITES, *agreement._ADDS, *reductions.NAMES}
+    names = {*dispatch._BY_NAME, *elementwise.OVERWRITES, *reductions.NAMES}
+    names |= agreement._TAKE_A_TERM | agreement._COMPUTE_A_TERM
     newer = {"_foreach_powsum", "_foreach_mm"} if torch.__version__ < "2.13" else set()
     assert {name for name in names if not hasattr(torch.ops.aten, name)} <= newer
 

@@ -59,10 +59,11 @@ def test_replicas_that_are_edited_differently_are_named():
 
 
 @on_ranks
-def test_a_whole_tensor_that_is_written_into_unsharded_parameters_is_the_first_ranks():
+def test_a_whole_tensor_that_is_written_into_unsharded_parameters_must_be_equal():
     model = fully_shard(Stack(), strategy=ShardingStrategy.NO_SHARD)
     model.head.bias.data.copy_(torch.full((WIDTH,), 3.0 + dist.get_rank()))
-    assert model.head.bias.to_local().tolist() == [3] * WIDTH
+    with pytest.raises(ShardingError, match=r"changing head\.bias, rank 1 used another tensor"):
+        backward(model)
 
 
 @on_ranks

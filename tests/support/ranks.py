@@ -54,7 +54,7 @@ def square_mesh(names=("replicate", "shard")):
 _frozen = [0, 0]
 
 
-SHRUNK = Tuning(alone_bytes=40, message_bytes=200)
+SHRUNK = Tuning(alone_bytes=40, message_bytes=200, bucket_bytes=1000)
 """The tests' matrices then travel alone and unpacked, as a real model's do, and only the vectors together."""
 
 

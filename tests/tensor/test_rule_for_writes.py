@@ -13,7 +13,14 @@ from support.ranks import on_ranks, square_mesh
 from torch import nn
 from torch.func import functional_call
 
-from composable_fsdp import RankMismatchError, ShardingError, full_state_dict, fully_shard, replicate
+from composable_fsdp import (
+    RankMismatchError,
+    ShardingError,
+    full_state_dict,
+    fully_shard,
+    replicate,
+    save_checkpoint,
+)
 from composable_fsdp.testing import Twins, whole
 
 
@@ -257,3 +264,62 @@ def test_weights_on_transposed_meshes_can_be_mixed():
     want = whole(first).lerp(whole(second), 0.5)
     first.data.lerp_(second.data, 0.5)
     torch.testing.assert_close(whole(first), want)
+
+
+def reset_momentum(model, optimizer):
+    optimizer.state[model.head.weight]["exp_avg"].zero_()
+
+
+def replace_momentum(model, optimizer):
+    optimizer.state[model.head.weight]["exp_avg"] = torch.zeros_like(model.head.weight)
+
+
+def reset_count(model, optimizer):
+    optimizer.state[model.head.weight]["step"].zero_()
+
+
+def edit_data(model, optimizer):
+    model.head.weight.data.mul_(0.5)
+
+
+@pytest.mark.parametrize(
+    ("shard", "edit", "more_steps"),
+    [
+        (by_block(), reset_momentum, 0),
+        (by_block(), reset_momentum, 1),
+        (by_block(), replace_momentum, 1),
+        (by_block(), reset_count, 1),
+        (replicate, reset_momentum, 0),
+        (replicate, edit_data, 0),
+    ],
+)
+@on_ranks
+def test_one_ranks_edit_of_a_replica_or_of_optimizer_state_is_never_saved(tmp_path, shard, edit, more_steps):
+    model = shard(Stack(1))
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def train(steps):
+        for _ in range(steps):
+            backward(model)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    train(2)
+    if dist.get_rank() == 0:
+        edit(model, optimizer)
+    with pytest.raises(ShardingError, match="not made the same changes"):
+        train(more_steps)
+        save_checkpoint(tmp_path / "run", model, optimizer)
+    assert not (tmp_path / "run").exists()
+
+
+@on_ranks
+def test_an_average_that_one_rank_updates_in_a_step_hook_is_refused():
+    model = by_block()(Stack(1))
+    average, optimizer = model.head.weight.detach().clone(), torch.optim.SGD(model.parameters(), 0.1)
+    if dist.get_rank() == 0:
+        optimizer.register_step_post_hook(lambda *_: average.lerp_(model.head.weight.detach(), 0.5))
+    backward(model)
+    optimizer.step()
+    with pytest.raises(RankMismatchError, match="not made the same changes to a sharded tensor"):
+        average.full_tensor()

@@ -31,7 +31,7 @@ from .._torch.frames import dcp_optimizer_load, dcp_wants_wholes, transformers_i
 from .._torch.modules import buffers_of, never_compiled, parameters_of
 from .._torch.tensors import is_dense, on_own_storage
 from .._transport.storage import part_of
-from .._tree import map_instances
+from .._tree import leaves, map_instances
 
 _ASSIGN = "assign_to_params_buffers"
 _HOOKED = "_fsdp_state_dict_hooks"
@@ -198,6 +198,10 @@ def _after_optimizer_state_dict(optimizer: Optimizer, packed: dict[str, Any]) ->
             elif wants_wholes or form_of(param):
                 convert = functools.partial(as_dtensor, param=param)
                 states[number] = map_instances(ShardedTensor, convert, dict(states[number]))
+            else:
+                for value in leaves(states[number]):
+                    if isinstance(value, ShardedTensor):
+                        value._is_state = True
 
 
 def _refuse_broadcast(optimizer: Optimizer, state: dict[str, Any]) -> None:

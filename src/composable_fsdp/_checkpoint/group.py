@@ -17,6 +17,7 @@ from torch import nn
 from .._api.stages import require_all, stages_in, touches_a_stage
 from .._api.training import units_of
 from .._errors import CheckpointError, DamagedError, RankMismatchError, ShardingError, name_ranks
+from .._runtime.optim.replicas import compare_replicas
 from .._runtime.runtime import Runtime
 from .._runtime.setup.runtimes import runtime_for
 from .._runtime.units.lookup import unit_of
@@ -152,6 +153,15 @@ class CheckpointGroup:
         for runtime in self.runtimes:
             runtime.meet(f"calling {self.api}")
             runtime.network.run_traced_work()
+
+    def prepare_to_save(self) -> None:
+        """As `prepare`. Raises on all ranks if they have written different values into one model."""
+        self.prepare()
+        for unit in self.units:
+            compare_replicas(unit)
+        for runtime in self.runtimes:
+            runtime.schedule.checks.hurry(also_lazy=True)
+            runtime.meet(f"calling {self.api}")
 
     def ask(self, work: Callable[[], Any]) -> list[Any]:
         """All ranks' results of `work`, which must be JSON. If it raises on any rank, this does on all."""

@@ -121,7 +121,7 @@ def save(
 ) -> Future[None] | None:
     """`location` is called where an error on one rank reaches all."""
     group = CheckpointGroup(model, "save_checkpoint")
-    group.prepare()
+    group.prepare_to_save()
     group.join_stages(location)
 
     def look() -> tuple[Any, Snapshot]:
@@ -136,6 +136,7 @@ def save(
 
     folder, snapshot = group.do(look)
     snapshot.divide()
+    group.do(snapshot.compare_optimizer_state)
 
     writers, of_series = Writers(group.ranks), {}
 

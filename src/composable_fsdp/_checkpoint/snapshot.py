@@ -7,7 +7,7 @@ import json
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from .._errors import CheckpointError, listing, name_ranks
 from .._layout import Shape
 from .._region import Region
+from .._runtime.runtime import Runtime
 from .._runtime.units.lookup import unit_of
 from .._runtime.units.param import managed_of
 from .._tensor.sharded import ShardedTensor
@@ -69,6 +70,7 @@ class Snapshot:
         self, optimizers: dict[str, Optimizer], extra: Any, rank_extra: Any, trainable_only: bool
     ) -> None:
         model, group = self._model, self._group
+        self._common_state: list[tuple[Runtime, str, Tensor]] = []
         omitted = dict.fromkeys(model.frozen() if trainable_only else ())
         put_own = functools.partial(self._put, OWN)
         self._state: dict[str, Any] = {
@@ -122,8 +124,12 @@ class Snapshot:
     def _put_state_of(self, param: Tensor | None) -> values.Put:
         """See Note [State keeps its form]."""
 
+        managed = None if param is None else managed_of(param)
+
         def put(name: str, tensor: Tensor) -> Any:
             by_hand = isinstance(param, ShardedTensor) and not isinstance(tensor, ShardedTensor)
+            if managed and not by_hand and self._model.is_common(cast(Tensor, param)):
+                self._common_state.append((managed.runtime, name, tensor))
             return self._put_for(None if by_hand else param)(name, tensor)
 
         return put
@@ -161,6 +167,17 @@ class Snapshot:
             stored = Stored(part.dtype, tuple(part.shape), (self._group.rank,), part.numel())
         self._pieces[name] = _Piece(part, stored, kind, region, tuple(tensor.shape))
         return reference
+
+    def compare_optimizer_state(self) -> None:
+        """Have the next meeting raise if a rank has edited state that is saved as one for all."""
+        for runtime, name, tensor in self._common_state:
+            if isinstance(tensor, ShardedTensor):
+                tensor._announce_history(name)
+            elif is_dense(tensor):
+                runtime.require_equal(name, tensor)
+        self._common_state = []
+        for runtime in self._group.runtimes:
+            runtime.schedule.checks.hurry(also_lazy=True)
 
     def _of_kind(self, kind: str) -> dict[str, _Piece]:
         return {name: piece for name, piece in self._pieces.items() if piece.kind == kind}

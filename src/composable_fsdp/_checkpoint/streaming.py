@@ -238,7 +238,7 @@ def entries_to_gather(
     device: Any = None,
 ) -> tuple[ModelState, dict[str, Any]]:
     """Collective. Checks a call's arguments, and returns the state dict that it asks for."""
-    group.prepare()
+    group.prepare_to_save()
 
     def look() -> ModelState:
         arguments.flag("rank0_only", rank0_only)

@@ -49,15 +49,15 @@ def require_equal(target: ShardedTensor, operands: Iterable[Any]) -> None:
     if sharding.runtime.state.filling:
         return
     name = f"{sharding.name}.grad" if target._is_gradient else sharding.name
-    if not target._is_watched:
+    if not (is_watched := target._is_watched):
         name = f"a tensor like {name}"
     for value in operands:
         for operand in value if type(value) is list else [value]:
             if isinstance(operand, ShardedTensor):
-                if target._is_watched:
+                if is_watched and operand._owner is None and not operand._is_gradient:
                     operand._announce_history(name)
             elif isinstance(operand, Tensor) and is_plain(operand):
-                goes_into_history = not (target._is_watched or operand.ndim)
+                goes_into_history = not (is_watched or operand.ndim)
                 if is_spread(sharding) and not goes_into_history:
                     sharding.runtime.require_equal(name, operand)
 

@@ -115,7 +115,7 @@ def trace(func: Operator, args: Any, kwargs: Any, *, is_elementwise: bool) -> An
     is_foreach = name_of(func).startswith("_foreach_")
     shared = [value for value in args if not isinstance(value, list | tuple)]
     calls = [(*items, *shared) for items in zip(*lists, strict=True)] if is_foreach else [args]
-    leads = [_lead_of(list(tensors_in(call, kwargs))) for call in calls]
+    leads = [_lead_of(tensors_in(call, kwargs)) for call in calls]
     targets = targets_of(func, args, kwargs)
     is_local = is_elementwise and all(lead is not None for lead in leads)
     if not is_local or not all(isinstance(target, ShardedTensor) for target in targets):

@@ -15,7 +15,7 @@ from .parameter import PART_HOLDERS, OffloadedParameter
 from .pickled import SavedPart
 from .sharded import ShardedTensor, Upcast, wrap
 from .spec import ShardSpec
-from .views import ShardedView, source_of
+from .views import ShardedView
 from .writes import before_write, local_part, store
 
 _OFFLOADED = {kind for kind in PART_HOLDERS if issubclass(kind, OffloadedParameter)}
@@ -32,11 +32,8 @@ def is_model_code(tensors: Iterable[Tensor]) -> bool:
     for tensor in tensors:
         if recording and (tensor.requires_grad or type(tensor) in _OFFLOADED):
             return True
-        if (
-            isinstance(tensor, ShardedTensor)
-            and source_of(tensor)._owner
-            and tensor._sharding.runtime.computing()
-        ):
+        source: Any = tensor.source if type(tensor) is ShardedView else tensor
+        if getattr(source, "_owner", None) and source._sharding.runtime.computing():
             return True
     return False
 
@@ -86,7 +83,7 @@ def _parts_alike(args: Any, kwargs: Any, sharding: ShardSpec) -> list[Any] | Non
 
 
 def _mixed(func: Operator, args: Any, kwargs: Any) -> Any:
-    tensors, targets = list(tensors_in(args, kwargs)), targets_of(func, args, kwargs)
+    tensors, targets = tensors_in(args, kwargs), targets_of(func, args, kwargs)
     lead = targets[0] if targets else next(t for t in tensors if isinstance(t, ShardedTensor))
     if not isinstance(lead, ShardedTensor) or isinstance(lead, ShardedView):
         return on_wholes(func, args, kwargs)

@@ -41,7 +41,7 @@ def like(func: Operator, args: Any, kwargs: Any) -> Any:
 
 def random_fill(func: Operator, args: Any, kwargs: Any) -> Any:
     tensor, *rest = args
-    if isinstance(tensor, ShardedView) or len(list(tensors_in(args, kwargs))) > 1:
+    if isinstance(tensor, ShardedView) or len(tensors_in(args, kwargs)) > 1:
         return on_wholes(func, args, kwargs)
     part = _draw(func, tensor, rest, kwargs)
     before_write([tensor], rest, whole=True)

@@ -1,7 +1,7 @@
 """The rule for everything that has no other: gather, compute on wholes, and store what was changed."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, cast
 
 import torch
@@ -23,12 +23,14 @@ from .views import ShardedView, source_of
 from .writes import before_write, store
 
 
-def tensors_in(args: Any, kwargs: Any) -> Iterator[Tensor]:
+def tensors_in(args: Any, kwargs: Any) -> list[Tensor]:
+    found = []
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
-            yield value
+            found.append(value)
         elif isinstance(value, list | tuple):
-            yield from (item for item in value if isinstance(item, Tensor))
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found
 
 
 @functools.cache
@@ -44,7 +46,7 @@ def writes_first_argument(func: Operator) -> bool:
 def targets_of(func: Operator, args: Any, kwargs: Any) -> list[Tensor]:
     """The tensors that `func` writes to."""
     found = [args[index] if index < len(args) else kwargs.get(name) for index, name in _mutated(func)]
-    return list(tensors_in(found, {}))
+    return tensors_in(found, {})
 
 
 def users_collective(func: Operator, args: Any, kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ values. When asked, it has torch repeat them on DTensors on the meta device.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -50,7 +50,7 @@ class Call:
     def results(self) -> list[Any]:
         """What torch can't repeat, such as a move to a device, keeps its first operand's placements."""
         if self._results is None:
-            args, kwargs = mapped(_stand_in, self._args, self._kwargs)
+            args, kwargs = mapped(_stand_in, self._args, self._kwargs, {Given, Origin, Tensor})
             try:
                 with torch.no_grad():
                     result = self._func(*args, **kwargs)
@@ -80,14 +80,16 @@ class Origin:
 
 
 def _stand_in(value: Any) -> Any:
-    return value.stand_in() if type(value) in (Given, Origin) else value
+    return torch.empty_like(value, device="meta") if type(value) is Tensor else value.stand_in()
 
 
-def mapped(convert: Callable[[Any], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Converts each argument, and the items of those that are lists. `map_instances` is slow on long ones."""
+def mapped(convert: Callable[[Any], Any], args: Any, kwargs: Any, only: Container[type]) -> tuple[Any, Any]:
+    """Converts the arguments of these types, also in lists. `map_instances` is slow on long ones."""
 
     def each(value: Any) -> Any:
-        return type(value)(map(convert, value)) if type(value) in (list, tuple) else convert(value)
+        if type(value) in (list, tuple):
+            return type(value)([convert(item) if type(item) in only else item for item in value])
+        return convert(value) if type(value) in only else value
 
     return tuple(map(each, args)), {key: each(value) for key, value in kwargs.items()}
 

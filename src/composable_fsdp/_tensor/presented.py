@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import ShardingError
-from .._region import Region
 from .._torch.dtensor import dispatches_proxies, dtensor_from, dtensor_spec, dtensor_type, insist_on_dispatch
 from .._torch.frames import in_total_norm
 from .._torch.modules import never_compiled, untraced
@@ -67,8 +66,7 @@ def _placements(tensor: Any, form: DTensorForm) -> tuple[Any, ...]:
 def _local(tensor: Any, form: DTensorForm) -> Tensor:
     """On the tensor's own memory wherever FSDP2's would be."""
     if has_part(tensor):
-        is_recorded = tensor.requires_grad and torch.is_grad_enabled()
-        return cast(Tensor, _ToLocal.apply(tensor) if is_recorded else tensor._lent())
+        return _TO_LOCAL(tensor)
     if isinstance(tensor, Computed):
         return _local_of_computed(tensor, form)
     if (placements := _placements(tensor, form)) == form.replicated or not source_of(tensor).ndim:
@@ -92,23 +90,6 @@ def _set_local(tensor: Tensor, local: Tensor) -> None:
     if not (form := form_of(tensor)) or not has_part(tensor):
         raise AttributeError("Only a parameter's or a gradient's _local_tensor can be assigned.")
     tensor.data = dtensor_from(local.detach(), form.mesh, form.placements, tensor.shape)
-
-
-class _ToLocal(torch.autograd.Function):
-    """As in FSDP2, the gradient of a rank's part is not averaged with the other ranks' zeros."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
-        ctx.sharding = tensor._sharding
-        return tensor._lent()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        sharding, shards = ctx.sharding, ctx.sharding.topology.shards
-        region = sharding.region or Region.all_of(sharding.shape)
-        whole = grad.new_zeros(sharding.shape, device=shards.device)
-        (region if sharding.columns else region.chunk(0, shards.rank, shards.size)).put(whole, grad)
-        return whole.mul_(shards.size)
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -135,7 +116,7 @@ def _redistribute(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _to_local(tensor: Any, *, grad_placements: object = None) -> Tensor:
-    return _local(tensor, form) if (form := form_of(tensor)) else tensor._lent()
+    return _local(tensor, form) if (form := form_of(tensor)) else _TO_LOCAL(tensor)
 
 
 def _full_tensor(tensor: ShardedTensor, *, grad_placements: Any = None) -> Tensor:
@@ -155,7 +136,7 @@ def _reduce_ex(tensor: ShardedTensor, protocol: Any) -> Any:
     return _PICKLE(tensor, protocol)
 
 
-_GATHER, _PICKLE = ShardedTensor.full_tensor, ShardedTensor.__reduce_ex__
+_TO_LOCAL, _GATHER, _PICKLE = ShardedTensor.to_local, ShardedTensor.full_tensor, ShardedTensor.__reduce_ex__
 _MEMBERS: dict[str, Any] = {
     "device_mesh": _if_presented(lambda _, form: form.mesh),
     "placements": _if_presented(_placements),
@@ -201,7 +182,7 @@ _NOT_COMPUTED = {*torch.overrides.get_default_nowrap_functions(), torch.autograd
 @never_compiled
 def _compute(func: Any, args: Any, kwargs: Any) -> Any:
     with without_torch_function():
-        operands = list(tensors_in(args, kwargs))
+        operands = tensors_in(args, kwargs)
         kinds = set(map(type, operands))
         if any(issubclass(kind, ShardedTensor) for kind in kinds):
             args, kwargs = _with_computed(_plain, args, kwargs)
@@ -215,7 +196,7 @@ def _compute(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _with_computed(convert: Callable[[Any], Tensor], args: Any, kwargs: Any) -> tuple[Any, Any]:
-    return mapped(lambda value: convert(value) if type(value) is Computed else value, args, kwargs)
+    return mapped(convert, args, kwargs, only={Computed})
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -233,7 +214,7 @@ def _common_form(operands: list[Tensor]) -> DTensorForm | None:
     """That of the first operand that has one, unless a plain tensor takes part that is not just a number."""
     found = None
     for operand in operands:
-        form = form_of(operand)
+        form = None if type(operand) is Tensor else form_of(operand)
         if form is None and operand.ndim:
             return None
         found = found or form
@@ -248,7 +229,10 @@ def _mark(result: Any, form: DTensorForm, operands: list[Tensor], func: Any, arg
         if (type(tensor) is Computed and in_place) if id(tensor) in given else type(tensor) is Tensor:
             if call is None:
                 depth = max((vars(t)[_ORIGIN].call.depth for t in operands if type(t) is Computed), default=0)
-                call = Call(func, *mapped(_origin_of, args, kwargs), depth + 1)
+                kinds = set(map(type, operands))
+                if not [t for t in operands if type(t) is Tensor and (t.ndim or t.requires_grad)]:
+                    kinds.discard(Tensor)  # Numbers cost nothing to keep, and clipping stacks many.
+                call = Call(func, *mapped(_origin_of, args, kwargs, kinds), depth + 1)
             origin = Origin(call, number, form, tensor.shape, tensor.dtype)
             class_slot.__set__(tensor, Computed)
             vars(tensor)[_ORIGIN] = origin
@@ -258,7 +242,7 @@ def present_result(result: Any, func: Operator, args: Any, kwargs: Any) -> None:
     """Outside the model's own computation, a plain result of presented tensors becomes `Computed`."""
     if func is _NORMS and in_total_norm():  # One is enough to mark the total, and all would slow each step.
         result, args = result[:1], (args[0][:1], *args[1:])
-    operands = list(tensors_in(args, kwargs))
+    operands = tensors_in(args, kwargs)
     sharded = next((operand for operand in operands if isinstance(operand, ShardedTensor)), None)
     if sharded is not None and not sharded._sharding.runtime.computing() and (form := _common_form(operands)):
         _mark(result, form, operands, func, args, kwargs)

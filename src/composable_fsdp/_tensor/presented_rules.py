@@ -16,7 +16,7 @@ from .spec import ShardSpec
 
 
 def is_beside_dtensors(args: Any, kwargs: Any) -> bool:
-    operands = list(tensors_in(args, kwargs))
+    operands = tensors_in(args, kwargs)
     return any(map(is_dtensor, operands)) and all(
         form_of(t) for t in operands if isinstance(t, ShardedTensor)
     )
@@ -24,7 +24,7 @@ def is_beside_dtensors(args: Any, kwargs: Any) -> bool:
 
 def on_dtensors(func: Operator, args: Any, kwargs: Any) -> Any:
     """The rule for an operation with real DTensors. It is torch's, unless it writes ours or is recorded."""
-    operands = list(tensors_in(args, kwargs))
+    operands = tensors_in(args, kwargs)
     is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
     if is_recorded or any(isinstance(target, ShardedTensor) for target in targets_of(func, args, kwargs)):
         shardings = {t.shape: t._sharding for t in operands if isinstance(t, ShardedTensor) and has_part(t)}

@@ -25,7 +25,7 @@ def record_history(func: Operator, args: Any, kwargs: Any, result: Any) -> None:
         arguments = [args[0], args[1], *kwargs.values()]
     numbers = [] if name in _COPIES else [len(name), *numbers_in(arguments)]
     for row, tensor in enumerate(results):
-        if isinstance(tensor, ShardedTensor) and not tensor._is_watched:
+        if isinstance(tensor, ShardedTensor) and tensor._owner is None and not tensor._is_gradient:
             operands = [v[row] if type(v) is list and len(v) > row else v for v in arguments]
             tensor._history = _derived(tensor, operands, numbers)
 

@@ -63,17 +63,19 @@ def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) ->
     groups: defaultdict[object, list[tuple[int, ShardedTensor]]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
         if isinstance(tensor, ShardedTensor) and type(tensor) is not ShardedView:
-            groups[tensor._sharding.stacking, tensor.dtype, tensor.device].append((index, tensor))
+            if tensor._owner is not None:
+                tensor._require_values()
+            sharding = tensor._sharding
+            stacking = sharding.stacking if sharding.split else sharding.topology
+            groups[stacking, tensor.dtype, tensor.device].append((index, tensor))
         else:
             whole = tensor.full_tensor() if isinstance(tensor, ShardedView) else tensor
             results[index] = torch.linalg.vector_norm(whole, order, dtype=dtype)
     for group in groups.values():
         first = group[0][1]
-        for _, tensor in group:
-            tensor._require_values()
         partials = local_norms([tensor._part for _, tensor in group], order, _precise(dtype or first.dtype))
         combined = combine_norms(_stack(first, partials, "norm"), order).to((dtype or first.dtype).to_real())
-        results.update(zip((index for index, _ in group), combined.unbind(), strict=True))
+        results.update(zip([index for index, _ in group], combined.unbind(), strict=True))
     return [results[index] for index in range(len(tensors))]
 
 

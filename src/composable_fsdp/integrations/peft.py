@@ -41,7 +41,7 @@ def save_adapter(model: nn.Module, path: str | os.PathLike[str], **options: Any)
     tuned: Any = getattr(model, "_orig_mod", model)
     if not has_adapters(tuned):
         raise ShardingError(f"save_adapter takes a PeftModel, and {type(model).__name__} is not one.")
-    group.prepare()
+    group.prepare_to_save()
     state = group.do(lambda: ModelState(tuned, group).values)
     wanted = group.do(lambda: _adapter_tensors(tuned, state, options))
     # PEFT looks through all the keys, so the rest is there, without values. Every rank runs its

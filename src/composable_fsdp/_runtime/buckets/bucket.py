@@ -17,7 +17,14 @@ from ..._transport.storage import Shards, Whole
 from ..._transport.streams import DeviceStreams
 from ..._transport.topology import Topology
 from .adapter import Adapter, TrainableAdapter
-from .gradients import GradientSet, accumulate, forbid_differentiation, store_gradient, stored_gradient
+from .gradients import (
+    GradientSet,
+    accumulate,
+    clear_padding,
+    forbid_differentiation,
+    store_gradient,
+    stored_gradient,
+)
 
 
 class Accumulators(list[Node | None]):
@@ -202,7 +209,7 @@ class Bucket:
         """Take a reduced shard. Unless `now`, `.grad` is left alone: the user may be about to zero it."""
         transport, gradients = self.topologies[0].shards, self.gradients
         if self.after_reduce and not self.spec.offload:
-            self.after_reduce(shard)
+            self._edit(shard)
         is_claimed = gradients is not None and base_of(shard) is gradients.flat
         if self.spec.offload or (is_claimed and not self._incoming):
             self._incoming.append(shard)
@@ -216,6 +223,11 @@ class Bucket:
             self._incoming.append(shard)
         else:
             self._incoming.append(transport.results.take(shard.numel(), self.spec.grad_dtype).copy_(shard))
+
+    def _edit(self, shard: Tensor) -> None:
+        assert self.after_reduce is not None
+        clear_padding(shard, self.spec.layout.padding(self.topologies[0].shards.rank))
+        self.after_reduce(shard)
 
     def _add_to_gradients(self, shard: Tensor) -> bool:
         """Returns False, and does nothing, unless every parameter has a gradient already."""
@@ -256,8 +268,9 @@ class Bucket:
         transport = self.topologies[0].shards
         if self.spec.offload:
             transport.streams.finish_copies()
-            for shard in incoming if self.after_reduce else ():
-                cast(Callable[[Tensor], None], self.after_reduce)(shard)
+            if self.after_reduce:
+                for shard in incoming:
+                    self._edit(shard)
         for shard in incoming:
             if self.gradients and base_of(shard) is self.gradients.flat:
                 self.gradients.deliver(params)

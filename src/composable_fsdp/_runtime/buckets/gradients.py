@@ -55,17 +55,12 @@ class GradientSet:
     def free_memory(self) -> None:
         self.flat.untyped_storage().resize_(0)
 
-    def _clear_padding(self) -> None:
-        """So that the buffer's norm is that of the gradients."""
-        for start, stop in self._padding:
-            self.flat[start:stop].zero_()
-
     def add(self, shard: Tensor) -> None:
         self.flat.add_(shard)
-        self._clear_padding()
+        clear_padding(self.flat, self._padding)
 
     def deliver(self, params: Sequence[Tensor | None]) -> None:
-        self._clear_padding()
+        clear_padding(self.flat, self._padding)
         self.lease.count = 0
         for param, part, grad in zip(params, self.parts, self.grads, strict=True):
             if isinstance(param, ShardedParameter) and param._grad_value is None:
@@ -85,6 +80,12 @@ class GradientSet:
 
 
 _part = operator.attrgetter("_part")
+
+
+def clear_padding(shard: Tensor, stretches: Sequence[tuple[int, int]]) -> None:
+    """A reduction need not write the padding, and a norm of the whole shard would read it."""
+    for start, stop in stretches:
+        shard[start:stop].zero_()
 
 
 def stored_gradient(param: Tensor) -> Tensor | None:

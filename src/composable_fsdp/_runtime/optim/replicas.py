@@ -71,12 +71,17 @@ class Replicas:
             members.versions = list(map(version_of, members.params))
 
     def _shared(self) -> Iterator[tuple[Unit, _Members]]:
-        """Under post-local SGD replicas differ, and inside `join` they are made equal at the end."""
-        for unit, members in list(self._members.items()):
-            settings = unit.settings
-            if (
-                settings.local_from is None
-                and len(settings.replica_group.ranks) > 1
-                and not unit.runtime.observer
-            ):
-                yield unit, members
+        return ((unit, members) for unit, members in list(self._members.items()) if _are_equal(unit))
+
+
+def _are_equal(unit: Unit) -> bool:
+    """Under post-local SGD replicas differ, and inside `join` they are made equal at the end."""
+    settings = unit.settings
+    return settings.local_from is None and len(settings.replica_group.ranks) > 1 and not unit.runtime.observer
+
+
+def compare_replicas(unit: Unit) -> None:
+    """Have the ranks compare a unit's plain parameters, whose writes through `.data` nothing has seen."""
+    if unit.settings.plain and _are_equal(unit):
+        for managed, param in unit.params.items():
+            unit.runtime.require_equal(managed.name, param)

@@ -79,10 +79,14 @@ class LateChecks:
         elif tensor.ndim:  # Optimizers and schedulers have many numbers, and each would grow the graph.
             self._lazy[name] = self._lazy.get(name, 0) + fingerprint(tensor)
 
-    def hurry(self) -> None:
-        """Have the next meeting compare all that is noted. It waits for the devices."""
-        self._noted += self._lazy.items()
-        self._lazy = {}
+    def hurry(self, *, also_lazy: bool = False) -> None:
+        """Have the next meeting compare all that is noted. It waits for the devices.
+
+        To read a lazy tensor may run collectives, so all ranks must have met before that.
+        """
+        if also_lazy:
+            self._noted += self._lazy.items()
+            self._lazy = {}
         if self._noted:
             self._batches.append(_Batch(self._noted))
             self._noted = []

@@ -71,8 +71,6 @@ class ManagedParam:
         self.compute_dtype = param.dtype
         self.mirror: Tensor | None = None
         self._part: Tensor | None = None
-        self._backward_passes = 0
-        """Those of the bucket that it has left, by which post-local SGD goes on."""
         if isinstance(param, ShardedParameter):
             param._owner, self._part = self, param._part
         global _made
@@ -92,7 +90,6 @@ class ManagedParam:
         self.bucket, self.index, self.compute_dtype = bucket, index, bucket.spec.compute_dtype
         self.mirror = bucket.shards.visible.tensors[index] if bucket.shards.visible else None
         bucket.names[index] = self.name
-        bucket.backward_passes = max(bucket.backward_passes, self._backward_passes)
         param, spec = self.param(), bucket.spec
         if param is not None:
             self._bring_gradient(param, bucket)
@@ -202,7 +199,6 @@ class ManagedParam:
             self.bucket.shards.parts[self.index] = part
             return
         if self.bucket:
-            self._backward_passes = self.bucket.backward_passes
             # A running forward may still gather the bucket for a tied weight, and edits are merged into it.
             self.bucket.lose_parameter(may_vacate=not (self.runtime.computing() or self.runtime.edits))
         self.bucket = self.mirror = None

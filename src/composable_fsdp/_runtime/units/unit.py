@@ -170,9 +170,7 @@ class Unit:
         """As `prepare`, to save or load. A model that has only been moved to the host is left there."""
         units = self.tree()
         is_parked = any(managed.is_parked for unit in units for managed, _ in unit.params.items())
-        # Post-local SGD's progress is in the buckets.
-        needs_buckets = any(unit.unfilled.seed or unit.settings.local_from is not None for unit in units)
-        if needs_buckets or not is_parked:
+        if not is_parked or any(unit.unfilled.seed for unit in units):
             self.prepare()
 
     def fill(self, wanted: ManagedParam | None = None) -> None:

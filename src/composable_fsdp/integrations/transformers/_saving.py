@@ -42,7 +42,7 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard
         from ..peft import save_adapter
 
         return save_adapter(model, path)
-    group.prepare()
+    group.prepare_to_save()
 
     def plan() -> list[dict[str, Tensor]]:
         if type(max_shard_bytes) is not int or max_shard_bytes < 1:
