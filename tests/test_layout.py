@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from composable_fsdp._layout import Layout, Member, form_buckets
-from composable_fsdp._transport.packing import pack_gradients, unpack_weights
+from composable_fsdp._transport.base import pack_gradients, unpack_weights
 from composable_fsdp._transport.storage import Whole, part_of, parts_of
 
 shapes = st.lists(st.lists(st.integers(0, 7), max_size=3).map(tuple), min_size=1, max_size=5)

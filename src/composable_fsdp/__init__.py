@@ -1,11 +1,12 @@
 """Fully sharded data-parallel training for plain PyTorch programs."""
 
+from ._api.clipping import clip_grad_norm_
 from ._api.distribute import distribute_optimizer
 from ._api.join import join
 from ._api.recompute import checkpoint_module
 from ._api.sharding import fully_shard, replicate
 from ._api.summon import summon_full_params
-from ._api.training import clip_grad_norm_, no_sync
+from ._api.training import no_sync
 from ._checkpoint import (
     CheckpointManager,
     LoadResult,

@@ -15,7 +15,7 @@ from support.ranks import on_simulator, shrunk_tuning, square_mesh
 from support.spy import runtime_of
 
 from composable_fsdp import RankMismatchError, ShardingError, clip_grad_norm_, replicate, save_checkpoint
-from composable_fsdp._transport import communicators
+from composable_fsdp._transport import collectives, nccl
 from composable_fsdp._transport import watchdog as watch
 from composable_fsdp._transport.streams import DeviceStreams
 from composable_fsdp.testing import RankError, Twins, whole
@@ -53,8 +53,8 @@ def test_gathers_and_reductions_overlap_on_warm_communicators_of_our_own(simulat
 
 def in_turn(why):
     if why == "one rank asks" and dist.get_rank() == 1:
-        os.environ[communicators.VARIABLE] = "1"
-    with mock.patch.object(communicators, "nccl_has_started", lambda: why == "too late"):
+        os.environ[nccl.VARIABLE] = "1"
+    with mock.patch.object(nccl, "nccl_has_started", lambda: why == "too late"):
         twins = Twins(Stack, by_block(mesh=square_mesh(), cpu_offload=why == "too late"))
     twins.train(backward)
     step = steady_trace(twins.model)
@@ -69,7 +69,7 @@ def in_turn(why):
 @pytest.mark.parametrize(
     ("why", "env", "single"),
     [
-        ("switch", {communicators.VARIABLE: "1"}, [True] * 4),
+        ("switch", {nccl.VARIABLE: "1"}, [True] * 4),
         ("unordered", {ORDER: "0"}, [True] * 4),
         ("too late", {}, [True] * 4),
         ("one rank asks", {}, [True, True, False, False]),
@@ -90,7 +90,7 @@ def two_sets_of_ranks():
 
 def test_models_on_different_sets_of_ranks_take_turns_too(simulator):
     with simulator.fresh(4) as run:
-        run(two_sets_of_ranks, env={communicators.VARIABLE: "1"})
+        run(two_sets_of_ranks, env={nccl.VARIABLE: "1"})
 
 
 def group_across_models():
@@ -111,7 +111,7 @@ def test_an_idle_device_is_asked_once_and_only_after_a_while():
     backward(model)
     torch.accelerator.synchronize(here())
     watched = runtime_of(model).network.communicators
-    with mock.patch.object(communicators.Communicator, "is_busy", return_value=False) as asked:
+    with mock.patch.object(collectives.Communicator, "is_busy", return_value=False) as asked:
         assert [watched.stalled_since(60) for _ in range(3)] == [None] * 3 and not asked.called
         assert watched.stalled_since(0) is None and asked.called
         asked.reset_mock()
@@ -120,11 +120,11 @@ def test_an_idle_device_is_asked_once_and_only_after_a_while():
 
 @pytest.mark.parametrize(("version", "overlaps"), [((2, 25, 1), False), ((2, 26, 2), True)])
 def test_only_an_nccl_that_orders_its_launches_gets_two(version, overlaps):
-    with mock.patch.dict(os.environ), mock.patch.object(communicators, "nccl_version", lambda: version):
-        assert communicators.may_overlap("nccl") is overlaps
-        os.environ[communicators.VARIABLE] = " 2 "
-        assert communicators.may_overlap("nccl")
-        os.environ[communicators.VARIABLE] = "three"
+    with mock.patch.dict(os.environ), mock.patch.object(nccl, "nccl_version", lambda: version):
+        assert nccl.may_overlap("nccl") is overlaps
+        os.environ[nccl.VARIABLE] = " 2 "
+        assert nccl.may_overlap("nccl")
+        os.environ[nccl.VARIABLE] = "three"
         with pytest.raises(ShardingError, match=r"'three'\. Set it to one of auto, 1, 2"):
             by_block()(Stack())
 

@@ -15,7 +15,7 @@ from support.device import require_simulator
 
 from composable_fsdp._check import facts
 from composable_fsdp._cli import main
-from composable_fsdp._transport import communicators
+from composable_fsdp._transport import collectives
 from composable_fsdp._transport.gloo import GlooTransport
 
 TRAINING = [
@@ -125,7 +125,7 @@ def test_a_bad_flag_is_refused_before_anything_starts(capsys, flags, message):
 
 
 def without_a_connection():
-    with mock.patch.object(communicators, "private_group", side_effect=RuntimeError("no route")):
+    with mock.patch.object(collectives, "private_group", side_effect=RuntimeError("no route")):
         return check()
 
 

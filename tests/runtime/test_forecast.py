@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from composable_fsdp._runtime.schedule.forecast import Forecast, merge
+from composable_fsdp._runtime.schedule.plan import Forecast, merge
 
 TRAIN, EVALUATE = (("gather", 1), ("reduce", 1)), (("gather", 2),)
 

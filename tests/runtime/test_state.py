@@ -11,7 +11,7 @@ from support.ranks import on_ranks, on_wire
 from support.spy import runtime_of
 
 from composable_fsdp import MixedPrecision, RankMismatchError, fully_shard
-from composable_fsdp._runtime.step.state import Access, Activity, RuntimeState
+from composable_fsdp._runtime.runtime import Access, Activity, RuntimeState
 
 
 class Scripted(torch.optim.SGD):

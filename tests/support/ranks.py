@@ -59,7 +59,7 @@ SHRUNK = Tuning(alone_bytes=40, message_bytes=200, bucket_bytes=1000)
 
 
 def pooling_from(size):
-    return mock.patch("composable_fsdp._transport.pool._SMALL_BYTES", size)
+    return mock.patch("composable_fsdp._transport.storage._SMALL_BYTES", size)
 
 
 @contextlib.contextmanager

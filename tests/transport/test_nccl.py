@@ -14,7 +14,7 @@ import torch.distributed as dist
 from composable_fsdp import RankMismatchError, fsdp2
 from composable_fsdp._check import sharing
 from composable_fsdp._torch import groups
-from composable_fsdp._transport import communicators, network, watchdog
+from composable_fsdp._transport import nccl, network, watchdog
 
 ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
 GPU, MINUTE = torch.device("cuda", 3), datetime.timedelta(minutes=1)
@@ -22,7 +22,7 @@ GPU, MINUTE = torch.device("cuda", 3), datetime.timedelta(minutes=1)
 
 @pytest.fixture(autouse=True)
 def _fresh_environment(monkeypatch):
-    monkeypatch.setattr(communicators, "nccl_version", lambda: (2, 27, 7))
+    monkeypatch.setattr(nccl, "nccl_version", lambda: (2, 27, 7))
     with mock.patch.dict(os.environ):
         os.environ.pop(ORDER, None)
         yield
@@ -30,9 +30,9 @@ def _fresh_environment(monkeypatch):
 
 def test_rccl_is_never_given_the_variable_that_crashes_it(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.2")
-    assert not communicators.may_overlap("nccl") and ORDER not in os.environ
-    os.environ[communicators.VARIABLE] = "2"
-    assert communicators.may_overlap("nccl") and ORDER not in os.environ
+    assert not nccl.may_overlap("nccl") and ORDER not in os.environ
+    os.environ[nccl.VARIABLE] = "2"
+    assert nccl.may_overlap("nccl") and ORDER not in os.environ
 
 
 def test_installing_the_adapter_asks_for_the_order_before_the_program_can_start_nccl():
@@ -61,7 +61,7 @@ def test_the_order_is_not_relied_on_once_any_kind_of_nccl_group_has_connected(
 ):
     group = types.SimpleNamespace(_device_types=[GPU], _get_backend=lambda device: found)
     monkeypatch.setattr(groups, "table_of_groups", lambda: [group])
-    assert communicators.may_overlap("nccl") is not is_too_late
+    assert nccl.may_overlap("nccl") is not is_too_late
     assert (ORDER in os.environ) is not is_too_late
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from composable_fsdp._layout import Layout
-from composable_fsdp._transport.packing import pack_gradients, unpack_weights
+from composable_fsdp._transport.base import pack_gradients, unpack_weights
 from composable_fsdp._transport.storage import Whole
 
 

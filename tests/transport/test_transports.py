@@ -12,7 +12,7 @@ from support.ranks import on_ranks, prepare_rank
 
 from composable_fsdp import MixedPrecision, ShardingError, fully_shard, replicate
 from composable_fsdp._transport import host
-from composable_fsdp._transport.pool import Pool
+from composable_fsdp._transport.storage import Pool
 from composable_fsdp.testing import RankPool, Twins
 
 

@@ -17,8 +17,8 @@ from .._runtime.setup.scope import ignored_parameters
 from .._runtime.units.settings import Settings
 from .._runtime.units.state import _FSDPState, _ReplicateState, _State, state_at
 from .._torch.dtensor import pipeline_ranks
-from .._transport.communicators import communicator_choice
 from .._transport.host import host_identity
+from .._transport.nccl import communicator_choice
 from .._transport.network import Group, transport_choice
 from . import arguments
 from .install import compute_device, ignored_in, install, naming, refuse_second_call

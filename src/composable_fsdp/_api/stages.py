@@ -14,7 +14,7 @@ from .._errors import RankMismatchError, ShardingError
 from .._runtime.runtime import Runtime
 from .._runtime.setup.runtimes import runtime_for
 from .._runtime.units.lookup import unit_at, units_in
-from .._tensor.reductions import combine_norms
+from .._tensor.clipping import combine_norms
 from .._torch.modules import modules_in, parameters_of
 from .._torch.pipelining import SPLIT_BACKWARD_IS_SOUND, watch_scalers, watch_stages
 

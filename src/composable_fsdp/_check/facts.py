@@ -14,7 +14,7 @@ from .._errors import name_ranks
 from .._torch.groups import is_nccl, nccl_version
 from .._transport.base import Transport
 from .._transport.collectives import CollectivesTransport
-from .._transport.communicators import backend_for
+from .._transport.nccl import backend_for
 
 _SETTINGS = (
     "COMPOSABLE_FSDP_",

@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
-from .._transport.communicators import pose_as_host
 from .._transport.host import host_identity
+from .._transport.nccl import pose_as_host
 
 
 def _identity(device: torch.device) -> str:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
+from .._api.clipping import clip_grad_norm_
 from .._api.recompute import checkpoint_module
 from .._api.sharding import fully_shard, replicate
-from .._api.training import clip_grad_norm_
 from .._checkpoint import full_state_dict, load_checkpoint, save_checkpoint
 from .._checkpoint.group import CheckpointGroup
 from .._errors import ShardingError

@@ -24,7 +24,7 @@ from .._check.training import Trials
 from .._checkpoint.group import CheckpointGroup
 from .._errors import CheckpointError, ShardingError
 from .._text import format_size, parse_size
-from .._transport.communicators import POSED_HOST
+from .._transport.nccl import POSED_HOST
 from .._transport.network import Group, default_group
 from ._progress import printable
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .._runtime.buckets.handle import Handle
+from .._runtime.step.handle import Handle
 from .._runtime.units.param import managed_of
 from .events import Kind, Recording
 from .job import Job

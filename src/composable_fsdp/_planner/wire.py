@@ -9,8 +9,8 @@ from torch import Tensor
 from .._transport.base import Transport
 from .._transport.links import MOST_DIRECT
 from .._transport.network import Group, Network
-from .._transport.pool import Pool
 from .._transport.solo import SoloTransport
+from .._transport.storage import Pool
 from .._transport.streams import Streams, Wait, done
 from .job import Hardware, Job
 from .meter import META, ON_HOST, Meter

@@ -12,7 +12,7 @@ from .._torch.dtensor import dtensor_type
 from .._torch.frames import in_module_cast
 from .._torch.modules import never_compiled, untraced
 from .._torch.tensors import CHANNELS_LAST, COMPOSITE, Operator, is_traced, mutated_arguments, name_of
-from . import compiled, factories, presented, presented_rules, reductions
+from . import clipping, compiled, factories, presented, presented_rules, reductions
 from .elementwise import elementwise, foreach, is_model_code
 from .fallback import on_wholes, users_collective
 from .recording import record_history
@@ -106,7 +106,7 @@ _BY_NAME: dict[str, Rule] = {
     "index_put_": _put,
     "is_same_size": _same_size,
     "_has_compatible_shallow_copy_type": _always,
-    "_foreach_norm": reductions.foreach_norms,
+    "_foreach_norm": clipping.foreach_norms,
     "_amp_foreach_non_finite_check_and_unscale_": reductions.unscale,
     **dict.fromkeys(_LIKE, factories.like),
     **dict.fromkeys(_NEW, factories.new),

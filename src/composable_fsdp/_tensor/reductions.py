@@ -1,17 +1,14 @@
 """Reductions over a whole tensor: each rank reduces its part, and all combine the results alike."""
 
-import math
 import weakref
-from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._errors import ShardingError
 from .._torch.frames import unscaling_scaler
-from .._torch.tensors import Operator, argument, foreach_norm, name_of
+from .._torch.tensors import Operator, argument, name_of
+from .clipping import norms, precise, stack_partials
 from .elementwise import is_model_code
 from .fallback import on_wholes
 from .sharded import ShardedTensor, Upcast
@@ -21,14 +18,6 @@ NAMES = {"sum", "mean", "max", "min", "amax", "amin", "any", "all", "linalg_vect
 
 first_uses: weakref.WeakKeyDictionary[torch.amp.GradScaler, list[Any]] = weakref.WeakKeyDictionary()
 """At which step and on which gradient each scaler was first used. `join` pairs the ranks' scalers by it."""
-
-
-def _precise(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-
-
-def _stack(tensor: ShardedTensor, partial: Tensor, what: str) -> Tensor:
-    return tensor._sharding.stack(partial, f"computing the {what} of {tensor._sharding.name}")
 
 
 def reduction(func: Operator, args: Any, kwargs: Any) -> Any:
@@ -44,8 +33,8 @@ def reduction(func: Operator, args: Any, kwargs: Any) -> Any:
         order = argument(func, args, kwargs, "p" if name == "norm" else "ord")
         return norms([tensor], 2 if order is None else order, dtype)[0]
     if name in ("sum", "mean"):
-        total = _stack(
-            tensor, part.sum(dtype=_precise(dtype or part.dtype) if part.is_floating_point() else dtype), name
+        total = stack_partials(
+            tensor, part.sum(dtype=precise(dtype or part.dtype) if part.is_floating_point() else dtype), name
         ).sum()
         total = total / tensor.numel() if name == "mean" else total
         return total.to(dtype or part.dtype) if dtype or part.is_floating_point() else total
@@ -53,50 +42,8 @@ def reduction(func: Operator, args: Any, kwargs: Any) -> Any:
         return on_wholes(func, args, kwargs)
     combine = getattr(torch, name)
     cut = tensor._sharding.cut
-    partials = _stack(tensor, combine(part if part.numel() else part.new_zeros(1)), name)
+    partials = stack_partials(tensor, combine(part if part.numel() else part.new_zeros(1)), name)
     return combine(torch.stack([partials[r] for r in range(cut.ranks) if len(range(*cut.bounds(r)))]))
-
-
-def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) -> list[Tensor]:
-    """The norm of each tensor, with one message for all that share their ranks."""
-    results: dict[int, Tensor] = {}
-    groups: defaultdict[object, list[tuple[int, ShardedTensor]]] = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        if isinstance(tensor, ShardedTensor) and type(tensor) is not ShardedView:
-            if tensor._owner is not None:
-                tensor._require_values()
-            sharding = tensor._sharding
-            stacking = sharding.stacking if sharding.split else sharding.topology
-            groups[stacking, tensor.dtype, tensor.device].append((index, tensor))
-        else:
-            whole = tensor.full_tensor() if isinstance(tensor, ShardedView) else tensor
-            results[index] = torch.linalg.vector_norm(whole, order, dtype=dtype)
-    for group in groups.values():
-        first = group[0][1]
-        partials = local_norms([tensor._part for _, tensor in group], order, _precise(dtype or first.dtype))
-        combined = combine_norms(_stack(first, partials, "norm"), order).to((dtype or first.dtype).to_real())
-        results.update(zip([index for index, _ in group], combined.unbind(), strict=True))
-    return [results[index] for index in range(len(tensors))]
-
-
-def local_norms(parts: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
-    """A vector of norms. An empty part gets the value that leaves a combined norm as it is."""
-    filled = [part for part in parts if part.numel()]
-    found = iter(foreach_norm(filled, order, dtype=dtype) if filled else ())
-    neutral = torch.full((), math.inf if order < 0 else 0.0, dtype=dtype.to_real(), device=parts[0].device)
-    return torch.stack([next(found) if part.numel() else neutral for part in parts])
-
-
-def combine_norms(partials: Tensor, order: float) -> Tensor:
-    """The norm of several tensors together, from theirs along the first dimension."""
-    combined: Tensor = torch.linalg.vector_norm(partials, order or 1, dim=0)
-    return combined
-
-
-def foreach_norms(func: Operator, args: Any, kwargs: Any) -> Any:
-    if is_model_code(args[0]):
-        return on_wholes(func, args, kwargs)
-    return norms(args[0], argument(func, args, kwargs, "ord"), argument(func, args, kwargs, "dtype"))
 
 
 def unscale(func: Operator, args: Any, kwargs: Any) -> None:
@@ -115,4 +62,4 @@ def unscale(func: Operator, args: Any, kwargs: Any) -> None:
     # Experts first: an overflow on one mesh of them reaches the others through the rest of the model.
     by_ranks = {grad._sharding.stacking: grad for grad in sharded}.values()
     for grad in sorted(by_ranks, key=lambda grad: grad._sharding.cut.ranks):
-        found_inf.copy_(_stack(grad, found_inf, "overflow check").amax(0))
+        found_inf.copy_(stack_partials(grad, found_inf, "overflow check").amax(0))

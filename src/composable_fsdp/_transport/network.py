@@ -18,9 +18,9 @@ from .._torch.groups import default_store, device_to_bind, is_nccl, timeout_of
 from . import links
 from .base import Transport
 from .channel import Channel, GlooChannel
-from .collectives import CollectivesTransport
-from .communicators import Communicator, Communicators, ask_for_launch_order, backend_for
+from .collectives import CollectivesTransport, Communicator, Communicators
 from .gloo import gloo_transport
+from .nccl import ask_for_launch_order, backend_for
 from .shared_memory import SharedMemoryTransport, UnavailableError
 from .solo import SoloTransport
 from .storage import BucketSpec, Shards

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .base import Pending, ReduceMessage, Transport
-from .packing import pack_gradients
+from .base import Pending, ReduceMessage, Transport, pack_gradients
 from .storage import BucketSpec, Shards, Whole
 from .streams import Wait, done
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from .._layout import Cut
-from .base import Pending, Reduced, Transport
-from .packing import Gradients
+from .base import Gradients, Pending, Reduced, Transport
 from .storage import BucketSpec
 
 _is_offloaded, _reduce_dtype = attrgetter("offload"), attrgetter("reduce_dtype")

@@ -18,10 +18,8 @@ from torch import Tensor
 
 from .._errors import ShardingError
 from .._layout import Layout
-from .base import Pending, Reduced, Transport, Tuning
-from .packing import Gradients
-from .reused import ReusedTensors
-from .storage import BucketSpec, Shards, Whole
+from .base import Gradients, Pending, Reduced, Transport, Tuning
+from .storage import BucketSpec, ReusedTensors, Shards, Whole
 from .streams import Wait, done
 
 PIN_VARIABLE = "COMPOSABLE_FSDP_XLA_PIN_LAYOUT"

@@ -10,7 +10,7 @@ from torch.distributed import fsdp
 
 from .._torch.fsdp import DEFINITIONS
 from .._torch.heap import globals_with, holders_of
-from .._transport.communicators import ask_for_launch_order
+from .._transport.nccl import ask_for_launch_order
 from . import _module, _sharding
 
 _log = logging.getLogger("composable_fsdp.fsdp2")

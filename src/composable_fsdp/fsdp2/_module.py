@@ -15,7 +15,7 @@ from typing_extensions import deprecated
 
 from .._errors import ShardingError
 from .._options import ShardingStrategy
-from .._runtime.buckets.gradients import store_gradient
+from .._runtime.buckets.bucket import store_gradient
 from .._runtime.step.forward import Forward
 from .._runtime.units.lookup import HOOKS, unit_at
 from .._runtime.units.unit import Unit

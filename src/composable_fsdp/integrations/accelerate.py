@@ -8,7 +8,8 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from .._api.training import clip_grad_norm_, no_sync, units_of
+from .._api.clipping import clip_grad_norm_
+from .._api.training import no_sync, units_of
 from .._checkpoint import full_state_dict, load_checkpoint, save_checkpoint
 from .._checkpoint.group import CheckpointGroup
 from .._errors import CheckpointError, ShardingError

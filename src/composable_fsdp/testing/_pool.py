@@ -18,7 +18,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from .._transport.communicators import ask_for_launch_order, pose_as_host
+from .._transport.nccl import ask_for_launch_order, pose_as_host
 
 T = TypeVar("T")
 

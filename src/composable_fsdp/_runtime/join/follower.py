@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._errors import RankMismatchError, ShardingError
+from ..._tensor.clipping import local_norm, sharded_norms
 from ..._tensor.unreduced import Unreduced
-from ..buckets.gradients import store_gradient, stored_gradient
-from ..optim.norms import local_norm, sharded_norms
+from ..buckets.bucket import store_gradient, stored_gradient
 from ..optim.optimizers import last_step_of
 from ..schedule.ops import JOINED
 from ..step.backward import END

@@ -13,22 +13,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._errors import ShardingError
-from ..._tensor import dispatch, reductions
+from ..._tensor import clipping, dispatch, reductions
 from ..._tensor.elementwise import is_model_code
 from ..._tensor.fallback import on_wholes, targets_of, tensors_in
 from ..._tensor.sharded import ShardedTensor
 from ..._tensor.views import view
 from ..._torch.frames import unscaling_scaler
 from ..._torch.tensors import Operator
-from ..buckets.bucket import Bucket
-from ..buckets.gradients import stored_gradient
+from ..buckets.bucket import Bucket, stored_gradient
 from ..optim.optimizers import last_step_of
 from ..runtime import Runtime
 from ..schedule.ops import Meet
 from ..step.protocols import Observer
 from ..units.param import managed_of
 
-_COLLECTIVE = (reductions.reduction, reductions.foreach_norms, reductions.unscale)
+_COLLECTIVE = (reductions.reduction, clipping.foreach_norms, reductions.unscale)
 
 
 class NotEncodableError(Exception):

@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from ..._errors import ShardingError
 from ..._layout import Shape
 from ..._tensor.sharded import ShardedTensor
-from .local_step import twin_of
 
 State = dict[str, Any]
 
@@ -38,8 +37,8 @@ class Library(Protocol):
     def is_elementwise(self, optimizer: Any, param: Tensor) -> bool:
         """Whether a part of `param` can be stepped without the rest."""
 
-    def twin_of(self, optimizer: Any) -> Any:
-        """An optimizer with the same settings, which may be given other groups and state."""
+    def adapt(self, twin: Any, optimizer: Any) -> None:
+        """Let `twin`, which shares the attributes of `optimizer`, be given other groups and state."""
 
     def introduce(self, twin: Any, group: dict[str, Any], param: ShardedTensor, part: Tensor) -> None:
         """Have `twin` treat `part` as it would `param`."""
@@ -75,14 +74,12 @@ class _BitsAndBytes:
         """LAMB and LARS take norms of the parameters that have 32-bit state."""
         return not self._option(optimizer, param, "max_unorm") or self._is_quantized(optimizer, param)
 
-    def twin_of(self, optimizer: Any) -> Any:
+    def adapt(self, twin: Any, optimizer: Any) -> None:
         if not optimizer.initialized:
             optimizer.check_overrides()
-            optimizer.initialized = True
-        twin = twin_of(optimizer)
+            optimizer.initialized = twin.initialized = True
         twin.mng = copy.copy(optimizer.mng)
         twin.mng.pid2config = dict(optimizer.mng.pid2config)
-        return twin
 
     def introduce(self, twin: Any, group: dict[str, Any], param: ShardedTensor, part: Tensor) -> None:
         least = 0 if param.numel() >= self._option(twin, param, "min_8bit_size") else math.inf
@@ -138,8 +135,8 @@ class _TorchAo:
     def is_elementwise(self, optimizer: Any, param: Tensor) -> bool:
         return True
 
-    def twin_of(self, optimizer: Any) -> Any:
-        return twin_of(optimizer)
+    def adapt(self, twin: Any, optimizer: Any) -> None:
+        pass
 
     def _zeros(self, optimizer: Any, key: str, param: Tensor, part: Tensor) -> Tensor:
         """Its types take only whole blocks."""

@@ -1,7 +1,7 @@
 """Has the 8-bit and 4-bit optimizers step plain tensors on this rank's parts.
 
 Their kernels take no subclass, and their state is not shaped like the parameter. So the step is run on a
-twin of the optimizer, as in `local_step`, which shares each parameter's state.
+twin of the optimizer, which shares each parameter's state. See Note [The twin].
 
 Note [State names its place]: such state is plain, and fits any part of the same size. So it says whose it
 is, under `PLACE`. In a state dict that is a key around the rest, since `torch.distributed.checkpoint` keeps

@@ -1,5 +1,6 @@
 """Turns ops into calls of a transport, and keeps the reductions that are in flight."""
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -7,11 +8,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from ..._torch.modules import profiling
 from ..._transport.base import Pending, Transport
 from ..._transport.network import Network
 from ..._transport.solo import VisibleTransport
@@ -20,7 +22,6 @@ from ..._transport.streams import DeviceStreams
 from ..._transport.topology import Reduction, Topology
 from ..buckets.bucket import Bucket
 from ..buckets.cache import CacheSize, WeightCache
-from .labels import labelled
 from .ops import AllGather, Op, Read, Reduce, Servable, SmallGather
 from .plan import Cost
 
@@ -347,3 +348,23 @@ class Executor:
 
 def _reduced_bytes(route: Route) -> int:
     return route.specs[0].layout.whole_numel * route.specs[0].reduce_dtype.itemsize
+
+
+T = TypeVar("T")
+
+
+class Named(Protocol):
+    name: str
+
+
+def phase(what: str, subjects: Sequence[Named]) -> contextlib.AbstractContextManager[Any]:
+    names = ", ".join(dict.fromkeys(subject.name for subject in subjects))
+    return torch.profiler.record_function(f"fsdp::{what} ({names})" if names else f"fsdp::{what}")
+
+
+def labelled(what: str, subjects: Sequence[Named], function: Callable[..., T], *args: Any) -> T:
+    """Call `function`, under a label if the profiler is on."""
+    if not profiling():
+        return function(*args)
+    with phase(what, subjects):
+        return function(*args)

@@ -15,6 +15,7 @@ exchange their requests in full.
 """
 
 import hashlib
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -25,11 +26,9 @@ from ..._torch.tensors import Unobserved
 from ..._transport.network import Network
 from ..._transport.streams import at_home
 from .checks import REPORT_BYTES, LateChecks
-from .cursor import Cursor
 from .executor import Executor
-from .forecast import Forecast, merge, remember
 from .ops import FORWARD_END, IDLE, JOINED, Meet, Op, Servable, SmallGather, Trace, Transfer, from_json
-from .plan import MessagePlan
+from .plan import Forecast, MessagePlan, merge, remember
 
 NEEDED, _SERVED, _FAKED = 1, 2, 4
 """A rank's role in an op. It fakes one that it can't serve, which is an error if another rank needed it."""
@@ -325,3 +324,35 @@ class Schedule:
         self.checks.forget()
         self._executor.discard()
         return RankMismatchError(message)
+
+
+class Cursor:
+    """Owns the payloads that wait for their message to be sent, and the results that wait for their op."""
+
+    def __init__(self, plan: MessagePlan, executor: Executor) -> None:
+        self.plan, self._executor = plan, executor
+        self.position = self._sent = 0
+        self._payloads: dict[int, Any] = {}
+        self._results: dict[int, Callable[[], Any]] = {}
+
+    def next_op(self) -> Op | None:
+        return self.plan.ops[self.position] if self.position < len(self.plan.ops) else None
+
+    def reaches(self, op: Op) -> bool:
+        """Whether `op` comes next, with no meeting before it."""
+        plan, index = self.plan, self.position
+        return index < len(plan.ops) and plan.ops[index] == op and index not in plan.meetings
+
+    def advance(self, payload: Any) -> Any:
+        """Send the messages that are due at the next op, and wait for that op's result."""
+        plan, index = self.plan, self.position
+        self.position += 1
+        if payload is not None:
+            self._payloads[index] = payload
+        while self._sent < plan.due[index]:
+            message, ops = plan.messages[self._sent], plan.message_ops[self._sent]
+            self._sent += 1
+            results = self._executor.send(ops, list(map(self._payloads.pop, message, itertools.repeat(None))))
+            self._results.update(zip(message, results, strict=False))
+        result = self._results.pop(index, None)
+        return result() if result else None

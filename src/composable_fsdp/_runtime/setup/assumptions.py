@@ -15,7 +15,7 @@ from ..._errors import ShardingError
 from ..._torch.frames import in_module_cast, running_calls
 from ..._torch.tensors import Unobserved, storage_holders
 from ..._torch.versions import torch_release
-from ..._transport.reused import ReusedTensors
+from ..._transport.storage import ReusedTensors
 
 NEWEST_TESTED = 2, 16
 

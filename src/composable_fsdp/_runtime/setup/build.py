@@ -13,7 +13,7 @@ from ..._tensor.parameter import ShardedParameter, adopt_dtensor
 from ..._tensor.sharded import ShardedTensor
 from ..._torch.dtensor import is_dtensor, local_of
 from ..._torch.modules import parameters_of
-from ..buckets.handle import Handle
+from ..step.handle import Handle
 from ..step.weights import Weight
 from ..units.lookup import unit_around
 from ..units.opened import open_units

@@ -11,8 +11,8 @@ from ..._torch.modules import mark_managed, never_flatten
 from ..._transport.streams import DeviceStreams
 from ..buckets.bucket import Bucket
 from ..buckets.cache import CacheSize
-from ..buckets.handle import Handle
 from ..step.forward import WeightBinding
+from ..step.handle import Handle
 from ..step.weights import WeightOrigin
 from ..units.hooks import UnitHooks
 from ..units.lookup import HOOKS, count_entries

@@ -30,8 +30,7 @@ from ..._torch.tensors import Unobserved
 from ..._transport.streams import at_home
 from ..._tree import leaves
 from ..buckets.bucket import Bucket
-from ..schedule.executor import Executor
-from ..schedule.labels import labelled
+from ..schedule.executor import Executor, labelled
 from ..schedule.ops import Meet, Reduce
 from ..schedule.schedule import Schedule
 from .protocols import StoredParam

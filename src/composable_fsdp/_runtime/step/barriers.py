@@ -17,7 +17,7 @@ from ..._tensor.sharded import ShardedTensor
 from ..._torch.autograd import in_backward
 from ..._transport.base import Transport
 from ..._tree import leaves, map_instances
-from ..buckets.handle import Handle, Residents
+from .handle import Handle, Residents
 
 
 def lazy_tensors(tree: Any) -> list[Tensor]:

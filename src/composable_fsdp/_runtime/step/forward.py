@@ -24,25 +24,16 @@ from ..._torch.autograd import (
 from ..._torch.modules import profiling
 from ..._torch.tensors import Unobserved, checksum
 from ..._transport.network import Network
-from ..._transport.reused import ReusedTensors
-from ..._transport.storage import EncodedWhole, Whole
+from ..._transport.storage import EncodedWhole, ReusedTensors, Whole
 from ..buckets.bucket import Bucket
-from ..buckets.handle import Handle, Residents
-from ..schedule.labels import phase
+from ..schedule.executor import phase
 from ..schedule.schedule import Schedule
 from .edits import Edits
+from .graph import expose, inputs_of_running_node, push_hooks
+from .handle import Handle, Residents
 from .places import reaching
-from .saved import push_hooks
 from .unseen import edited_indices, lasting_cast
-from .weights import (
-    STORED_ORDER,
-    Weight,
-    WeightOrigin,
-    assemble,
-    expose,
-    inputs_of_running_node,
-    order_of,
-)
+from .weights import STORED_ORDER, Weight, WeightOrigin, assemble, order_of
 
 
 class StepContext(NamedTuple):

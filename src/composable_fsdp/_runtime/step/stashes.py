@@ -12,7 +12,7 @@ from ..._tensor.packing import is_from_bitsandbytes
 from ..._tensor.sharded import ShardedTensor
 from ..._torch.autograd import running_node
 from ..._torch.modules import never_compiled
-from .saved import SavedAssembly, as_saved_weight
+from .graph import SavedAssembly, as_saved_weight
 
 _RUNNING = "_fsdp_running_weight"
 _MOST_NODES_AFTER = 3

@@ -1,8 +1,6 @@
 """The plain tensors that stand in for a unit's parameters while its forward runs."""
 
-import contextlib
 import operator
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,20 +11,17 @@ from torch import Tensor
 
 from ..._errors import ShardingError
 from ..._tensor.packing import ASSEMBLED
-from ..._torch.autograd import accumulates_all, gradient_hooks, run_when_ready, running_node
-from ..._torch.modules import untraced
+from ..._torch.autograd import accumulates_all, gradient_hooks
 from ..._torch.tensors import (
     NO_TORCH_FUNCTION,
     Unobserved,
     make_subclass,
     native_data,
-    native_grad_fn,
     native_requires_grad,
     without_torch_function,
 )
-from ..._transport.storage import Whole
 from ..buckets.bucket import Bucket
-from ..buckets.handle import Handle, Residents
+from .handle import Handle, Residents
 
 
 @dataclass(eq=False)
@@ -183,25 +178,6 @@ class FrozenWeight(Weight):
         return cast
 
 
-class Gather(torch.autograd.Function):
-    """Ties weights to their parameters. Gradients pass through whole; see Note [No hooks on outputs]."""
-
-    @staticmethod
-    def forward(ctx: Any, weights: list[Weight], *params: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.origins = weights[0].origin, [weight.bucket_index for weight in weights]
-        ctx.weights = list(map(weakref.ref, weights))
-        return tuple(weights)
-
-    @staticmethod
-    @untraced
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        origin, indices = ctx.origins
-        if origin.bucket.adapters:
-            grads = tuple(map(origin.for_autograd, indices, grads))
-        return None, *grads
-
-
 order_of: Callable[[Tensor], tuple[object, object]] = operator.attrgetter(
     "_sharding.memory_format", "_sharding.columns"
 )
@@ -218,51 +194,6 @@ def as_computed(gathered: Tensor, param: Any) -> Tensor:
         return weight.clone(memory_format=memory_format) if memory_format else weight
 
 
-def expose(
-    origin: WeightOrigin,
-    whole: Whole,
-    indices: Sequence[int],
-    params: Sequence[Tensor],
-    *,
-    record: bool,
-    autocast: bool,
-    earlier: dict[int, Tensor] | None = None,
-) -> list[Weight]:
-    """Weights for some parameters of one bucket.
-
-    `record` ties them to the parameters in autograd, by way of any `earlier` weights.
-    """
-    tensors, weights = whole.tensors, []
-    trainable, inputs = [], []
-    for index, param in zip(indices, params, strict=True):
-        needs_grad = param.requires_grad
-        frozen = autocast and not needs_grad and param.is_floating_point()
-        copied = index in origin.reordered
-        tensor = as_computed(tensors[index], param) if copied else tensors[index]
-        weight: Weight = make_subclass(FrozenWeight if frozen else Weight, tensor)
-        weight.origin, weight.bucket_index, weight.__dict__ = origin, index, param.__dict__
-        weights.append(weight)
-        if copied:
-            origin.copies.append(weight)
-        if needs_grad and record:
-            tied_to = earlier.get(index, param) if earlier else param
-            if gradient_hooks(param):
-                # Beside others it would get a call with no gradient when it is not used.
-                _tie([weight], [tied_to])
-            else:
-                trainable.append(weight)
-                inputs.append(tied_to)
-    if trainable:
-        _tie(trainable, inputs)
-    return weights
-
-
-def _tie(weights: list[Weight], params: Sequence[Tensor]) -> None:
-    first = Gather.apply(weights, *params)[0]
-    if not weights[0].origin.fixed:
-        run_when_ready(native_grad_fn.__get__(first))
-
-
 def assemble(origin: WeightOrigin, indices: Sequence[int], weights: Sequence[Tensor]) -> list[Tensor]:
     """The weights as their modules expect them."""
     adapters, results = origin.bucket.adapters, list(weights)
@@ -273,25 +204,3 @@ def assemble(origin: WeightOrigin, indices: Sequence[int], weights: Sequence[Ten
             if adapters[index].counts_writes and not results[at].is_inference():
                 origin.aliases.append((index, results[at]))
     return results
-
-
-def inputs_of_running_node() -> dict[WeightOrigin, dict[int, Tensor]]:
-    """The weights that were given to the custom `Function` whose backward is running.
-
-    Adjoint methods and hand-written checkpointing call a module again, and ask `autograd.grad` for these.
-    """
-    node: Any = running_node()
-    found: dict[WeightOrigin, dict[int, Tensor]] = {}
-    if not isinstance(node, torch.autograd.function.BackwardCFunction):
-        return found
-    edges = [(gather, output) for gather, output in node.next_functions if hasattr(gather, "origins")]
-    saved = {}
-    with contextlib.suppress(RuntimeError):  # under torch's own checkpoint they can be had only once
-        tensors = [tensor for tensor in node.saved_tensors if tensor is not None] if edges else []
-        saved = {(native_grad_fn.__get__(tensor), tensor.output_nr): tensor for tensor in tensors}
-    for gather, output in edges:
-        weight = saved.get((gather, output), gather.weights[output]())
-        if weight is not None:
-            origin, indices = gather.origins
-            found.setdefault(origin, {})[indices[output]] = weight
-    return found

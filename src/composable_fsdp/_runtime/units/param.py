@@ -13,8 +13,7 @@ from ..._tensor.parameter import ShardedParameter
 from ..._tensor.unreduced import Unreduced
 from ..._torch.autograd import Node, accumulator
 from ..._torch.tensors import allow_any_grad_dtype, bump_versions
-from ..buckets.bucket import Bucket
-from ..buckets.gradients import stored_gradient
+from ..buckets.bucket import Bucket, stored_gradient
 from ..runtime import Runtime
 
 _managed: weakref.WeakValueDictionary[int, "ManagedParam"] = weakref.WeakValueDictionary()

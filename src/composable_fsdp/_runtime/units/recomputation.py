@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..._torch.checkpoint import WrappingRecomputations
+from ..._torch.autograd import WrappingRecomputations
 from ..._torch.modules import untraced
 from .lookup import HOOKS
 from .unit import Unit

@@ -5,8 +5,8 @@ from typing import Any, cast
 
 from torch import nn
 
-from ..buckets.handle import Handle
 from ..runtime import Runtime
+from ..step.handle import Handle
 from .lookup import unit_at, units_in
 from .settings import Settings
 from .unit import Callbacks, Unit

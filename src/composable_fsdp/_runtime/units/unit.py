@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ..._transport.base import Transport
 from ..._transport.streams import DeviceStreams
-from ..buckets.handle import Handle
 from ..runtime import Runtime
 from ..step.forward import WeightBinding
+from ..step.handle import Handle
 from .owned import OwnedParams
 from .param import ManagedParam
 from .refs import TensorRef

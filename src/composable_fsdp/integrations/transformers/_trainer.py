@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, Seq2SeqTrainer, Trainer
 from transformers.trainer import TRAINING_ARGS_NAME
 
+from ..._api.clipping import clip_grad_norm_
 from ..._api.sharding import fully_shard
 from ..._api.summon import summon_full_params
-from ..._api.training import clip_grad_norm_
 from ..._checkpoint import load_checkpoint, save_checkpoint
 from ..._checkpoint.group import CheckpointGroup, attempt, verdict
 from ..._errors import CheckpointError, ShardingError

@@ -4,12 +4,15 @@ import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from ..._options import ShardingStrategy
 from ..._transport.storage import Whole
 from ..._transport.streams import DeviceStreams, Loan
-from .bucket import Bucket
-from .side_streams import SideStreams
+from ..buckets.bucket import Bucket
 
 
 class Handle:
@@ -159,3 +162,34 @@ def _refresh(bucket: Bucket, current: Whole) -> None:
     for whole in bucket.aliased:
         if whole is not current:
             whole.flat.copy_(current.flat)
+
+
+_WATCHED_FORWARDS = 2
+
+
+class _Watching(torch.overrides.TorchFunctionMode):
+    def __init__(self, loan: Loan, owner: "SideStreams") -> None:
+        super().__init__()
+        self._loan, self._owner = loan, owner
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_compiling():
+            self._owner.seen |= self._loan.extend()
+        return func(*args, **kwargs or {})
+
+
+class SideStreams:
+    """Decides which forwards of one runtime are watched."""
+
+    def __init__(self) -> None:
+        self.seen = False
+
+    def is_due(self, forwards: Counter[bool]) -> bool:
+        """`forwards` counts one unit's, with and without gradients."""
+        kind = torch.is_grad_enabled()
+        forwards[kind] += 1
+        return self.seen or forwards[kind] <= _WATCHED_FORWARDS
+
+    def watch(self, streams: DeviceStreams, tensors: Iterable[Tensor]) -> _Watching:
+        """A context in which `tensors`, which are ready on the current stream, may be used on any."""
+        return _Watching(Loan(streams, streams.current(), tensors), self)

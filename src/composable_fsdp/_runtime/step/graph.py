@@ -1,28 +1,124 @@
-"""Keeps autograd from holding gathered weights: it saves where one came from, and gathers it again."""
+"""Gathered weights in the autograd graph: tied to their parameters, and never held by it.
 
+Autograd saves only where a weight came from, and backward gathers it again.
+"""
+
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..._tensor.packing import ASSEMBLED
 from ..._torch.autograd import (
     CastNode,
     base_of,
+    gradient_hooks,
     in_functorch,
+    is_checkpoints_hook,
     push_saved_tensor_hooks,
+    run_when_ready,
+    running_node,
     saved_tensor_hooks,
     saved_tensor_hooks_allowed,
     version_of,
 )
-from ..._torch.checkpoint import is_checkpoints_hook
 from ..._torch.modules import untraced
-from ..._torch.tensors import replay_view
-from .weights import CastWeight, Weight, WeightOrigin, as_computed
+from ..._torch.tensors import make_subclass, native_grad_fn, replay_view
+from ..._transport.storage import Whole
+from .weights import CastWeight, FrozenWeight, Weight, WeightOrigin, as_computed
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+
+class Gather(torch.autograd.Function):
+    """Ties weights to their parameters. Gradients pass through whole; see Note [No hooks on outputs]."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: list[Weight], *params: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.origins = weights[0].origin, [weight.bucket_index for weight in weights]
+        ctx.weights = list(map(weakref.ref, weights))
+        return tuple(weights)
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        origin, indices = ctx.origins
+        if origin.bucket.adapters:
+            grads = tuple(map(origin.for_autograd, indices, grads))
+        return None, *grads
+
+
+def expose(
+    origin: WeightOrigin,
+    whole: Whole,
+    indices: Sequence[int],
+    params: Sequence[Tensor],
+    *,
+    record: bool,
+    autocast: bool,
+    earlier: dict[int, Tensor] | None = None,
+) -> list[Weight]:
+    """Weights for some parameters of one bucket.
+
+    `record` ties them to the parameters in autograd, by way of any `earlier` weights.
+    """
+    tensors, weights = whole.tensors, []
+    trainable, inputs = [], []
+    for index, param in zip(indices, params, strict=True):
+        needs_grad = param.requires_grad
+        frozen = autocast and not needs_grad and param.is_floating_point()
+        copied = index in origin.reordered
+        tensor = as_computed(tensors[index], param) if copied else tensors[index]
+        weight: Weight = make_subclass(FrozenWeight if frozen else Weight, tensor)
+        weight.origin, weight.bucket_index, weight.__dict__ = origin, index, param.__dict__
+        weights.append(weight)
+        if copied:
+            origin.copies.append(weight)
+        if needs_grad and record:
+            tied_to = earlier.get(index, param) if earlier else param
+            if gradient_hooks(param):
+                # Beside others it would get a call with no gradient when it is not used.
+                _tie([weight], [tied_to])
+            else:
+                trainable.append(weight)
+                inputs.append(tied_to)
+    if trainable:
+        _tie(trainable, inputs)
+    return weights
+
+
+def _tie(weights: list[Weight], params: Sequence[Tensor]) -> None:
+    first = Gather.apply(weights, *params)[0]
+    if not weights[0].origin.fixed:
+        run_when_ready(native_grad_fn.__get__(first))
+
+
+def inputs_of_running_node() -> dict[WeightOrigin, dict[int, Tensor]]:
+    """The weights that were given to the custom `Function` whose backward is running.
+
+    Adjoint methods and hand-written checkpointing call a module again, and ask `autograd.grad` for these.
+    """
+    node: Any = running_node()
+    found: dict[WeightOrigin, dict[int, Tensor]] = {}
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        return found
+    edges = [(gather, output) for gather, output in node.next_functions if hasattr(gather, "origins")]
+    saved = {}
+    with contextlib.suppress(RuntimeError):  # under torch's own checkpoint they can be had only once
+        tensors = [tensor for tensor in node.saved_tensors if tensor is not None] if edges else []
+        saved = {(native_grad_fn.__get__(tensor), tensor.output_nr): tensor for tensor in tensors}
+    for gather, output in edges:
+        weight = saved.get((gather, output), gather.weights[output]())
+        if weight is not None:
+            origin, indices = gather.origins
+            found.setdefault(origin, {})[indices[output]] = weight
+    return found
 
 
 def _modified(what: str) -> RuntimeError:
