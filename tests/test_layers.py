@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import composable_fsdp
 
 ROOT = Path(composable_fsdp.__file__).parent
@@ -90,6 +92,7 @@ def test_the_engine_is_our_own():
     assert [name for name in in_adapter if "_fully_shard" in name or "DataParallel" in name] == []
 
 
+@pytest.mark.slow
 def test_importing_the_package_imports_nothing_optional():
     optional = ["torch_xla", "transformers", "lightning", "peft", "matplotlib", "hypothesis", "safetensors"]
     code = f"import sys, composable_fsdp; print([name for name in {optional} if name in sys.modules])"

@@ -179,6 +179,7 @@ print(snapshot() != before)
 """
 
 
+@pytest.mark.slow
 def test_importing_the_package_only_lets_torch_load_a_saved_part():
     done = subprocess.run([sys.executable, "-c", SNAPSHOT], capture_output=True, text=True, check=True)
     assert done.stdout.split("\n") == ["['SavedPart']", "[]", "True", ""]
@@ -207,7 +208,7 @@ def test_checkpoint_is_patched_only_inside_a_forward_that_needs_it(shard, patche
 def first_call(monkeypatch):
     """As if no model had been set up, without registering any hook a second time."""
     monkeypatch.setattr(global_hooks, "_hooked", False)
-    for name in ("watch_modules", "watch_optimizers", "register_optimizer_step_pre_hook", "allow_foreach"):
+    for name in ("watch_modules", "watch_optimizers", "allow_foreach"):
         monkeypatch.setattr(global_hooks, name, mock.Mock())
 
 

@@ -241,7 +241,7 @@ def goes_on_alone(folder):
     if dist.get_rank() == 1:
         os._exit(0)
     time.sleep(1)
-    assert weight.isfinite().all() and not runtime_of(model).network.watchdog.has_failed
+    assert weight.isfinite().all() and not runtime_of(model).network.watchdog.failure
     (folder / "done").touch()
 
 

@@ -184,6 +184,7 @@ def test_a_background_save_notices_a_silent_rank(wire, tmp_path):
     assert_tidy(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_program_that_ends_finishes_its_background_save(tmp_path):
     program = (
         "import os, sys, time, torch, composable_fsdp\n"

@@ -288,6 +288,7 @@ def through_dcp(path, sharder, saving):
     return weights, moments["state"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ours", ["rows", "flat"])
 def test_checkpoints_interchange_with_fsdp2_optimizer_included(wire, tmp_path, ours):
     for writer, reader in (("fsdp2", ours), (ours, "fsdp2")):

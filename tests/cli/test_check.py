@@ -39,6 +39,7 @@ def check(*args):
         return main(["check", "--size", "64kB", *map(str, args)]), out.getvalue()
 
 
+@pytest.mark.slow
 def test_a_sound_cluster_passes_and_is_left_as_it_was(ranks, tmp_path):
     (status, report), *others = ranks(check, "--folder", tmp_path, world=4)
     assert (status, others) == (0, [(0, "")] * 3), report
@@ -53,6 +54,7 @@ runpy.run_module("composable_fsdp", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [2, 1])
 def test_under_torchrun_ranks_take_an_accelerator_each_or_share_the_only_one(tmp_path, devices):
     require_simulator()
@@ -78,6 +80,7 @@ def test_under_torchrun_ranks_take_an_accelerator_each_or_share_the_only_one(tmp
     assert bool(re.search(as_two_hosts, done.stdout)) == ("Ranks share" in done.stdout) == (devices == 1)
 
 
+@pytest.mark.slow
 def test_without_a_launcher_it_checks_one_rank(tmp_path):
     status, report = check("--folder", tmp_path)
     assert status == 0 and verdicts(report) == dict.fromkeys([*TRAINING, "checkpoint"], "ok")

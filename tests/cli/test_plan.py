@@ -198,6 +198,7 @@ def test_the_table_says_what_would_fit(data, capsys):
         assert words in table
 
 
+@pytest.mark.slow
 def test_the_plot_has_a_curve_for_each_strategy(data, folder):
     data("planned_models:with_inputs --plot plot.SVG --memory 1MB")
     drawing = (folder / "plot.SVG").read_text()

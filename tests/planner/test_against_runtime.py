@@ -148,6 +148,7 @@ def compare(wire, case, *, keep_buffers=True):
     assert all(other["peak"] < 1.1 * predicted["peak"] for other in others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_state_and_traffic_are_exact_and_the_peak_is_within_a_tenth(wire, case):
     compare(wire, case)

@@ -140,6 +140,7 @@ def test_a_model_that_recomputes_already_is_planned_so():
     assert planned.memory.activations < stack().memory.activations / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "options", "share", "expected"),
     [

@@ -81,6 +81,7 @@ def machine_on(ranks):
     return Program
 
 
+@pytest.mark.slow
 @pytest.mark.hypothesis
 def test_any_program_trains_as_in_one_process(ranks):
     run_state_machine_as_test(

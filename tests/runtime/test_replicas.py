@@ -61,8 +61,8 @@ def test_replicas_that_are_edited_differently_are_named():
 @on_ranks
 def test_a_whole_tensor_that_is_written_into_unsharded_parameters_must_be_equal():
     model = fully_shard(Stack(), strategy=ShardingStrategy.NO_SHARD)
-    model.head.bias.data.copy_(torch.full((WIDTH,), 3.0 + dist.get_rank()))
     with pytest.raises(ShardingError, match=r"changing head\.bias, rank 1 used another tensor"):
+        model.head.bias.data.copy_(torch.full((WIDTH,), 3.0 + dist.get_rank()))
         backward(model)
 
 

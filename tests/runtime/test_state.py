@@ -11,7 +11,10 @@ from support.ranks import on_ranks, on_wire
 from support.spy import runtime_of
 
 from composable_fsdp import MixedPrecision, RankMismatchError, fully_shard
-from composable_fsdp._runtime.runtime import Access, Activity, RuntimeState
+from composable_fsdp._runtime.runtime import Activity
+from composable_fsdp._runtime.step.handle import Access
+from composable_fsdp._runtime.units.lookup import units_in
+from composable_fsdp._runtime.units.param import managed_of
 
 
 class Scripted(torch.optim.SGD):
@@ -87,16 +90,24 @@ def test_a_fill_that_raises_is_over_at_once():
 
 
 def test_an_alias_holds_writes_up_from_its_gather_until_it_is_dropped_or_they_are_allowed():
-    state = RuntimeState()
+    model = fully_shard(torch.nn.Linear(2, 2))
+    state = runtime_of(model).residents
+
+    def write():
+        runtime_of(model).before_write("weight", 0, [managed_of(model.weight)])
+
+    def gather():
+        next(units_in(model)).handle.unshard("a test")
+
     for change, access in [
-        (state.allow_writes, Access.WRITABLE),
+        (write, Access.WRITABLE),
         (lambda: state.note_meeting(aliased=True, gathered=False), Access.READ),
         (lambda: state.note_meeting(aliased=True, gathered=True), Access.ALIASED),
-        (state.note_gather, Access.ALIASED),
+        (gather, Access.ALIASED),
         (lambda: state.note_meeting(aliased=True, gathered=False), Access.ALIASED),
         (lambda: state.note_meeting(aliased=False, gathered=True), Access.READ),
-        (state.allow_writes, Access.WRITABLE),
-        (state.note_gather, Access.READ),
+        (write, Access.WRITABLE),
+        (gather, Access.READ),
     ]:
         change()
         assert state.access is access

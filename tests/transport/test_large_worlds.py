@@ -43,6 +43,7 @@ def train_in_each_way():
     return sockets() - before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", [3, 6])
 def test_rows_that_are_passed_on_arrive(wire, world):
     with wire.fresh(world, relay_from_three_ranks) as run:

@@ -42,6 +42,7 @@ def result_of(agents, folder):
     return result
 
 
+@pytest.mark.slow
 def test_two_agents_as_on_two_hosts(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
@@ -50,6 +51,7 @@ def test_two_agents_as_on_two_hosts(tmp_path):
     assert result_of(agents, tmp_path)["transport"] == "collectives"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("choice", "transport"),
     [("auto", "shared-memory"), pytest.param("collectives", "collectives", marks=pytest.mark.soak)],

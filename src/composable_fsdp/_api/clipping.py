@@ -7,19 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import ShardingError
-from .._runtime.join.recorder import recorder_of
+from .._runtime.units.lookup import HOOKS
 from .._runtime.units.param import managed_of
 from .._runtime.units.unit import Unit
 from .._tensor.agreement import EQUAL_ON_ALL_RANKS
-from .._tensor.clipping import by_kind, combine_norms, local_norm, sharded_norms
+from .._tensor.clipping import by_kind, combine_norms, local_norm, sharded_norms, stacking_of
 from .._tensor.sharded import ShardedTensor
 from .._tensor.unreduced import Unreduced
 from .._torch.dtensor import is_dtensor, local_of
-from .._torch.modules import modules_in, never_compiled, parameters_of
+from .._torch.modules import never_compiled, parameters_of, submodules_of
 from .._torch.tensors import foreach_mul
 from . import arguments
-from .stages import norm_of_pipeline, stages_in
-from .training import units_of
+from .stages import IN_STAGE, STAGE, norm_of_pipeline, stages_in
+from .training import not_a_model
 
 
 @never_compiled
@@ -32,21 +32,21 @@ def clip_grad_norm_(
     Each element counts once, and ignored parameters count once for each rank. All ranks must call this.
     For the stages of a pipeline, the norm is that of the whole pipeline.
     """
-    units = units_of(model, "clip_grad_norm_")
+    if not isinstance(model, nn.Module):
+        raise not_a_model(model, "clip_grad_norm_")
+    params, units, has_stages = _contents(model)
     try:
         max_norm, order = float(max_norm), float(norm_type)
     except (TypeError, ValueError) as error:
         raise arguments.wrong("max_norm and norm_type", (max_norm, norm_type), "numbers") from error
     if not max_norm >= 0:
         raise arguments.wrong("max_norm", max_norm, "at least 0")
-    tables = map(parameters_of, modules_in(model))
-    params = list({id(p): p for table in tables for p in table.values() if p is not None}.values())
     grads = [grad for param in params if (grad := param.grad) is not None]
     if held := [grad for grad in grads if type(grad) is Unreduced]:
         raise held[0].refusal()
     buffers = _whole_buckets(units, grads) if order >= 0 else {}  # Padding would count for a negative order.
     norm = _global_norm(params, units, buffers, order)
-    if stages := stages_in(model):
+    if has_stages and (stages := stages_in(model)):
         devices = (bucket.topologies[0].device for unit in units for bucket in unit.handle.own)
         norm = norm_of_pipeline(norm, order, stages, next(devices, norm.device))
     if error_if_nonfinite and not norm.isfinite():
@@ -62,6 +62,27 @@ def clip_grad_norm_(
         setattr(moved, EQUAL_ON_ALL_RANKS, True)
         foreach_mul(group, moved)
     return norm
+
+
+def _contents(model: nn.Module) -> tuple[list[nn.Parameter], list[Unit], bool]:
+    """Its parameters, its units, and whether it has any of a pipeline's stages, in one quick walk."""
+    params: dict[int, nn.Parameter] = {}
+    units: dict[Unit, None] = {}
+    waiting: list[nn.Module | None] = [model]
+    seen, has_stages = set[int](), False
+    while waiting:
+        if (module := waiting.pop()) is None or id(module) in seen:
+            continue
+        seen.add(id(module))
+        waiting += reversed(submodules_of(module).values())
+        attributes = vars(module)
+        has_stages = has_stages or IN_STAGE in attributes or STAGE in attributes
+        if HOOKS in attributes:
+            units[attributes[HOOKS].unit] = None
+        for param in parameters_of(module).values():
+            if param is not None:
+                params[id(param)] = param
+    return list(params.values()), list(units), has_stages
 
 
 Buffers = dict[int, tuple[Tensor, ...]]
@@ -122,13 +143,13 @@ def _global_norm(params: list[nn.Parameter], units: list[Unit], buffers: Buffers
         grad = param.grad
         if not apart and id(grad) in buffers and not buffers[id(grad)]:
             continue  # Another parameter stands for its bucket.
-        managed = managed_of(param)
+        managed: Any = param._owner if isinstance(param, ShardedTensor) else managed_of(param)
         bucket = managed.bucket if managed and managed.bucket in apart else None
         has_own |= (not managed or bool(bucket)) and param.requires_grad
         if grad is not None and bucket:
             own += [_values_of(grad)] * (bucket.topologies[0].replicas.rank == 0)
         elif isinstance(grad, ShardedTensor):
-            sharded[grad._sharding.stacking, grad.device].append(grad)
+            sharded[stacking_of(grad._sharding), grad.device].append(grad)
         elif grad is not None:
             (replicated if managed else own).append(_values_of(grad))
     # On the host only if all gradients are: to bring a number from an accelerator makes the host wait.
@@ -138,15 +159,15 @@ def _global_norm(params: list[nn.Parameter], units: list[Unit], buffers: Buffers
     norms = [local_norm(replicated, order, device, dtype).view(1)]
     for grads in sharded.values():
         sharding = grads[0]._sharding
-        if recorder := recorder_of(sharding.runtime):
-            recorder.announce_norm(grads, order, dtype)
+        if observer := sharding.runtime.observer:
+            observer.observe_norm(grads, order, dtype)
         parts = [part for grad in grads for part in buffers.get(id(grad), [grad._part])]
         norms.append(sharded_norms(sharding, parts, order, dtype).to(device))
     mine = local_norm(own, order, device, dtype)
     if has_own and widest:
         unit, bucket = widest
-        if recorder := recorder_of(unit.runtime):
-            recorder.announce_own_norm(bucket, order, dtype)
+        if observer := unit.runtime.observer:
+            observer.observe_own_norm(bucket, order, dtype)
         topology, doing = bucket.topologies[0], "clipping ignored gradients"
         mine = unit.runtime.stack(topology, mine.to(topology.device), doing, across_replicas=True).to(device)
     return combine_norms(torch.cat([*norms, mine.view(-1)]), order)

@@ -2,8 +2,6 @@
 
 import threading
 
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-
 from .._runtime.optim.optimizers import watch_optimizers
 from .._runtime.setup.assumptions import check_assumptions, warn_if_torch_is_newer
 from .._runtime.setup.build import watch_modules
@@ -26,7 +24,6 @@ def hook_into_torch() -> None:
         warn_if_torch_is_newer()
         _hooked = True
         watch_modules()
-        watch_optimizers()
+        watch_optimizers(add_optimizer_hook)
         watch_pipelines()
-        register_optimizer_step_pre_hook(add_optimizer_hook)
         allow_foreach(*PART_HOLDERS, Upcast)

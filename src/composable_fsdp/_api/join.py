@@ -48,7 +48,7 @@ def join(model: nn.Module) -> Iterator[None]:
     runtime = runtimes[0]
     runtime.meet("entering join")
     runtime.observer = recorder = JoinRecorder(runtime)
-    runtime.schedule.note = recorder.note
+    runtime.schedule.note, runtime.backward.in_join = recorder.note, True
     dispatch.observers.append(recorder.observe)
     try:
         yield
@@ -61,6 +61,7 @@ def join(model: nn.Module) -> Iterator[None]:
     finally:
         dispatch.observers.remove(recorder.observe)
         runtime.observer = runtime.schedule.note = runtime.schedule.leader = None
+        runtime.backward.in_join = False
 
 
 def _release_followers(runtime: Runtime, error: Exception) -> None:

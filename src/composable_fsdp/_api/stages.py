@@ -15,10 +15,10 @@ from .._runtime.runtime import Runtime
 from .._runtime.setup.runtimes import runtime_for
 from .._runtime.units.lookup import unit_at, units_in
 from .._tensor.clipping import combine_norms
-from .._torch.modules import modules_in, parameters_of
+from .._torch.modules import parameters_of
 from .._torch.pipelining import SPLIT_BACKWARD_IS_SOUND, watch_scalers, watch_stages
 
-_STAGE, _IN_STAGE = "_fsdp_stage", "_fsdp_in_stage"
+STAGE, IN_STAGE = "_fsdp_stage", "_fsdp_in_stage"
 _marked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -50,9 +50,9 @@ def _mark_stage(stage: Any) -> None:
     if not isinstance(root, nn.Module):
         return
     holders = [module for module in root.modules() if parameters_of(module)]
-    vars(root)[_STAGE] = mark = Stage(stage.stage_index, stage.num_stages, len(holders), tuple(sorted(ranks)))
+    vars(root)[STAGE] = mark = Stage(stage.stage_index, stage.num_stages, len(holders), tuple(sorted(ranks)))
     for module in holders:
-        vars(module)[_IN_STAGE] = mark
+        vars(module)[IN_STAGE] = mark
     _marked.add(root)
     watch_scalers(_share_overflow)
 
@@ -68,19 +68,19 @@ def _may_split_backward(stage: Any) -> bool:
 
 def stages_in(model: nn.Module) -> list[Stage]:
     """Those whose own module is in `model`, or all of whose parameters are."""
-    marks = list(map(vars, modules_in(model)))
-    inside = Counter([each[_IN_STAGE] for each in marks if _IN_STAGE in each])
+    marks = list(map(vars, model.modules()))
+    inside = Counter([each[IN_STAGE] for each in marks if IN_STAGE in each])
     covered = (stage for stage, count in inside.items() if count == stage.holders)
-    return sorted({*covered, *(each[_STAGE] for each in marks if _STAGE in each)})
+    return sorted({*covered, *(each[STAGE] for each in marks if STAGE in each)})
 
 
 def touches_a_stage(model: nn.Module) -> bool:
     """Whether any module in it belongs to a stage that has been made."""
-    return any(_IN_STAGE in vars(module) for module in model.modules())
+    return any(IN_STAGE in vars(module) for module in model.modules())
 
 
 def is_list_of_stages(model: nn.Module) -> bool:
-    return type(model) is nn.ModuleList and all(_STAGE in vars(part) for part in model)
+    return type(model) is nn.ModuleList and all(STAGE in vars(part) for part in model)
 
 
 def require_all(api: str, found: int, stage: Stage, error: type[ShardingError]) -> None:
@@ -107,7 +107,7 @@ def _share_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer, flags: l
     roots = [root for root in _marked if not stepped.isdisjoint(map(id, root.parameters()))]
     if not roots:
         return
-    stages = sorted({vars(root)[_STAGE] for root in roots})
+    stages = sorted({vars(root)[STAGE] for root in roots})
     mine = [len(stages), scaler.get_scale(), any(flag.item() for flag in flags)]
     said = stages[0].runtime().exchange("looking for an overflow in a pipeline's gradients", mine)
     counts, scales, overflows = zip(*said, strict=True)

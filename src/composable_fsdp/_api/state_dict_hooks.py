@@ -28,7 +28,7 @@ from .._tensor.split import MeshSplit
 from .._tensor.views import ShardedView
 from .._torch.dtensor import cut_placement, is_dtensor, is_own_part
 from .._torch.frames import dcp_optimizer_load, dcp_wants_wholes, transformers_is_saving
-from .._torch.modules import buffers_of, never_compiled, parameters_of
+from .._torch.modules import buffers_of, parameters_of
 from .._torch.tensors import is_dense, on_own_storage
 from .._transport.storage import part_of
 from .._tree import leaves, map_instances
@@ -57,7 +57,7 @@ def add_state_dict_hooks(root: nn.Module) -> None:
 
 def _reshard(module: nn.Module, *_: Any) -> None:
     if unit := unit_around(module):
-        unit.runtime.reshard([unit.handle])
+        unit.runtime.residents.swap_back([unit.handle])
 
 
 def _after_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
@@ -174,8 +174,7 @@ def foreign_part(key: str, value: Any) -> str | None:
     )
 
 
-@never_compiled
-def add_optimizer_hook(optimizer: Optimizer, *_: Any) -> None:
+def add_optimizer_hook(optimizer: Optimizer) -> None:
     if _HOOKED not in vars(optimizer):
         vars(optimizer)[_HOOKED] = True
         with contextlib.suppress(AttributeError):  # a wrapper has no hooks of its own

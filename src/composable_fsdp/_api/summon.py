@@ -70,7 +70,7 @@ def summon_full_params(
         arguments.flag(keyword, value)
     for unit in units:
         unit.runtime.recover()
-        unit.runtime.reshard()
+        unit.runtime.residents.swap_back()
         if unit.runtime.computing():
             raise ShardingError(
                 f"summon_full_params can't be used while {unit.name} runs forward or backward."

@@ -8,14 +8,17 @@ from torch import nn
 from .._errors import ShardingError
 from .._runtime.units.lookup import units_around
 from .._runtime.units.unit import Unit
-from .._torch.modules import modules_in
+
+
+def not_a_model(model: object, api: str) -> ShardingError:
+    return ShardingError(f"{api} takes the model, an nn.Module, not a {type(model).__name__}.")
 
 
 def units_of(model: object, api: str) -> list[Unit]:
     """The units that have a module in `model`, outermost first."""
     if not isinstance(model, nn.Module):
-        raise ShardingError(f"{api} takes the model, an nn.Module, not a {type(model).__name__}.")
-    return units_around(modules_in(model))
+        raise not_a_model(model, api)
+    return units_around(model.modules())
 
 
 @contextlib.contextmanager

@@ -190,7 +190,7 @@ class Background:
 
     def _dead_among(self, silences: dict[int, float]) -> dict[int, Report]:
         """It is given the seconds for which each rank's note has not changed."""
-        if (runtime := self._group.runtime) and runtime.network.watchdog.has_failed:
+        if (runtime := self._group.runtime) and runtime.network.watchdog.failure:
             return dict.fromkeys(silences, _gone("The job has lost a rank."))
         suspects = [rank for rank, seconds in silences.items() if seconds >= SUSPICION_SECONDS]
         if self._group.rank == 0 and bool(suspects) != self._said.get("suspects", False):

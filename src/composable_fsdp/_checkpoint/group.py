@@ -73,7 +73,7 @@ class CheckpointGroup:
             if runtime.schedule.is_busy:
                 raise CheckpointError(f"{api} has interrupted an exchange with the other ranks. {_WAIT}")
             runtime.recover()
-            runtime.reshard()
+            runtime.residents.swap_back()
             if runtime.computing():
                 raise CheckpointError(f"{api} can't be used while the model runs forward or backward.")
         self.runtime: Runtime | None = max(self.runtimes, key=lambda r: r.network.size, default=None)
@@ -175,7 +175,7 @@ class CheckpointGroup:
                     self.runtime.meet(doing)  # see Note [Meet, then report]
                     break
                 except RankMismatchError as mismatch:
-                    if self.runtime.network.watchdog.has_failed:
+                    if self.runtime.network.watchdog.failure:
                         raise
                     report, error = (report, error) if error else (_report_of(mismatch), mismatch)
             ranks, reports = list(self.ranks), self.runtime.network.channel.exchange(report)

@@ -76,7 +76,7 @@ def assumed_recording(skeleton: Skeleton) -> Recording:
         yield Event(Kind.CLOSE, calls[unit])
 
     def backward(unit: Unit) -> Iterator[Event]:
-        call, params = calls[unit], [param for binding in unit.wiring.bindings for param in binding.params]
+        call, params = calls[unit], [param for binding in unit.bindings for param in binding.params]
         if unit in saving:
             yield Event(Kind.NEED, call, skeleton.number_of(params[0]))
         for child in reversed(unit.children):

@@ -162,7 +162,7 @@ class Puppet:
         assert unit is not None
         weights = {
             self._numbers[id(binding.params[at])]: holder[key]
-            for binding in unit.wiring.bindings
+            for binding in unit.bindings
             for holder, key, at in binding.tensor_refs
         }
         for param, weight in weights.items():

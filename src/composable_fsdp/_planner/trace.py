@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from .._api.recompute import Recomputed, checkpoint_module
 from .._errors import ShardingError
 from .._runtime.buckets.bucket import Bucket
-from .._runtime.step.forward import WeightBinding
 from .._runtime.step.protocols import Observer, RunningForward
-from .._runtime.units.opened import OpenUnit
+from .._runtime.step.weights import WeightBinding
+from .._runtime.units.forward import Forward
 from .._text import first_line
 from .._torch.autograd import graph_task, in_backward, run_when_ready
 from .._torch.tensors import Operator, Unobserved
@@ -174,16 +174,16 @@ class _Recorder(Meter, Observer):
         self._record(Kind.READ, param=self._skeleton.number_of(bucket.params[index]()))
 
     def observe_forward(self, forward: RunningForward) -> None:
-        opened = cast(OpenUnit, forward)
+        opened = cast(Forward, forward)
         opened.enter(self._with_blanks(opened))
 
     @contextlib.contextmanager
-    def _with_blanks(self, opened: OpenUnit) -> Iterator[None]:
-        call = Call(self._skeleton.number_of(opened.opener.module()), in_backward(), opened.forward.recorded)
+    def _with_blanks(self, opened: Forward) -> Iterator[None]:
+        call = Call(self._skeleton.number_of(opened.opener.module()), in_backward(), opened.recorded)
         self._record(Kind.OPEN, call)
         with contextlib.ExitStack() as undo:
             undo.callback(self._record, Kind.CLOSE, call)
-            for binding in opened.unit.wiring.bindings:
+            for binding in opened.unit.bindings:
                 self._swap(call, binding, undo)
             yield
 

@@ -10,32 +10,27 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._errors import ShardingError
 from .._torch.autograd import in_backward
 from .._torch.frames import RunningCall
-from .._torch.tensors import Unobserved
+from .._torch.tensors import bump_versions
 from .._transport.base import Transport
 from .._transport.memory import spare_bytes
 from .._transport.network import Group, Network
-from .._transport.storage import Whole
-from .._transport.streams import DeviceStreams, at_home
+from .._transport.streams import DeviceStreams
 from .._transport.topology import Topology
 from .buckets.aliases import warn_of_aliases
 from .buckets.bucket import Bucket
 from .schedule.executor import Executor
 from .schedule.lockstep import LockstepSchedule
-from .schedule.ops import FORWARD_END, IDLE, AllGather, Meet, Read, SmallGather
+from .schedule.ops import IDLE, Meet, Read, SmallGather
 from .schedule.schedule import Schedule
 from .step.backward import Backward
 from .step.edits import Edits
-from .step.forward import Forward, StepContext
-from .step.handle import Handle, Residents
+from .step.handle import Access, Residents
 from .step.peer_draws import PeerDraws
 from .step.protocols import Observer, RunningForward, StoredParam
 
-_EDITED, _ALIASED, _DREW = 1, 2, 4
-_FORWARDS_WITHOUT_BACKWARD = 16
-"""After this many the program is taken to be evaluating, and each forward closes its segment."""
+_EDITED, _HAS_ALIASES, _DREW = 1, 2, 4
 
 
 class Activity(enum.Enum):
@@ -47,34 +42,21 @@ class Activity(enum.Enum):
     """A model from the meta device is being filled, from random numbers that all ranks share."""
 
 
-class Access(enum.Enum):
-    WRITABLE = enum.auto()
-    """Nothing has been gathered since the last write."""
-    READ = enum.auto()
-    """Gathered copies may exist, which a write must first drop."""
-    ALIASED = enum.auto()
-    """Some rank held on to gathered weights when all last met, so a write must wait for all ranks."""
-
-
 _TRAINING, _STEPPING, _FILLING = Activity
-_WRITABLE, _READ, _ALIASED = Access
 
 
 class RuntimeState:
-    """An activity and an access, which change only through these methods.
+    """What the program is doing to the stored weights. It changes only through these methods.
 
         TRAINING --start_step--> STEPPING --finish_step, or the step raises--> TRAINING
         STEPPING --closure-----> TRAINING --the block ends or raises---------> STEPPING
         any      --fill--------> FILLING  --the block ends or raises---------> as before
 
-        WRITABLE --note_gather, note_meeting--> READ <--note_meeting--> ALIASED
-        any      --allow_writes--> WRITABLE
-
     torch calls no hook when a step raises. So STEPPING lasts only while that call is on the stack.
     """
 
     def __init__(self) -> None:
-        self._activity, self.access = _TRAINING, _READ
+        self._activity = _TRAINING
         self._step: RunningCall | None = None
         self._ran_model = False
         self._written: weakref.ref[object] | None = None
@@ -131,10 +113,8 @@ class RuntimeState:
     def note_forward(self) -> None:
         self._ran_model = True
 
-    def note_write(self, param: object) -> bool:
-        """Returns whether a step is making it."""
+    def note_write(self, param: object) -> None:
         self._written = weakref.ref(param) if self.stepping else None
-        return self._written is not None
 
     @contextlib.contextmanager
     def fill(self) -> Iterator[None]:
@@ -143,17 +123,6 @@ class RuntimeState:
             yield
         finally:
             self._activity = before
-
-    def note_gather(self) -> None:
-        if self.access is _WRITABLE:
-            self.access = _READ
-
-    def note_meeting(self, *, aliased: bool, gathered: bool) -> None:
-        """An alias matters only if it was gathered after the last write."""
-        self.access = _ALIASED if aliased and (gathered or self.access is _ALIASED) else _READ
-
-    def allow_writes(self) -> None:
-        self.access = _WRITABLE
 
 
 class Runtime:
@@ -165,29 +134,17 @@ class Runtime:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.executor = Executor(network, self._flags, self._spare_bytes)
-        kind = LockstepSchedule if network.lockstep else Schedule
-        self.schedule = kind(network, self.executor, self._segment_closed, self._running_handles)
-        self.backward = Backward(
-            self.schedule,
-            self.executor,
-            self._bucket_is_done,
-            self._unsynced_backward_is_done,
-            self._delivering,
-        )
+        self.executor = Executor(network, self._spare_bytes)
+        self.schedule = (LockstepSchedule if network.lockstep else Schedule)(network, self.executor, self)
         self.edits = Edits(network.channel, self.executor)
-        self.residents = Residents(self._gather, self.edits.note)
-        self.step_context = StepContext(network, self.schedule, self.residents, self.edits)
+        self.residents = Residents(network, self.schedule, self.executor, self.edits)
+        self.backward = Backward(self.residents)
         self.state = RuntimeState()
         self.peer_draws = PeerDraws(network, self.executor.devices)
         self.active: list[RunningForward] = []
         """Outermost first."""
-        self.handle_of: weakref.WeakKeyDictionary[Bucket, weakref.ref[Handle]] = weakref.WeakKeyDictionary()
-        self.unsharded: dict[Handle, Forward] = {}
-        """The units whose weights the program has had swapped in, outside any forward."""
         self.observer: Observer | None = None
         self.retired = False
-        self.steps = self.backward_passes = 0
         self._topologies: dict[tuple[Transport, Transport, float | None], Topology] = {}
         self._on_hosts: dict[Topology, Topology] = {}
         self._topology_numbers: dict[object, int] = {}
@@ -196,8 +153,6 @@ class Runtime:
         """Aliased buckets that the running forward has written to."""
         self._at_set_up = 0, 0, 0
         """The steps and backward passes until then, and the segments with a gather since."""
-        self._forwards = 0
-        self._gathers_in_backward = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
         return self
@@ -266,53 +221,54 @@ class Runtime:
         if self.observer:
             self.observer.observe_read(bucket, index)
         if index in bucket.adapters:
-            self._gathers_in_backward = True
+            self.schedule.has_read = True
             return cast(Tensor, self.schedule.ask(Read(bucket.number, index)))
         if bucket.topologies[0].shards.size == 1:
             whole = bucket.shards.parts[index]
         else:
-            self._gathers_in_backward = True
+            self.schedule.has_read = True
             whole = self.schedule.ask(Read(bucket.number, index))
         return bucket.edited.tensors[index].to(whole.device, whole.dtype) if bucket.edited else whole
 
-    def before_write(self, name: str, digest: int, owners: Sequence[StoredParam]) -> bool:
+    def before_write(
+        self, name: str, digest: int, owners: Sequence[StoredParam], versioned: Sequence[StoredParam] = ()
+    ) -> None:
         """Note [Writes wait for readers]: a rank that wrote while another still gathered would serve it
         a mix of old and new weights. The meeting at the end of backward rules that out for an optimizer
         step. Any other write that follows a gather gets a meeting of its own.
         """
-        if self.executor.gathered or self.state.access is not Access.WRITABLE:
+        residents = self.residents
+        self.state.note_write(owners[0])
+        if self.executor.gathered or residents.access is not Access.WRITABLE:
             self.recover()
-            self.reshard()
-            self.residents.note_edits()
-            has_readers = self.executor.gathered or self.state.access is Access.ALIASED
-            if has_readers or (self.edits and self.network.size == 1):
+            residents.swap_back()
+            residents.note_edits()
+            has_readers = self.executor.gathered or residents.access is Access.ALIASED
+            if has_readers or (self.edits.pending and self.network.size == 1):
                 self.meet("changing parameters in place")
-            self.residents.clear(also_in_use=True)
+            residents.clear(also_in_use=True)
             for streams in self.executor.devices:
                 streams.finish_copies()
-            self.state.allow_writes()
+            residents.access = Access.WRITABLE
         if self.executor.cache.is_on:
             for bucket in {owner.bucket for owner in owners if owner.bucket}:
                 bucket.note_change()
         if not self.state.filling:
-            self.count_write(f"changing {name}", digest)
-        return self.residents.has_earlier_aliases()
-
-    def reshard(self, handles: Iterable[Handle] | None = None) -> None:
-        """Put the parameters back where `unsharded` has swapped them out, for some units or for all."""
-        for handle in list(self.unsharded) if handles is None else handles:
-            if forward := self.unsharded.pop(handle, None):
-                forward.finish()
+            self.schedule.count_write(f"changing {name}", digest)
+        if residents.aliased:
+            for owner in versioned:
+                owner.outdate()
+        else:
+            bump_versions([owner.mirror for owner in versioned if owner.mirror is not None])
 
     def let_go_of(self, bucket: Bucket) -> None:
         """Its weights may be written unseen, so they must not stay gathered for a later forward."""
-        handle = ref() if (ref := self.handle_of.get(bucket)) else None
-        if handle and handle.held and not self.computing():
+        if (handle := bucket.handle()) and handle.held and not self.computing():
             self.residents.let_go([handle])
 
     def note_change(self, name: str, digest: int) -> None:
         if not self.observer:  # a joined rank makes these writes one meeting later
-            self.count_write(f"changing {name}", digest)
+            self.schedule.count_write(f"changing {name}", digest)
 
     def require_equal(self, name: str, tensor: Tensor) -> None:
         """Inside `join` there is nothing to compare with: a joined rank is sent the leader's values."""
@@ -346,23 +302,17 @@ class Runtime:
                 warn_of_aliases([bucket for bucket in aliased if bucket.aliased])
 
     def _gather_aliased(self, buckets: Iterable[Bucket]) -> None:
-        stale = {
-            bucket: handle for bucket in buckets if bucket.aliased and (handle := self.handle_of[bucket]())
-        }
-        for handle in dict.fromkeys(stale.values()):
-            self.residents.acquire(handle, "an alias of its weights")
+        for handle in dict.fromkeys(bucket.handle() for bucket in buckets if bucket.aliased):
+            if handle:
+                handle.unshard("an alias of its weights")
 
     def note_assignment(self, name: str) -> None:
         if self.observer:
             self.observer.observe_assignment(name)
 
     def count_step(self) -> None:
-        self.steps += 1
+        self.schedule.steps += 1
         self.schedule.clock += 1
-
-    def count_write(self, what: str, digest: int) -> None:
-        self.schedule.writes = (self.schedule.writes + digest) % 2**61
-        self.schedule.last_write = f"{self.steps} optimizer steps, last {what}"
 
     def recover(self, *, alone: bool = False) -> None:
         """Clean up after an interrupted forward or backward."""
@@ -373,100 +323,52 @@ class Runtime:
     # What units report
 
     def forward_is_done(self, *, recorded: bool) -> None:
-        """An outermost forward has returned. `recorded` says whether a backward may follow."""
         if self._outdated:
             outdated, self._outdated = self._outdated, []
             self._gather_aliased(outdated)
-        self._forwards += recorded or self._forwards > 0
-        self._gathers_in_backward = True
-        evaluating = not self._forwards or self._forwards > _FORWARDS_WITHOUT_BACKWARD
-        self.schedule.ask(IDLE if evaluating else FORWARD_END)
-
-    def plans_gathers_of(self, handle: Handle) -> bool:
-        """Whether this handle's gathers go through the schedule.
-
-        An upload gains from the schedule's prefetch too. But the schedule involves all ranks, and one replica
-        must be able to run a forward alone. So uploads use it only in a world of one.
-        """
-        if not handle.buckets:
-            return False
-        transport = handle.buckets[0].topologies[0].shards
-        return transport.size > 1 or (
-            self.network.size == 1 and any(transport.gathers_in_background(s.spec) for s in handle.buckets)
-        )
-
-    def _gather(self, handle: Handle, purpose: str) -> list[Whole]:
-        transport = handle.buckets[0].topologies[0].shards
-        for bucket in handle.buckets:
-            if bucket.is_vacant:
-                raise ShardingError(
-                    f"{handle.name} was cast or moved between a forward and its backward. "
-                    "Run the forward again."
-                )
-        self.state.note_gather()
-        if not self.plans_gathers_of(handle):
-            with Unobserved():
-                shards = [bucket.shards for bucket in handle.buckets]
-                return at_home(self.executor.devices, lambda: transport.gather(shards).wait())
-        wholes: list[Whole] = self.schedule.ask(AllGather(handle.number, purpose))
-        return wholes
+        self.schedule.end_forward(recorded=recorded)
 
     def _spare_bytes(self) -> int | None:
         """For `weight_cache="auto"`, once two steps have run, or eight forwards without one."""
         steps, passes, forwards = self._at_set_up
         self._at_set_up = steps, passes, forwards + 1
-        has_trained = min(self.steps - steps, self.backward_passes - passes) >= 2
-        if not has_trained and (self.backward_passes > passes or forwards < 8):
+        has_trained = min(self.schedule.steps - steps, self.backward.passes - passes) >= 2
+        if not has_trained and (self.backward.passes > passes or forwards < 8):
             return None
         devices = [streams.device for streams in self.executor.devices] or [torch.device("cpu")]
         return min(spare_bytes(device, self.network.size) for device in devices)
 
     def units_were_set_up(self) -> None:
-        self._at_set_up = self.steps, self.backward_passes, 0
+        self._at_set_up = self.schedule.steps, self.backward.passes, 0
         self.executor.cache.forget_measurement()
         self.executor.reset_cache()
 
-    def _bucket_is_done(self, bucket: Bucket) -> None:
-        if (handle := self.handle_of[bucket]()) and handle.awaits_backward:
-            self.residents.backward_is_done(handle)
+    # What the schedule asks
 
-    def _delivering(self, buckets: Sequence[Bucket]) -> None:
-        """Ranks that add to different old gradients, as after a `zero_grad` on one, have no one average."""
-        self.reshard()
-        self.backward_passes += 1
-        if not self.observer and (kept := [(b.number, mask) for b in buckets if (mask := b.accumulating())]):
-            self.count_write("adding to earlier gradients", hash(tuple(kept)))
-
-    def _unsynced_backward_is_done(self) -> None:
-        self._forwards = min(self._forwards, 1)
-        if self._gathers_in_backward:
-            self.schedule.ask(FORWARD_END)
-
-    # Meetings
-
-    def _running_handles(self) -> set[int]:
+    def running_handles(self) -> set[int]:
         return self.active[0].routes() if self.active and not in_backward() else set()
 
-    def _flags(self) -> int:
+    def flags(self) -> int:
         self.residents.note_edits()
-        flags = _EDITED * bool(self.edits) | _ALIASED * self.residents.any_aliased()
+        flags = _EDITED * bool(self.edits.pending) | _HAS_ALIASES * self.residents.any_aliased()
         return flags | _DREW * bool(self.peer_draws.drawn)
 
-    def _segment_closed(self, hard: bool) -> None:
-        self.residents.clear()
-        self.state.note_gather()  # other ranks may have, and this one has served them
+    def segment_closed(self, *, hard: bool) -> None:
+        residents = self.residents
+        residents.clear()
+        if residents.access is Access.WRITABLE:
+            residents.access = Access.READ  # Other ranks may have gathered, and this one has served them.
         if hard:
-            self._forwards, self._gathers_in_backward = 0, False
-            self.state.note_meeting(aliased=self.weights_are_aliased, gathered=self.executor.gathered)
+            residents.note_meeting(aliased=self.weights_are_aliased, gathered=self.executor.gathered)
             if self.observer:
                 self.observer.observe_meeting()
         self.executor.segment_closed(hard=hard)
-        if self.executor.flags & _EDITED:
+        if self.schedule.flags & _EDITED:
             self.edits.merge_all()
-        if self.executor.flags & _DREW:
+        if self.schedule.flags & _DREW:
             self.peer_draws.compare()
 
     @property
     def weights_are_aliased(self) -> bool:
         """Whether any rank held an alias of gathered weights at the last meeting."""
-        return bool(self.executor.flags & _ALIASED)
+        return bool(self.schedule.flags & _HAS_ALIASES)

@@ -1,6 +1,7 @@
 """Norms of many sharded tensors, and the scaling of many gradients: the two halves of clipping."""
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.tensors import Operator, argument, foreach_norm
-from .elementwise import is_model_code
+from .._torch.tensors import Operator, argument, bump_versions, foreach_norm
+from .agreement import EQUAL_ON_ALL_RANKS
+from .elementwise import foreach, is_model_code
 from .fallback import on_wholes
+from .recording import record_history
 from .sharded import ShardedTensor
 from .spec import ShardSpec
 from .views import ShardedView
@@ -20,8 +23,18 @@ def precise(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 
 
-def stack_partials(tensor: ShardedTensor, partial: Tensor, what: str) -> Tensor:
-    return tensor._sharding.stack(partial, f"computing the {what} of {tensor._sharding.name}")
+def stacking_of(sharding: ShardSpec) -> object:
+    """Equal for tensors whose partial results can go through `stack_partials` together."""
+    return (sharding.with_peers, sharding.split.distinct) if sharding.split else sharding.topology
+
+
+def stack_partials(sharding: ShardSpec, partial: Tensor, doing: str) -> Tensor:
+    """Collective. What the ranks have computed from their parts, with each part once."""
+    if not (sharding.split and sharding.with_peers):
+        return sharding.runtime.stack(sharding.topology, partial, doing)
+    stacked = sharding.runtime.stack(sharding.with_peers, partial, doing, across_replicas=True)
+    rows = stacked.split(sharding.cut.ranks)
+    return torch.cat([rows[peer] for peer in sharding.split.distinct or (0,)])
 
 
 def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) -> list[Tensor]:
@@ -33,7 +46,7 @@ def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) ->
             if tensor._owner is not None:
                 tensor._require_values()
             sharding = tensor._sharding
-            stacking = sharding.stacking if sharding.split else sharding.topology
+            stacking = stacking_of(sharding) if sharding.split else sharding.topology
             groups[stacking, tensor.dtype, tensor.device].append((index, tensor))
         else:
             whole = tensor.full_tensor() if isinstance(tensor, ShardedView) else tensor
@@ -41,9 +54,8 @@ def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) ->
     for group in groups.values():
         first = group[0][1]
         partials = local_norms([tensor._part for _, tensor in group], order, precise(dtype or first.dtype))
-        combined = combine_norms(stack_partials(first, partials, "norm"), order).to(
-            (dtype or first.dtype).to_real()
-        )
+        stacked = stack_partials(first._sharding, partials, f"computing the norm of {first._sharding.name}")
+        combined = combine_norms(stacked, order).to((dtype or first.dtype).to_real())
         results.update(zip([index for index, _ in group], combined.unbind(), strict=True))
     return [results[index] for index in range(len(tensors))]
 
@@ -62,8 +74,34 @@ def combine_norms(partials: Tensor, order: float) -> Tensor:
     return combined
 
 
+_is_gradient, _requires_grad = operator.attrgetter("_is_gradient"), operator.attrgetter("requires_grad")
+_runtime_and_device = operator.attrgetter("_sharding.runtime", "_part.device")
+
+
+def _are_gradients(tensors: Sequence[Tensor]) -> bool:
+    """Whether all are ordinary sharded `.grad`s."""
+    are_sharded = set(map(type, tensors)) == {ShardedTensor}
+    return are_sharded and all(map(_is_gradient, tensors)) and not any(map(_requires_grad, tensors))
+
+
+def foreach_scale(func: Operator, args: Any, kwargs: Any) -> None:
+    """`_foreach_mul_` by one tensor. Gradients need none of the bookkeeping of other sharded tensors."""
+    grads, factor = args
+    is_number = type(factor) is Tensor and not factor.ndim and not hasattr(factor, EQUAL_ON_ALL_RANKS)
+    if not (is_number and _are_gradients(grads) and len(set(map(_runtime_and_device, grads))) == 1):
+        foreach(func, args, kwargs)
+        record_history(func, args, kwargs, None)
+        return
+    sharding, parts = grads[0]._sharding, [grad._part for grad in grads]
+    if sharding.topology.size > 1 or sharding.split:
+        sharding.runtime.require_equal(f"{sharding.name}.grad", factor)
+    sharding.runtime.note_change(f"{sharding.name}.grad", hash((len(grads),)))
+    bump_versions(grads)
+    func(parts, factor.to(parts[0].device) if factor.device == sharding.topology.device else factor)
+
+
 def foreach_norms(func: Operator, args: Any, kwargs: Any) -> Any:
-    if is_model_code(args[0]):
+    if not _are_gradients(args[0]) and is_model_code(args[0]):
         return on_wholes(func, args, kwargs)
     return norms(args[0], argument(func, args, kwargs, "ord"), argument(func, args, kwargs, "dtype"))
 
@@ -86,4 +124,6 @@ def local_norm(tensors: Sequence[Tensor], order: float, device: torch.device, dt
 
 def sharded_norms(sharding: ShardSpec, parts: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
     """Each rank's norm of its parts of gradients that have the `stacking` of `sharding`, and one device."""
-    return sharding.stack(local_norm(parts, order, parts[0].device, dtype), "clipping the gradients")
+    return stack_partials(
+        sharding, local_norm(parts, order, parts[0].device, dtype), "clipping the gradients"
+    )

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from .._layout import Cut
 from .._torch.frames import in_module_cast
-from .._torch.tensors import Operator, is_traced, make_wrapper, name_of, untraceable
+from .._torch.tensors import Operator, is_traced, make_wrapper, name_of, tensors_in, untraceable
 from .._tree import map_instances
-from .fallback import targets_of, tensors_in
+from .fallback import targets_of
 from .parameter import ShardedParameter
 from .sharded import ShardedTensor
 from .spec import ShardSpec

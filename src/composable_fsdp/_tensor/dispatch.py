@@ -126,6 +126,8 @@ def rule_for(func: Operator) -> Rule:
     name = name_of(func)
     if func.namespace == "c10d":
         return users_collective
+    if func is torch.ops.aten._foreach_mul_.Tensor:
+        return clipping.foreach_scale
     if name in _BY_NAME:
         return _BY_NAME[name]
     if torch.Tag.inplace_view in func.tags:
@@ -191,7 +193,7 @@ def _dispatch(cls: type, func: Operator, types: Any, args: Any = (), kwargs: Any
     if Unreduced in types:
         return NotImplemented
     if _has_stand_ins(args):
-        on_parts = rule_for(func) in _ON_PARTS or name_of(func) in _TRACEABLE
+        on_parts = rule_for(func) in (*_ON_PARTS, clipping.foreach_scale) or name_of(func) in _TRACEABLE
         return compiled.trace(func, args, kwargs, is_elementwise=on_parts)
     for observer in observers:
         observer(func, args, kwargs)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.tensors import Operator, bump_versions, name_of
+from .._torch.tensors import Operator, bump_versions, name_of, tensors_in
 from .._tree import map_instances
 from .agreement import computes_own_gradient, with_reduced_terms
-from .fallback import on_wholes, targets_of, tensors_in, writes_first_argument
+from .fallback import on_wholes, targets_of, writes_first_argument
 from .parameter import PART_HOLDERS, OffloadedParameter
 from .pickled import SavedPart
 from .sharded import ShardedTensor, Upcast, wrap

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._torch.frames import dcp_is_staging
-from .._torch.tensors import Operator, make_wrapper, name_of
+from .._torch.tensors import Operator, make_wrapper, name_of, tensors_in
 from .elementwise import is_model_code
-from .fallback import on_wholes, tensors_in
+from .fallback import on_wholes
 from .sharded import ShardedTensor, wrap
 from .views import ShardedView
 from .writes import before_write

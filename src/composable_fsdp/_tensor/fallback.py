@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._torch.autograd import in_backward
-from .._torch.tensors import Operator, Unobserved, mutated_arguments
+from .._torch.tensors import Operator, Unobserved, mutated_arguments, tensors_in
 from .._tree import leaves, map_instances
 from .agreement import (
     assigns_result,
@@ -21,16 +21,6 @@ from .agreement import (
 from .sharded import ShardedTensor
 from .views import ShardedView, source_of
 from .writes import before_write, store
-
-
-def tensors_in(args: Any, kwargs: Any) -> list[Tensor]:
-    found = []
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += [item for item in value if isinstance(item, Tensor)]
-    return found
 
 
 @functools.cache

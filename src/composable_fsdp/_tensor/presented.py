@@ -31,15 +31,20 @@ from .._torch.dtensor import (
     sharded_along,
     share_of,
 )
-from .._torch.frames import in_total_norm
 from .._torch.modules import never_compiled, untraced
-from .._torch.tensors import Operator, class_slot, is_compiler_looking, on_own_storage, without_torch_function
-from .fallback import tensors_in
+from .._torch.tensors import (
+    Operator,
+    class_slot,
+    is_compiler_looking,
+    on_own_storage,
+    tensors_in,
+    without_torch_function,
+)
 from .sharded import ShardedTensor
 from .spec import DTensorForm
 from .views import ShardedView, replay, source_of
 
-_ORIGIN = "_fsdp_origin"
+_ORIGIN, _LOCAL = "_fsdp_origin", "_fsdp_local"
 _NORMS = torch.ops.aten._foreach_norm.Scalar
 
 
@@ -97,7 +102,6 @@ class Origin:
     form: DTensorForm
     shape: torch.Size
     dtype: torch.dtype
-    local: Tensor | None = None
 
     def stand_in(self) -> Tensor:
         found = self.call.results()[self.number : self.number + 1]
@@ -188,12 +192,11 @@ def _local(tensor: Any, form: DTensorForm) -> Tensor:
 
 def _local_of_computed(tensor: Tensor, form: DTensorForm) -> Tensor:
     """It is kept, so that a program can reduce it in place and ask for it again."""
-    origin: Origin = vars(tensor)[_ORIGIN]
     if tensor.requires_grad:
         return local_of_whole(_plain(tensor), form.mesh, _placements(tensor, form))
-    if origin.local is None:
-        origin.local = local_of_whole(_plain(tensor).detach(), form.mesh, _placements(tensor, form))
-    return origin.local
+    if _LOCAL not in vars(tensor):
+        vars(tensor)[_LOCAL] = local_of_whole(_plain(tensor).detach(), form.mesh, _placements(tensor, form))
+    return cast(Tensor, vars(tensor)[_LOCAL])
 
 
 def _set_local(tensor: Tensor, local: Tensor) -> None:
@@ -240,6 +243,12 @@ def _full_tensor(tensor: ShardedTensor, *, grad_placements: Any = None) -> Tenso
     return whole
 
 
+def _shown_class(tensor: ShardedTensor) -> type:
+    sharding = None if torch.compiler.is_dynamo_compiling() else tensor.__dict__.get("_sharding")
+    is_shown = sharding is not None and sharding.form and not is_compiler_looking()
+    return dtensor_type() if is_shown else type(tensor)
+
+
 def _reduce_ex(tensor: ShardedTensor, protocol: Any) -> Any:
     if form_of(tensor) and has_part(tensor) and tensor._sharding.fits_placements:
         return as_real(tensor).__reduce_ex__(protocol)
@@ -269,6 +278,15 @@ class Computed(Tensor):
     @untraced
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _compute(func, args, kwargs or {})
+
+    @untraced
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        """torch's clipping moves each parameter's norm to the device that it is on already."""
+        if not kwargs and len(args) == 1 and type(args[0]) is torch.device:
+            with without_torch_function():
+                if args[0] == self.device:
+                    return self
+        return Tensor.to(self, *args, **kwargs)
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         return _plain(self)
@@ -324,6 +342,9 @@ def _common_form(operands: list[Tensor]) -> DTensorForm | None:
     """That of the first operand that has one, unless a plain tensor takes part that is not just a number."""
     found = None
     for operand in operands:
+        if type(operand) is Computed:
+            found = found or vars(operand)[_ORIGIN].form
+            continue
         form = None if type(operand) is Tensor else form_of(operand)
         if form is None and operand.ndim:
             return None
@@ -338,7 +359,7 @@ def _mark(result: Any, form: DTensorForm, operands: list[Tensor], func: Any, arg
     for number, tensor in enumerate(result if isinstance(result, list | tuple) else [result]):
         if (type(tensor) is Computed and in_place) if id(tensor) in given else type(tensor) is Tensor:
             if call is None:
-                depth = max((vars(t)[_ORIGIN].call.depth for t in operands if type(t) is Computed), default=0)
+                depth = max([vars(t)[_ORIGIN].call.depth for t in operands if type(t) is Computed], default=0)
                 kinds = set(map(type, operands))
                 if not [t for t in operands if type(t) is Tensor and (t.ndim or t.requires_grad)]:
                     kinds.discard(Tensor)  # Numbers cost nothing to keep, and clipping stacks many.
@@ -346,22 +367,42 @@ def _mark(result: Any, form: DTensorForm, operands: list[Tensor], func: Any, arg
             origin = Origin(call, number, form, tensor.shape, tensor.dtype)
             class_slot.__set__(tensor, Computed)
             vars(tensor)[_ORIGIN] = origin
+            vars(tensor).pop(_LOCAL, None)
 
 
 def present_result(result: Any, func: Operator, args: Any, kwargs: Any) -> None:
     """Outside the model's own computation, a plain result of presented tensors becomes `Computed`."""
-    if func is _NORMS and in_total_norm():  # One is enough to mark the total, and all would slow each step.
-        result, args = result[:1], (args[0][:1], *args[1:])
+    if func is _NORMS and set(map(type, args[0])) == {ShardedTensor}:
+        _mark_norms(result, args, kwargs)
+        return
     operands = tensors_in(args, kwargs)
     sharded = next((operand for operand in operands if isinstance(operand, ShardedTensor)), None)
     if sharded is not None and not sharded._sharding.runtime.computing() and (form := _common_form(operands)):
         _mark(result, form, operands, func, args, kwargs)
 
 
+def _mark_norms(norms: list[Tensor], args: Any, kwargs: Any) -> None:
+    """A norm's placements follow from its tensor's, so neighbours that are placed alike share one origin."""
+    tensors, *options = args
+    last = origin = None
+    if tensors[0]._sharding.runtime.computing():
+        return
+    for tensor, norm in zip(tensors, norms, strict=True):
+        form = tensor._sharding.form
+        if form is None:
+            continue
+        if (kind := (form, tensor.ndim > 0, norm.dtype)) != last:
+            call = Call(_NORMS, ([Given(form, tensor.shape, tensor.dtype)], *options), kwargs, 1)
+            last, origin = kind, Origin(call, 0, form, norm.shape, norm.dtype)
+        class_slot.__set__(norm, Computed)
+        vars(norm)[_ORIGIN] = origin
+
+
 def make_plain_parameter(tensor: Computed) -> None:
     """`nn.Parameter(tensor)` keeps the type of a subclass. This keeps the object, and so its ties."""
     class_slot.__set__(tensor, nn.Parameter)
     del vars(tensor)[_ORIGIN]
+    vars(tensor).pop(_LOCAL, None)
 
 
 def install() -> None:
@@ -372,7 +413,7 @@ def install() -> None:
                 f"torch {torch.__version__} would compute with our parameters as if they were real DTensors, "
                 "which gives wrong results. Use composable_fsdp.fully_shard, or upgrade composable-fsdp."
             )
-    own = {"full_tensor": _full_tensor, "__reduce_ex__": _reduce_ex}
+    own = {"full_tensor": _full_tensor, "__reduce_ex__": _reduce_ex, "_shown_class": property(_shown_class)}
     for kind, members in ((ShardedTensor, _MEMBERS | own), (Computed, _MEMBERS)):
         for name, member in members.items():
             setattr(kind, name, member)

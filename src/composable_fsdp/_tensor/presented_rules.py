@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .._torch.dtensor import is_dtensor, local_of
-from .._torch.tensors import Operator
+from .._torch.tensors import Operator, tensors_in
 from .._tree import map_instances
-from .fallback import targets_of, tensors_in
+from .fallback import targets_of
 from .presented import as_operand, form_of, has_part
 from .sharded import ShardedTensor, wrap
 from .spec import ShardSpec

@@ -4,11 +4,12 @@ import weakref
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._errors import ShardingError
 from .._torch.frames import unscaling_scaler
 from .._torch.tensors import Operator, argument, name_of
-from .clipping import norms, precise, stack_partials
+from .clipping import norms, precise, stack_partials, stacking_of
 from .elementwise import is_model_code
 from .fallback import on_wholes
 from .sharded import ShardedTensor, Upcast
@@ -18,6 +19,10 @@ NAMES = {"sum", "mean", "max", "min", "amax", "amin", "any", "all", "linalg_vect
 
 first_uses: weakref.WeakKeyDictionary[torch.amp.GradScaler, list[Any]] = weakref.WeakKeyDictionary()
 """At which step and on which gradient each scaler was first used. `join` pairs the ranks' scalers by it."""
+
+
+def _stack(tensor: ShardedTensor, partial: Tensor, what: str) -> Tensor:
+    return stack_partials(tensor._sharding, partial, f"computing the {what} of {tensor._sharding.name}")
 
 
 def reduction(func: Operator, args: Any, kwargs: Any) -> Any:
@@ -33,7 +38,7 @@ def reduction(func: Operator, args: Any, kwargs: Any) -> Any:
         order = argument(func, args, kwargs, "p" if name == "norm" else "ord")
         return norms([tensor], 2 if order is None else order, dtype)[0]
     if name in ("sum", "mean"):
-        total = stack_partials(
+        total = _stack(
             tensor, part.sum(dtype=precise(dtype or part.dtype) if part.is_floating_point() else dtype), name
         ).sum()
         total = total / tensor.numel() if name == "mean" else total
@@ -42,7 +47,7 @@ def reduction(func: Operator, args: Any, kwargs: Any) -> Any:
         return on_wholes(func, args, kwargs)
     combine = getattr(torch, name)
     cut = tensor._sharding.cut
-    partials = stack_partials(tensor, combine(part if part.numel() else part.new_zeros(1)), name)
+    partials = _stack(tensor, combine(part if part.numel() else part.new_zeros(1)), name)
     return combine(torch.stack([partials[r] for r in range(cut.ranks) if len(range(*cut.bounds(r)))]))
 
 
@@ -60,6 +65,6 @@ def unscale(func: Operator, args: Any, kwargs: Any) -> None:
         [grad._part if isinstance(grad, ShardedTensor) else grad for grad in grads], found_inf, inverse_scale
     )
     # Experts first: an overflow on one mesh of them reaches the others through the rest of the model.
-    by_ranks = {grad._sharding.stacking: grad for grad in sharded}.values()
+    by_ranks = {stacking_of(grad._sharding): grad for grad in sharded}.values()
     for grad in sorted(by_ranks, key=lambda grad: grad._sharding.cut.ranks):
-        found_inf.copy_(stack_partials(grad, found_inf, "overflow check").amax(0))
+        found_inf.copy_(_stack(grad, found_inf, "overflow check").amax(0))

@@ -1,6 +1,7 @@
 """The tensor that reports a whole shape and holds one rank's part."""
 
 import copy
+import operator
 import warnings
 import weakref
 from collections.abc import Callable
@@ -11,13 +12,11 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch.dtensor import dtensor_type
 from .._torch.frames import dcp_is_staging
 from .._torch.tensors import (
     NO_TORCH_FUNCTION,
     Unobserved,
     class_slot,
-    is_compiler_looking,
     is_traced,
     make_wrapper,
     on_own_storage,
@@ -65,13 +64,9 @@ class ShardedTensor(Tensor):
 
     __torch_function__ = NO_TORCH_FUNCTION
 
-    def _shown_class(self) -> type:
-        """See Note [Presented]."""
-        sharding = None if torch.compiler.is_dynamo_compiling() else self.__dict__.get("_sharding")
-        is_shown = sharding is not None and sharding.form and not is_compiler_looking()
-        return dtensor_type() if is_shown else type(self)
-
-    __class__ = property(_shown_class, class_slot.__set__)
+    _shown_class = property(type)
+    __class__ = property(operator.attrgetter("_shown_class"), class_slot.__set__)
+    """See Note [Presented]."""
 
     def _native_device(self) -> torch.device:
         return self.device

@@ -29,9 +29,6 @@ class ProgramState(Protocol):
     def updating(self) -> bool:
         """Whether a step is running that has not run the model, and so has seen no rank's own batch."""
 
-    def note_write(self, param: object) -> bool:
-        """A parameter is about to be written. Returns whether by a step."""
-
     @property
     def filling(self) -> bool:
         """Whether a model from the meta device is being filled, from random numbers that all ranks share."""
@@ -41,7 +38,7 @@ class RuntimeHooks(Protocol):
     """What a sharded tensor needs from the runtime: to meet the other ranks, and to announce writes."""
 
     @property
-    def observer(self) -> object | None:
+    def observer(self) -> Any:
         """Set while `join` or the planner follows what this rank does."""
 
     @property
@@ -68,10 +65,12 @@ class RuntimeHooks(Protocol):
     def everyone(self, device: torch.device) -> Topology:
         """Collective the first time. All the runtime's ranks, as if they shared shards."""
 
-    def before_write(self, name: str, digest: int, owners: Sequence[Any]) -> bool:
+    def before_write(
+        self, name: str, digest: int, owners: Sequence[Any], versioned: Sequence[Any] = ()
+    ) -> None:
         """Make it safe to change stored weights, and note the change, which all ranks must make.
 
-        Returns whether autograd or user code holds any gathered weights on this rank.
+        A pending backward will raise if it needs the old values of those that are `versioned`.
         """
 
     def note_change(self, name: str, digest: int) -> None:
@@ -92,8 +91,6 @@ class Owner(Protocol):
     summoned: bool
     """Whether a whole copy is out that will be written back."""
     compute_dtype: torch.dtype
-    mirror: Tensor | None
-    """The lasting whole that autograd may have saved, whose version must follow the parameter's."""
 
     @property
     def runtime(self) -> RuntimeHooks: ...
@@ -140,8 +137,6 @@ class ShardSpec:
     """Whether the ranks' gradients are averaged, or summed."""
     memory_format: torch.memory_format | None = None
     """In which a forward gets the weight, if not contiguous. Parts always are."""
-    gets_gradients: bool = False
-    """Whether a backward has ever put a gradient into the parameter's `.grad`."""
     is_compiled: bool = False
     """Whether a compiled step has been given the parameter itself."""
     packing: Packing | None = None
@@ -251,15 +246,3 @@ class ShardSpec:
         if self.is_divided:
             self.runtime.meet(doing, history)
         return self.whole_of(part, in_step=in_step)
-
-    @property
-    def stacking(self) -> object:
-        """Equal for tensors whose partial results can go through `stack` together."""
-        return (self.with_peers, self.split.distinct) if self.split else self.topology
-
-    def stack(self, partial: Tensor, doing: str) -> Tensor:
-        """Collective. What the ranks have computed from their parts, with each part once."""
-        if not (self.split and self.with_peers):
-            return self.runtime.stack(self.topology, partial, doing)
-        rows = self.runtime.stack(self.with_peers, partial, doing, across_replicas=True).split(self.cut.ranks)
-        return torch.cat([rows[peer] for peer in self.split.distinct or (0,)])

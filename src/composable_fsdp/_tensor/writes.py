@@ -72,15 +72,9 @@ def before_write(
             sharding.runtime.note_change(f"{sharding.name}.grad", hash((len(targets), *numbers_in(operands))))
         return
     sharding = next(target for target in targets if target._owner is not None)._sharding
-    stepping = sharding.runtime.state.note_write(owners[0])
-    if sharding.runtime.before_write(
-        sharding.name, counted * hash((len(targets), *numbers_in(operands))), owners
-    ):
-        for owner in versioned:
-            owner.outdate()
-    else:
-        bump_versions([owner.mirror for owner in versioned if owner.mirror is not None])
-    if arguments is not None and not stepping:
+    digest = counted * hash((len(targets), *numbers_in(operands)))
+    sharding.runtime.before_write(sharding.name, digest, owners, versioned)
+    if arguments is not None and not sharding.runtime.state.stepping:
         written.owners = [*written.owners, *owners]
 
 
@@ -175,7 +169,6 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
             value._announce_history(f"{sharding.name}.grad")
     elif owner is not None and not getattr(value, "_uninitialized", False):
         owner.unfilled = False
-        sharding.runtime.state.note_write(owner)
         sharding.runtime.before_write(sharding.name, 1, [owner])
         if isinstance(value, ShardedTensor):
             value._announce_history(sharding.name)

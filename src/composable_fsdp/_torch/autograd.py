@@ -1,6 +1,7 @@
 """The engine, its nodes and its hooks, and `torch.utils.checkpoint`, which has no hook."""
 
 import contextlib
+import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
@@ -26,6 +27,12 @@ in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 in_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 push_saved_tensor_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
+saved_tensor_hooks: Callable[[], Any] = functools.partial(
+    _C._autograd._top_saved_tensors_default_hooks, False
+)
+after_backward: Callable[[Callable[[], None]], None] = (
+    _torch.autograd.Variable._execution_engine.queue_callback
+)
 saved_tensor_hooks_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
 
 
@@ -37,14 +44,6 @@ base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 
 def in_backward() -> bool:
     return graph_task() != -1
-
-
-def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
-    return cast(Any, _C._autograd._top_saved_tensors_default_hooks(False))  # type: ignore[no-any-return]
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    _torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def set_priority(node: Node | None, priority: int) -> None:

@@ -22,7 +22,6 @@ from .._errors import ShardingError
 _MODULE_CALL, _MODULE_APPLY = nn.Module._call_impl.__code__, nn.Module._apply.__code__
 _UNSCALE = torch.amp.GradScaler._unscale_grads_.__code__
 _OPTIMIZER_STEP = Optimizer.profile_hook_step(print).__code__
-_TOTAL_NORM = inspect.unwrap(nn.utils.get_total_norm).__code__
 _walking = threading.RLock()
 
 
@@ -92,11 +91,6 @@ def called_modules() -> list[nn.Module]:
 
 def running_calls(module: nn.Module | None) -> int:
     return sum(called is module for called in called_modules())
-
-
-def in_total_norm() -> bool:
-    """Whether torch's clipping is adding up norms, of which the program will see only the total."""
-    return any(frame.f_code is _TOTAL_NORM for frame in _frames())
 
 
 def in_module_cast() -> bool:

@@ -8,7 +8,6 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 _c10d: Any = dist.distributed_c10d
 
@@ -22,20 +21,21 @@ current_stream: Callable[[int], torch.Stream] = torch._C._accelerator_getStream
 """As `torch.accelerator.current_stream`, at a third of its cost."""
 
 
-def all_gather_coalesced(outs: list[Tensor], parts: list[Tensor], *, group: Any, async_op: bool) -> Any:
-    method = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced
-    options = _c10d.AllgatherOptions()
-    options.asyncOp = async_op
-    return method(outs, parts, options)
+def coalesced_methods(group: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Its all-gather and its reduce-scatter of several tensors. Each takes outputs, inputs and options."""
+    return (
+        getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced,
+        getattr(group, "reduce_scatter_single_coalesced", None) or group.reduce_scatter_tensor_coalesced,
+    )
 
 
-def reduce_scatter_coalesced(
-    outs: list[Tensor], sources: list[Tensor], op: Any, *, group: Any, async_op: bool
-) -> Any:
-    method = getattr(group, "reduce_scatter_single_coalesced", None) or group.reduce_scatter_tensor_coalesced
-    options = _c10d.ReduceScatterOptions()
-    options.reduceOp, options.asyncOp = op, async_op
-    return method(outs, sources, options)
+def asynchronous_options(reduce_op: Any = None) -> Any:
+    """For `coalesced_methods`: of an all-gather, or with `reduce_op` of a reduce-scatter."""
+    options = _c10d.AllgatherOptions() if reduce_op is None else _c10d.ReduceScatterOptions()
+    options.asyncOp = True
+    if reduce_op is not None:
+        options.reduceOp = reduce_op
+    return options
 
 
 def default_store() -> dist.Store:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -27,17 +27,6 @@ submodules_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 initial_scale_of: Callable[[torch.amp.GradScaler], float] = attrgetter("_init_scale")
-
-
-def modules_in(root: nn.Module) -> list[nn.Module]:
-    """`list(root.modules())`, without a generator for each level of the tree."""
-    found: dict[int, nn.Module] = {}
-    waiting: list[nn.Module | None] = [root]
-    while waiting:
-        if (module := waiting.pop()) is not None and id(module) not in found:
-            found[id(module)] = module
-            waiting += reversed(module._modules.values())
-    return list(found.values())
 
 
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
@@ -92,27 +81,14 @@ def hook_around_forward(module: nn.Module, before: Callable[..., Any], after: Ca
 
     The compiler guards on hooks' keys. torch's own are all different, so each block would be compiled anew.
     """
-    module._forward_pre_hooks_with_kwargs[_HOOK_KEY] = module._forward_hooks_always_called[_HOOK_KEY] = True
-    put_hooks_back([(module._forward_pre_hooks, module._forward_hooks, before, after)])
+    module._forward_pre_hooks_with_kwargs[HOOK_KEY] = module._forward_hooks_always_called[HOOK_KEY] = True
+    pre_hooks, post_hooks = hook_tables_of(module)
+    pre_hooks[HOOK_KEY], post_hooks[HOOK_KEY] = before, after
+    pre_hooks.move_to_end(HOOK_KEY, last=False)
 
 
-_HOOK_KEY = -1
-
-
-def take_hooks_out(modules: Iterable[nn.Module | None]) -> list[tuple[Any, ...]]:
-    """Remove the hooks of `hook_around_forward` for a while. A module with no hooks is called faster."""
-    taken = []
-    for module in modules:
-        if module is not None and _HOOK_KEY in (pre := module._forward_pre_hooks):
-            post = module._forward_hooks
-            taken.append((pre, post, pre.pop(_HOOK_KEY), post.pop(_HOOK_KEY)))
-    return taken
-
-
-def put_hooks_back(taken: Sequence[tuple[Any, ...]]) -> None:
-    for pre, post, before, after in taken:
-        pre[_HOOK_KEY], post[_HOOK_KEY] = before, after
-        pre.move_to_end(_HOOK_KEY, last=False)
+HOOK_KEY = -1
+hook_tables_of: Callable[[nn.Module], tuple[Any, Any]] = attrgetter("_forward_pre_hooks", "_forward_hooks")
 
 
 def never_compiled(fn: F) -> F:

@@ -144,6 +144,16 @@ def allow_foreach(*types: type) -> None:
         importlib.import_module(module)._foreach_supported_types.extend(types)
 
 
+def tensors_in(args: Any, kwargs: Any) -> list[Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found
+
+
 def mutated_arguments(func: Operator) -> list[tuple[int, str]]:
     """The position and name of each argument that `func` writes to."""
     arguments = enumerate(func._schema.arguments)

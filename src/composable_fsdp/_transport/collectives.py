@@ -9,6 +9,7 @@ model has collectives of its own, ours then also take turns with the computation
 
 import contextlib
 import datetime
+import functools
 import operator
 import threading
 import time
@@ -22,11 +23,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._torch.groups import (
-    all_gather_coalesced,
     all_gather_single,
+    asynchronous_options,
     checks_each_collective,
+    coalesced_methods,
     private_group,
-    reduce_scatter_coalesced,
     reduce_scatter_single,
 )
 from .._torch.tensors import foreach_mul
@@ -66,8 +67,9 @@ class Communicator:
         """Recorded behind the latest launch that has been waited for, and so behind all before it."""
         self._last_waited = 0
 
-    def wait(self, number: int) -> None:
-        self.unwaited[number].wait()
+    def wait(self, number: int, watchdog: Watchdog, held: object) -> None:
+        with watchdog:
+            self.unwaited[number].wait()
         if number > self._last_waited and isinstance(self.streams, DeviceStreams):
             self.waited, self._last_waited = self.streams.current().record_event(), number
         del self.unwaited[number]
@@ -156,7 +158,12 @@ class Communicators:
     def launch(
         self, communicator: Communicator, collective: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Wait:
-        """Start a collective behind the current stream's work. Its tensors are held until the wait."""
+        """Start a function of `torch.distributed`."""
+        run = functools.partial(collective, *args, **kwargs, group=communicator.group, async_op=True)
+        return self.start(communicator, run)
+
+    def start(self, communicator: Communicator, run: Callable[[], Any]) -> Wait:
+        """Start a collective behind the current stream's work. `run` and its tensors are held by the wait."""
         before = None if self.overlap else _latest.get(communicator.streams)
         if before is not communicator and not self.overlap:
             _latest[communicator.streams] = communicator
@@ -167,21 +174,16 @@ class Communicators:
             torch.accelerator.current_stream(home.device).wait_stream(home)
         with self._watchdog:
             if before is None or before is communicator:
-                work = collective(*args, **kwargs, group=communicator.group, async_op=True)
+                work = run()
             else:
                 with streams.aside("order"):
                     before.precede_current_stream()
-                    work = collective(*args, **kwargs, group=communicator.group, async_op=True)
+                    work = run()
             if home is not None:
                 with on_stream(home):
                     work.wait()
         communicator.unwaited[number] = work
-
-        def wait(_held: Any = args) -> None:
-            with self._watchdog:
-                communicator.wait(number)
-
-        return wait
+        return functools.partial(communicator.wait, number, self._watchdog, run)
 
     # What the watchdog asks, on its own thread
 
@@ -228,6 +230,8 @@ class CollectivesTransport(Transport):
         self._can_average = "nccl" in (self.reductions.backend or "")
         is_known = any(name in (self.reductions.backend or "fake") for name in _COALESCING)
         self._coalesces = is_known and not checks_each_collective()
+        self._coalesced: dict[bool | None, tuple[Callable[..., Any], Any]] = {}
+        """A method and its options: for all-gathers under `None`, for reductions by whether they average."""
 
     def allocate(self, specs: Sequence[BucketSpec]) -> list[Shards]:
         connect, self._connect = self._connect, None
@@ -252,20 +256,34 @@ class CollectivesTransport(Transport):
         dtypes = set(map(_dtype, outs))
         if len(dtypes) > 1 or not dtypes <= _KNOWN_DTYPES:
             outs, parts = list(map(as_bytes, outs)), list(map(as_bytes, parts))
-        return self._launch(self.gathers, all_gather_coalesced, outs, parts)
+        if None not in self._coalesced:
+            self._coalesced[None] = coalesced_methods(self.gathers.group)[0], asynchronous_options()
+        method, options = self._coalesced[None]
+        return self._communicators.start(self.gathers, functools.partial(method, outs, parts, options))
 
     def _reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Wait:
-        return self._reduce(reduce_scatter_single, scale, [out], as_real(out), as_real(source))
+        averages = self._can_average and scale == 1 / self.size
+        op = dist.ReduceOp.AVG if averages else dist.ReduceOp.SUM
+        wait = self._launch(self.reductions, reduce_scatter_single, as_real(out), as_real(source), op)
+        return wait if scale == 1 or averages else functools.partial(_then_scale, wait, [out], scale)
 
     def _reduce_scatter_many(self, outs: Sequence[Tensor], sources: Sequence[Tensor], scale: float) -> Wait:
         if len(outs) == 1 or not self._coalesces:
             return super()._reduce_scatter_many(outs, sources, scale)
         if outs[0].is_complex():
             outs, sources = list(map(as_real, outs)), list(map(as_real, sources))
-        return self._reduce(reduce_scatter_coalesced, scale, outs, outs, sources)
+        averages = self._can_average and scale == 1 / self.size
+        if averages not in self._coalesced:
+            options = asynchronous_options(dist.ReduceOp.AVG if averages else dist.ReduceOp.SUM)
+            self._coalesced[averages] = coalesced_methods(self.reductions.group)[1], options
+        method, options = self._coalesced[averages]
+        wait = self._communicators.start(self.reductions, functools.partial(method, outs, sources, options))
+        return wait if scale == 1 or averages else functools.partial(_then_scale, wait, outs, scale)
 
     def all_reduce(self, tensor: Tensor, scale: float = 1.0) -> Wait:
-        return self._reduce(dist.all_reduce, scale, [tensor], as_real(tensor))
+        # NVSwitch can only add (NVLS), which is worth most to an all-reduce. So it never averages.
+        wait = self._launch(self.reductions, dist.all_reduce, as_real(tensor), dist.ReduceOp.SUM)
+        return wait if scale == 1 else functools.partial(_then_scale, wait, [tensor], scale)
 
     def all_to_all(self, out: Tensor, source: Tensor, out_sizes: list[int], source_sizes: list[int]) -> Wait:
         sizes = ([size * out.itemsize for size in each] for each in (out_sizes, source_sizes))
@@ -274,19 +292,7 @@ class CollectivesTransport(Transport):
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         self._launch(self.gathers, dist.broadcast, as_bytes(tensor), group_src=source)()
 
-    def _reduce(
-        self, collective: Callable[..., Any], scale: float, outs: Sequence[Tensor], *args: Any
-    ) -> Wait:
-        # NVSwitch can only add (NVLS), which is worth most to an all-reduce.
-        averages = self._can_average and scale == 1 / self.size and collective is not dist.all_reduce
-        wait = self._launch(
-            self.reductions, collective, *args, dist.ReduceOp.AVG if averages else dist.ReduceOp.SUM
-        )
-        if scale == 1 or averages:
-            return wait
 
-        def finish() -> None:
-            wait()
-            foreach_mul(outs, scale)
-
-        return finish
+def _then_scale(wait: Wait, outs: Sequence[Tensor], scale: float) -> None:
+    wait()
+    foreach_mul(outs, scale)

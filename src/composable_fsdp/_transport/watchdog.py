@@ -88,7 +88,7 @@ class Watchdog:
         self.peer_is_gone: Callable[[], bool] = lambda: False
         self._rank, self._ranks = rank, ranks
         self._since: float | None = None
-        self._failure: str | None = None
+        self.failure: str | None = None
         self._failing = threading.Lock()
         self._interrupted = False
         self._closers: list[Callable[[], None]] = []
@@ -102,7 +102,7 @@ class Watchdog:
             atexit.register(self.stop)
 
     def __enter__(self) -> None:
-        if self._failure:
+        if self.failure:
             raise self._error()
         self._since = time.monotonic()
 
@@ -110,7 +110,7 @@ class Watchdog:
         since, self._since = self._since, None
         if isinstance(error, RuntimeError | OSError) and self._connected:
             self._fail(late=since is not None and time.monotonic() - since > 0.95 * self.timeout, cause=error)
-        if self._failure:
+        if self.failure:
             raise self._error() from error
 
     def wait(self, work: Any) -> None:
@@ -137,10 +137,6 @@ class Watchdog:
             self._closers.pop()()
 
     @property
-    def has_failed(self) -> bool:
-        return self._failure is not None
-
-    @property
     def _period(self) -> float:
         return NOTICE_SECONDS / 15
 
@@ -154,19 +150,19 @@ class Watchdog:
         if self._interrupted:
             self._interrupted = False
             _interrupt(self._owner, None)  # The program is about to get the error anyway.
-        return RankMismatchError(self._failure)
+        return RankMismatchError(self.failure)
 
     def _fail(self, *, late: bool = False, cause: BaseException | None = None) -> None:
         """Without a `cause` the thread has noticed, and the program knows nothing yet."""
         with self._failing:
-            if self._failure:
+            if self.failure:
                 return
-            self._failure = self._give_up() if late else self._call_the_roll(cause)
+            self.failure = self._give_up() if late else self._call_the_roll(cause)
             if self.device:  # torch's own watchdog may end the process before the program gets the error.
-                _notice(self._failure)
+                _notice(self.failure)
             if cause is None and self._since is None:
                 self._interrupted = True
-                _interrupt(self._owner, self._failure)
+                _interrupt(self._owner, self.failure)
             self.close()
             if self.device:
                 self.device.abort()

@@ -16,7 +16,7 @@ from typing_extensions import deprecated
 from .._errors import ShardingError
 from .._options import ShardingStrategy
 from .._runtime.buckets.bucket import store_gradient
-from .._runtime.step.forward import Forward
+from .._runtime.units.forward import Forward
 from .._runtime.units.lookup import HOOKS, unit_at
 from .._runtime.units.unit import Unit
 from .._tensor.parameter import ShardedParameter
@@ -54,21 +54,19 @@ class FSDPModule(fsdp.FSDPModule):
         """The weights are plain until `reshard`, this module's forward, a backward's end or a step."""
         for unit in _units(self):
             runtime = unit.runtime
-            if unit.is_open or unit.summoned or unit.handle in runtime.unsharded:
+            if unit.is_open or unit.summoned or unit.handle in runtime.residents.swapped_in:
                 continue
             runtime.recover()
             if unit.needs_setup:
                 unit.root().prepare()
-            runtime.unsharded[unit.handle] = forward = Forward(
-                runtime.step_context, unit.handle, unit.wiring.bindings
-            )
-            forward.start()
-            forward.outlast_call()
+            forward = Forward(unit, vars(unit.module())[HOOKS])
+            runtime.residents.swapped_in[unit.handle] = forward.swap_back
+            forward.swap_in()
         return fsdp.UnshardHandle() if async_op else None
 
     def reshard(self) -> None:
         for unit in _units(self):
-            unit.runtime.reshard([unit.handle])
+            unit.runtime.residents.swap_back([unit.handle])
             unit.runtime.residents.release(unit.handle)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
@@ -116,7 +114,7 @@ class FSDPModule(fsdp.FSDPModule):
         _state(self).reduce_held()
         for unit in root.tree():
             if not unit.handle.held:
-                unit.runtime.reshard([unit.handle])
+                unit.runtime.residents.swap_back([unit.handle])
                 unit.runtime.residents.release(unit.handle)
         return GradientReductionHandle() if async_op else None
 
@@ -158,7 +156,7 @@ class FSDPModule(fsdp.FSDPModule):
     def reset_iter_state(self) -> None:
         for below in _root_unit(self, "reset_iter_state").tree():
             below.runtime.recover()
-            below.runtime.reshard([below.handle])
+            below.runtime.residents.swap_back([below.handle])
             for bucket in below.handle.own:
                 for _, param, held in bucket.held():
                     store_gradient(param, held.reduced)

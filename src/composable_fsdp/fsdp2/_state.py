@@ -11,7 +11,6 @@ from .._runtime.units.lookup import unit_of
 from .._runtime.units.param import managed_of
 from .._runtime.units.state import _FSDPState, state_at
 from .._runtime.units.unit import Unit
-from .._tensor.sharded import ShardedTensor
 from .._torch.fsdp import PipelinedState
 
 
@@ -62,7 +61,7 @@ class CallState(_FSDPState, PipelinedState):
         """
         for unit in self._units if self.zeros_for_unused else ():
             is_reduced = unit.sync and unit.root() in map(_root_of, buckets)
-            if is_reduced and any(map(_gets_gradients, unit.parameters())):
+            if is_reduced and any(b.backward_passes for below in unit.tree() for b in below.handle.own):
                 for bucket in unit.handle.own:
                     bucket.give_zeros()
 
@@ -76,10 +75,6 @@ def _root_of(bucket: Bucket) -> Unit | None:
     param = bucket.params[0]()
     unit = None if param is None else unit_of(managed_of(param))
     return unit and unit.root()
-
-
-def _gets_gradients(param: Tensor) -> bool:
-    return isinstance(param, ShardedTensor) and param._sharding.gets_gradients
 
 
 class _Edit:

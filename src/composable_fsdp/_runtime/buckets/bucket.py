@@ -4,6 +4,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any, cast
 
 import torch
@@ -63,6 +64,8 @@ class Bucket:
         """The ranks that average, and for post-local SGD those that do after `local_from` backward passes."""
         self.local_from, self.backward_passes = local_from, 0
         self.number = -1
+        self.handle: Callable[[], Any] = NoneType
+        """A weak reference to the handle that owns it."""
         self.accumulators: weakref.ref[Accumulators] = weakref.ref(Accumulators())
         self.sync = True
         """False under `no_sync`."""
@@ -76,17 +79,20 @@ class Bucket:
         """Earlier wholes that user code still refers to. Each gather brings them up to date."""
         self.cached: Whole | None = None
         """See Note [One cache]."""
+        self.hits = 0
+        """How often the unit has taken `cached` since the ranks last agreed on the cache."""
         self.is_lent = False
         """Whether the program was given a plain tensor on the shard, through which it can write unseen."""
         self._changed = False
         self.first_refresh = math.inf
-        """`backward_passes` when it was first gathered for their sake alone."""
+        """The backward pass after which it was first gathered only to refresh an alias."""
         self.fresh: list[Tensor | None] = [None] * len(params)
         """This rank's whole gradients, until they are reduced."""
+        self.holds = False
+        """Whether `.grad` may have whole gradients from under `no_sync`."""
         self.differentiable = False
         self.used = 0
         """A bit for each parameter that some rank had a gradient for."""
-        self._ever_used = 0
         self._incoming: list[Tensor] = []
         self.gradients: GradientSet | None = None
         transport, is_sharded = topologies[0].shards, isinstance(params[0], ShardedTensor)
@@ -162,9 +168,9 @@ class Bucket:
             (i, param, grad) for i, param in params if isinstance(grad := stored_gradient(param), Unreduced)
         ]
 
-    def take_gradients(self, *, with_held: bool) -> list[Tensor | None]:
+    def take_gradients(self) -> list[Tensor | None]:
         grads, self.fresh = self.fresh, [None] * len(self.params)
-        for index, param, held in self.held() if with_held else ():
+        for index, param, held in self.held():
             fresh, own = grads[index], held.own.to(self.topologies[0].device)
             grads[index] = own if fresh is None else own.add_(fresh)
             store_gradient(param, held.reduced)
@@ -256,11 +262,6 @@ class Bucket:
         self.used, self._incoming, self.differentiable = 0, [], False
         self.backward_passes += 1
         params = [ref() if used >> index & 1 else None for index, ref in enumerate(self.params)]
-        if used & ~self._ever_used:
-            self._ever_used |= used
-            for param in params:
-                if isinstance(param, ShardedTensor):
-                    param._sharding.gets_gradients = True
         transport = self.topologies[0].shards
         if self.spec.offload:
             transport.streams.finish_copies()

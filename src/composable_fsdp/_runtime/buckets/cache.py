@@ -4,7 +4,8 @@ Note [One cache]: a rank skips the gather of a cached bucket, so all ranks must 
 because all take part in every gather, and decide only from those and from one message on the host. That
 comes before the first gather of each segment, and says which buckets any rank has changed. No write that we
 see can follow it in the same segment: see Note [Writes wait for readers]. One through `to_local()` can, so
-the message is sent again before each further forward.
+the message is sent again before each further forward. After it, a unit whose buckets are all cached takes
+them without an op, and the next message says how often.
 """
 
 from collections import Counter
@@ -17,6 +18,9 @@ from .bucket import Bucket
 
 _PERIOD = 16
 """The choice of buckets is made again after this many segments, and at first after 2, 4 and 8."""
+_MOST_HITS = 3
+_BITS = 1 + _MOST_HITS
+"""For each bucket in a message: whether it has changed, and its hits in unary, so that OR gives the most."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class WeightCache:
     ) -> None:
         """`spare` gives the bytes that this rank's device has left, or `None` if it is too early to tell."""
         self.size, self.is_on = CacheSize(), False
+        self.must_agree, self.forward_has_ended = True, False
+        """Whether the ranks have yet to agree in this segment, and before a further forward."""
         self._channel, self._find, self._spare = channel, find, spare
         self._measured: int | None = None
         self._forget()
@@ -112,18 +118,23 @@ class WeightCache:
 
     # Before the first gather of a segment or a forward
 
-    def agree(self, *, opens_segment: bool) -> None:
-        """Collective. Drop what any rank has changed, and now and then choose anew."""
+    def agree(self, purpose: str) -> None:
+        """Collective if it is due. Drop what any rank has changed, and now and then choose anew."""
+        opens_segment = self.must_agree
+        if not opens_segment and not (self.forward_has_ended and purpose != "backward"):
+            return
+        self.must_agree = self.forward_has_ended = False
         numbers = list(self._sizes)
-        changed = sum(self._has_changed(number) << place for place, number in enumerate(numbers))
+        news = sum([self._news_of(number) << _BITS * place for place, number in enumerate(numbers)])
         spare = self._spare() if opens_segment and self.size.auto and self._measured is None else None
-        said = (changed << 1 | (spare is None)).to_bytes(len(numbers) // 8 + 1, "little")
-        heard = int.from_bytes(self._channel.bitwise_or(said), "little")
-        stale = (
-            {number for place, number in enumerate(numbers) if heard >> place + 1 & 1}
-            if heard >> 1
-            else set()
-        )
+        said = (news << 1 | (spare is None)).to_bytes(_BITS * len(numbers) // 8 + 1, "little")
+        heard, stale = int.from_bytes(self._channel.bitwise_or(said), "little"), set()
+        for place, number in enumerate(numbers):
+            news = heard >> 1 + _BITS * place & (1 << _BITS) - 1
+            self._gathers[number] += (news >> 1).bit_count()
+            self._savings[number] += (news >> 1).bit_count()
+            if news & 1:
+                stale.add(number)
         self._current -= stale
         self._drop(stale)
         self._segments += opens_segment
@@ -133,9 +144,11 @@ class WeightCache:
         elif opens_segment and (self._segments in (2, 4, 8) or self._segments % _PERIOD == 0):
             self._choose(self._savings)
 
-    def _has_changed(self, number: int) -> bool:
-        bucket = self._find(number)
-        return bucket is None or bucket.take_change()
+    def _news_of(self, number: int) -> int:
+        if (bucket := self._find(number)) is None:
+            return 1
+        hits, bucket.hits = min(bucket.hits, _MOST_HITS), 0
+        return (2**hits - 1) << 1 | bucket.take_change()
 
     def _choose(self, savings: Mapping[int, int]) -> None:
         """Among equals those that are held stay. One that changes before each gather is useless."""

@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 from ..._errors import ShardingError
 from ..._tensor import clipping, dispatch, reductions
 from ..._tensor.elementwise import is_model_code
-from ..._tensor.fallback import on_wholes, targets_of, tensors_in
+from ..._tensor.fallback import on_wholes, targets_of
 from ..._tensor.sharded import ShardedTensor
 from ..._tensor.views import view
 from ..._torch.frames import unscaling_scaler
-from ..._torch.tensors import Operator
+from ..._torch.tensors import Operator, tensors_in
 from ..buckets.bucket import Bucket, stored_gradient
 from ..optim.optimizers import last_step_of
 from ..runtime import Runtime
@@ -54,11 +54,6 @@ def fresh_places(optimizer: Optimizer) -> list[int]:
     """Those of the parameters that have no state."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
     return [at for at, param in enumerate(params) if managed_of(param) and not optimizer.state.get(param)]
-
-
-def recorder_of(runtime: object) -> "JoinRecorder | None":
-    observer = runtime.observer if isinstance(runtime, Runtime) else None
-    return observer if isinstance(observer, JoinRecorder) else None
 
 
 class JoinRecorder(Observer):
@@ -108,11 +103,11 @@ class JoinRecorder(Observer):
             ]
             self._announce("taking an optimizer step", "step", step)
 
-    def announce_norm(self, grads: Sequence[Tensor], order: float, dtype: torch.dtype) -> None:
+    def observe_norm(self, grads: Sequence[Tensor], order: float, dtype: torch.dtype) -> None:
         if self._is_followed():
             self._announce("clipping the gradients", "norm", self.encode([list(grads), order, dtype]))
 
-    def announce_own_norm(self, bucket: Bucket, order: float, dtype: torch.dtype) -> None:
+    def observe_own_norm(self, bucket: Bucket, order: float, dtype: torch.dtype) -> None:
         if self._is_followed():
             self._announce(
                 "clipping ignored gradients", "own norm", [bucket.number, order, self.encode(dtype)]

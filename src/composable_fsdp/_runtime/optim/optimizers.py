@@ -26,16 +26,16 @@ from ..._errors import ShardingError
 from ..._tensor.history import HISTORY, NO_HISTORY
 from ..._tensor.parameter import ShardedParameter, parameter_type
 from ..._tensor.sharded import ShardedTensor, wrap
-from ..._tensor.writes import before_write, local_part
+from ..._tensor.writes import local_part
 from ..._torch.autograd import in_backward
 from ..._torch.frames import optimizer_step_frame
 from ..._torch.modules import compiler_callback, never_compiled, not_compiled_itself
 from ..._torch.tensors import bump_versions
 from ..runtime import Runtime
 from ..units.lookup import live_roots
-from ..units.param import ManagedParam, managed_count, managed_of
+from ..units.param import ManagedParam, managed_of
 from . import on_parts
-from .low_bit import library_of
+from .low_bit import Library, library_of
 from .replicas import Replicas
 
 _KERNEL_CHOICES = {"foreach", "fused", "capturable", "differentiable"}
@@ -48,8 +48,10 @@ class _Known:
     groups: list[dict[str, Any]]
     """Loading a state dict replaces this list."""
     managed_params: dict[Runtime, list[ManagedParam]]
-    replicas: Replicas
+    library: Library | None
+    replicas: Replicas | None = None
     has_sharded: bool = False
+    has_stepped: bool = False
     last_step: int = 0
     age: int = 0
     """As `last_step`, but a load leaves it. Ranks that differ in it are using twins, with other state."""
@@ -61,11 +63,11 @@ class _Known:
     settled: set[int] = field(default_factory=set)
     """The identities of the parameters whose state has its lasting form."""
     members: list[ManagedParam | None] = field(default_factory=list)
-    managed_count: int = field(default_factory=managed_count)
+    managed_count: int = field(default_factory=lambda: ManagedParam.count)
 
     def is_outdated(self) -> bool:
         """Another model that is set up, or planned, perhaps on this rank alone, must change nothing here."""
-        before, self.managed_count = self.managed_count, managed_count()
+        before, self.managed_count = self.managed_count, ManagedParam.count
         return before != self.managed_count and self.members != _members(self.groups)
 
 
@@ -74,6 +76,7 @@ def _members(groups: list[dict[str, Any]]) -> list[ManagedParam | None]:
 
 
 _known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
+_first_step_hooks: list[Callable[[Optimizer], None]] = []
 
 
 def managed_by(optimizer: Optimizer) -> dict[Runtime, list[ManagedParam]]:
@@ -91,7 +94,9 @@ def _look_at(optimizer: Optimizer) -> _Known:
     if known is None or known.key != key or known.groups is not groups or known.is_outdated():
         earlier = known if known and known.groups is groups and known.key[0] == key[0] else None
         age = known.age if known else 0
-        known = _known[optimizer] = _Known(key, groups, {}, Replicas(), age=age, members=_members(groups))
+        known = _known[optimizer] = _Known(
+            key, groups, {}, library_of(optimizer), age=age, members=_members(groups)
+        )
         if earlier:
             known.settled, known.last_step = earlier.settled, earlier.last_step
         settled = known.settled
@@ -104,6 +109,7 @@ def _look_at(optimizer: Optimizer) -> _Known:
                         known.common_params.setdefault(managed.runtime, []).append(param)
                     known.has_sharded |= isinstance(param, ShardedParameter)
                     if not isinstance(param, ShardedParameter):
+                        known.replicas = known.replicas or Replicas()
                         known.replicas.add(managed, param)
                     elif id(param) not in settled and not on_parts.steps_on_part(optimizer, param):
                         settled.add(id(param))
@@ -145,6 +151,10 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 @never_compiled
 def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool) -> Any:
     known = _look_at(optimizer)
+    if not known.has_stepped:
+        known.has_stepped = True
+        for hook in _first_step_hooks:
+            hook(optimizer)
     if known.strays:
         _take_on(known.strays)
         known = _look_at(optimizer)
@@ -154,10 +164,11 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
     closure = closure if callable(closure) else None
     if in_backward():
         _refuse_step_in_backward(known)
-    known.replicas.refuse_unseen_casts()
-    if closure is None:
-        known.replicas.average_assigned_gradients()
-    known.replicas.compare_edits()
+    if known.replicas:
+        known.replicas.refuse_unseen_casts()
+        if closure is None:
+            known.replicas.average_assigned_gradients()
+        known.replicas.compare_edits()
     for runtime, managed_params in known.managed_params.items():
         runtime.recover()
         if closure is None:
@@ -171,7 +182,7 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
     if not known.managed_params:
         return None
     wrapped = closure and functools.partial(_run_closure, optimizer, closure)
-    if library := library_of(optimizer):
+    if library := known.library:
         fill = functools.partial(on_parts.fill, library, optimizer)
         library.adapt(twin := twin_of(optimizer), optimizer)
         return with_twin(twin, fill, wrapped), {}
@@ -218,7 +229,9 @@ def _note_settings(runtime: Runtime, optimizer: Optimizer, known: _Known) -> Non
         if type(value) is ShardedTensor and value._sharding.runtime is runtime
     ]
     has_state = any(optimizer.state.get(param) for param in params)
-    runtime.count_write(f"a step of {name}", hash((*numbers, sum(histories), has_state and known.age)))
+    runtime.schedule.count_write(
+        f"a step of {name}", hash((*numbers, sum(histories), has_state and known.age))
+    )
 
 
 def _show_native_grads(known: _Known, show: bool) -> None:
@@ -251,7 +264,8 @@ def _run_closure(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         for runtime in managed_by(optimizer):
             stack.enter_context(runtime.state.closure())
         loss = closure()
-        _look_at(optimizer).replicas.average_assigned_gradients()
+        if replicas := _look_at(optimizer).replicas:
+            replicas.average_assigned_gradients()
     _show_native_grads(_look_at(optimizer), True)
     for runtime, managed_params in managed_by(optimizer).items():
         _refuse_unreduced(runtime, managed_params)
@@ -271,11 +285,11 @@ def _run_closure(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     known = _known.get(optimizer)
     # A step that ran the model may have applied a rank's own gradients, so the next compares the replicas.
-    if known and all(runtime.state.updating for runtime in known.managed_params):
+    if known and known.replicas and all(runtime.state.updating for runtime in known.managed_params):
         known.replicas.note_versions()
     if known:
         _show_native_grads(known, False)
-        if library_of(optimizer):
+        if known.library:
             on_parts.name_places(optimizer)
     for runtime, managed_params in known.managed_params.items() if known else ():
         if (
@@ -286,7 +300,8 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             runtime.refresh_aliases(managed_params)
 
 
-def watch_optimizers() -> None:
+def watch_optimizers(on_first_step: Callable[[Optimizer], None]) -> None:
+    _first_step_hooks.append(on_first_step)
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 
@@ -331,7 +346,7 @@ def fill_with_local_shards(twin: Optimizer) -> None:
     states = {id(param): state for param, state in twin.state.items()}
     groups: list[dict[str, Any]] = []
     local_states: dict[Tensor, Any] = {}
-    stepped: defaultdict[object, list[ShardedTensor]] = defaultdict(list)
+    stepped: defaultdict[Any, list[ShardedTensor]] = defaultdict(list)
     counters: defaultdict[tuple[Any, torch.device], list[Tensor]] = defaultdict(list)
     for group in twin.param_groups:
         is_sgd = type(twin) is optim.SGD
@@ -344,7 +359,9 @@ def fill_with_local_shards(twin: Optimizer) -> None:
             if is_new or group.get("differentiable"):
                 return
             if type(param) in _ORDINARY:
-                sharding, part = param._sharding, param._part
+                sharding, part, owner = param._sharding, param._part, param._owner
+                if owner is None or owner.summoned or owner.unfilled:
+                    return
                 if type(grad) is not ShardedTensor or grad._sharding is not sharding:
                     return
                 if (grad._part.dtype, grad._part.device) != (part.dtype, part.device):
@@ -366,8 +383,9 @@ def fill_with_local_shards(twin: Optimizer) -> None:
                 return
             local_params.append(param)
             local_states[param] = state
-    for params in stepped.values():
-        before_write(params)
+    for runtime, params in stepped.items():
+        owners = [param._owner for param in params]
+        runtime.before_write(params[0]._sharding.name, hash((len(params),)), owners, owners)
         bump_versions(params)
     for (runtime, _), values in counters.items():
         runtime.require_equal(f"the weights by the step counts of {type(twin).__name__}", torch.stack(values))

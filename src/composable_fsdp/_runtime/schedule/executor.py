@@ -8,18 +8,18 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from ..._torch.modules import profiling
-from ..._transport.base import Pending, Transport
+from ..._transport.base import Gradients, Pending, Reduced, Transport
 from ..._transport.network import Network
 from ..._transport.solo import VisibleTransport
 from ..._transport.storage import BucketSpec, EncodedWhole, Shards, Whole
 from ..._transport.streams import DeviceStreams
-from ..._transport.topology import Reduction, Topology
+from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
 from ..buckets.cache import CacheSize, WeightCache
 from .ops import AllGather, Op, Read, Reduce, Servable, SmallGather
@@ -62,14 +62,76 @@ def _stored_shards(ref: weakref.ref[Bucket]) -> Shards | None:
 _Wanted = tuple[weakref.ref[Bucket], int, BucketSpec]
 
 
-class _InFlight(NamedTuple):
-    reduction: Reduction
-    routes: list[Route]
-    size: int
-    is_unit: bool
-    """Whether it has a whole unit's large gradients, which count for all that may be in flight."""
+class _Reduction:
+    """Gradients on their way: summed within the shard group, then across the replicas, then downloaded.
+
+    On an accelerator all stages are queued at once, on side streams, so that the computation waits for
+    none of them before `wait`. Elsewhere a wait blocks the host, and so is put off for as long as it can be.
+    """
+
+    def __init__(
+        self,
+        topology: Topology,
+        routes: list[Route],
+        specs: Sequence[BucketSpec],
+        gradients: Sequence[Gradients],
+        into: Sequence[Tensor | None],
+        *,
+        lasting: bool,
+        size: int,
+    ) -> None:
+        shards, replicas = topology.shards, topology.replicas
+        self.routes, self.size = routes, size
+        has_many = len(specs) > 1 or bool(specs[0].layout.runs)
+        self.is_unit = has_many and size > shards.tuning.message_bytes
+        """Whether it has a whole unit's large gradients, which count for all that may be in flight."""
+        # float16 is divided before either sum, which could overflow. An all-reduce only sums, so a replica
+        # divides in the copy that makes its message.
+        divides_first = torch.float16 in map(_reduce_dtype, specs) or topology.divisor
+        if not routes[0].mean:
+            scale = self._scale = 1.0
+        elif divides_first or (shards.size == 1 and not shards.lazy):
+            scale, self._scale = 1 / (topology.divisor or topology.size), 1.0
+        else:
+            scale, self._scale = 1 / shards.size, 1 / replicas.size
+        first = self._pending = shards.reduce(specs, gradients, scale, lasting=lasting, into=into)
+        self.replicas = replicas if replicas.size > 1 else None
+        """Until the second stage has started."""
+        self._specs, self._streams, self._downloads = specs, shards.streams, any(map(_is_offloaded, specs))
+        # See Note [Memory belongs to a stream]. A wait holds the message that was sent.
+        self._held = [*first.waits, first.value] if self._streams.asynchronous else []
+        if self.replicas and (self._streams.asynchronous or shards.size == 1):
+            self.sum_replicas(self.replicas)
+        if self._downloads and self._streams.asynchronous:
+            self._download()
+
+    def sum_replicas(self, replicas: Transport) -> None:
+        """Start the second stage. All ranks must do so at the same point among their messages."""
+        with self._streams.aside("relay"):
+            reduced, self.replicas = self._pending.wait(), None
+            waits = [replicas.all_reduce(part, self._scale) for part in reduced.buffers if part.numel()]
+        self._pending = Pending(reduced, waits)
+
+    def _download(self) -> None:
+        self._downloads, streams = False, self._streams
+        with streams.aside("download"):
+            shards = [
+                streams.download(shard, spec.grad_dtype, pin=spec.pin) if spec.offload else shard
+                for shard, spec in zip(self._pending.wait().shards, self._specs, strict=True)
+            ]
+            self._pending = Pending(Reduced(shards, []), [streams.mark()])
+
+    def wait(self) -> list[Tensor]:
+        """Each bucket's shard. That of an offloaded one is on the host, and ready after `finish_copies`."""
+        if self.replicas:
+            self.sum_replicas(self.replicas)
+        if self._downloads:
+            self._download()
+        return self._pending.wait().shards
 
 
+_is_offloaded, _reduce_dtype = operator.attrgetter("offload"), operator.attrgetter("reduce_dtype")
+_route = operator.attrgetter("route")
 _size, _is_unit = operator.attrgetter("size"), operator.attrgetter("is_unit")
 
 
@@ -80,7 +142,7 @@ class Executor:
     next meeting tells each bucket which of its parameters any rank had a gradient for.
     """
 
-    def __init__(self, network: Network, flags: Callable[[], int], spare: Callable[[], int | None]) -> None:
+    def __init__(self, network: Network, spare: Callable[[], int | None]) -> None:
         self.cache = WeightCache(network.channel, self._bucket, spare)
         self.routes: dict[int, Route] = {}
         self.topologies: dict[Topology, int] = {}
@@ -92,17 +154,15 @@ class Executor:
         """Whether this rank is in a backward of its own, so that results may go straight into `.grad`."""
         self.reduced: dict[int, weakref.ref[Bucket]] = {}
         """The buckets whose results wait for the end of backward."""
-        self.flags = 0
-        """The OR of all ranks' `flags()` at the last meeting."""
         self.encodes = False
         """Whether any route does."""
         self.offer: Callable[[Bucket], list[Tensor | None]] | None = None
         """The gradients that a rank adds to a reduction that it only serves."""
-        self._watchdog, self._flags = network.watchdog, flags
+        self._watchdog = network.watchdog
+        self._descriptions: dict[Op, str] = {}
         self._numbers = itertools.count()
         self._fenced: set[Transport] = set()
-        self._has_agreed = self._is_between_forwards = False
-        self._in_flight: deque[_InFlight] = deque()
+        self._in_flight: deque[_Reduction] = deque()
         self._unreported: dict[int, int] = {}
         self._mask_sizes: list[int] = []
 
@@ -114,6 +174,11 @@ class Executor:
             name, list(map(weakref.ref, buckets)), numbers, specs, first.topologies, first.mean, prefetch
         )
         return number
+
+    def rename(self, number: int, name: str) -> None:
+        if number in self.routes:
+            self.routes[number].name = name
+            self._descriptions.clear()
 
     def _bucket(self, number: int) -> Bucket | None:
         return self.routes[number].buckets[0]() if number in self.routes else None
@@ -159,16 +224,24 @@ class Executor:
     def send(self, ops: Sequence[Any], payloads: Sequence[Any]) -> list[Callable[[], Any]]:
         """Start one message, of ops of one type. Each that has a result gets a function that waits for it."""
         op = ops[0]
-        self._watchdog.doing = self.describe(op)
         if isinstance(op, SmallGather):
+            self._watchdog.doing = op.doing
             return [self._small_gather(op, payloads[0])]
-        routes = [self.routes[each.route] for each in ops]
-        if isinstance(op, AllGather):
-            return labelled(op.kind, routes, self._gather, op, routes)
-        if isinstance(op, Read):
-            return [labelled(op.kind, routes, self._read, routes[0], op.param)]
-        labelled(op.kind, routes, self._reduce, ops, routes, payloads)
-        return []
+        if op not in self._descriptions:
+            self._descriptions[op] = self.describe(op)
+        self._watchdog.doing = self._descriptions[op]
+        routes = list(map(self.routes.__getitem__, map(_route, ops)))
+        start = (
+            self._gather
+            if isinstance(op, AllGather)
+            else self._read
+            if isinstance(op, Read)
+            else self._reduce
+        )
+        if not profiling():
+            return start(ops, routes, payloads)
+        with phase(op.kind, routes):
+            return start(ops, routes, payloads)
 
     # Weights
 
@@ -182,22 +255,14 @@ class Executor:
         """Each segment fences anew, which also orders the writes that we don't see, through `to_local`."""
         self.gathered &= not hard
         self._fenced.clear()
-        self._has_agreed = False
+        self.cache.must_agree = True
 
-    def forward_ended(self) -> None:
-        self._is_between_forwards = True
-
-    def _agree_on_cache(self, first: AllGather) -> None:
-        starts_forward = self._is_between_forwards and first.purpose != "backward"
-        if starts_forward or not self._has_agreed:
-            self.cache.agree(opens_segment=not self._has_agreed)
-            self._has_agreed, self._is_between_forwards = True, False
-
-    def _gather(self, first: AllGather, routes: list[Route]) -> list[Callable[[], Any]]:
+    def _gather(self, ops: Sequence[Any], routes: list[Route], _: object) -> list[Callable[[], Any]]:
         transport, doing = routes[0].topologies[0].shards, self._watchdog.doing
         if self.cache.is_on:
-            self._agree_on_cache(first)
-        self._before_reading(transport)
+            self.cache.agree(ops[0].purpose)
+        if not (self.gathered and transport in self._fenced):
+            self._before_reading(transport)
         wanted: list[_Wanted] = []
         for route in routes:
             wanted += zip(route.buckets, route.numbers, route.specs, strict=True)
@@ -205,7 +270,12 @@ class Executor:
         return [functools.partial(self._arrived, pending, route, doing) for route in routes]
 
     def _start(self, transport: Transport, wanted: Sequence[_Wanted]) -> Pending[list[Whole]]:
-        shards = [_stored_shards(ref) or transport.private_shards(spec) for ref, _, spec in wanted]
+        shards = []
+        for ref, _, spec in wanted:
+            bucket = ref()
+            shards.append(
+                bucket.shards if bucket and not bucket.is_vacant else transport.private_shards(spec)
+            )
         if not self.encodes:
             return transport.gather(shards)
         encoders = [self.routes[number].encode for _, number, _ in wanted]
@@ -236,12 +306,13 @@ class Executor:
         """Takes a route's wholes off the front of a message, which then no longer keeps them alive."""
         if pending.waits:
             self._watchdog.doing = doing
-            labelled("wait for gather", [route], pending.wait)
+            labelled("wait for gather", [route], pending.wait) if profiling() else pending.wait()
         wholes = pending.value[: len(route.specs)]
         del pending.value[: len(route.specs)]
         return wholes
 
-    def _read(self, route: Route, index: int) -> Callable[[], Tensor]:
+    def _read(self, ops: Sequence[Any], routes: list[Route], _: object) -> list[Callable[[], Any]]:
+        route, index = routes[0], ops[0].param
         topology, stored = route.topologies[0], _stored_shards(route.buckets[0])
         self._before_reading(topology.shards)
         shards = stored or topology.shards.private_shards(route.specs[0])
@@ -253,7 +324,7 @@ class Executor:
             whole = topology.whole(shards.parts[index], shards.spec.layout.cuts[index], in_step=True)
         if complete := route.completions.get(index):
             whole = complete(whole)
-        return lambda: whole
+        return [lambda: whole]
 
     def _small_gather(self, op: SmallGather, tensor: Tensor | None) -> Callable[[], Tensor]:
         topology = next(topology for topology, number in self.topologies.items() if number == op.topology)
@@ -266,13 +337,17 @@ class Executor:
 
     # Gradients
 
-    def _reduce(self, ops: Sequence[Reduce], routes: list[Route], payloads: Sequence[Any]) -> None:
-        topology = routes[0].topologies[ops[0].stage]
+    def _reduce(
+        self, ops: Sequence[Any], routes: list[Route], payloads: Sequence[Any]
+    ) -> list[Callable[[], Any]]:
+        topology, in_flight = routes[0].topologies[ops[0].stage], self._in_flight
         transport = topology.shards
-        if self._in_flight:
-            self._in_flight[-1].reduction.advance()
+        if in_flight and (replicas := in_flight[-1].replicas):
+            in_flight[-1].sum_replicas(replicas)
         # Where the host does not block on it, make room before the next message is packed.
-        while transport.streams.asynchronous and self._is_full():
+        while transport.streams.asynchronous and (
+            len(in_flight) >= _IN_FLIGHT or any(map(_is_unit, in_flight))
+        ):
             self._finish_oldest()
         specs, gradients, into, size, lasting = [], [], [], 0, False
         for op, route, grads in zip(ops, routes, payloads, strict=True):
@@ -293,22 +368,18 @@ class Executor:
             into.append(place)
             if transport.size > 1 or not (lasting or place is not None):  # or else the message is `.grad`
                 size += spec.layout.whole_numel * spec.reduce_dtype.itemsize
-        reduction = topology.reduce(specs, gradients, mean=routes[0].mean, lasting=lasting, into=into)
-        has_many = len(specs) > 1 or bool(specs[0].layout.runs)
-        self._in_flight.append(
-            _InFlight(reduction, routes, size, has_many and size > transport.tuning.message_bytes)
-        )
-        slack = transport.tuning.slack_bytes
-        while len(self._in_flight) > _IN_FLIGHT and sum(map(_size, self._in_flight)) > slack:
+        in_flight.append(_Reduction(topology, routes, specs, gradients, into, lasting=lasting, size=size))
+        while len(in_flight) > _IN_FLIGHT and sum(map(_size, in_flight)) > transport.tuning.slack_bytes:
             self._finish_oldest()
-
-    def _is_full(self) -> bool:
-        return len(self._in_flight) >= _IN_FLIGHT or any(map(_is_unit, self._in_flight))
+        return []
 
     def _finish_oldest(self) -> None:
-        reduction, routes, *_ = self._in_flight.popleft()
-        self._watchdog.doing = f"reducing the gradients of {routes[0].name}"
-        for route, shard in zip(routes, labelled("wait for reduce", routes, reduction.wait), strict=True):
+        reduction = self._in_flight.popleft()
+        self._watchdog.doing = f"reducing the gradients of {reduction.routes[0].name}"
+        shards = (
+            labelled("wait for reduce", reduction.routes, reduction.wait) if profiling() else reduction.wait()
+        )
+        for route, shard in zip(reduction.routes, shards, strict=True):
             if bucket := route.buckets[0]():
                 bucket.receive(shard, now=self.accumulating)
 
@@ -332,11 +403,11 @@ class Executor:
             for number, used in self._unreported.items()
         ]
         self._mask_sizes = list(map(len, masks))
-        return bytes([self._flags()]) + b"".join(masks)
+        return b"".join(masks)
 
     def absorb(self, report: bytes) -> None:
         """Take in the OR of all ranks' reports."""
-        self.flags, start = report[0], 1
+        start = 0
         for number, size in zip(self._unreported, self._mask_sizes, strict=True):
             if bucket := self.routes[number].buckets[0]():
                 bucket.used |= int.from_bytes(report[start : start + size], "little")
@@ -358,13 +429,11 @@ class Named(Protocol):
 
 
 def phase(what: str, subjects: Sequence[Named]) -> contextlib.AbstractContextManager[Any]:
+    """A label for `torch.profiler`."""
     names = ", ".join(dict.fromkeys(subject.name for subject in subjects))
     return torch.profiler.record_function(f"fsdp::{what} ({names})" if names else f"fsdp::{what}")
 
 
-def labelled(what: str, subjects: Sequence[Named], function: Callable[..., T], *args: Any) -> T:
-    """Call `function`, under a label if the profiler is on."""
-    if not profiling():
-        return function(*args)
+def labelled(what: str, subjects: Sequence[Named], function: Callable[[], T]) -> T:
     with phase(what, subjects):
-        return function(*args)
+        return function()

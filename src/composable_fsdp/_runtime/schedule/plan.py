@@ -45,6 +45,10 @@ class MessagePlan:
         self.ops = ops
         self.meetings = [index for index, op in enumerate(ops) if wary and op == FORWARD_END]
         """Where all ranks wait for each other, and may ask for what the plan lacks."""
+        self.direct: list[Op | None] = [*ops, None]
+        """For each position, the op that can be done there with no meeting first."""
+        for index in self.meetings:
+            self.direct[index] = None
         self.messages: list[list[int]] = []
         self.due: list[int] = []
         """How many messages have been sent once each op is reached."""

@@ -19,7 +19,7 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..._errors import RankMismatchError, ShardingError, name_ranks
 from ..._torch.tensors import Unobserved
@@ -33,6 +33,8 @@ from .plan import Forecast, MessagePlan, merge, remember
 NEEDED, _SERVED, _FAKED = 1, 2, 4
 """A rank's role in an op. It fakes one that it can't serve, which is an error if another rank needed it."""
 _WARY_SEGMENTS = 64
+_FORWARDS_WITHOUT_BACKWARD = 16
+"""After this many the program is taken to be evaluating, and each forward closes its segment."""
 _NOT_YET = object()
 
 _DIFFERENT_THINGS = "The ranks are doing different things"
@@ -60,6 +62,19 @@ class Leader(NamedTuple):
     note: Any
 
 
+class Program(Protocol):
+    """What the schedule must know of this rank's program, in the middle of an op."""
+
+    def flags(self) -> int:
+        """Eight bits for a meeting. `Schedule.flags` is then their OR over all ranks."""
+
+    def running_handles(self) -> set[int]:
+        """Those in and below the outermost forward that this rank is in, if any."""
+
+    def segment_closed(self, *, hard: bool) -> None:
+        """`hard` means that all ranks asked to meet, so that none is in a forward or a backward."""
+
+
 class Schedule:
     """Owns the current plan, the log of the running segment, and the forecast of the next.
 
@@ -68,19 +83,13 @@ class Schedule:
     leaves this rank out of step, so the schedule is then broken for good.
     """
 
-    def __init__(
-        self,
-        network: Network,
-        executor: Executor,
-        on_close: Callable[[bool], None],
-        running: Callable[[], set[int]],
-    ) -> None:
-        """`running` gives the handles in and below the outermost forward that this rank is in, if any."""
+    def __init__(self, network: Network, executor: Executor, program: Program) -> None:
+        self.flags = 0
         self.writes = 0
         """A digest of this rank's changes to the weights. Ranks that meet must have made the same."""
         self.last_write = "nothing"
         self.checks = LateChecks(network)
-        self.mismatches = 0
+        self.mismatches = self.steps = 0
         self.clock = 0
         """Counts optimizer steps, and is equal on all ranks also after they have taken different numbers."""
         self.is_busy = False
@@ -89,8 +98,11 @@ class Schedule:
         """What this rank tells joined ranks."""
         self.leader: Leader | None = None
         """Set once some rank has joined."""
-        self._network, self._executor, self._on_close = network, executor, on_close
-        self._running = running
+        self.has_read = False
+        """Whether a forward or a read since all last met may have left gathers for a backward to do."""
+        self._forwards = 0
+        """Since the first that a backward may follow."""
+        self._network, self._executor, self._program = network, executor, program
         self._lock = threading.RLock()
         self._broken: str | None = None
         self.forget()
@@ -123,6 +135,22 @@ class Schedule:
             finally:
                 self.is_busy = False
 
+    def count_write(self, what: str, digest: int) -> None:
+        self.writes = (self.writes + digest) % 2**61
+        self.last_write = f"{self.steps} optimizer steps, last {what}"
+
+    def end_forward(self, *, recorded: bool) -> None:
+        """An outermost forward has returned. `recorded` says whether a backward may follow."""
+        self._forwards += recorded or self._forwards > 0
+        self.has_read = True
+        evaluating = not self._forwards or self._forwards > _FORWARDS_WITHOUT_BACKWARD
+        self.ask(IDLE if evaluating else FORWARD_END)
+
+    def end_unsynced_backward(self) -> None:
+        self._forwards = min(self._forwards, 1)
+        if self.has_read:
+            self.ask(FORWARD_END)
+
     # The protocol. To get an op done, a rank repeats these steps:
     #
     # 1. It serves the plan up to the op. If the op comes next, it does it, and nobody has had to talk.
@@ -133,7 +161,9 @@ class Schedule:
 
     def _ask(self, op: Op, payload: Any) -> Any:
         while True:
-            if (self._cursor and self._cursor.reaches(op)) or self._serve_up_to(op):
+            if (self._cursor and self._cursor.plan.direct[self._cursor.position] == op) or self._serve_up_to(
+                op
+            ):
                 return self._step(NEEDED, payload)
             request = FORWARD_END if self._only_passes_meeting(op) else op
             requests = self._meet(request)
@@ -193,7 +223,7 @@ class Schedule:
 
     def _ends_own_forward(self, plan: MessagePlan, meeting: int) -> bool:
         """Whether `meeting` ends this rank's forward. After it, the others may not serve our all-gathers."""
-        running, gathered = self._running(), plan.gathered_before(meeting)
+        running, gathered = self._program.running_handles(), plan.gathered_before(meeting)
         return bool(running and (not gathered or running & gathered))
 
     def _begin(self, trace: Trace | None) -> None:
@@ -233,11 +263,10 @@ class Schedule:
     def _record(self, op: Op, role: int) -> None:
         self._log.append(op)
         if op == FORWARD_END:
-            self._executor.forward_ended()
+            self._executor.cache.forward_has_ended = True
         self._mine.append(role if role == NEEDED or self._executor.can_serve(op) else _FAKED)
 
     def _close(self, *, hard: bool) -> None:
-        """`hard` means that all ranks asked to meet, so that none is in a forward or a backward."""
         trace = tuple([op for op, flags in zip(self._log, self._anyone, strict=True) if flags & NEEDED])
         self._wary -= 1
         if NEEDED | _SERVED in self._anyone:
@@ -251,13 +280,16 @@ class Schedule:
                 )
         self._forecast.record(trace, self._opening)
         self._begin(self._forecast.certain())
-        self._on_close(hard)
+        if hard:
+            self._forwards, self.has_read = 0, False
+        self._program.segment_closed(hard=hard)
 
     # Meetings
 
     def _meet(self, request: Op) -> list[Op]:
         """The ranks' requests, without repeats. Raises on all of them if they can't go on together."""
-        report = self._executor.report()
+        masks = self._executor.report()
+        report = bytes([self._program.flags()]) + masks
         self._network.watchdog.doing = self._executor.describe(request)
         digest = hashlib.blake2b(repr((*request, self.writes)).encode(), digest_size=8).digest()
         head, roles = digest + bytes(byte ^ 0xFF for byte in digest), self._mine[len(self._anyone) :]
@@ -265,7 +297,8 @@ class Schedule:
         answer, checked = answer[:-REPORT_BYTES], answer[-REPORT_BYTES:]
         start = len(self._anyone)
         self._anyone += answer[16 : 16 + len(roles)]
-        self._executor.absorb(answer[16 + len(roles) :])
+        self.flags = answer[16 + len(roles)]
+        self._executor.absorb(answer[17 + len(roles) :])
         if max(self._anyone[start:], default=0) >= _FAKED:
             self._check_faked(start)
         requests = [request] if answer[:16] == head else self._compare_requests(request)
@@ -337,11 +370,6 @@ class Cursor:
 
     def next_op(self) -> Op | None:
         return self.plan.ops[self.position] if self.position < len(self.plan.ops) else None
-
-    def reaches(self, op: Op) -> bool:
-        """Whether `op` comes next, with no meeting before it."""
-        plan, index = self.plan, self.position
-        return index < len(plan.ops) and plan.ops[index] == op and index not in plan.meetings
 
     def advance(self, payload: Any) -> Any:
         """Send the messages that are due at the next op, and wait for that op's result."""

@@ -16,7 +16,6 @@ from ..._torch.modules import parameters_of
 from ..step.handle import Handle
 from ..step.weights import Weight
 from ..units.lookup import unit_around
-from ..units.opened import open_units
 from ..units.param import managed_of
 from ..units.unit import Callbacks, Unit
 from . import fill, storing
@@ -30,7 +29,7 @@ def scan_trees(roots: Sequence[Unit], claims: Claims) -> list[UnitScan]:
     """All units at and below `roots`, children first, each once. Several roots go by their numbers."""
     scans: dict[Unit, UnitScan] = {}
     for number, root in enumerate(roots):
-        root.runtime.reshard()
+        root.runtime.residents.swap_back()
         _scan(root, str(number) if len(roots) > 1 else "", claims, scans)
     return list(scans.values())
 
@@ -110,7 +109,7 @@ def _set_up(scans: Sequence[UnitScan], doing: str) -> None:
         for scan in scans:
             unit = scan.unit
             unit.params.start_over({id(ref.tensor) for ref in scan.own})
-            unit.handle = Handle(unit.name, [], [], unit.settings.strategy)
+            unit.handle = Handle(runtime.residents, unit.name, strategy=unit.settings.strategy)
             _place_whole_tensors(scan, unfilled, blanks)
             keep_descriptions(scan.scope)
             if any(scan.name_of(ref) in unfilled for ref in scan.tensor_refs()) or unit.unfilled.whole:
@@ -200,8 +199,9 @@ def _note_change(module: nn.Module, name: str, value: object) -> Any:
         holder, managed = parameters_of(module), managed_of(value._parameter())
         if holder.get(name) is value:
             return None
-        for opened in open_units(managed.runtime) if managed else ():
-            opened.forward.adopt(holder, name, value)
+        if managed:
+            for forward in managed.runtime.active:
+                forward.adopt(holder, name, value)
     if (unit := unit_around(module)) and not unit.runtime.state.filling:
         unit.request_setup()
         unit.params.forget_addresses()  # a parametrization makes a new node at the old address

@@ -217,7 +217,6 @@ def store(allocation: Allocation, unfilled: set[str]) -> Bucket:
             if isinstance(param, ShardedParameter):
                 sharding.memory_format = param._sharding.memory_format
                 sharding.copies_accepted = param._sharding.copies_accepted
-                sharding.gets_gradients = param._sharding.gets_gradients
                 allocation.shards.parts[index] = _move(param, allocation.shards.parts[index], sharding)
             else:
                 sharding.memory_format = None if split else memory_format_of(param)

@@ -11,14 +11,13 @@ from ..._torch.modules import mark_managed, never_flatten
 from ..._transport.streams import DeviceStreams
 from ..buckets.bucket import Bucket
 from ..buckets.cache import CacheSize
-from ..step.forward import WeightBinding
 from ..step.handle import Handle
-from ..step.weights import WeightOrigin
-from ..units.hooks import UnitHooks
-from ..units.lookup import HOOKS, count_entries
+from ..step.weights import WeightBinding, WeightOrigin
+from ..units.hooks import UnitHooks, count_entries
+from ..units.lookup import HOOKS
 from ..units.param import managed_of
 from ..units.refs import TensorRef
-from ..units.unit import Subtree, Unit, Wiring
+from ..units.unit import Subtree, Unit
 from . import storing
 from .scan import UnitScan
 from .scope import Scope
@@ -38,7 +37,7 @@ def connect(scans: Sequence[UnitScan], new_handles: set[Unit]) -> None:
             _make_handle(scan)
         _rename(scan)
         _add_hooks(unit, scope)
-        unit.wiring = _wiring(scan, fixed and not unit.runtime.network.lockstep)
+        _wire(scan, fixed and not unit.runtime.network.lockstep)
         unit.subtree = _subtree(scan)
         if fixed:
             unit.runtime.network.communicators.expect_others()
@@ -62,30 +61,26 @@ def _note_in_routes(unit: Unit) -> None:
         routes[bucket.number].unit, routes[bucket.number].cache = unit.handle.number, size
 
 
-def _wiring(scan: UnitScan, fixed: bool) -> Wiring:
+def _wire(scan: UnitScan, fixed: bool) -> None:
     unit, scope, bindings = scan.unit, scan.scope, _bindings(scan, fixed)
     for bucket in unit.handle.own:
         bucket.always_reduced = fixed
     dtypes = {binding.dtype for binding in bindings if binding.dtype.is_floating_point}
-    dtypes = dtypes or {child.wiring.dtype for child in unit.children if child.wiring.dtype}
+    dtypes = dtypes or {child.dtype for child in unit.children if child.dtype}
     precision = unit.settings.precision
     dtype = precision.param_dtype or (dtypes.pop() if len(dtypes) == 1 else None)
     transports = [bucket.topologies[0].shards for bucket in unit.handle.buckets]
     inner = scope.with_parameters if _has_inner_hooks(unit) else []
-    return Wiring(
-        bindings=bindings,
-        buffers=[
-            (ref.holder, ref.key, wanted)
-            for ref in scope.buffers
-            if (wanted := _buffer_dtype(ref, precision))
-        ],
-        recurrent=[weakref.ref(module) for _, module in scope.modules if isinstance(module, nn.RNNBase)],
-        inner_modules=[weakref.ref(module) for module in inner if module is not unit.module()],
-        dtype=dtype,
-        fixed=fixed,
-        foreign_dtypes=_foreign_dtypes(unit, dtype),
-        lazy=next((transport for transport in transports if transport.lazy and transport.size > 1), None),
-        streams=next((each.streams for each in transports if isinstance(each.streams, DeviceStreams)), None),
+    unit.bindings, unit.dtype, unit.fixed = bindings, dtype, fixed
+    unit.cast_buffers = [
+        (ref.holder, ref.key, wanted) for ref in scope.buffers if (wanted := _buffer_dtype(ref, precision))
+    ]
+    unit.recurrent = [weakref.ref(module) for _, module in scope.modules if isinstance(module, nn.RNNBase)]
+    unit.inner_modules = [weakref.ref(module) for module in inner if module is not unit.module()]
+    unit.foreign_dtypes = _foreign_dtypes(unit, dtype)
+    unit.lazy = next((transport for transport in transports if transport.lazy and transport.size > 1), None)
+    unit.streams = next(
+        (each.streams for each in transports if isinstance(each.streams, DeviceStreams)), None
     )
 
 
@@ -98,7 +93,7 @@ def _subtree(scan: UnitScan) -> Subtree:
         modules=modules,
         entries=count_entries(modules),
         plain_units=[*plain, weakref.ref(unit)] if unit.settings.plain else plain,
-        gathers=unit.runtime.plans_gathers_of(unit.handle) or any(subtree.gathers for subtree in below),
+        gathers=unit.handle.is_scheduled or any(subtree.gathers for subtree in below),
     )
 
 
@@ -109,25 +104,26 @@ def _foreign_dtypes(unit: Unit, own: torch.dtype | None) -> frozenset[torch.dtyp
     others = [
         child for child in unit.children if child.settings.precision.param_dtype != precision.param_dtype
     ]
-    returned = (child.settings.precision.output_dtype or child.wiring.dtype for child in others)
+    returned = (child.settings.precision.output_dtype or child.dtype for child in others)
     return frozenset(dtype for dtype in returned if dtype and dtype != own)
 
 
 def _make_handle(scan: UnitScan) -> None:
     unit = scan.unit
-    handle = unit.handle = Handle(unit.name, unit.handle.own, _borrowed(scan), unit.settings.strategy)
+    handle = unit.handle = Handle(
+        unit.runtime.residents, unit.name, unit.handle.own, _borrowed(scan), unit.settings.strategy
+    )
     if handle.buckets:
         handle.number = unit.runtime.executor.add_route(unit.name, handle.buckets, unit.settings.prefetch)
     for bucket in handle.own:
-        unit.runtime.handle_of[bucket] = weakref.ref(handle)
+        bucket.handle = weakref.ref(handle)
 
 
 def _rename(scan: UnitScan) -> None:
-    unit, routes = scan.unit, scan.unit.runtime.executor.routes
+    unit = scan.unit
     unit.handle.name = unit.name
     for number in (unit.handle.number, *(bucket.number for bucket in unit.handle.own)):
-        if number in routes:
-            routes[number].name = unit.name
+        unit.runtime.executor.rename(number, unit.name)
     for ref in reversed(scan.scope.parameters):
         if (managed := managed_of(ref.tensor)) and managed.unit() is unit:
             managed.rename(scan.name_of(ref))
@@ -149,14 +145,13 @@ def _bindings(scan: UnitScan, fixed: bool) -> list[WeightBinding]:
         if bucket not in bindings:
             in_place = bucket.shards.visible and bucket.computes_in_place
             reshards = not in_place and settings.strategy is not ShardingStrategy.SHARD_GRAD_OP
+            reshards |= bool(bucket.adapters)  # Autograd can't tell that a DTensor's memory has changed.
             origin = None
             if not plain:
                 origin = WeightOrigin(
-                    unit.runtime.residents,
                     handle,
                     positions[bucket],
-                    reshards
-                    or bool(bucket.adapters),  # Autograd can't tell that a DTensor's memory has changed.
+                    reshards,
                     unit.runtime.backward.arrive_early,
                     fixed,
                 )

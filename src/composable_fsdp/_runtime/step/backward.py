@@ -8,7 +8,6 @@ parameters it will reach; when the last of them arrives, the bucket is reduced.
 import functools
 import weakref
 from collections.abc import Callable
-from types import NoneType
 from typing import Any, Protocol
 
 import torch
@@ -25,14 +24,14 @@ from ..._torch.autograd import (
     will_run,
 )
 from ..._torch.dtensor import is_dtensor
-from ..._torch.modules import untraced
+from ..._torch.modules import profiling, untraced
 from ..._torch.tensors import Unobserved
 from ..._transport.streams import at_home
 from ..._tree import leaves
 from ..buckets.bucket import Bucket
-from ..schedule.executor import Executor, labelled
-from ..schedule.ops import Meet, Reduce
-from ..schedule.schedule import Schedule
+from ..schedule.executor import labelled
+from ..schedule.ops import Meet
+from .handle import Handle, Residents
 from .protocols import StoredParam
 
 END = Meet("finishing a backward pass", followed=True)
@@ -50,20 +49,16 @@ class Backward:
     engine is done, the ranks meet and it delivers `.grad`. If the backward raises, `recover` makes it idle.
     """
 
-    def __init__(
-        self,
-        schedule: Schedule,
-        executor: Executor,
-        on_bucket: Callable[[Bucket], None],
-        on_unsynced: Callable[[], None],
-        on_delivery: Callable[[list[Bucket]], None],
-    ) -> None:
+    def __init__(self, residents: Residents) -> None:
+        self.passes = 0
+        self.in_join = False
+        """Inside `join`, where a rank without data drops its gradients one meeting after the others."""
         self.delivering = False
         self.holding: weakref.WeakSet[Bucket] = weakref.WeakSet()
         """The buckets that may hold gradients from under `no_sync`."""
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
-        self._schedule, self._executor = schedule, executor
-        self._on_bucket, self._on_unsynced, self._on_delivery = on_bucket, on_unsynced, on_delivery
+        self._residents, self._schedule, self._executor = residents, residents.schedule, residents.executor
+        self._no_handle = Handle(residents, "a dropped module")
         self._callback: weakref.ref[Callable[[], None]] | None = None
         self._watched_task, self._owes_meeting = -1, False
         self._awaited: dict[tuple[Bucket, int], int] = {}
@@ -115,25 +110,24 @@ class Backward:
 
     def watch(self, output: Any, syncs: Callable[[], bool]) -> None:
         """Meet the others after a backward through `output`, even if it reaches none of our parameters."""
-
-        @untraced
-        def started(gradients: object) -> None:
-            if not accumulates_all():
-                if self._watched_task != graph_task():
-                    self._watched_task = graph_task()
-                    after_backward(self._partial_backward_is_done)
-            elif syncs():
-                self._begin()
-                self._executor.accumulating = True
-
-        for leaf in leaves(output):
+        for leaf in [output] if isinstance(output, Tensor) else leaves(output):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                leaf.grad_fn.register_prehook(started)
+                leaf.grad_fn.register_prehook(functools.partial(self._output_reached, syncs))
+
+    @untraced
+    def _output_reached(self, syncs: Callable[[], bool], gradients: object) -> None:
+        if not accumulates_all():
+            if self._watched_task != graph_task():
+                self._watched_task = graph_task()
+                after_backward(self._partial_backward_is_done)
+        elif syncs():
+            self._begin()
+            self._executor.accumulating = True
 
     @untraced
     def _partial_backward_is_done(self) -> None:
         if not self._executor.accumulating and running_node() is None:
-            self._on_unsynced()
+            self._schedule.end_unsynced_backward()
 
     def _expected(self, bucket: Bucket) -> int:
         self._executor.accumulating |= bucket.sync
@@ -146,16 +140,14 @@ class Backward:
         if not bucket.sync:
             with Unobserved():
                 bucket.hold()
-            self.holding.add(bucket)
+            self.note_held(bucket)
             return
-        if bucket in self.holding:
+        if bucket.holds:
             with Unobserved():
                 grads = self.take_held(bucket)
         else:
-            grads = bucket.take_gradients(with_held=False)
-        self._on_bucket(bucket)
-        if bucket.always_reduced or set(map(type, grads)) != {NoneType}:
-            self._schedule.ask(Reduce(bucket.number, bucket.stage), grads)
+            grads, bucket.fresh = bucket.fresh, [None] * len(bucket.params)
+        (bucket.handle() or self._no_handle).reduce(bucket, grads)
 
     def _begin(self) -> None:
         if self._callback is not None and self._callback() is not None:
@@ -169,7 +161,7 @@ class Backward:
     def _engine_is_done(self) -> None:
         outer = running_node()
         if outer is None:
-            labelled("finish backward", (), self._finish)
+            labelled("finish backward", (), self._finish) if profiling() else self._finish()
             return
         # This was a backward inside another, as reentrant checkpointing makes. Wait for the outer one.
         assert self._callback is not None
@@ -194,7 +186,7 @@ class Backward:
             if synced:
                 self._schedule.ask(END)
             else:
-                self._on_unsynced()
+                self._schedule.end_unsynced_backward()
         finally:
             self._reset()
         if synced:
@@ -206,9 +198,14 @@ class Backward:
         self._executor.accumulating = True
         self._finish()
 
+    def note_held(self, bucket: Bucket) -> None:
+        self.holding.add(bucket)
+        bucket.holds = True
+
     def take_held(self, bucket: Bucket) -> list[Tensor | None]:
         self.holding.discard(bucket)
-        return bucket.take_gradients(with_held=True)
+        bucket.holds = False
+        return bucket.take_gradients()
 
     def deliver(self, *, call_hooks: bool = True) -> None:
         """Called on every rank once all have met at the end of backward."""
@@ -229,7 +226,11 @@ class Backward:
     def _set_gradients(self) -> list[Tensor]:
         reduced, self._executor.reduced = self._executor.reduced, {}
         buckets = [bucket for _, ref in sorted(reduced.items()) if (bucket := ref()) and bucket.used]
-        self._on_delivery(buckets)
+        self._residents.swap_back()
+        self.passes += 1
+        # Ranks that add to different old gradients, as after a `zero_grad` on one, have no one average.
+        if not self.in_join and (kept := [(b.number, mask) for b in buckets if (mask := b.accumulating())]):
+            self._schedule.count_write("adding to earlier gradients", hash(tuple(kept)))
         params = [param for bucket in buckets for param in bucket.deliver()]
         for listener in self.listeners or ():
             listener.delivered(buckets)

@@ -17,7 +17,7 @@ from ..._tensor.sharded import ShardedTensor
 from ..._torch.autograd import in_backward
 from ..._transport.base import Transport
 from ..._tree import leaves, map_instances
-from .handle import Handle, Residents
+from .handle import Handle
 
 
 def lazy_tensors(tree: Any) -> list[Tensor]:
@@ -48,7 +48,7 @@ def _on_gradients(output: Any, hook: Callable[[Tensor], None]) -> None:
             tensor.register_hook(with_a_copy)
 
 
-def guard_outputs(output: Any, residents: Residents, handle: Handle, *, reshards: bool) -> None:
+def guard_outputs(output: Any, handle: Handle, *, reshards: bool) -> None:
     """End a unit's forward with a barrier, and start its backward with one."""
     from ..._transport.xla import barrier
 
@@ -58,7 +58,7 @@ def guard_outputs(output: Any, residents: Residents, handle: Handle, *, reshards
     def before_backward(grad: Tensor) -> None:
         if (handle := ref()) and reshards and handle.wholes is None:
             with anchored(handle.buckets[0].topologies[0].shards, grad):
-                residents.acquire(handle, "backward")
+                handle.unshard("backward")
         else:
             barrier([grad])
 

@@ -46,7 +46,7 @@ class CastBuffers:
                     holder[key] = low = stored.to(dtype)
                 self._swapped.append((holder, key, stored, low))
 
-    def stand_ins(self) -> list[Tensor]:
+    def casts(self) -> list[Tensor]:
         return [low for *_, low in self._swapped]
 
     def restore(self) -> None:

@@ -39,20 +39,17 @@ class Edits:
 
     def __init__(self, channel: Channel, executor: Executor) -> None:
         self._channel, self._executor = channel, executor
-        self._indices: weakref.WeakKeyDictionary[Bucket, set[int]] = weakref.WeakKeyDictionary()
-
-    def __bool__(self) -> bool:
-        return bool(self._indices)
+        self.pending: weakref.WeakKeyDictionary[Bucket, set[int]] = weakref.WeakKeyDictionary()
 
     def note(self, bucket: Bucket, whole: Whole | None, indices: Iterable[int]) -> None:
         bucket.edited = whole
         if whole:
             whole.refillable = False
-        self._indices.setdefault(bucket, set()).update(indices)
+        self.pending.setdefault(bucket, set()).update(indices)
 
     def merge_all(self) -> None:
         """Collective."""
-        mine = [[bucket.number, index] for bucket, indices in self._indices.items() for index in indices]
+        mine = [[bucket.number, index] for bucket, indices in self.pending.items() for index in indices]
         conflicts = []
         for number, index in sorted(
             {tuple(edit) for edits in self._channel.exchange(mine) for edit in edits}
@@ -61,11 +58,11 @@ class Edits:
             if bucket is not None:
                 bucket.note_change()
                 conflicts += [bucket.names[index]] * _merge_parameter(bucket, index)
-        for bucket in self._indices:
+        for bucket in self.pending:
             if bucket.edited:
                 bucket.edited.forget_edits()
             bucket.edited = None
-        self._indices.clear()
+        self.pending.clear()
         # This also keeps ranks that share memory from reading before all have written.
         if name := next((names[0] for names in self._channel.exchange(conflicts) if names), None):
             raise RankMismatchError(

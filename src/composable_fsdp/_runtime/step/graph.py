@@ -149,14 +149,14 @@ class SavedWeight:
                 self.filling, self.edits = handle.wholes[origin.position].filling, version_of(base)
         if (loan := handle.loan) and loan.current() not in loan.borrowers:
             loan.extend()
-            origin.residents.side_streams.seen = True
+            origin.handle.residents.side_streams.seen = True
 
     @untraced
     def unpack(self) -> Tensor:
         origin, param = self.origin, self.param()
         wholes, loan = origin.handle.wholes, origin.handle.loan
         if wholes is None or (loan and loan.current() not in loan.borrowers):
-            wholes = origin.residents.acquire(origin.handle, "backward")
+            wholes = origin.handle.unshard("backward")
         whole = wholes[origin.position]
         weight = whole.tensors[self.index]
         edited = self.filling is whole.filling and version_of(weight) != self.edits

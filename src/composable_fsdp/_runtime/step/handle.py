@@ -1,34 +1,63 @@
-"""A unit's shards and buffers, and which units are gathered at the moment."""
+"""A unit's parameters through a step: `unshard`, `reshard`, `reduce`. And which units stay gathered."""
 
+import enum
 import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
+from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._errors import ShardingError
 from ..._options import ShardingStrategy
+from ..._torch.tensors import Unobserved
+from ..._transport.network import Network
 from ..._transport.storage import Whole
-from ..._transport.streams import DeviceStreams, Loan
+from ..._transport.streams import DeviceStreams, Loan, at_home
 from ..buckets.bucket import Bucket
+from ..schedule.executor import Executor
+from ..schedule.ops import AllGather, Reduce
+from ..schedule.schedule import Schedule
+from .edits import Edits
+
+
+class Access(enum.Enum):
+    """Whether it is safe to write the stored weights. See Note [Writes wait for readers]."""
+
+    WRITABLE = enum.auto()
+    """Nothing has been gathered since the last write."""
+    READ = enum.auto()
+    """Gathered copies may exist, which a write must first drop."""
+    ALIASED = enum.auto()
+    """Some rank held on to gathered weights when all last met, so a write must wait for all ranks."""
+
+
+_WRITABLE, _READ, _ALIASED = Access
 
 
 class Handle:
     """Owns the buckets of one unit, and their gathered wholes while it has them.
 
     It is sharded (`wholes` is None), gathered and in use (`users`), or gathered and idle until `Residents`
-    releases it. A bucket with a weight that is tied to an earlier unit's is borrowed from that unit.
+    has it reshard. A bucket with a weight that is tied to an earlier unit's is borrowed from that unit.
     """
 
     def __init__(
-        self, name: str, own: Sequence[Bucket], borrowed: Sequence[Bucket], strategy: ShardingStrategy
+        self,
+        residents: "Residents",
+        name: str,
+        own: Sequence[Bucket] = (),
+        borrowed: Sequence[Bucket] = (),
+        strategy: ShardingStrategy = ShardingStrategy.FULL_SHARD,
     ) -> None:
-        self.name, self.strategy = name, strategy
+        self.residents, self.name, self.strategy = residents, name, strategy
         self.own, self.borrowed, self.buckets = list(own), list(borrowed), [*own, *borrowed]
         self.number = -1
         self.ancestors: frozenset[int] = frozenset()
+        self.is_scheduled = _needs_schedule(self.buckets, residents.network.size)
         self.wholes: list[Whole] | None = None
         self.loan: Loan | None = None
         """On an accelerator: the wholes, for a stream other than the one that gathered them."""
@@ -40,9 +69,110 @@ class Handle:
         """Whether the wholes stay until they are let go or written to, as for a pipeline's micro-batches."""
         self.forwards = Counter[bool]()
         """On an accelerator: how many there have been, with and without gradients."""
+        self._gathers: dict[str, AllGather] = {}
+        self._reductions: dict[tuple[int, int], Reduce] = {}
+        self._cached: list[weakref.ref[Whole]] = []
+        """The wholes of the last gather, if the weight cache has kept them all."""
 
     def __repr__(self) -> str:
         return f"Handle({self.name}, {sum(bucket.spec.layout.numel for bucket in self.own)} elements)"
+
+    def unshard(self, purpose: str) -> list[Whole]:
+        """Return a whole for each bucket, which is safe to use on the current stream."""
+        if self.wholes is None:
+            residents = self.residents
+            residents.evict(spare=self.ancestors)
+            wholes = (self._cached and self._from_cache(purpose)) or self._all_gather(purpose)
+            streams = self.buckets[0].topologies[0].shards.streams
+            if isinstance(streams, DeviceStreams):
+                self.loan = Loan(streams, streams.home, [w.flat for w in wholes if not w.lasting])
+            for position, bucket in enumerate(self.buckets):
+                if bucket.aliased:
+                    residents.look_for_edits(bucket)
+                if bucket.edited:
+                    wholes[position] = bucket.edited
+                if bucket.aliased:
+                    _refresh(bucket, wholes[position])
+            self.wholes = wholes
+            residents.gathered.append(weakref.ref(self))
+        if (loan := self.loan) and loan.current() not in loan.borrowers:
+            loan.extend()
+        return self.wholes
+
+    def _from_cache(self, purpose: str) -> list[Whole]:
+        """Nothing if the cache has dropped any, or the ranks must first agree on what has changed."""
+        cache, wholes = self.residents.executor.cache, []
+        if cache.must_agree or (cache.forward_has_ended and purpose != "backward"):
+            return []
+        for bucket, ref in zip(self.buckets, self._cached, strict=True):
+            if bucket.cached is None or bucket.cached is not ref():
+                return []
+            wholes.append(bucket.cached)
+        for bucket in self.buckets:
+            bucket.hits += 1
+        return wholes
+
+    def _all_gather(self, purpose: str) -> list[Whole]:
+        residents = self.residents
+        for bucket in self.buckets:
+            if bucket.is_vacant:
+                raise ShardingError(
+                    f"{self.name} was cast or moved between a forward and its backward. "
+                    "Run the forward again."
+                )
+        if residents.access is _WRITABLE:
+            residents.access = _READ
+        if not self.is_scheduled:
+            transport, shards = self.buckets[0].topologies[0].shards, [b.shards for b in self.buckets]
+            with Unobserved():
+                return at_home(residents.executor.devices, lambda: transport.gather(shards).wait())
+        if purpose not in self._gathers:
+            self._gathers[purpose] = AllGather(self.number, purpose)
+        wholes: list[Whole] = residents.schedule.ask(self._gathers[purpose])
+        if residents.executor.cache.is_on:
+            is_cached = all(b.cached is whole for b, whole in zip(self.buckets, wholes, strict=True))
+            self._cached = list(map(weakref.ref, wholes)) if is_cached else []
+        return wholes
+
+    def reshard(self) -> None:
+        """Drop the wholes. One that the program still refers to is kept up to date from now on."""
+        wholes, self.wholes, self.loan = self.wholes or [], None, None
+        for bucket, whole in zip(self.buckets, wholes, strict=False):
+            if whole in bucket.aliased:
+                continue
+            if whole.is_aliased():
+                bucket.aliased.append(whole)
+                self.residents.aliased.add(bucket)
+            elif whole.refillable and not self.users and whole.empty():
+                bucket.shards.emptied = whole
+
+    def reduce(self, bucket: Bucket, grads: list[Tensor | None]) -> None:
+        """Start to reduce this rank's whole gradients. The result goes to the bucket."""
+        if self.awaits_backward:
+            self.residents.backward_is_done(self)
+        if bucket.always_reduced or set(map(type, grads)) != {NoneType}:
+            key = bucket.number, bucket.stage
+            if key not in self._reductions:
+                self._reductions[key] = Reduce(*key)
+            self.residents.schedule.ask(self._reductions[key], grads)
+
+
+def _needs_schedule(buckets: Sequence[Bucket], world: int) -> bool:
+    """An upload gains from the schedule's prefetch too. But the schedule involves all ranks, and one replica
+    must be able to run a forward alone. So uploads use it only in a world of one.
+    """
+    if not buckets:
+        return False
+    transport = buckets[0].topologies[0].shards
+    uploads = any(transport.gathers_in_background(bucket.spec) for bucket in buckets)
+    return transport.size > 1 or (world == 1 and uploads)
+
+
+def _refresh(bucket: Bucket, current: Whole) -> None:
+    bucket.aliased = [whole for whole in bucket.aliased if whole.is_aliased()]
+    for whole in bucket.aliased:
+        if whole is not current:
+            whole.flat.copy_(current.flat)
 
 
 class Residents:
@@ -52,116 +182,90 @@ class Residents:
     forward is still there when backward begins, and the root is gathered once a step.
     """
 
-    def __init__(
-        self, gather: Callable[[Handle, str], list[Whole]], on_edit: Callable[[Bucket, Whole, set[int]], None]
-    ) -> None:
-        self._gather, self._on_edit = gather, on_edit
+    def __init__(self, network: Network, schedule: Schedule, executor: Executor, edits: Edits) -> None:
+        self.network, self.schedule, self.executor, self.edits = network, schedule, executor, edits
+        self.access = _READ
         self.side_streams = SideStreams()
-        self._handles: list[weakref.ref[Handle]] = []
+        self.gathered: list[weakref.ref[Handle]] = []
+        self.aliased: weakref.WeakSet[Bucket] = weakref.WeakSet()
+        self.swapped_in: dict[Handle, Callable[[], None]] = {}
+        """The units that the program has unsharded outside any forward, with what puts them back."""
         self._waiting: weakref.WeakSet[Handle] = weakref.WeakSet()
         """Those that await their backward, kept apart so that they are not looked at for each gather."""
-        self._aliased: weakref.WeakSet[Bucket] = weakref.WeakSet()
 
-    def acquire(self, handle: Handle, purpose: str) -> list[Whole]:
-        if handle.wholes is None:
-            self._evict(spare=handle.ancestors)
-            wholes = self._gather(handle, purpose)
-            streams = handle.buckets[0].topologies[0].shards.streams
-            if isinstance(streams, DeviceStreams):
-                handle.loan = Loan(streams, streams.home, [w.flat for w in wholes if not w.lasting])
-            for position, bucket in enumerate(handle.buckets):
-                if bucket.aliased:
-                    self._look_for_edits(bucket)
-                if bucket.edited:
-                    wholes[position] = bucket.edited
-                if bucket.aliased:
-                    _refresh(bucket, wholes[position])
-            handle.wholes = wholes
-            self._handles.append(weakref.ref(handle))
-        if (loan := handle.loan) and loan.current() not in loan.borrowers:
-            loan.extend()
-        return handle.wholes
+    # Which stay
 
-    def backward_is_done(self, handle: Handle) -> None:
-        handle.awaits_backward = False
-        if handle in self._waiting:
-            self._waiting.discard(handle)
-            self._release(handle)
-
-    def let_go(self, handles: Iterable[Handle]) -> None:
-        for handle in handles:
-            handle.held = False
-        self._evict()
-
-    def release(self, handle: Handle) -> None:
-        """Drop its wholes now, unless a forward is using them."""
-        handle.held = False
-        self.backward_is_done(handle)
-        self._evict(spare={other.number for ref in self._handles if (other := ref()) and other is not handle})
-
-    def clear(self, *, also_in_use: bool = False) -> None:
-        self._handles += map(weakref.ref, self._waiting)
-        self._waiting.clear()
-        for ref in self._handles:
-            if handle := ref():
-                handle.awaits_backward = False
-                handle.held &= not also_in_use
-        self._evict(also_in_use=also_in_use)
-        for bucket in list(self._aliased):
-            bucket.aliased = [whole for whole in bucket.aliased if whole.is_aliased()]
-            if not bucket.aliased:
-                self._aliased.discard(bucket)
-
-    def note_edits(self) -> None:
-        """Find writes through aliases that have outlived their forward."""
-        for bucket in self._aliased:
-            self._look_for_edits(bucket)
-
-    def _look_for_edits(self, bucket: Bucket) -> None:
-        for whole in bucket.aliased:
-            if indices := whole.take_edits():
-                self._on_edit(bucket, whole, indices)
-
-    def has_earlier_aliases(self) -> bool:
-        return bool(self._aliased)
-
-    def any_aliased(self) -> bool:
-        """Whether autograd or user code holds on to gathered weights."""
-        handles = [*(ref() for ref in self._handles), *self._waiting]
-        current = (whole for handle in handles if handle for whole in handle.wholes or ())
-        earlier = (whole for bucket in self._aliased for whole in bucket.aliased)
-        return any(whole.is_aliased() for whole in itertools.chain(current, earlier))
-
-    def _evict(self, *, spare: Container[int] = (), also_in_use: bool = False) -> None:
-        """Release the gathered handles, but for those whose numbers are in `spare`."""
+    def evict(self, *, spare: Container[int] = (), also_in_use: bool = False) -> None:
+        """Reshard the gathered handles, but for those whose numbers are in `spare`."""
         kept = []
-        for ref in self._handles:
+        for ref in self.gathered:
             if handle := ref():
                 if handle.held or handle.number in spare or (handle.users and not also_in_use):
                     kept.append(ref)
                 elif handle.awaits_backward:
                     self._waiting.add(handle)
                 else:
-                    self._release(handle)
-        self._handles = kept
+                    handle.reshard()
+        self.gathered = kept
 
-    def _release(self, handle: Handle) -> None:
-        wholes, handle.wholes, handle.loan = handle.wholes or [], None, None
-        for bucket, whole in zip(handle.buckets, wholes, strict=False):
-            if whole in bucket.aliased:
-                continue
-            if whole.is_aliased():
-                bucket.aliased.append(whole)
-                self._aliased.add(bucket)
-            elif whole.refillable and not handle.users and whole.empty():
-                bucket.shards.emptied = whole
+    def backward_is_done(self, handle: Handle) -> None:
+        handle.awaits_backward = False
+        if handle in self._waiting:
+            self._waiting.discard(handle)
+            handle.reshard()
 
+    def let_go(self, handles: Iterable[Handle]) -> None:
+        for handle in handles:
+            handle.held = False
+        self.evict()
 
-def _refresh(bucket: Bucket, current: Whole) -> None:
-    bucket.aliased = [whole for whole in bucket.aliased if whole.is_aliased()]
-    for whole in bucket.aliased:
-        if whole is not current:
-            whole.flat.copy_(current.flat)
+    def release(self, handle: Handle) -> None:
+        """Drop its wholes now, unless a forward is using them."""
+        handle.held = False
+        self.backward_is_done(handle)
+        self.evict(spare={other.number for ref in self.gathered if (other := ref()) and other is not handle})
+
+    def swap_back(self, handles: Iterable[Handle] | None = None) -> None:
+        """Give the modules of `swapped_in` their parameters again, for some units or for all."""
+        for handle in list(self.swapped_in) if handles is None else handles:
+            if swap_back := self.swapped_in.pop(handle, None):
+                swap_back()
+
+    def clear(self, *, also_in_use: bool = False) -> None:
+        self.gathered += map(weakref.ref, self._waiting)
+        self._waiting.clear()
+        for ref in self.gathered:
+            if handle := ref():
+                handle.awaits_backward = False
+                handle.held &= not also_in_use
+        self.evict(also_in_use=also_in_use)
+        for bucket in list(self.aliased):
+            bucket.aliased = [whole for whole in bucket.aliased if whole.is_aliased()]
+            if not bucket.aliased:
+                self.aliased.discard(bucket)
+
+    # Aliases
+
+    def note_edits(self) -> None:
+        """Find writes through aliases that have outlived their forward."""
+        for bucket in self.aliased:
+            self.look_for_edits(bucket)
+
+    def look_for_edits(self, bucket: Bucket) -> None:
+        for whole in bucket.aliased:
+            if indices := whole.take_edits():
+                self.edits.note(bucket, whole, indices)
+
+    def any_aliased(self) -> bool:
+        """Whether autograd or user code holds on to gathered weights."""
+        handles = [*(ref() for ref in self.gathered), *self._waiting]
+        current = (whole for handle in handles if handle for whole in handle.wholes or ())
+        earlier = (whole for bucket in self.aliased for whole in bucket.aliased)
+        return any(whole.is_aliased() for whole in itertools.chain(current, earlier))
+
+    def note_meeting(self, *, aliased: bool, gathered: bool) -> None:
+        """All ranks have met. An alias matters only if it was gathered after the last write."""
+        self.access = _ALIASED if aliased and (gathered or self.access is _ALIASED) else _READ
 
 
 _WATCHED_FORWARDS = 2
@@ -179,7 +283,12 @@ class _Watching(torch.overrides.TorchFunctionMode):
 
 
 class SideStreams:
-    """Decides which forwards of one runtime are watched."""
+    """Keeps gathered weights valid for a forward that computes on streams of its own.
+
+    torch has no hook on a change of stream, and to look at every operation is slow. So a unit is watched in
+    its first forwards, and all units are from the moment that any is seen on a second stream. A stream that
+    comes later still is seen when autograd saves a weight on it.
+    """
 
     def __init__(self) -> None:
         self.seen = False

@@ -33,7 +33,7 @@ class _Reach(torch.autograd.Function):
     @untraced
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if origin := ctx.origin and ctx.origin():
-            origin.residents.acquire(origin.handle, "backward")
+            origin.handle.unshard("backward")
         return None, grad, *[None] * ctx.count
 
 

@@ -1,8 +1,10 @@
 """All that the runtime knows of units, parameters, `join` and the planner, which are built on it."""
 
 import weakref
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -18,6 +20,9 @@ class RunningForward(Protocol):
     def was_interrupted(self) -> bool:
         """Whether the forward has ended without its hook, as it does on `KeyboardInterrupt`."""
 
+    def adopt(self, holder: dict[str, Any], key: str, weight: Tensor) -> None:
+        """A module has been given a gathered weight as a parameter."""
+
     def unwind(self) -> None:
         """Put the parameters back, also in the units inside that an interruption has left open."""
 
@@ -29,6 +34,10 @@ class StoredParam(Protocol):
     param: weakref.ref[Tensor]
     bucket: Bucket | None
     index: int
+    mirror: Tensor | None
+
+    def outdate(self) -> None:
+        """Make a pending backward raise if it needs the values that the parameter had."""
 
     def model(self) -> object | None:
         """Equal for all parameters of one model."""
@@ -48,6 +57,12 @@ class Observer:
 
     def observe_step(self, optimizer: Optimizer, closure: object) -> None:
         """An outermost optimizer step starts."""
+
+    def observe_norm(self, grads: Sequence[Tensor], order: float, dtype: torch.dtype) -> None:
+        """`clip_grad_norm_` is about to take the norm of sharded gradients."""
+
+    def observe_own_norm(self, bucket: Bucket, order: float, dtype: torch.dtype) -> None:
+        """The same for gradients that differ between the ranks of `bucket`."""
 
     def observe_meeting(self) -> None:
         """All ranks have met, and closed the segment."""

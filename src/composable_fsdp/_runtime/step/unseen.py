@@ -9,13 +9,14 @@ from ..._transport.storage import Whole
 from .weights import WeightOrigin, as_computed
 
 
-def edited_indices(origin: WeightOrigin, whole: Whole, versions: list[int]) -> set[int]:
-    """The parameters that were written to since the whole's tensors had `versions`."""
+def store_indirect_edits(origin: WeightOrigin, whole: Whole) -> set[int]:
+    """Bring what a forward wrote to copies, or assigned to `.data`, into the whole.
+
+    Returns the parameters that have changed in ways that the whole's versions don't show.
+    """
     if origin.copies:
         _store_copies(origin, whole)
     edited = _store_assigned(origin, whole) if origin.assigned else set()
-    whole.versions = versions
-    edited |= whole.take_edits()
     if origin.aliases:
         edited.update(index for index, alias in origin.aliases if version_of(alias))
         origin.aliases.clear()

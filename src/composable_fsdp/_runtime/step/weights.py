@@ -1,6 +1,7 @@
 """The plain tensors that stand in for a unit's parameters while its forward runs."""
 
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,15 +21,15 @@ from ..._torch.tensors import (
     native_requires_grad,
     without_torch_function,
 )
+from ..._transport.storage import ReusedTensors, Whole
 from ..buckets.bucket import Bucket
-from .handle import Handle, Residents
+from .handle import Handle
 
 
 @dataclass(eq=False)
 class WeightOrigin:
     """Says how to gather a bucket's weights again. Autograd saves this in place of the weights."""
 
-    residents: Residents
     handle: Handle
     position: int
     reshards: bool
@@ -66,6 +67,31 @@ class WeightOrigin:
             return self.bucket.trainable_adapter(index).whole_gradient(grad)
         self.on_plain_gradient(self.bucket, index, grad)
         return None
+
+
+@dataclass
+class WeightBinding:
+    """The parameters that a unit has from one bucket, and where its modules hold them.
+
+    Only the unit holds this. If autograd did, as it holds `origin`, the weights would keep themselves alive.
+    """
+
+    bucket: Bucket
+    origin: WeightOrigin | None
+    """None for plain parameters, which need no gather."""
+    dtype: torch.dtype
+    indices: list[int] = field(default_factory=list)
+    params: list[Tensor] = field(default_factory=list)
+    tensor_refs: list[tuple[dict[str, Any], str, int]] = field(default_factory=list)
+    reused: weakref.WeakKeyDictionary[Whole, tuple[list[bool], ReusedTensors]] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    """Weights last as long as their whole, and the state of the parameters that they were made for."""
+    checks: int = 2
+    """How many more forwards are checked for writes that torch does not count, as through numpy.
+
+    Once there has been one, the count is negative and never runs out.
+    """
 
 
 class Weight(Tensor):

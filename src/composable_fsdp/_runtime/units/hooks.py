@@ -1,21 +1,29 @@
 """The hooks through which a forward opens and closes a unit."""
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..._errors import ShardingError
 from ..._torch.autograd import in_autocast, in_backward
 from ..._torch.frames import as_module_call, running_calls
-from ..._torch.modules import copy_forward_hooks, hook_around_forward, never_compiled
+from ..._torch.modules import (
+    copy_forward_hooks,
+    hook_around_forward,
+    never_compiled,
+    parameters_of,
+    submodules_of,
+)
 from ..step.barriers import anchored, guard_outputs
 from ..step.casting import PRODUCTS, cast_floats, cast_leading, move
 from .copies import unit_for_copy
-from .lookup import HOOKS, count_entries
-from .opened import OpenUnit, open_units
+from .forward import Forward
+from .lookup import HOOKS
 from .peers import compare_copies
 from .unit import Unit
 
@@ -30,7 +38,7 @@ class UnitHooks:
 
     def __init__(self, unit: Unit, module: nn.Module) -> None:
         self.unit, self.module = unit, weakref.ref(module)
-        self.opened: OpenUnit | None = None
+        self.forward: Forward | None = None
         """Set while the unit is open by a call of this module."""
         self._recursion, self._hooked = 0, False
         # A recomputation has no outer unit to go by, so it treats the inputs as the last forward did.
@@ -52,15 +60,15 @@ class UnitHooks:
     def _enter_inner(self, module: nn.Module, args: Any, kwargs: Any = None) -> Any:
         if kwargs is None:  # See `_enter`.
             return None
-        if not self.unit.is_open or self.opened is not None:
+        if not self.unit.is_open or self.forward is not None:
             return self._enter(module, args, kwargs)
-        foreign, dtype = self.unit.wiring.foreign_dtypes, self.unit.wiring.dtype
+        foreign, dtype = self.unit.foreign_dtypes, self.unit.dtype
         if foreign and dtype and next(module.parameters(recurse=False), None) is not None:
             return cast_leading(args, foreign, dtype), kwargs
         return None
 
     def _leave_inner(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if self.opened is not None:
+        if self.forward is not None:
             return self._leave(module, args, output)
         return None
 
@@ -68,11 +76,11 @@ class UnitHooks:
     def _enter(self, module: nn.Module, args: Any, kwargs: Any = None) -> Any:
         if kwargs is None:  # Code that swaps layers, as `prepare_qat` does, has given our hook to a new one.
             return None
-        if self.opened and running_calls(module) > 1:
+        if self.forward and running_calls(module) > 1:
             self._recursion += 1
             return None
-        if self.opened:
-            self.opened.unwind()
+        if self.forward:
+            self.forward.unwind()
         if self.unit.is_open or self.unit.summoned:
             return None
         self._recursion = 0
@@ -80,26 +88,27 @@ class UnitHooks:
 
     @never_compiled
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if self.opened is None:
+        if self.forward is None:
             return None
         if self._recursion:
             self._recursion -= 1
             return None
-        return self._close(self.opened, output)
+        return self._close(self.forward, output)
 
     # Opening
 
     def _open(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        unit, active = self.unit, open_units(self.unit.runtime)
-        outer, recomputing = (active[-1].unit, False) if active else (None, in_backward())
-        if unit.runtime.unsharded:
-            unit.runtime.reshard([unit.handle])
+        unit, active = self.unit, self.unit.runtime.active
+        innermost: Any = active[-1] if active else None
+        outer, recomputing = (innermost.unit, False) if active else (None, in_backward())
+        if unit.runtime.residents.swapped_in:
+            unit.runtime.residents.swap_back([unit.handle])
         if outer is None and not recomputing:
             self._look_for_changes()
         borrowed = unit.handle.borrowed
         if unit.needs_setup or (borrowed and any(bucket.retired for bucket in borrowed)):
             unit.root().prepare()
-        if unit.wiring.fixed and outer is None and not recomputing:
+        if unit.fixed and outer is None and not recomputing:
             compare_copies(unit.root())
             unit.runtime.peer_draws.forward_starts(unit.settings.data_ranks)
         if not recomputing:
@@ -108,7 +117,9 @@ class UnitHooks:
             self._did_cast = changes or bool(precision.cast_forward_inputs and precision.param_dtype)
             self._was_outermost = outer is None
         if self._was_outermost and (device := unit.settings.device) and device.type != "cpu":
-            args, kwargs = move((args, kwargs), device)
+            args, kwargs = (
+                (args, kwargs) if _all_fit(args, kwargs, device=device) else move((args, kwargs), device)
+            )
         self._start((args, kwargs))
         return self._cast_inputs(args, kwargs)
 
@@ -123,25 +134,27 @@ class UnitHooks:
                 plain.check_plain_parameters()
 
     def _start(self, inputs: Any) -> None:
-        opened, lazy = OpenUnit(self.unit, self), self.unit.wiring.lazy
+        forward, lazy = Forward(self.unit, self), self.unit.lazy
         if lazy and inputs is not None:
             with anchored(lazy, inputs):
-                opened.start()
+                forward.open()
         else:
-            opened.start()
+            forward.open()
 
     def _cast_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        unit, precision, dtype = self.unit, self.unit.settings.precision, self.unit.wiring.dtype
+        unit, precision, dtype = self.unit, self.unit.settings.precision, self.unit.dtype
         if precision.cast_forward_inputs is False or dtype is None:
             return args, kwargs
         if self._did_cast:
-            return cast_floats((args, kwargs), dtype)  # type: ignore[no-any-return]
+            return (
+                (args, kwargs) if _all_fit(args, kwargs, dtype=dtype) else cast_floats((args, kwargs), dtype)
+            )
         caller = unit.parent() if unit.parent and self.module() is unit.module() else unit
-        if caller and caller.wiring.foreign_dtypes:
-            args = cast_leading(args, caller.wiring.foreign_dtypes, dtype)
+        if caller and caller.foreign_dtypes:
+            args = cast_leading(args, caller.foreign_dtypes, dtype)
         if precision.param_dtype and isinstance(self.module(), PRODUCTS) and not in_autocast():
             # Outside its unit a weight has its stored dtype, which `x.to(layer.weight.dtype)` hands in.
-            args = cast_leading(args, [binding.bucket.spec.dtype for binding in unit.wiring.bindings], dtype)
+            args = cast_leading(args, [binding.bucket.spec.dtype for binding in unit.bindings], dtype)
         return args, kwargs
 
     def call(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -167,42 +180,42 @@ class UnitHooks:
             self._start(inputs)
             yield
         finally:
-            if self.opened:  # a recursive call of the module has closed it already
-                self.opened.unwind()
+            if self.forward:  # a recursive call of the module has closed it already
+                self.forward.unwind()
 
     # Closing
 
-    def _close(self, opened: OpenUnit, output: Any) -> Any:
-        opened.unwind()
-        if opened.forward.has_failed_on_all_ranks():
-            return None
-        if name := opened.forward.lost_cast:
+    def _close(self, forward: Forward, output: Any) -> Any:
+        forward.unwind()
+        runtime = self.unit.runtime
+        if runtime.schedule.mismatches != forward.mismatches or runtime.network.watchdog.failure:
+            return None  # The other ranks have left, and nothing more may be asked of them.
+        if name := forward.lost_cast:
             raise ShardingError(
                 f"{name} is sharded, so it can't be cast while its unit's forward runs. Cast the module "
                 "before the forward, or use a cast copy of the weight, as in self.weight.double()."
             )
-        if self.unit.wiring.fixed:
-            output = opened.forward.with_fixed_places(output)
+        if self.unit.fixed:
+            output = forward.with_fixed_places(output)
         if not in_backward():
-            self._prepare_backward(output, recorded=opened.forward.recorded)
+            self._prepare_backward(output, recorded=forward.recorded)
         dtype = self.unit.settings.precision.output_dtype
         return cast_floats(output, dtype) if dtype and self.module() is self.unit.module() else output
 
     def _prepare_backward(self, output: Any, *, recorded: bool) -> None:
         unit, runtime = self.unit, self.unit.runtime
-        if unit.wiring.lazy:
-            reshards = any(binding.origin and binding.origin.reshards for binding in unit.wiring.bindings)
-            guard_outputs(output, runtime.residents, unit.handle, reshards=reshards)
+        if unit.lazy:
+            reshards = any(binding.origin and binding.origin.reshards for binding in unit.bindings)
+            guard_outputs(output, unit.handle, reshards=reshards)
         if runtime.active:
             return
-        if unit.wiring.fixed:
+        if unit.fixed:
             runtime.peer_draws.forward_ends()
         runtime.state.note_forward()
         if unit.subtree.gathers:
             runtime.forward_is_done(recorded=recorded)
         if recorded and not runtime.network.lockstep:
-            ref = weakref.ref(unit)
-            runtime.backward.watch(output, lambda: (alive := ref()) is not None and alive.may_reduce())
+            runtime.backward.watch(output, functools.partial(_may_reduce, weakref.ref(unit)))
 
     # Copies
 
@@ -222,3 +235,35 @@ class UnitHooks:
             f"{self.unit.name} is sharded or replicated, so the module itself can't be pickled. "
             "Save it with save_checkpoint, or save full_state_dict(model)."
         )
+
+
+def _may_reduce(ref: weakref.ref[Unit]) -> bool:
+    """Whether a backward through a unit's tree may reduce a gradient on some rank."""
+    if (unit := ref()) is None:
+        return False
+    params = (param for bucket in unit.handle.own for ref in bucket.params if (param := ref()) is not None)
+    trains = unit.sync and any(param.requires_grad for param in params)
+    return trains or any(map(_may_reduce, map(weakref.ref, unit.children)))
+
+
+_CONSTANTS = {type(None), bool, int, float, str}
+
+
+def _all_fit(
+    args: Any, kwargs: Any, dtype: torch.dtype | None = None, device: torch.device | None = None
+) -> bool:
+    """Whether the inputs are flat, and need no cast or move. That spares most units the walk through them."""
+    for value in (*args, *kwargs.values()):
+        if not isinstance(value, Tensor):
+            if type(value) not in _CONSTANTS:
+                return False
+        elif (device and value.device != device) or (
+            dtype and value.dtype != dtype and value.is_floating_point()
+        ):
+            return False
+    return True
+
+
+def count_entries(modules: Iterable[weakref.ref[nn.Module]]) -> int:
+    alive = [module for ref in modules if (module := ref()) is not None]
+    return sum(map(len, map(submodules_of, alive))) + sum(map(len, map(parameters_of, alive)))

@@ -1,12 +1,10 @@
 """Finds the unit of a module or of a parameter."""
 
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import cast
 
 from torch import nn
 
-from ..._torch.modules import parameters_of, submodules_of
 from .param import ManagedParam, all_managed
 from .unit import Unit
 
@@ -41,8 +39,3 @@ def unit_of(managed: ManagedParam | None) -> Unit | None:
 def live_roots() -> list[Unit]:
     """The outermost units, in the order in which they were set up."""
     return list(dict.fromkeys(unit.root() for unit in dict.fromkeys(map(unit_of, all_managed())) if unit))
-
-
-def count_entries(modules: Iterable[weakref.ref[nn.Module]]) -> int:
-    alive = [module for ref in modules if (module := ref()) is not None]
-    return sum(map(len, map(submodules_of, alive))) + sum(map(len, map(parameters_of, alive)))

@@ -17,12 +17,6 @@ from ..buckets.bucket import Bucket, stored_gradient
 from ..runtime import Runtime
 
 _managed: weakref.WeakValueDictionary[int, "ManagedParam"] = weakref.WeakValueDictionary()
-_made = 0
-
-
-def managed_count() -> int:
-    """Changes whenever a parameter comes to be managed."""
-    return _made
 
 
 def all_managed() -> list["ManagedParam"]:
@@ -61,6 +55,9 @@ class ManagedParam:
     until the unit is set up again.
     """
 
+    count = 0
+    """How many there have been."""
+
     def __init__(self, param: Tensor, unit: OwningUnit, name: str) -> None:
         self.param, self.unit, self.name = weakref.ref(param), weakref.ref(unit), name
         self.runtime = unit.runtime
@@ -72,8 +69,8 @@ class ManagedParam:
         self._part: Tensor | None = None
         if isinstance(param, ShardedParameter):
             param._owner, self._part = self, param._part
-        global _made
-        _managed[id(param)], _made = self, _made + 1
+        _managed[id(param)] = self
+        ManagedParam.count += 1
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         """A copy of an alias of the parameter is no alias."""
@@ -99,7 +96,7 @@ class ManagedParam:
         """A set-up puts a parameter that was moved back where its unit stores it, as under offload."""
         grad = stored_gradient(param)
         if isinstance(grad, Unreduced):
-            self.runtime.backward.holding.add(bucket)
+            self.runtime.backward.note_held(bucket)
             grad = grad.reduced
         if isinstance(param, ShardedParameter) and grad is not None and grad.device != param._part.device:
             grad.data = grad.to(param._part.device)
@@ -171,7 +168,7 @@ class ManagedParam:
         param.grad = None
         bucket.add(self.index, whole.detach().clone())
         bucket.hold()
-        self.runtime.backward.holding.add(bucket)
+        self.runtime.backward.note_held(bucket)
         return True
 
     def lend(self) -> None:
@@ -199,7 +196,9 @@ class ManagedParam:
             return
         if self.bucket:
             # A running forward may still gather the bucket for a tied weight, and edits are merged into it.
-            self.bucket.lose_parameter(may_vacate=not (self.runtime.computing() or self.runtime.edits))
+            self.bucket.lose_parameter(
+                may_vacate=not (self.runtime.computing() or self.runtime.edits.pending)
+            )
         self.bucket = self.mirror = None
         if unit := self.unit():
             unit.parameter_changed(self)

@@ -20,12 +20,12 @@ from ..._torch.dtensor import is_dtensor, local_of
 from ..._torch.modules import persistent_buffers_of
 from ..._torch.tensors import checksum, is_dense
 from .lookup import unit_around
-from .unit import Unit, Wiring
+from .unit import Subtree, Unit
 
 Copy = tuple[str, str, Tensor]
 """A place, a name, and this rank's values. Ranks that give one name the same place hold copies."""
 
-_wiring_when_compared: weakref.WeakKeyDictionary[Unit, Wiring] = weakref.WeakKeyDictionary()
+_subtree_when_compared: weakref.WeakKeyDictionary[Unit, Subtree] = weakref.WeakKeyDictionary()
 
 
 def accept_copies(params: Iterable[Tensor]) -> None:
@@ -37,7 +37,7 @@ def accept_copies(params: Iterable[Tensor]) -> None:
 
 def compare_copies(root: Unit) -> None:
     """Collective if the model has parameters that have not been compared yet."""
-    if _wiring_when_compared.get(root) is root.wiring:
+    if _subtree_when_compared.get(root) is root.subtree:
         return
     units = root.tree()
     runtime = max((unit.runtime for unit in units), key=lambda runtime: runtime.network.size)
@@ -57,7 +57,7 @@ def compare_copies(root: Unit) -> None:
                 key, first, second = found
                 raise _refusal(key.partition("|")[2], *(runtime.network.ranks[at] for at in (first, second)))
     accept_copies(params)
-    _wiring_when_compared[root] = root.wiring
+    _subtree_when_compared[root] = root.subtree
 
 
 def _refusal(name: str, first: int, second: int) -> RankMismatchError:

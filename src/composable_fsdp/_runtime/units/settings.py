@@ -1,5 +1,6 @@
 """The checked arguments of one call of `fully_shard` or `replicate`."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,7 +54,7 @@ class Settings:
     """Post-local SGD: after this many backward passes, `local_group` takes the place of `replica_group`."""
     presentation: Presentation | None = None
 
-    @property
+    @functools.cached_property
     def plain(self) -> bool:
         """Whether the parameters stay plain tensors, which can't have a gradient of another dtype."""
         return self.api == "replicate" and not (self.precision.keep_low_precision_grads or self.has_dtensors)

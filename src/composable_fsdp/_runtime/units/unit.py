@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..._transport.base import Transport
 from ..._transport.streams import DeviceStreams
 from ..runtime import Runtime
-from ..step.forward import WeightBinding
 from ..step.handle import Handle
+from ..step.weights import WeightBinding
 from .owned import OwnedParams
 from .param import ManagedParam
 from .refs import TensorRef
@@ -24,27 +24,6 @@ class Callbacks(NamedTuple):
 
     prepare: Callable[["Unit", bool], None]
     fill: Callable[["Unit", ManagedParam | None], None]
-
-
-@dataclass
-class Wiring:
-    """What a unit's forward needs to know about its modules. Each set-up replaces it."""
-
-    bindings: list[WeightBinding] = field(default_factory=list)
-    buffers: list[tuple[dict[str, Any], str, torch.dtype]] = field(default_factory=list)
-    """Those that a forward sees in another dtype than they are stored in."""
-    recurrent: list[weakref.ref[nn.RNNBase]] = field(default_factory=list)
-    inner_modules: list[weakref.ref[nn.Module]] = field(default_factory=list)
-    """The submodules with hooks, which have nothing to do while the unit is open."""
-    dtype: torch.dtype | None = None
-    """The dtype in which floating-point parameters compute, if there is only one."""
-    foreign_dtypes: frozenset[torch.dtype] = frozenset()
-    """The other dtypes in which child units compute, and so return."""
-    lazy: Transport | None = None
-    """The transport that gathers this unit, if a compiler is between it and the device."""
-    streams: DeviceStreams | None = None
-    fixed: bool = False
-    """See Note [Fixed places]."""
 
 
 @dataclass
@@ -87,14 +66,30 @@ class Unit:
         self.parent: weakref.ref[Unit] | None = None
         self.children: list[Unit] = []
         self.params = OwnedParams(lazy=runtime.network.lockstep)
-        self.handle = Handle(self.name, [], [], settings.strategy)
-        self.wiring, self.subtree, self.unfilled = Wiring(), Subtree(), Unfilled()
+        self.handle = Handle(runtime.residents, self.name, strategy=settings.strategy)
+        self.subtree, self.unfilled = Subtree(), Unfilled()
         self.needs_setup = False
         """Whether anything in this unit's tree may have changed since the last set-up."""
         self.is_open = self.summoned = False
         self.sync = True
         """False under `no_sync`."""
         self.after_reduce: Callable[[Tensor], None] | None = None
+        # Each set-up replaces the rest, which is what a forward needs to know about the modules.
+        self.bindings: list[WeightBinding] = []
+        self.cast_buffers: list[tuple[dict[str, Any], str, torch.dtype]] = []
+        """Those that a forward sees in another dtype than they are stored in."""
+        self.recurrent: list[weakref.ref[nn.RNNBase]] = []
+        self.inner_modules: list[weakref.ref[nn.Module]] = []
+        """The submodules with hooks, which have nothing to do while the unit is open."""
+        self.dtype: torch.dtype | None = None
+        """The dtype in which floating-point parameters compute, if there is only one."""
+        self.foreign_dtypes: frozenset[torch.dtype] = frozenset()
+        """The other dtypes in which child units compute, and so return."""
+        self.lazy: Transport | None = None
+        """The transport that gathers this unit, if a compiler is between it and the device."""
+        self.streams: DeviceStreams | None = None
+        self.fixed = False
+        """See Note [Fixed places]."""
 
     # The tree
 
@@ -126,11 +121,6 @@ class Unit:
         for bucket in self.handle.own:
             bucket.after_reduce = edit
 
-    def may_reduce(self) -> bool:
-        """Whether a backward through this unit's tree may reduce a gradient on some rank."""
-        trains = self.sync and any(param.requires_grad for param in self.params)
-        return trains or any(child.may_reduce() for child in self.children)
-
     # Changes
 
     def own(self, param: Tensor, name: str) -> ManagedParam:
@@ -148,7 +138,7 @@ class Unit:
             unit.needs_setup = True
 
     def parameter_changed(self, managed: ManagedParam) -> None:
-        self.wiring.bindings = []
+        self.bindings = []
         self.params.renew(managed)
         self.request_setup()
 
