@@ -63,9 +63,11 @@ class RankPool:
     ) -> list[T]:
         """Call `function(*args)` on every rank, with `env` set, and return the results in rank order."""
         job = _dumps((function, args, dict(env or {})))
-        if not self._ranks:
-            self._start()
         try:
+            if not self._ranks:
+                self._start()
+                # A job that closes the group would otherwise break a rank that is still connecting.
+                self._collect(timeout)
             for _, pipe in self._ranks:
                 pipe.send_bytes(job)
             return self._collect(timeout)
@@ -165,6 +167,7 @@ def _serve(
     if initialize := cloudpickle.loads(initializer):
         initialize()
     with contextlib.suppress(EOFError):
+        pipe.send_bytes(cloudpickle.dumps((None, None)))
         while True:
             pipe.send_bytes(_answer(pipe.recv_bytes()))
 
