@@ -19,11 +19,14 @@ LAYERS = [
     {"_tensor"},
     {"_runtime"},
     {"_api"},
+    {"_distribute"},
     {"_checkpoint"},
     {"_check", "_planner", "fsdp2", "integrations", "testing"},
     {"_cli"},
     {"__init__", "__main__"},
 ]
+FEATURES = {"_facade", "_quantized", "_xla"}
+"""Each has files for several layers. The test for circles covers them."""
 RUNTIME = ["buckets", "schedule", "step", "runtime", "units", "optim", "setup", "join"]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 
@@ -45,9 +48,20 @@ def test_no_layer_imports_from_one_above_or_beside_it():
     wrong = []
     for parts, name in imports():
         package, target, *_ = [*name.split("."), ""]
-        if package == "composable_fsdp" and target != parts[0] and HEIGHT.get(target, 99) >= HEIGHT[parts[0]]:
+        if package != "composable_fsdp" or target == parts[0] or {target, parts[0]} & FEATURES:
+            continue
+        if HEIGHT.get(target, 99) >= HEIGHT[parts[0]]:
             wrong.append(f"{'/'.join(parts)} imports {name}")
     assert wrong == []
+
+
+def test_the_transports_the_buckets_and_the_schedule_import_no_feature():
+    core = [
+        name.split(".")[1]
+        for parts, name in imports()
+        if name.startswith("composable_fsdp.") and {"_transport", "buckets", "schedule"} & set(parts)
+    ]
+    assert "_torch" in core and not set(core) & {*FEATURES, "_distribute"}
 
 
 def files_imported():

@@ -137,7 +137,7 @@ def foreign_private_names():
                 found.update(
                     str(arg.value).partition(".")[0] for arg in node.args if isinstance(arg, ast.Constant)
                 )
-        used |= set() if "integrations" in file.parts or "xla" in file.stem else found
+        used |= set() if {"integrations", "_xla"} & set(file.parts) else found
     return {name for name in used - defined if name.startswith("_") and not name.endswith("__")}
 
 

@@ -1,7 +1,6 @@
 """Fully sharded data-parallel training for plain PyTorch programs."""
 
 from ._api.clipping import clip_grad_norm_
-from ._api.distribute import distribute_optimizer
 from ._api.join import join
 from ._api.recompute import checkpoint_module
 from ._api.sharding import fully_shard, replicate
@@ -19,6 +18,7 @@ from ._checkpoint import (
     save_checkpoint,
     sharded_state_dict,
 )
+from ._distribute.api import distribute_optimizer
 from ._errors import CheckpointError, RankMismatchError, ShardingError
 from ._options import CPUOffload, MixedPrecision, PostLocalSGD, ShardingStrategy
 from ._planner import Plan, plan

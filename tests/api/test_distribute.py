@@ -26,7 +26,7 @@ from composable_fsdp import (
     replicate,
     save_checkpoint,
 )
-from composable_fsdp._runtime.optim import owners
+from composable_fsdp._distribute import owners
 from composable_fsdp.testing import Twins, whole
 
 PUBLIC = pytest.mark.skipif(

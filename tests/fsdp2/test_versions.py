@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import composable_fsdp
 from composable_fsdp import RankMismatchError, ShardingError
-from composable_fsdp._tensor import presented
+from composable_fsdp._facade import tensors as presented
 from composable_fsdp.fsdp2 import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from composable_fsdp.testing import Twins, whole
 

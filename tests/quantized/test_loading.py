@@ -17,9 +17,9 @@ from torch.testing import assert_close
 from torchao.quantization import Int8WeightOnlyConfig
 
 from composable_fsdp import CheckpointError, ShardingError
+from composable_fsdp._quantized.packing import Packing
 from composable_fsdp._runtime.setup import storing
 from composable_fsdp._runtime.units.param import managed_of
-from composable_fsdp._tensor.packing import Packing
 from composable_fsdp.integrations.peft import iter_full_state, save_adapter
 from composable_fsdp.integrations.transformers import ShardedTrainer, from_pretrained, save_pretrained
 from composable_fsdp.testing import whole

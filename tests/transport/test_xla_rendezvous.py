@@ -21,8 +21,8 @@ def test_the_threads_of_a_process_can_be_in_the_rendezvous_together(monkeypatch)
 
     monkeypatch.setattr(dist, "rendezvous", rendezvous)
     with mock.patch.dict(sys.modules, {f"torch_xla{name}": mock.MagicMock() for name in XLA_MODULES}):
-        sys.modules.pop("composable_fsdp._transport.xla_network", None)
-        xla_network = importlib.import_module("composable_fsdp._transport.xla_network")
+        sys.modules.pop("composable_fsdp._xla.comm", None)
+        xla_network = importlib.import_module("composable_fsdp._xla.comm")
         xla_network.xr.process_count.return_value = 2
         with concurrent.futures.ThreadPoolExecutor(2) as threads:
             found = list(threads.map(lambda _: xla_network._shared_store(), range(2)))

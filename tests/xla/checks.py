@@ -30,8 +30,9 @@ from composable_fsdp import (
     replicate,
 )
 from composable_fsdp._layout import Layout
-from composable_fsdp._transport import xla, xla_network
 from composable_fsdp._transport.storage import BucketSpec
+from composable_fsdp._xla import comm as xla_comm
+from composable_fsdp._xla import transport as xla
 
 _one_at_a_time = threading.Lock()
 everyone = threading.Barrier(int(os.environ.get("CPU_NUM_DEVICES", 1)))
@@ -183,7 +184,7 @@ def _transport_as_on_a_tpu(**environment):
 
 
 def _whole_job():
-    return xla_network.groups_of(None, None, shard=True)[0]
+    return xla_comm.groups_of(None, None, shard=True)[0]
 
 
 def _pins_of(transport):
@@ -213,10 +214,10 @@ def check_a_tpu_gets_pinned_layouts_unless_the_user_unpins_them():
 def check_ranks_that_are_threads_connect_through_one_tcp_store():
     """As on a TPU with two cores for each process. A client that waits for a key is locked."""
     if everyone.wait() == 0:
-        xla_network._stores[:] = [torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)]
+        xla_comm._stores[:] = [torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)]
     everyone.wait()
     time.sleep(0.5 * xr.global_ordinal())
-    network = xla_network.XlaNetwork(range(xr.world_size()), None, "connecting")
+    network = xla_comm.XlaNetwork(range(xr.world_size()), None, "connecting")
     assert network.channel.exchange(network.rank) == list(range(xr.world_size()))
     everyone.wait()
     network.close()

@@ -246,9 +246,9 @@ def groups_of(
 ) -> tuple[Group, Group, Group]:
     """The ranks that share shards with this one, those that hold its replicas, and all of them."""
     if device.type == "xla":
-        from .._transport import xla_network
+        from .._xla import comm as xla_comm
 
-        return xla_network.groups_of(mesh, process_group, shard=shard)
+        return xla_comm.groups_of(mesh, process_group, shard=shard)
     if mesh is not None and mesh.ndim == 2:
         everyone = Group(tuple(sorted(mesh.mesh.flatten().tolist())))
         if shard:

@@ -11,8 +11,8 @@ import torch.utils.checkpoint
 from torch import nn
 
 from .._errors import ShardingError
-from .._runtime.step.barriers import checkpoint_lazily, lazy_tensors
 from .._runtime.units.lookup import HOOKS
+from .._xla.barriers import checkpoint_lazily, lazy_tensors
 from . import arguments
 from .install import naming
 from .policy import Policy, choose

@@ -12,17 +12,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from .._errors import ShardingError
+from .._facade.tensors import as_real, form_of
 from .._layout import Cut
-from .._runtime.optim import on_parts
-from .._runtime.optim.low_bit import library_of
+from .._quantized import local_step
+from .._quantized.low_bit import library_of
+from .._quantized.packing import Packing, misfit_text, same_meaning
 from .._runtime.setup.meshes import grid_of
 from .._runtime.units.lookup import unit_around, unit_of
 from .._runtime.units.param import managed_of
 from .._runtime.units.unit import Unit
-from .._tensor.packing import Packing, misfit_text, same_meaning
 from .._tensor.parameter import ShardedParameter
 from .._tensor.pickled import SavedPart
-from .._tensor.presented import as_real, form_of
 from .._tensor.sharded import HOW_TO_SAVE, ShardedTensor, wrap
 from .._tensor.split import MeshSplit
 from .._tensor.views import ShardedView
@@ -188,12 +188,12 @@ def _after_optimizer_state_dict(optimizer: Optimizer, packed: dict[str, Any]) ->
         for param, number in zip(group["params"], numbered["params"], strict=True):
             if number not in states:
                 continue
-            if library and on_parts.steps_on_part(optimizer, param):
+            if library and local_step.steps_on_part(optimizer, param):
                 if wants_wholes or loading:
-                    states[number] = on_parts.as_whole(library, optimizer, param, states[number])
+                    states[number] = local_step.as_whole(library, optimizer, param, states[number])
                 if loading and loading.broadcast_from_rank0:
                     _refuse_broadcast(optimizer, states[number])
-                states[number] = on_parts.nested(states[number], param)
+                states[number] = local_step.nested(states[number], param)
             elif wants_wholes or form_of(param):
                 convert = functools.partial(as_dtensor, param=param)
                 states[number] = map_instances(ShardedTensor, convert, dict(states[number]))

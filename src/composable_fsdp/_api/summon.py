@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .._errors import RankMismatchError, ShardingError
+from .._quantized import stashes
 from .._runtime.runtime import Runtime
-from .._runtime.step import stashes
 from .._runtime.step.edits import differs, merge
 from .._runtime.units.param import ManagedParam, managed_of
 from .._tensor.parameter import OWN_ATTRIBUTES, ShardedParameter

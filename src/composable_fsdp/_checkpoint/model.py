@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from .._api.stages import is_list_of_stages
 from .._api.state_dict_hooks import other_settings, other_table
 from .._errors import CheckpointError, listing
+from .._quantized import checkpoint_weights
+from .._quantized.packing import Packing, is_from_bitsandbytes
+from .._quantized.stashes import is_stashing, show_weight
 from .._runtime.setup.fill import note_loaded, without_values
-from .._runtime.step.stashes import is_stashing, show_weight
 from .._runtime.units.lookup import unit_of
 from .._runtime.units.param import managed_of
-from .._tensor.packing import Packing, is_from_bitsandbytes
 from .._tensor.pickled import SavedPart
 from .._tensor.sharded import ShardedTensor, wrap
 from .._tensor.writes import before_write
 from .._torch.dtensor import is_dtensor
 from .._torch.modules import STATE_DICT_METADATA, WRAPPER_NAMES
 from .._torch.tensors import is_dense
-from . import quantized
 from .group import CheckpointGroup
 from .reader import Saved, window_of
 
@@ -156,10 +156,10 @@ class ModelState:
         offered = dict(offered)
         for key in filter(offered.__contains__, self.values):  # A weight takes its scales out as it goes.
             target, description = self.values[key], getattr(offered[key], "quantized", None)
-            packing = quantized.sharded_packing(target)
+            packing = checkpoint_weights.sharded_packing(target)
             if isinstance(offered[key], Saved) and description:
                 packing = packing or self._plain_packing(key)
-                quantized.require_fit(key, description, packing)
+                checkpoint_weights.require_fit(key, description, packing)
                 if packing and not isinstance(target, ShardedTensor):
                     self._to_unpack[key] = packing, offered.pop(key)
             elif isinstance(target, ShardedTensor) and (wrapping := target._sharding.wrapping):
@@ -170,13 +170,17 @@ class ModelState:
                 ):
                     raise CheckpointError(problem)
             elif packing:
-                entries = {name: offered.pop(name) for name in (key, *quantized.keys_beside(key, offered))}
-                vector, sharding = quantized.vector_from(key, packing, entries), target._sharding
+                entries = {
+                    name: offered.pop(name) for name in (key, *checkpoint_weights.keys_beside(key, offered))
+                }
+                vector, sharding = checkpoint_weights.vector_from(key, packing, entries), target._sharding
                 offered[key] = vector if whole else wrap(sharding.part_of(vector).clone(), sharding)
             elif is_from_bitsandbytes(target, "Params4bit") and (packing := self._plain_packing(key)):
                 # Its layer would load the codes, and keep the scales and the type that it has.
-                entries = {name: offered.pop(name) for name in (key, *quantized.keys_beside(key, offered))}
-                vector = quantized.vector_from(key, packing, entries)
+                entries = {
+                    name: offered.pop(name) for name in (key, *checkpoint_weights.keys_beside(key, offered))
+                }
+                vector = checkpoint_weights.vector_from(key, packing, entries)
                 if whole:
                     offered[key] = vector
                 else:
@@ -219,7 +223,9 @@ class ModelState:
             raise CheckpointError(f"The state does not fit: {listing(wrong)}.")
         tied = {id(tensor) for key, tensor in self.direct.items() if key in offered}
         found = {*offered, *self._to_unpack}
-        found.update(name for key in self._to_unpack for name in quantized.keys_beside(key, self.values))
+        found.update(
+            name for key in self._to_unpack for name in checkpoint_weights.keys_beside(key, self.values)
+        )
         missing = [key for key, value in self.values.items() if key not in found and id(value) not in tied]
         return missing, [key for key in offered if key not in self.values]
 

@@ -17,15 +17,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._api.distribute import OWNER, WHOLE, DistributedOptimizer
 from .._api.state_dict_hooks import add_optimizer_hook
+from .._distribute.api import OWNER, WHOLE, DistributedOptimizer
 from .._errors import CheckpointError, listing
-from .._runtime.optim import on_parts
-from .._runtime.optim.low_bit import library_of
+from .._quantized import checkpoint_state, local_step
+from .._quantized.low_bit import library_of
 from .._runtime.optim.optimizers import managed_by
 from .._runtime.units.param import managed_of
 from .._tensor.sharded import ShardedTensor, wrap
-from . import low_bit, values
+from . import values
 from .model import ModelState
 from .reader import Checkpoint, Saved, View
 
@@ -103,8 +103,8 @@ def describe(
             param = model.parameters[name]
             entry, cut = state.pop(number), isinstance(param, ShardedTensor) and not distributed
             found = entry.get(WHOLE) if distributed else entry
-            place, found = on_parts.unnested(found) if library_of(_layers(optimizer)[-1]) else (None, found)
-            if problem := on_parts.foreign_state(optimizer, param, place):
+            place, found = local_step.unnested(found) if library_of(_layers(optimizer)[-1]) else (None, found)
+            if problem := local_step.foreign_state(optimizer, param, place):
                 raise CheckpointError(problem)
             store = put_own if place else put(None if distributed else param)
             described[name] = {
@@ -241,8 +241,8 @@ def _read(label: str, name: str, param: Tensor, optimizer: Optimizer, view: View
     if (owner := view.state["optimizers"][label]["state"][name].get("owner")) is not None:
         view = cast(Checkpoint, view.source).view_of(owner)[0]
     entry = view.state["optimizers"][label]["state"][name]
-    if "part" in entry or on_parts.steps_on_part(optimizer, param):
-        return low_bit.read_state(label, name, param, optimizer, view)
+    if "part" in entry or local_step.steps_on_part(optimizer, param):
+        return checkpoint_state.read_state(label, name, param, optimizer, view)
     if isinstance(optimizer, DistributedOptimizer) or (library_of(optimizer) and type(param) is nn.Parameter):
         return view.value(entry["values"])
     return _read_state(entry, param, view)

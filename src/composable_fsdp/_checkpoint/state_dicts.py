@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .._api import arguments
 from .._api.state_dict_hooks import as_dtensor, foreign_part, own_part, part_in
 from .._errors import CheckpointError, listing
+from .._quantized.checkpoint_weights import entries_of
 from .._tensor.pickled import SavedPart
 from .._tensor.sharded import ShardedTensor
 from .._tensor.views import ShardedView
@@ -23,7 +24,6 @@ from .._transport.topology import Topology
 from . import values
 from .group import CheckpointGroup
 from .model import LoadResult, ModelState, plain_name, refuse_keys
-from .quantized import entries_of
 from .streaming import (
     BUCKET_BYTES,
     Message,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._api import arguments
 from .._errors import CheckpointError, listing
+from .._quantized.checkpoint_weights import entries_of
 from .._tensor.sharded import ShardedTensor
 from .._tensor.views import ShardedView
 from .._torch.dtensor import is_dtensor
@@ -21,7 +22,6 @@ from .._transport.topology import Topology
 from .group import CheckpointGroup
 from .manifest import digest
 from .model import ModelState
-from .quantized import entries_of
 from .reader import window_of
 from .tensorfile import chunks_of
 

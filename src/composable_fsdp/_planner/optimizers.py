@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from .._api.arguments import wrong
 from .._errors import ShardingError
 from .._layout import Cut, Shape
-from .._runtime.optim.low_bit import LEAST_QUANTIZED, StateForm, library_of
+from .._quantized.low_bit import LEAST_QUANTIZED, StateForm, library_of
 from .._text import first_line
 from .._tree import leaves
 from .meter import META, Meter

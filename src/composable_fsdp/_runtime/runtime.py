@@ -18,10 +18,10 @@ from .._transport.memory import spare_bytes
 from .._transport.network import Group, Network
 from .._transport.streams import DeviceStreams
 from .._transport.topology import Topology
+from .._xla.lockstep import LockstepSchedule
 from .buckets.aliases import warn_of_aliases
 from .buckets.bucket import Bucket
 from .schedule.executor import Executor
-from .schedule.lockstep import LockstepSchedule
 from .schedule.ops import IDLE, Meet, Read, SmallGather
 from .schedule.schedule import Schedule
 from .step.backward import Backward

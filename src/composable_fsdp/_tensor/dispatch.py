@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError
+from .._facade import rules as facade_rules
+from .._facade import tensors as facade
 from .._torch.dtensor import dtensor_type
 from .._torch.frames import in_module_cast
 from .._torch.modules import never_compiled, untraced
 from .._torch.tensors import CHANNELS_LAST, COMPOSITE, Operator, is_traced, mutated_arguments, name_of
-from . import clipping, compiled, factories, presented, presented_rules, reductions
+from . import clipping, compiled, factories, reductions
 from .elementwise import elementwise, foreach, is_model_code
 from .fallback import on_wholes, users_collective
 from .recording import record_history
@@ -169,7 +171,7 @@ _NEED_NO_VALUES = frozenset({_convert, _always, _same_size, _decompose, view, fa
 def expect_presented_tensors() -> None:
     global _dtensor_type
     if not _dtensor_type:
-        presented.install()
+        facade.install()
         _dtensor_type = dtensor_type()
 
 
@@ -177,10 +179,10 @@ def _rule_if_presented(func: Operator, types: Any, args: Any, kwargs: Any) -> Ru
     rule, lead = rule_for(func), args[0]
     if type(lead) is list:
         lead = lead[0]
-    if getattr(lead, "is_meta", False) and rule not in _NEED_NO_VALUES and presented.form_of(lead):
-        return presented_rules.without_values
-    if _dtensor_type in types and rule is not _always and presented_rules.is_beside_dtensors(args, kwargs):
-        return presented_rules.on_dtensors
+    if getattr(lead, "is_meta", False) and rule not in _NEED_NO_VALUES and facade.form_of(lead):
+        return facade_rules.without_values
+    if _dtensor_type in types and rule is not _always and facade_rules.is_beside_dtensors(args, kwargs):
+        return facade_rules.on_dtensors
     return rule
 
 
@@ -203,7 +205,7 @@ def _dispatch(cls: type, func: Operator, types: Any, args: Any = (), kwargs: Any
         if rule in _ON_PARTS:
             record_history(func, args, kwargs, result)
         if _dtensor_type and type(result[0] if type(result) in _SEQUENCES and result else result) is Tensor:
-            presented.present_result(result, func, args, kwargs)
+            facade.present_result(result, func, args, kwargs)
         return result
     finally:
         if written.owners:

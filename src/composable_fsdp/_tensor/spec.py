@@ -10,13 +10,13 @@ from torch import Tensor
 
 from .._errors import ShardingError
 from .._layout import Cut, Shape
+from .._quantized.encoding import Wrapping
+from .._quantized.packing import Packing
 from .._region import Region
 from .._torch.dtensor import is_own_part
 from .._transport.storage import part_of
 from .._transport.topology import Topology
 from .columns import Columns
-from .encoding import Wrapping
-from .packing import Packing
 from .split import MeshSplit
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from .._api.state_dict_hooks import own_part
 from .._errors import ShardingError
-from .._runtime.step import stashes
+from .._quantized import stashes
 from .._tensor.sharded import ShardedTensor
 from .._torch.modules import parameters_of
 from ._support import tables_with_addresses

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from .._api import arguments
 from .._checkpoint.group import CheckpointGroup
 from .._checkpoint.model import plain_name
-from .._checkpoint.quantized import sharded_packing
 from .._checkpoint.streaming import entries_to_gather, wholes
 from .._errors import ShardingError
-from .._tensor.packing import Packing
+from .._quantized.checkpoint_weights import sharded_packing
+from .._quantized.packing import Packing
 from .._torch.modules import buffers_of, parameters_of, submodules_of
 from ._support import has_adapters
 

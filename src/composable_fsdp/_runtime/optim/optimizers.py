@@ -23,6 +23,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..._errors import ShardingError
+from ..._quantized import local_step
+from ..._quantized.low_bit import Library, library_of
 from ..._tensor.history import HISTORY, NO_HISTORY
 from ..._tensor.parameter import ShardedParameter, parameter_type
 from ..._tensor.sharded import ShardedTensor, wrap
@@ -34,8 +36,6 @@ from ..._torch.tensors import bump_versions
 from ..runtime import Runtime
 from ..units.lookup import live_roots
 from ..units.param import ManagedParam, managed_of
-from . import on_parts
-from .low_bit import Library, library_of
 from .replicas import Replicas
 
 _KERNEL_CHOICES = {"foreach", "fused", "capturable", "differentiable"}
@@ -111,7 +111,7 @@ def _look_at(optimizer: Optimizer) -> _Known:
                     if not isinstance(param, ShardedParameter):
                         known.replicas = known.replicas or Replicas()
                         known.replicas.add(managed, param)
-                    elif id(param) not in settled and not on_parts.steps_on_part(optimizer, param):
+                    elif id(param) not in settled and not local_step.steps_on_part(optimizer, param):
                         settled.add(id(param))
                         _shard_state(optimizer.state.get(param, {}), param)
                 else:
@@ -183,7 +183,7 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
         return None
     wrapped = closure and functools.partial(_run_closure, optimizer, closure)
     if library := known.library:
-        fill = functools.partial(on_parts.fill, library, optimizer)
+        fill = functools.partial(local_step.fill, library, optimizer)
         library.adapt(twin := twin_of(optimizer), optimizer)
         return with_twin(twin, fill, wrapped), {}
     # The compiler, `join` and XLA each need to see the operations on the real tensors.
@@ -290,7 +290,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if known:
         _show_native_grads(known, False)
         if known.library:
-            on_parts.name_places(optimizer)
+            local_step.name_places(optimizer)
     for runtime, managed_params in known.managed_params.items() if known else ():
         if (
             runtime.state.finish_step(optimizer_step_frame())

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._errors import ShardingError
+from ..._quantized.setup import is_same_weight, keep_descriptions, watch_layers
 from ..._tensor.parameter import ShardedParameter, adopt_dtensor
 from ..._tensor.sharded import ShardedTensor
 from ..._torch.dtensor import is_dtensor, local_of
@@ -19,7 +20,6 @@ from ..units.lookup import unit_around
 from ..units.param import managed_of
 from ..units.unit import Callbacks, Unit
 from . import fill, storing
-from .quantized import is_same_weight, keep_descriptions, watch_layers
 from .scan import UnitScan, agree, assign_owners, fill_device, seed_device
 from .scope import Claims, find_scope, join_names
 from .wiring import connect, needs_handle

@@ -52,7 +52,7 @@ def _present_world() -> _World:
 def runtime_for(ranks: Sequence[int], device: torch.device, group: dist.ProcessGroup | None) -> Runtime:
     """The runtime of these ranks. It lasts as long as the default process group, and serves all models."""
     if device.type == "xla":
-        from ..._transport.xla_network import XlaNetwork
+        from ..._xla.comm import XlaNetwork
 
         if device not in _xla_runtimes:
             _xla_runtimes[device] = Runtime(XlaNetwork(ranks, None, _CONNECTING))

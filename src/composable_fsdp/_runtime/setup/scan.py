@@ -14,8 +14,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..._errors import RankMismatchError, ShardingError, name_ranks
+from ..._facade.tensors import Computed, make_plain_parameter
+from ..._quantized.setup import check_quantized, packing_of, show_weights, wrapping_of
 from ..._tensor.parameter import ShardedParameter, check_grad_dtype
-from ..._tensor.presented import Computed, make_plain_parameter
 from ..._tensor.sharded import ShardedTensor
 from ..._torch.dtensor import is_dtensor, local_of
 from ..._torch.tensors import checksum, is_dense
@@ -27,7 +28,6 @@ from ..units.refs import TensorRef
 from ..units.unit import Unit
 from . import fill
 from .meshes import check_columns, check_split, columns_of, split_of
-from .quantized import check_quantized, packing_of, show_weights, wrapping_of
 from .scope import Scope, join_names
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..._errors import ShardingError
 from ..._layout import Layout, Member, form_buckets, is_short_stack
 from ..._options import MixedPrecision, ReducedAsStored
+from ..._quantized.setup import adapter_for, pack, packing_of, unwrap, wrapping_of
 from ..._tensor.columns import Columns
 from ..._tensor.parameter import ShardedParameter, make_parameter, parameter_type, promote
 from ..._tensor.sharded import ShardedTensor, wrap
@@ -30,7 +31,6 @@ from ..units.param import managed_of
 from ..units.refs import TensorRef
 from ..units.settings import Settings
 from .meshes import columns_of, form_for, split_of
-from .quantized import adapter_for, pack, packing_of, unwrap, wrapping_of
 from .scan import UnitScan
 
 

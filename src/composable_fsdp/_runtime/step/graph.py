@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._tensor.packing import ASSEMBLED
+from ..._quantized.packing import ASSEMBLED
 from ..._torch.autograd import (
     CastNode,
     base_of,

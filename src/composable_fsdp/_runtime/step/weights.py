@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import ShardingError
-from ..._tensor.packing import ASSEMBLED
+from ..._quantized.packing import ASSEMBLED
 from ..._torch.autograd import accumulates_all, gradient_hooks
 from ..._torch.tensors import (
     NO_TORCH_FUNCTION,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._options import ShardingStrategy
-from ..._tensor.packing import ASSEMBLED
+from ..._quantized.packing import ASSEMBLED
 from ..._torch.autograd import (
     WrappingRecomputations,
     gradient_hooks,

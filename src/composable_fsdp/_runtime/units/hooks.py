@@ -19,7 +19,7 @@ from ..._torch.modules import (
     parameters_of,
     submodules_of,
 )
-from ..step.barriers import anchored, guard_outputs
+from ..._xla.barriers import anchored, guard_outputs
 from ..step.casting import PRODUCTS, cast_floats, cast_leading, move
 from .copies import unit_for_copy
 from .forward import Forward

@@ -17,8 +17,8 @@ from ..._api import arguments
 from ..._checkpoint.group import CheckpointGroup
 from ..._checkpoint.model import ModelState, plain_name
 from ..._checkpoint.pretrained import INDEX, SINGLE
-from ..._checkpoint.quantized import entries_of, sharded_packing
 from ..._errors import CheckpointError
+from ..._quantized.checkpoint_weights import entries_of, sharded_packing
 from ..._runtime.units.lookup import unit_around
 from ..._torch.tensors import is_dense
 from .._support import drafting, gathered, has_adapters, move_files

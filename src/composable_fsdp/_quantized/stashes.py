@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..._tensor.packing import is_from_bitsandbytes
-from ..._tensor.sharded import ShardedTensor
-from ..._torch.autograd import running_node
-from ..._torch.modules import never_compiled
-from .graph import SavedAssembly, as_saved_weight
+from .._runtime.step.graph import SavedAssembly, as_saved_weight
+from .._tensor.sharded import ShardedTensor
+from .._torch.autograd import running_node
+from .._torch.modules import never_compiled
+from .packing import is_from_bitsandbytes
 
 _RUNNING = "_fsdp_running_weight"
 _MOST_NODES_AFTER = 3

@@ -3,8 +3,8 @@
 import hashlib
 from typing import Any
 
-from .ops import FORWARD_END, IDLE, Op, Transfer
-from .schedule import NEEDED, Schedule
+from .._runtime.schedule.ops import FORWARD_END, IDLE, Op, Transfer
+from .._runtime.schedule.schedule import NEEDED, Schedule
 
 
 class LockstepSchedule(Schedule):

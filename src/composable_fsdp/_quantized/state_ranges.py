@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._errors import ShardingError
-from ..._layout import Shape
-from ..._region import Box, Region
-from ..._tensor.sharded import ShardedTensor
+from .._errors import ShardingError
+from .._layout import Shape
+from .._region import Box, Region
+from .._tensor.sharded import ShardedTensor
 from .low_bit import Library, State
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._errors import ShardingError
-from .stand_ins import Group
+from .._errors import ShardingError
+from .stepper import Group
 from .trial_runs import Sample, Trace, Trial
 
 _OF_A_KIND = 3

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._api import arguments
 from .._errors import ShardingError
-from .._runtime.optim.owners import Owned, Round, assign, cost_of, rounds_of
-from .._runtime.optim.stand_ins import StandIns
-from .._runtime.optim.trial import require_separable
 from .._runtime.runtime import Runtime
 from .._runtime.units.lookup import unit_of
 from .._runtime.units.param import managed_of
@@ -20,7 +18,9 @@ from .._tensor.sharded import ShardedTensor, wrap
 from .._torch.modules import never_compiled
 from .._torch.tensors import foreach_copy
 from .._transport.topology import Topology
-from . import arguments
+from .owners import Owned, Round, assign, cost_of, rounds_of
+from .stepper import StandIns
+from .trial import require_separable
 
 OWNER, WHOLE = "owner", "whole"
 """The keys of a parameter's state. All know the owner's global rank, and only the owner has the rest."""

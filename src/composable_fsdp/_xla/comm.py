@@ -11,11 +11,11 @@ import torch_xla.runtime as xr
 
 from .._errors import ShardingError
 from .._torch.groups import default_store
-from .base import Transport
-from .gloo import gloo_transport
-from .network import Group, Network
-from .solo import SoloTransport
-from .xla import XlaTransport
+from .._transport.base import Transport
+from .._transport.gloo import gloo_transport
+from .._transport.network import Group, Network
+from .._transport.solo import SoloTransport
+from .transport import XlaTransport
 
 _TIMEOUT = datetime.timedelta(minutes=30)
 _stores: dict[str, dist.Store] = {}

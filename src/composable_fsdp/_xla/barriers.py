@@ -13,11 +13,11 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from ..._tensor.sharded import ShardedTensor
-from ..._torch.autograd import in_backward
-from ..._transport.base import Transport
-from ..._tree import leaves, map_instances
-from .handle import Handle
+from .._runtime.step.handle import Handle
+from .._tensor.sharded import ShardedTensor
+from .._torch.autograd import in_backward
+from .._transport.base import Transport
+from .._tree import leaves, map_instances
 
 
 def lazy_tensors(tree: Any) -> list[Tensor]:
@@ -50,7 +50,7 @@ def _on_gradients(output: Any, hook: Callable[[Tensor], None]) -> None:
 
 def guard_outputs(output: Any, handle: Handle, *, reshards: bool) -> None:
     """End a unit's forward with a barrier, and start its backward with one."""
-    from ..._transport.xla import barrier
+    from .transport import barrier
 
     barrier(lazy_tensors(output))
     ref = weakref.ref(handle)
@@ -67,7 +67,7 @@ def guard_outputs(output: Any, handle: Handle, *, reshards: bool) -> None:
 
 def checkpoint_lazily(run: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """`torch.utils.checkpoint`, with barriers and with the device's own random state."""
-    from ..._transport import xla
+    from . import transport as xla
 
     inputs = lazy_tensors(args)
     device, guarded = inputs[0].device, dict[int, Tensor]()

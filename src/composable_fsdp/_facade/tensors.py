@@ -20,6 +20,9 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import ShardingError
+from .._tensor.sharded import ShardedTensor
+from .._tensor.spec import DTensorForm
+from .._tensor.views import ShardedView, replay, source_of
 from .._torch.dtensor import (
     dispatches_proxies,
     dtensor_from,
@@ -40,9 +43,6 @@ from .._torch.tensors import (
     tensors_in,
     without_torch_function,
 )
-from .sharded import ShardedTensor
-from .spec import DTensorForm
-from .views import ShardedView, replay, source_of
 
 _ORIGIN, _LOCAL = "_fsdp_origin", "_fsdp_local"
 _NORMS = torch.ops.aten._foreach_norm.Scalar

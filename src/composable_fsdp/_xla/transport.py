@@ -18,9 +18,9 @@ from torch import Tensor
 
 from .._errors import ShardingError
 from .._layout import Layout
-from .base import Gradients, Pending, Reduced, Transport, Tuning
-from .storage import BucketSpec, ReusedTensors, Shards, Whole
-from .streams import Wait, done
+from .._transport.base import Gradients, Pending, Reduced, Transport, Tuning
+from .._transport.storage import BucketSpec, ReusedTensors, Shards, Whole
+from .._transport.streams import Wait, done
 
 PIN_VARIABLE = "COMPOSABLE_FSDP_XLA_PIN_LAYOUT"
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._tensor.fallback import targets_of
+from .._tensor.sharded import ShardedTensor, wrap
+from .._tensor.spec import ShardSpec
 from .._torch.dtensor import is_dtensor, local_of
 from .._torch.tensors import Operator, tensors_in
 from .._tree import map_instances
-from .fallback import targets_of
-from .presented import as_operand, form_of, has_part
-from .sharded import ShardedTensor, wrap
-from .spec import ShardSpec
+from .tensors import as_operand, form_of, has_part
 
 
 def is_beside_dtensors(args: Any, kwargs: Any) -> bool:

@@ -6,16 +6,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..._errors import ShardingError
-from ..._tensor.encoding import Encoding, Wrapping, speaks_protocol
-from ..._tensor.packing import ASSEMBLED, Packing, drop_values, is_from_bitsandbytes
-from ..._tensor.sharded import ShardedTensor
-from ..._torch.modules import parameters_of
-from ..._torch.tensors import become
-from ..buckets.bucket import Bucket
-from ..step import stashes
-from ..units.unit import Unit
-from .scope import Scope
+from .._errors import ShardingError
+from .._runtime.buckets.bucket import Bucket
+from .._runtime.setup.scope import Scope
+from .._runtime.units.unit import Unit
+from .._tensor.sharded import ShardedTensor
+from .._torch.modules import parameters_of
+from .._torch.tensors import become
+from . import stashes
+from .encoding import Encoding, Wrapping, speaks_protocol
+from .packing import ASSEMBLED, Packing, drop_values, is_from_bitsandbytes
 
 
 def packing_of(param: Tensor) -> Packing | None:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._errors import ShardingError
-from ..._layout import Shape
-from ..._tensor.sharded import ShardedTensor
+from .._errors import ShardingError
+from .._layout import Shape
+from .._tensor.sharded import ShardedTensor
 
 State = dict[str, Any]
 

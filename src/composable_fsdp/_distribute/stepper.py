@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..._errors import ShardingError
-from ..._tensor.parameter import OWN_ATTRIBUTES
-from ..._tree import leaves
+from .._errors import ShardingError
+from .._tensor.parameter import OWN_ATTRIBUTES
+from .._tree import leaves
 
 Group = dict[str, Any]
 Changes = dict[str, Any]

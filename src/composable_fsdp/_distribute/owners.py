@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._layout import Cut
-from ..._transport.base import Pending, Transport
-from ..._transport.topology import Topology
+from .._layout import Cut
+from .._transport.base import Pending, Transport
+from .._transport.topology import Topology
 
 _MESSAGES_IN_A_ROUND = 4
 """An owner steps this many times `Tuning.message_bytes` of parameters at once, or else one."""

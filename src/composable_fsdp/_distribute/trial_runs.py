@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..._tree import leaves
-from .stand_ins import Group, StandIns, common_of, is_number, own_attributes
+from .._tree import leaves
+from .stepper import Group, StandIns, common_of, is_number, own_attributes
 
 _EARLY_SCALES = 1e-3, 1, 1, 1, 1, 1, 1, 1e-2, 30, 1e3, 1
 _LATE_SCALES = 1e3, 1, 1e3, 30

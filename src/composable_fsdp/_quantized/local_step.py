@@ -16,17 +16,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._errors import ShardingError
-from ..._layout import Shape
-from ..._tensor.parameter import ShardedParameter
-from ..._tensor.pickled import SavedPart
-from ..._tensor.sharded import ShardedTensor, wrap
-from ..._tensor.writes import before_write
-from ..._torch.tensors import bump_versions
-from ..._tree import map_instances
-from ..runtime import Runtime
+from .._errors import ShardingError
+from .._layout import Shape
+from .._runtime.runtime import Runtime
+from .._tensor.parameter import ShardedParameter
+from .._tensor.pickled import SavedPart
+from .._tensor.sharded import ShardedTensor, wrap
+from .._tensor.writes import before_write
+from .._torch.tensors import bump_versions
+from .._tree import map_instances
 from .low_bit import Library, State, library_of
-from .places import Place, recut
+from .state_ranges import Place, recut
 
 PLACE = "part"
 _AROUND = f"{PLACE} "

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._checkpoint.reader import Saved
 from .._errors import CheckpointError
-from .._tensor.packing import Packing, is_from_bitsandbytes, misfit_text, same_meaning
 from .._tensor.sharded import ShardedTensor
-from .reader import Saved
+from .packing import Packing, is_from_bitsandbytes, misfit_text, same_meaning
 
 _SCALES, _FORMAT = "SCB", "weight_format"
 """What bitsandbytes' 8-bit layer has beside its weight."""

@@ -7,13 +7,13 @@ from typing import Any, cast
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._api.distribute import DistributedOptimizer
+from .._checkpoint.reader import Checkpoint, View
+from .._distribute.api import DistributedOptimizer
 from .._errors import CheckpointError
-from .._runtime.optim import on_parts
-from .._runtime.optim.low_bit import State, library_of
-from .._runtime.optim.places import Place, recut
 from .._tensor.sharded import ShardedTensor
-from .reader import Checkpoint, View
+from . import local_step
+from .low_bit import State, library_of
+from .state_ranges import Place, recut
 
 
 def read_state(label: str, name: str, param: Tensor, optimizer: Optimizer, view: View) -> State:
@@ -34,14 +34,14 @@ def read_state(label: str, name: str, param: Tensor, optimizer: Optimizer, view:
             return {}
         return {Place.parse(part["place"]): functools.partial(own.value, entry_in(own)["values"])}
 
-    is_part = isinstance(param, ShardedTensor) and on_parts.steps_on_part(optimizer, param)
+    is_part = isinstance(param, ShardedTensor) and local_step.steps_on_part(optimizer, param)
     wanted, shape = Place.all_of(param), tuple(param.shape)
     if isinstance(param, ShardedTensor) and is_part:
-        wanted, shape = Place.of(param), on_parts.stepped_shape(param)
+        wanted, shape = Place.of(param), local_step.stepped_shape(param)
     if "part" not in (entry := entry_in(view)):
         sources: dict[Place, Callable[[], State]] = {Place.all_of(param): lambda: view.value(entry["values"])}
     elif wanted not in (sources := saved_by(entry["part"]["rank"])):
         for rank in range(checkpoint.world_size):
             sources = saved_by(rank) | sources
     state = recut(library, stepping, param, sources, wanted, shape)
-    return {**state, on_parts.PLACE: str(wanted)} if is_part and state else state
+    return {**state, local_step.PLACE: str(wanted)} if is_part and state else state

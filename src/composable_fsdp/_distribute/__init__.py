@@ -1,0 +1,1 @@
+"""`distribute_optimizer`: each parameter gets one owner, which steps its full tensor."""

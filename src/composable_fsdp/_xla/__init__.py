@@ -1,0 +1,1 @@
+"""torch_xla: its transport, its rendezvous, and the barriers that its compiler needs."""
