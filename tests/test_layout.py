@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from composable_fsdp._layout import Layout, Member, form_buckets
 from composable_fsdp._transport.base import pack_gradients, unpack_weights
-from composable_fsdp._transport.storage import Whole, part_of, parts_of
+from composable_fsdp._transport.storage import Unsharded, local_shards_of, shard_of
 
 shapes = st.lists(st.lists(st.integers(0, 7), max_size=3).map(tuple), min_size=1, max_size=5)
 
@@ -14,15 +14,15 @@ shapes = st.lists(st.lists(st.integers(0, 7), max_size=3).map(tuple), min_size=1
 def test_packing_into_shards_and_unpacking_gives_each_tensor_back(shapes, ranks, flatten, multiple):
     layout = Layout(shapes, ranks, flatten=flatten, multiple=multiple)
     tensors = [torch.randn(shape) for shape in shapes]
-    message, flat = (torch.full((layout.whole_numel,), torch.nan) for _ in range(2))
+    message, flat = (torch.full((layout.full_numel,), torch.nan) for _ in range(2))
     pack_gradients(message, [layout], [tensors])
     assert layout.shard_numel % (multiple or 1) == 0
     for rank, shard in enumerate(message.view(ranks, layout.shard_numel)):
-        for part, tensor, cut in zip(parts_of(shard, layout, rank), tensors, layout.cuts, strict=True):
-            assert torch.equal(part, part_of(tensor, cut, rank))
+        for part, tensor, cut in zip(local_shards_of(shard, layout, rank), tensors, layout.cuts, strict=True):
+            assert torch.equal(part, shard_of(tensor, cut, rank))
     assert message.count_nonzero() == layout.numel
-    whole = Whole(flat, layout)
-    if layout.whole_numel:
+    whole = Unsharded(flat, layout)
+    if layout.full_numel:
         unpack_weights(message, whole.make_runs(0))
     torch.testing.assert_close(whole.tensors, tensors, rtol=0, atol=0)
 
@@ -32,18 +32,18 @@ def test_packing_into_shards_and_unpacking_gives_each_tensor_back(shapes, ranks,
 def test_each_run_of_a_bucket_is_laid_out_as_it_would_be_alone(shapes, ranks, large, multiple):
     layout = Layout(shapes, ranks, multiple=multiple, large=min(large, len(shapes)))
     tensors, shards = [torch.randn(shape) for shape in shapes], torch.zeros(ranks, layout.shard_numel)
-    whole = Whole(torch.empty(layout.whole_numel), layout)
+    whole = Unsharded(torch.empty(layout.full_numel), layout)
     for (start, members, alone), run in zip(layout.runs, whole.make_runs(0), strict=False):
         assert start % (multiple or 8) == 0
         if alone.shard_numel:
-            pack_gradients(message := torch.empty(alone.whole_numel), [alone], [tensors[members]])
+            pack_gradients(message := torch.empty(alone.full_numel), [alone], [tensors[members]])
             shards[:, start : start + alone.shard_numel] = message.view(ranks, -1)
             unpack_weights(message, [run])
     if len(shapes) > 1:
         torch.testing.assert_close(whole.tensors, tensors, rtol=0, atol=0)
         for rank, shard in enumerate(shards):
-            want = [part_of(tensor, cut, rank) for tensor, cut in zip(tensors, layout.cuts, strict=True)]
-            torch.testing.assert_close(parts_of(shard, layout, rank), want, rtol=0, atol=0)
+            want = [shard_of(tensor, cut, rank) for tensor, cut in zip(tensors, layout.cuts, strict=True)]
+            torch.testing.assert_close(local_shards_of(shard, layout, rank), want, rtol=0, atol=0)
             padding = [index for stretch in layout.padding(rank) for index in range(*stretch)]
             assert padding == (shard == 0).nonzero().flatten().tolist()
 

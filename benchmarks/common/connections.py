@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import composable_fsdp
-from composable_fsdp._transport.board import Board
+from composable_fsdp._transport.health import HealthFlags
 from composable_fsdp._transport.links import Links
 
 from .ranks import Ranks
@@ -69,7 +69,7 @@ def _poll(port: int, world: int) -> Row:
     store, ranks = dist.TCPStore("127.0.0.1", port), range(world)
     before = store.num_keys()
     for rank in ranks:
-        board = Board(store, rank, ranks)
+        board = HealthFlags(store, rank, ranks)
         for _ in range(3):
             board.show_waiting("gathering")
             board.show("waiting", False)

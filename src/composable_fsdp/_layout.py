@@ -71,7 +71,7 @@ class Cut:
             else self.step
         )
 
-    def part_shape(self, rank: int) -> Shape:
+    def shard_shape(self, rank: int) -> Shape:
         if self.ranks == 1:
             return self.shape
         if self.flat or not self.shape:
@@ -118,7 +118,7 @@ class Layout:
             self._cut_flat(shapes, multiple or (ALIGNMENT if len(shapes) > 1 else 1))
         else:
             self._cut_by_rows(shapes, multiple or (ALIGNMENT if len(shapes) > 1 else 1))
-        self.whole_numel = ranks * self.shard_numel
+        self.full_numel = ranks * self.shard_numel
         self.numel = sum(cut.numel for cut in self.cuts)
         self.in_rank_order = len(self.widths) == 1
         """Whether the whole is just the ranks' shards one after another, so that no copy sorts it."""
@@ -128,22 +128,22 @@ class Layout:
         self.cuts = [Cut.by_rows(shape, self.ranks) for shape in shapes]
         self.widths = [cut.step for cut in self.cuts]
         *offsets, used = itertools.accumulate(self.widths, initial=0)
-        self.whole_offsets = [self.ranks * offset for offset in offsets]
+        self.full_offsets = [self.ranks * offset for offset in offsets]
         self.shard_numel = _ceil_div(used, multiple) * multiple
         if self.shard_numel > used:
             self.widths.append(self.shard_numel - used)
 
     def _cut_flat(self, shapes: Sequence[Shape], multiple: int) -> None:
-        *self.whole_offsets, total = itertools.accumulate(map(math.prod, shapes), initial=0)
+        *self.full_offsets, total = itertools.accumulate(map(math.prod, shapes), initial=0)
         self.shard_numel = _ceil_div(total, self.ranks * multiple) * multiple
         self.cuts = [
             Cut(shape, self.ranks, self.shard_numel, origin, flat=True)
-            for shape, origin in zip(shapes, self.whole_offsets, strict=True)
+            for shape, origin in zip(shapes, self.full_offsets, strict=True)
         ]
         self.widths = [self.shard_numel]
 
     def _join_runs(self, shapes: Sequence[Shape], large: int, multiple: int | None) -> None:
-        self.cuts, self.widths, self.whole_offsets, self.shard_numel = [], [], [], 0
+        self.cuts, self.widths, self.full_offsets, self.shard_numel = [], [], [], 0
         ends = sorted({*range(large + 1), len(shapes)})
         for members in itertools.starmap(slice, itertools.pairwise(ends)):
             if gap := -self.shard_numel % (multiple or ALIGNMENT):
@@ -152,7 +152,7 @@ class Layout:
             self.runs.append(Run(start, members, layout))
             self.cuts += layout.cuts
             self.widths += layout.widths
-            self.whole_offsets += [self.ranks * start + offset for offset in layout.whole_offsets]
+            self.full_offsets += [self.ranks * start + offset for offset in layout.full_offsets]
             self.shard_numel = start + layout.shard_numel
 
     @cached_property
@@ -161,7 +161,7 @@ class Layout:
         sizes: list[int] = []
         places = []
         for cut, gap in zip(
-            self.cuts, itertools.pairwise([*self.whole_offsets, self.whole_numel]), strict=True
+            self.cuts, itertools.pairwise([*self.full_offsets, self.full_numel]), strict=True
         ):
             places.append((len(sizes), cut.shape))
             padding = gap[1] - gap[0] - cut.numel
@@ -174,9 +174,9 @@ class Layout:
             size = self.shard_numel
             offsets = [
                 min(max(at - rank * size, 0), size) if self.flat else at // self.ranks
-                for at in self.whole_offsets
+                for at in self.full_offsets
             ]
-            shapes = [cut.part_shape(rank) for cut in self.cuts]
+            shapes = [cut.shard_shape(rank) for cut in self.cuts]
             self._places[rank] = list(zip(shapes, map(_strides, shapes), offsets, strict=True))
         return self._places[rank]
 

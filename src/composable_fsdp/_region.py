@@ -95,18 +95,18 @@ class Region:
             found.append((Box(outer, lengths), Box(inner, lengths)))
         return found
 
-    def take(self, whole: Tensor) -> Tensor:
+    def take(self, full: Tensor) -> Tensor:
         """The local tensor: a view, if it is one box."""
         if len(self.boxes) == 1:
-            return self.boxes[0][0].of(whole)
-        local = whole.new_empty(self.shape)
+            return self.boxes[0][0].of(full)
+        local = full.new_empty(self.shape)
         for outer, inner in self.boxes:
-            inner.of(local).copy_(outer.of(whole))
+            inner.of(local).copy_(outer.of(full))
         return local
 
-    def put(self, whole: Tensor, local: Tensor) -> None:
+    def put(self, full: Tensor, local: Tensor) -> None:
         for outer, inner in self.boxes:
-            outer.of(whole).copy_(inner.of(local))
+            outer.of(full).copy_(inner.of(local))
 
     def views(self, start: int, part: Tensor) -> Iterator[tuple[Box, Tensor]]:
         """`part` has the local tensor's elements from `start` on. Yields it as boxes of the whole."""

@@ -110,7 +110,7 @@ def test_an_idle_device_is_asked_once_and_only_after_a_while():
     model = by_block()(Stack())
     backward(model)
     torch.accelerator.synchronize(here())
-    watched = runtime_of(model).network.communicators
+    watched = runtime_of(model).comm.communicators
     with mock.patch.object(collectives.Communicator, "is_busy", return_value=False) as asked:
         assert [watched.stalled_since(60) for _ in range(3)] == [None] * 3 and not asked.called
         assert watched.stalled_since(0) is None and asked.called
@@ -241,7 +241,7 @@ def goes_on_alone(folder):
     if dist.get_rank() == 1:
         os._exit(0)
     time.sleep(1)
-    assert weight.isfinite().all() and not runtime_of(model).network.watchdog.failure
+    assert weight.isfinite().all() and not runtime_of(model).comm.watchdog.failure
     (folder / "done").touch()
 
 

@@ -255,7 +255,7 @@ def test_a_cpu_module_beside_an_accelerator_gets_one_warning():
 def test_without_a_launcher_the_world_is_one_rank():
     twins = Twins(Stack, by_block())
     twins.train(backward)
-    assert runtime_of(twins.model).network.size == 1 and not dist.is_initialized()
+    assert runtime_of(twins.model).comm.size == 1 and not dist.is_initialized()
 
 
 def test_options_take_their_fields_by_position_too():

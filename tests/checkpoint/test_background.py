@@ -23,7 +23,7 @@ def never_starts_if(is_dead):
 
 
 def network_of(model):
-    return CheckpointGroup(model, "test").runtime.network
+    return CheckpointGroup(model, "test").runtime.comm
 
 
 @on_wire

@@ -94,7 +94,7 @@ def test_one_byte_an_element_is_gathered_and_none_is_kept():
         assert not any(bucket.aliased for unit in units_in(model) for bucket in unit.handle.own)
         loss.backward()
     specs = [shards.spec for call in gather.call_args_list for shards in call.args[1]]
-    sizes = [spec.layout.whole_numel * spec.compute_dtype.itemsize for spec in specs]
+    sizes = [spec.layout.full_numel * spec.compute_dtype.itemsize for spec in specs]
     assert sizes.count(WIDTH * WIDTH) >= 5 and max(sizes) == WIDTH * WIDTH
     assert model[1][0].weight.grad.dtype == torch.float32
 

@@ -69,11 +69,11 @@ def assert_same_logits(model, plain, **tolerances):
 def load_and_save(base, kind, folder):
     store, most = storing.store, 0
 
-    def count_wholes(allocation, unfilled):
+    def count_wholes(allocation, uninitialized):
         nonlocal most
         found = [param for param in models[0].parameters() if not param.is_meta and Packing.of(param)]
         most = max(most, len(found))
-        return store(allocation, unfilled)
+        return store(allocation, uninitialized)
 
     models, build = [], CAUSAL.from_config
     with (

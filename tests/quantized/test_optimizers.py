@@ -106,7 +106,7 @@ def test_the_weights_are_those_of_one_process(name):
 def test_a_step_sends_nothing_and_takes_a_closure(name):
     (model, optimizer), plain = started(name), started(name, plainly)
     loss_of(model(batch())).backward()
-    channel = next(units_in(model)).runtime.network.channel
+    channel = next(units_in(model)).runtime.comm.control
     before = channel.messages
     optimizer.step()
     assert channel.messages == before

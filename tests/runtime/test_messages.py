@@ -140,13 +140,13 @@ def test_few_units_are_gathered_at_any_point_of_backward():
     handles, counts = fully_shard.state(model)._handles, []
 
     def count(_):
-        counts.append(sum(handle.wholes is not None for handle in handles))
+        counts.append(sum(handle.unsharded is not None for handle in handles))
 
     for block in model.blocks:
         block.up.register_forward_hook(lambda module, args, output: output.register_hook(count) and None)
     backward(model)
     assert counts == [2] * 12
-    assert all(handle.wholes is None for handle in handles)
+    assert all(handle.unsharded is None for handle in handles)
 
 
 @pytest.mark.tuning("default")
@@ -231,7 +231,7 @@ def test_shard_grad_op_frees_each_unit_once_its_gradients_are_there():
     handles = [unit.handle for unit in units_in(model)][1:4]
 
     def look(*_):
-        gathered.append([handle.wholes is not None for handle in handles])
+        gathered.append([handle.unsharded is not None for handle in handles])
 
     model.blocks[0].register_forward_hook(lambda m, a, output: output.register_hook(look) and None)
     backward(model)

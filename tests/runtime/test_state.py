@@ -78,7 +78,7 @@ def test_a_step_lasts_until_the_outermost_call_returns_and_other_threads_see_it(
 @on_wire
 def test_a_fill_that_raises_is_over_at_once():
     def init(module):
-        assert runtime_of(model).state.filling
+        assert runtime_of(model).state.materializing
         raise ValueError("on purpose")
 
     with torch.device("meta"):
@@ -101,11 +101,11 @@ def test_an_alias_holds_writes_up_from_its_gather_until_it_is_dropped_or_they_ar
 
     for change, access in [
         (write, Access.WRITABLE),
-        (lambda: state.note_meeting(aliased=True, gathered=False), Access.READ),
-        (lambda: state.note_meeting(aliased=True, gathered=True), Access.ALIASED),
+        (lambda: state.note_sync(aliased=True, gathered=False), Access.READ),
+        (lambda: state.note_sync(aliased=True, gathered=True), Access.ALIASED),
         (gather, Access.ALIASED),
-        (lambda: state.note_meeting(aliased=True, gathered=False), Access.ALIASED),
-        (lambda: state.note_meeting(aliased=False, gathered=True), Access.READ),
+        (lambda: state.note_sync(aliased=True, gathered=False), Access.ALIASED),
+        (lambda: state.note_sync(aliased=False, gathered=True), Access.READ),
         (write, Access.WRITABLE),
         (gather, Access.READ),
     ]:

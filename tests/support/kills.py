@@ -13,8 +13,8 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 import composable_fsdp as fsdp
-from composable_fsdp._transport import network, watchdog
-from composable_fsdp._transport.channel import GlooChannel
+from composable_fsdp._transport import context, watchdog
+from composable_fsdp._transport.control import GlooControlPlane
 from composable_fsdp._transport.topology import Topology
 
 from . import device
@@ -73,7 +73,7 @@ def _arm(nth):
         return call
 
     for owner, names in (
-        (GlooChannel, ["bitwise_or", "_all_gather"]),
+        (GlooControlPlane, ["bitwise_or", "_all_gather"]),
         (Topology, ["whole", "broadcast", "sum"]),
     ):
         for name in names:
@@ -84,7 +84,7 @@ def _rank(rank, folder, transport, call, nth):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     watchdog.NOTICE_SECONDS = 0.6
-    os.environ[network.VARIABLE] = transport if transport in ON_CPUS else "auto"
+    os.environ[context.VARIABLE] = transport if transport in ON_CPUS else "auto"
     dist.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
     if transport not in ON_CPUS:
         device.start_simulated_rank()

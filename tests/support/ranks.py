@@ -12,7 +12,7 @@ from unittest import mock
 
 from torch.distributed.device_mesh import init_device_mesh
 
-from composable_fsdp._transport import network
+from composable_fsdp._transport import context
 from composable_fsdp._transport.base import Transport, Tuning
 from composable_fsdp.testing import RankPool
 
@@ -109,7 +109,7 @@ class Ranks:
     tuning: str = "default"
 
     def __call__(self, function, *args, world=2, timeout=120, pool=None, env=()):
-        env = {network.VARIABLE: self.transport if self.transport in ON_CPUS else "auto", **dict(env)}
+        env = {context.VARIABLE: self.transport if self.transport in ON_CPUS else "auto", **dict(env)}
         if os.environ.get("TEST_ON_CURRENT_DEVICE"):
             function, args = device.on_current_device, (function, *args)
         if pool is None or os.environ.get("TEST_ON_CURRENT_DEVICE"):  # It is read once, in any test.

@@ -28,7 +28,7 @@ class Sent:
 @contextlib.contextmanager
 def spy(model):
     runtime, sent = runtime_of(model), Sent()
-    executor, channel = runtime.executor, runtime.network.channel
+    executor, channel = runtime.executor, runtime.comm.control
     send, before = executor.send, channel.messages
 
     def recording(ops, payloads):

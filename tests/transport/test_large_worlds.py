@@ -13,7 +13,7 @@ from support.spy import runtime_of
 
 from composable_fsdp import RankMismatchError, clip_grad_norm_, replicate
 from composable_fsdp._transport import links
-from composable_fsdp._transport.board import Board
+from composable_fsdp._transport.health import HealthFlags
 from composable_fsdp.testing import RankError, Twins
 
 pytestmark = pytest.mark.cpu_only("NCCL chooses its own connections.")
@@ -77,7 +77,7 @@ def test_ranks_that_have_no_link_to_a_dead_one_name_it_too(wire, tmp_path, monke
 
 def test_the_board_names_ranks_and_does_not_grow():
     store, ranks = dist.HashStore(), range(5, 4101)
-    boards = {rank: Board(store, rank, ranks) for rank in (5, 66, 67, 4100)}
+    boards = {rank: HealthFlags(store, rank, ranks) for rank in (5, 66, 67, 4100)}
     for _ in range(50):
         for board in boards.values():
             board.show_waiting("gathering")

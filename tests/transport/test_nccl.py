@@ -14,7 +14,7 @@ import torch.distributed as dist
 from composable_fsdp import RankMismatchError, fsdp2
 from composable_fsdp._check import sharing
 from composable_fsdp._torch import groups
-from composable_fsdp._transport import nccl, network, watchdog
+from composable_fsdp._transport import context, nccl, watchdog
 
 ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
 GPU, MINUTE = torch.device("cuda", 3), datetime.timedelta(minutes=1)
@@ -83,7 +83,7 @@ def test_the_default_group_starts_with_the_order_and_on_the_models_device(monkey
     monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(dist.HashStore(), 0, 2)]))
     monkeypatch.setattr(dist, "init_process_group", start)
     with pytest.raises(InterruptedError):
-        network.default_group(GPU)
+        context.default_group(GPU)
     assert started == [("cpu:gloo,cuda:nccl", bound, "1")]
 
 

@@ -174,7 +174,7 @@ def check_the_graph_holds_the_gathers_and_barriers():
 
 
 def _transport_as_on_a_tpu(**environment):
-    host = runtime_of(by_block(build(1))).network.transport(_whole_job(), torch_xla.device())._host
+    host = runtime_of(by_block(build(1))).comm.transport(_whole_job(), torch_xla.device())._host
     tpu = mock.patch.object(xla, "xr", types.SimpleNamespace(device_type=lambda: "TPU"))
     everyone.wait()  # The devices are threads, and share what is patched.
     with _one_at_a_time, tpu, mock.patch.dict(os.environ, environment):
@@ -217,8 +217,8 @@ def check_ranks_that_are_threads_connect_through_one_tcp_store():
         xla_comm._stores[:] = [torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)]
     everyone.wait()
     time.sleep(0.5 * xr.global_ordinal())
-    network = xla_comm.XlaNetwork(range(xr.world_size()), None, "connecting")
-    assert network.channel.exchange(network.rank) == list(range(xr.world_size()))
+    network = xla_comm.XlaCommContext(range(xr.world_size()), None, "connecting")
+    assert network.control.exchange(network.rank) == list(range(xr.world_size()))
     everyone.wait()
     network.close()
 

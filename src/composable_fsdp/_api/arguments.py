@@ -17,7 +17,7 @@ from .._runtime.buckets.cache import CacheSize
 from .._text import parse_size
 from .._torch.modules import BatchNorm
 from .._torch.versions import torch_release
-from .._transport.network import Group, default_group
+from .._transport.context import Group, default_group
 
 T = TypeVar("T")
 

@@ -110,7 +110,7 @@ def _to_scale(grads: list[Any], buffers: Buffers) -> list[Tensor]:
         if id(grad) in buffers:
             tensors += buffers[id(grad)]
         elif type(grad) is ShardedTensor and not grad._sharding.runtime.observer:
-            tensors.append(grad._part)
+            tensors.append(grad._local)
         else:
             tensors.append(local_of(grad) if is_dtensor(grad) else grad)
     return tensors
@@ -161,7 +161,7 @@ def _global_norm(params: list[nn.Parameter], units: list[Unit], buffers: Buffers
         sharding = grads[0]._sharding
         if observer := sharding.runtime.observer:
             observer.observe_norm(grads, order, dtype)
-        parts = [part for grad in grads for part in buffers.get(id(grad), [grad._part])]
+        parts = [part for grad in grads for part in buffers.get(id(grad), [grad._local])]
         norms.append(sharded_norms(sharding, parts, order, dtype).to(device))
     mine = local_norm(own, order, device, dtype)
     if has_own and widest:

@@ -5,7 +5,7 @@ import threading
 from .._runtime.optim.optimizers import watch_optimizers
 from .._runtime.setup.assumptions import check_assumptions, warn_if_torch_is_newer
 from .._runtime.setup.build import watch_modules
-from .._tensor.parameter import PART_HOLDERS
+from .._tensor.parameter import SHARD_HOLDERS
 from .._tensor.sharded import Upcast
 from .._torch.tensors import allow_foreach
 from .stages import watch_pipelines
@@ -26,4 +26,4 @@ def hook_into_torch() -> None:
         watch_modules()
         watch_optimizers(add_optimizer_hook)
         watch_pipelines()
-        allow_foreach(*PART_HOLDERS, Upcast)
+        allow_foreach(*SHARD_HOLDERS, Upcast)

@@ -23,7 +23,7 @@ def join(model: nn.Module) -> Iterator[None]:
     ranks. At the end, learning rates and schedulers are those of the rank that went furthest.
     """
     units = units_of(model, "join")
-    if parallel := next((u for u in units if u.runtime.network.size > len(u.settings.data_ranks)), None):
+    if parallel := next((u for u in units if u.runtime.comm.size > len(u.settings.data_ranks)), None):
         raise ShardingError(
             f"join can't follow the collectives of tensor or expert parallelism, which {parallel.name} has. "
             "Pad the data so that all ranks have as many batches."
@@ -32,10 +32,10 @@ def join(model: nn.Module) -> Iterator[None]:
         raise ShardingError(
             "join can't follow a pipeline. Pad the data so that all ranks have as many batches."
         )
-    runtimes = [unit.runtime for unit in units if unit.runtime.network.size > 1]
+    runtimes = [unit.runtime for unit in units if unit.runtime.comm.size > 1]
     if len(set(runtimes)) > 1:
         raise ShardingError(f"join needs all units of {type(model).__name__} to span the same ranks.")
-    if runtimes and runtimes[0].network.lockstep:
+    if runtimes and runtimes[0].comm.lockstep:
         raise ShardingError(
             "join is not available on XLA. Pad the data so that all ranks have as many batches."
         )
@@ -46,7 +46,7 @@ def join(model: nn.Module) -> Iterator[None]:
         if root.needs_setup:
             root.prepare()
     runtime = runtimes[0]
-    runtime.meet("entering join")
+    runtime.sync_ranks("entering join")
     runtime.observer = recorder = JoinRecorder(runtime)
     runtime.schedule.note, runtime.backward.in_join = recorder.note, True
     dispatch.observers.append(recorder.observe)
@@ -67,4 +67,4 @@ def join(model: nn.Module) -> Iterator[None]:
 def _release_followers(runtime: Runtime, error: Exception) -> None:
     if runtime.schedule.leader:
         with contextlib.suppress(ShardingError):
-            runtime.meet(f"leaving join after {type(error).__name__}: {error}")
+            runtime.sync_ranks(f"leaving join after {type(error).__name__}: {error}")

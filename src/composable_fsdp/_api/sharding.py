@@ -17,9 +17,9 @@ from .._runtime.setup.scope import ignored_parameters
 from .._runtime.units.settings import Settings
 from .._runtime.units.state import _FSDPState, _ReplicateState, _State, state_at
 from .._torch.dtensor import pipeline_ranks
+from .._transport.context import Group, transport_choice
 from .._transport.host import host_identity
 from .._transport.nccl import communicator_choice
-from .._transport.network import Group, transport_choice
 from . import arguments
 from .install import compute_device, ignored_in, install, naming, refuse_second_call
 from .policy import Policy, choose
@@ -222,19 +222,17 @@ def connect(
 
 
 def _local_group(option: PostLocalSGD, runtime: Runtime) -> Group:
-    network = runtime.network
+    comm = runtime.comm
     if not option.gradient_allreduce:
         return Group.alone()
     if option.subgroup is None:
         hosts = runtime.exchange("calling replicate", host_identity())
         return Group(
-            tuple(
-                rank for rank, host in zip(network.ranks, hosts, strict=True) if host == hosts[network.rank]
-            )
+            tuple(rank for rank, host in zip(comm.ranks, hosts, strict=True) if host == hosts[comm.rank])
         )
     group = Group.of(option.subgroup)
-    if not set(group.ranks) <= set(network.ranks):
+    if not set(group.ranks) <= set(comm.ranks):
         raise ShardingError(
-            f"post_local_sgd.subgroup has ranks {group.ranks}, which are not all among {network.ranks}."
+            f"post_local_sgd.subgroup has ranks {group.ranks}, which are not all among {comm.ranks}."
         )
     return group

@@ -62,7 +62,7 @@ def _may_split_backward(stage: Any) -> bool:
     unsharded, as they do for a module of the adapter.
     """
     if unit := unit_at(stage.submod):
-        return SPLIT_BACKWARD_IS_SOUND and unit.settings.presentation is not None
+        return SPLIT_BACKWARD_IS_SOUND and unit.settings.facade is not None
     return next(units_in(stage.submod), None) is None
 
 

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from .._errors import ShardingError
-from .._facade.tensors import as_real, form_of
+from .._facade.tensors import as_real, facade_of
 from .._layout import Cut
 from .._quantized import local_step
 from .._quantized.low_bit import library_of
@@ -26,11 +26,11 @@ from .._tensor.pickled import SavedPart
 from .._tensor.sharded import HOW_TO_SAVE, ShardedTensor, wrap
 from .._tensor.split import MeshSplit
 from .._tensor.views import ShardedView
-from .._torch.dtensor import cut_placement, is_dtensor, is_own_part
-from .._torch.frames import dcp_optimizer_load, dcp_wants_wholes, transformers_is_saving
+from .._torch.dtensor import cut_placement, is_dtensor, is_own_shard
+from .._torch.frames import dcp_optimizer_load, dcp_wants_full_tensors, transformers_is_saving
 from .._torch.modules import buffers_of, parameters_of
 from .._torch.tensors import is_dense, on_own_storage
-from .._transport.storage import part_of
+from .._transport.storage import shard_of
 from .._tree import leaves, map_instances
 
 _ASSIGN = "assign_to_params_buffers"
@@ -49,7 +49,7 @@ def add_state_dict_hooks(root: nn.Module) -> None:
             and _HOOKED not in vars(module)
         ):
             vars(module)[_HOOKED] = True
-            if cast(Unit, unit_around(module)).settings.presentation:
+            if cast(Unit, unit_around(module)).settings.facade:
                 module.register_state_dict_pre_hook(_reshard)
             module.register_state_dict_post_hook(_after_state_dict)
             module.register_load_state_dict_pre_hook(_before_load)
@@ -64,12 +64,12 @@ def _after_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, met
     for name, param in parameters_of(module).items():
         value = state.get(prefix + name)
         is_alias = (
-            isinstance(param, ShardedTensor) and getattr(value, "__dict__", {}).get("_part") is param._part
+            isinstance(param, ShardedTensor) and getattr(value, "__dict__", {}).get("_local") is param._local
         )
         if not is_alias or value is param:  # with keep_vars it is the parameter itself
             continue
         alias = cast(ShardedTensor, value)
-        if alias._sharding.form or not transformers_is_saving():
+        if alias._sharding.facade or not transformers_is_saving():
             state[prefix + name], alias._is_state = as_dtensor(alias, param), True
         elif not (alias._sharding.is_divided or alias._sharding.packing):
             state[prefix + name] = on_own_storage(alias.to_local())
@@ -84,7 +84,7 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata
     # The runtime and the optimizer hold these very tensors, so `assign=True` can't replace them. It copies,
     # and a presented parameter also takes the value's dtype and leaves the meta device.
     unit, assigns = unit_around(module), metadata.get(_ASSIGN)
-    if not (unit and unit.settings.presentation):
+    if not (unit and unit.settings.facade):
         metadata[_ASSIGN] = assigns = False
     for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
         value = state.get(prefix + name)
@@ -93,12 +93,12 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata
         if problem := other_settings(prefix + name, value, tensor):
             raise ShardingError(problem)
         if unit and (problem := other_table(prefix + name, value, tensor)):
-            _object(unit, problem)
+            _defer_error(unit, problem)
             value = state[prefix + name] = tensor.detach()
         elif is_dtensor(value):
-            value = state[prefix + name] = _part_or_objection(module, prefix + name, value, tensor)
+            value = state[prefix + name] = _shard_or_deferred_error(module, prefix + name, value, tensor)
         elif isinstance(tensor, ShardedTensor) and is_dense(value) and not value.is_meta:
-            value = state[prefix + name] = own_part(value, tensor)
+            value = state[prefix + name] = own_shard(value, tensor)
         if assigns and isinstance(tensor, ShardedParameter):
             _assign(tensor, value)
             state[prefix + name] = tensor
@@ -112,24 +112,24 @@ def _assign(param: Tensor, value: Tensor) -> None:
         param.copy_(value)
 
 
-def own_part(whole: Tensor, target: ShardedTensor) -> Tensor:
+def own_shard(full: Tensor, target: ShardedTensor) -> Tensor:
     """A state dict is taken to be the same on all ranks, so that they may take turns to load it."""
     sharding = target._sharding
-    return whole if sharding.topology.replicas.size > 1 else wrap(sharding.part_of(whole.detach()), sharding)
+    return full if sharding.topology.replicas.size > 1 else wrap(sharding.shard_of(full.detach()), sharding)
 
 
-def _part_or_objection(module: nn.Module, key: str, value: Tensor, target: Tensor) -> Tensor:
+def _shard_or_deferred_error(module: nn.Module, key: str, value: Tensor, target: Tensor) -> Tensor:
     unit = unit_around(module)
-    if unit is None or not (problem := foreign_part(key, value)):
-        return part_in(value, target)
-    _object(unit, problem)
+    if unit is None or not (problem := foreign_shard(key, value)):
+        return shard_in(value, target)
+    _defer_error(unit, problem)
     return target.detach()
 
 
-def _object(unit: Unit, problem: str) -> None:
+def _defer_error(unit: Unit, problem: str) -> None:
     """Other ranks may see nothing wrong, and would wait for one that raised here."""
-    if not unit.runtime.schedule.checks.objection:
-        unit.runtime.schedule.checks.objection = problem
+    if not unit.runtime.schedule.checks.deferred_error:
+        unit.runtime.schedule.checks.deferred_error = problem
         warnings.warn(f"{problem} All ranks will raise this when they next meet.", stacklevel=3)
 
 
@@ -150,12 +150,12 @@ def other_table(key: str, value: Tensor, target: object) -> str | None:
     """For bytes without a description, as `torch.distributed.checkpoint` reads them. One rank can tell."""
     if (packing := _packing_of(target)) is None or value.shape != (packing.nbytes,):
         return None
-    part, start = value, 0
+    local_shard, start = value, 0
     if isinstance(value, ShardedTensor):
-        part, start = value._part, value._sharding.bounds[0]
+        local_shard, start = value._local, value._sharding.bounds[0]
     elif isinstance(value, SavedPart):
-        part, start = value.part, value.bounds[0]
-    if not is_dense(part) or not packing.has_other_table(part, start):
+        local_shard, start = value.local_shard, value.bounds[0]
+    if not is_dense(local_shard) or not packing.has_other_table(local_shard, start):
         return None
     return (
         f"The state does not fit: {key} was saved in the other of NF4 and FP4, and is {packing.meaning} in "
@@ -163,8 +163,8 @@ def other_table(key: str, value: Tensor, target: object) -> str | None:
     )
 
 
-def foreign_part(key: str, value: Any) -> str | None:
-    if is_own_part(value):
+def foreign_shard(key: str, value: Any) -> str | None:
+    if is_own_shard(value):
         return None
     saver = int(value.device_mesh.mesh[tuple(value.device_mesh.get_coordinate())])
     return (
@@ -182,19 +182,19 @@ def add_optimizer_hook(optimizer: Optimizer) -> None:
 
 
 def _after_optimizer_state_dict(optimizer: Optimizer, packed: dict[str, Any]) -> None:
-    library, wants_wholes, states = library_of(optimizer), dcp_wants_wholes(), packed["state"]
+    library, wants_full_tensors, states = library_of(optimizer), dcp_wants_full_tensors(), packed["state"]
     loading = dcp_optimizer_load() if library else None
     for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
         for param, number in zip(group["params"], numbered["params"], strict=True):
             if number not in states:
                 continue
-            if library and local_step.steps_on_part(optimizer, param):
-                if wants_wholes or loading:
-                    states[number] = local_step.as_whole(library, optimizer, param, states[number])
+            if library and local_step.steps_on_local_shard(optimizer, param):
+                if wants_full_tensors or loading:
+                    states[number] = local_step.as_full(library, optimizer, param, states[number])
                 if loading and loading.broadcast_from_rank0:
                     _refuse_broadcast(optimizer, states[number])
                 states[number] = local_step.nested(states[number], param)
-            elif wants_wholes or form_of(param):
+            elif wants_full_tensors or facade_of(param):
                 convert = functools.partial(as_dtensor, param=param)
                 states[number] = map_instances(ShardedTensor, convert, dict(states[number]))
             else:
@@ -218,9 +218,9 @@ def _mesh_of(unit: Unit, device_type: str) -> DeviceMesh | None:
     if shards.handle is None:
         return None if replicas.handle is None else DeviceMesh.from_group(replicas.handle, device_type)
     if replicas.handle is not None:
-        network = unit.runtime.network
-        grid = [[first + rank - network.global_rank for rank in shards.ranks] for first in replicas.ranks]
-        if sorted(rank for row in grid for rank in row) == list(network.ranks):
+        comm = unit.runtime.comm
+        grid = [[first + rank - comm.global_rank for rank in shards.ranks] for first in replicas.ranks]
+        if sorted(rank for row in grid for rank in row) == list(comm.ranks):
             groups, names = [replicas.handle, shards.handle], ("replicate", "shard")
             return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=names)
     return DeviceMesh.from_group(shards.handle, device_type)
@@ -268,30 +268,32 @@ def as_dtensor(tensor: ShardedTensor, param: Tensor, *, recut: bool = False) -> 
     unit, sharding, device_type = unit_of(managed_of(param)), tensor._sharding, tensor.device.type
     cut = sharding.cut
     by_rows = cut.ranks == 1 or (not cut.flat and bool(cut.shape))
-    unfilled = tensor._owner is not None and tensor._owner.unfilled
+    uninitialized = tensor._owner is not None and tensor._owner.uninitialized
     if unit is None or sharding.topology.device.type == "xla" or sharding.packing:
         return tensor
-    if sharding.form:
+    if sharding.facade:
         is_cut_so = tensor.ndim and sharding.fits_placements and not isinstance(tensor, ShardedView)
         return as_real(tensor) if is_cut_so else tensor
     if sharding.split and not (
         by_rows and sharding.fits_placements and device_type == sharding.split.mesh.device_type
     ):
-        if not dcp_wants_wholes():
+        if not dcp_wants_full_tensors():
             return tensor
         return sharding.split.assemble(sharding.split.region.take(tensor.full_tensor()).contiguous())
-    if (unfilled or not (by_rows or recut)) and not dcp_wants_wholes():
+    if (uninitialized or not (by_rows or recut)) and not dcp_wants_full_tensors():
         return tensor
     mesh, placements = _arrangement(unit, tensor)
     if mesh is None:
         return on_own_storage(tensor.to_local()) if cut.ranks == 1 else tensor
     from torch.distributed.tensor import DTensor
 
-    part = on_own_storage(tensor.to_local()) if by_rows else tensor.full_tensor()
+    local_shard = on_own_storage(tensor.to_local()) if by_rows else tensor.full_tensor()
     if cut.shape and not by_rows:
-        part = part_of(part, Cut.by_rows(cut.shape, cut.ranks), sharding.topology.shards.rank).clone()
+        local_shard = shard_of(
+            local_shard, Cut.by_rows(cut.shape, cut.ranks), sharding.topology.shards.rank
+        ).clone()
     strides = Cut.by_rows(sharding.shape, 1).strides
-    dtensor = DTensor.from_local(part, mesh, placements, shape=tensor.shape, stride=strides)
+    dtensor = DTensor.from_local(local_shard, mesh, placements, shape=tensor.shape, stride=strides)
     vars(dtensor.untyped_storage())["data_ptr"] = functools.partial(_refuse_pointer, sharding.name)
     return dtensor
 
@@ -301,12 +303,12 @@ def _refuse_pointer(name: str) -> int:
     raise ShardingError(f"The state dict has only this rank's shard of {name}. {HOW_TO_SAVE}")
 
 
-def part_in(value: Any, target: Tensor) -> Tensor:
+def shard_in(value: Any, target: Tensor) -> Tensor:
     """A DTensor as something to copy into `target`. It is gathered only if it is cut in another way."""
     if is_dtensor(target):
         return cast(Tensor, value)
     value, unit = value.detach(), unit_of(managed_of(target))
-    if isinstance(target, ShardedTensor) and target._sharding.form:
+    if isinstance(target, ShardedTensor) and target._sharding.facade:
         if target._sharding.holds(value):
             return wrap(value.to_local(), target._sharding)
     elif isinstance(target, ShardedTensor) and unit and target._sharding.split:

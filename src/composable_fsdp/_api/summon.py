@@ -30,7 +30,7 @@ _DOING = "summoning the full parameters"
 class _Summoned:
     param: ShardedParameter
     tensor_refs: list[tuple[dict[str, Any], str]]
-    whole: nn.Parameter | None = None
+    full: nn.Parameter | None = None
 
 
 @dataclass
@@ -47,7 +47,7 @@ class _Replica:
             self.param.data.copy_(self.original)
 
     def merge(self) -> None:
-        exchange = self.managed.runtime.network.channel.exchange
+        exchange = self.managed.runtime.comm.control.exchange
         if (merged := _merged(self.param.data, self.original, self.topology, exchange)) is not None:
             self.param.data.copy_(merged)
 
@@ -85,13 +85,13 @@ def summon_full_params(
         managed.runtime for managed in (*managed_params, *(replica.managed for replica in replicas))
     )
     for runtime in runtimes:
-        runtime.meet(f"{_DOING} of {type(model).__name__}")
+        runtime.sync_ranks(f"{_DOING} of {type(model).__name__}")
     for entry in summoned:
-        whole = _gather(entry.param, with_grads)
-        entry.whole = None if rank0_only and not _is_first(entry.param) else whole
+        full = _gather(entry.param, with_grads)
+        entry.full = None if rank0_only and not _is_first(entry.param) else full
     inside = set(map(id, model.modules()))
     covered = [unit for unit in units if id(unit.module()) in inside and not unit.summoned]
-    _show(model, summoned, whole=True)
+    _show(model, summoned, full=True)
     for unit in covered:
         unit.summoned = True
     for managed in managed_params:
@@ -106,8 +106,8 @@ def summon_full_params(
             stashes.show_weight(module)
         for entry in summoned:
             holder, key = entry.tensor_refs[0]
-            entry.whole = entry.whole if entry.whole is None else holder.get(key)
-        _show(model, summoned, whole=False)
+            entry.full = entry.full if entry.full is None else holder.get(key)
+        _show(model, summoned, full=False)
         for module in filter(stashes.is_stashing, model.modules()):
             stashes.let_go(module)
         for unit in covered:
@@ -119,7 +119,7 @@ def summon_full_params(
                 replica.restore()
     if writeback:
         for runtime in runtimes:
-            runtime.meet("writing back summoned parameters")
+            runtime.sync_ranks("writing back summoned parameters")
         _write_back(summoned, with_grads)
         for replica in replicas:
             replica.merge()
@@ -134,7 +134,7 @@ def _is_first(param: ShardedTensor) -> bool:
 
 def _has_peers(param: ShardedTensor) -> bool:
     """Whether its runtime has tensor-parallel ranks too."""
-    return cast(Runtime, param._sharding.runtime).network.size > param._sharding.topology.size
+    return cast(Runtime, param._sharding.runtime).comm.size > param._sharding.topology.size
 
 
 def _as_dtensors_in_forward(module: nn.Module, summoned: list[_Summoned]) -> list[RemovableHandle]:
@@ -143,19 +143,19 @@ def _as_dtensors_in_forward(module: nn.Module, summoned: list[_Summoned]) -> lis
     splits = {
         key: split
         for entry in summoned
-        if (split := entry.param._sharding.split) and entry.whole is not None
+        if (split := entry.param._sharding.split) and entry.full is not None
         for place, key in entry.tensor_refs
         if place is holder
     }
-    wholes: list[dict[str, Tensor]] = []
+    full_tensors: list[dict[str, Tensor]] = []
 
     def before(*_: Any) -> None:
-        wholes.append({key: holder[key] for key in splits})
-        for key, split in splits.items() if len(wholes) == 1 else ():
+        full_tensors.append({key: holder[key] for key in splits})
+        for key, split in splits.items() if len(full_tensors) == 1 else ():
             holder[key] = split.assemble(split.region.take(holder[key]).contiguous())
 
     def after(*_: Any) -> None:
-        holder.update(wholes.pop())
+        holder.update(full_tensors.pop())
 
     if not splits:
         return []
@@ -187,9 +187,9 @@ def _copy_replicas(model: nn.Module) -> list[_Replica]:
     ]
 
 
-def _whole_of(tensor: ShardedTensor) -> Tensor:
+def _full_of(tensor: ShardedTensor) -> Tensor:
     sharding = tensor._sharding
-    return sharding.whole_of(tensor._values()).to(sharding.topology.device)
+    return sharding.full_of(tensor._values()).to(sharding.topology.device)
 
 
 def _gather(param: ShardedParameter, with_grads: bool) -> nn.Parameter:
@@ -200,23 +200,23 @@ def _gather(param: ShardedParameter, with_grads: bool) -> nn.Parameter:
 
     with torch.inference_mode(False):
         if packing := param._sharding.packing:
-            return cast(nn.Parameter, packing.assemble(_whole_of(param)))
-        values, wrapping = _whole_of(param), param._sharding.wrapping
-        whole = nn.Parameter(wrapping.around(values) if wrapping else values, param.requires_grad)
+            return cast(nn.Parameter, packing.assemble(_full_of(param)))
+        values, wrapping = _full_of(param), param._sharding.wrapping
+        full = nn.Parameter(wrapping.around(values) if wrapping else values, param.requires_grad)
         if with_grads and (grad := param.grad) is not None:
             if isinstance(grad, Unreduced):
                 raise grad.refusal()
-            whole.grad = _whole_of(cast(ShardedTensor, grad)).to(whole.dtype)
-    vars(whole).update({key: value for key, value in vars(param).items() if key not in OWN_ATTRIBUTES})
-    if whole.requires_grad:
-        whole.register_post_accumulate_grad_hook(refuse)
-    return whole
+            full.grad = _full_of(cast(ShardedTensor, grad)).to(full.dtype)
+    vars(full).update({key: value for key, value in vars(param).items() if key not in OWN_ATTRIBUTES})
+    if full.requires_grad:
+        full.register_post_accumulate_grad_hook(refuse)
+    return full
 
 
-def _show(model: nn.Module, summoned: list[_Summoned], *, whole: bool) -> None:
+def _show(model: nn.Module, summoned: list[_Summoned], *, full: bool) -> None:
     for entry in summoned:
         for holder, key in entry.tensor_refs:
-            holder[key] = entry.whole if whole and entry.whole is not None else entry.param
+            holder[key] = entry.full if full and entry.full is not None else entry.param
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             forget_cached_weights(module)
@@ -226,39 +226,39 @@ def _show(model: nn.Module, summoned: list[_Summoned], *, whole: bool) -> None:
 def _write_back(summoned: list[_Summoned], with_grads: bool) -> None:
     """Only what some rank has changed is sent, so a look costs one more gather and no more."""
     for entry in summoned:
-        param, whole = entry.param, cast(Tensor | None, entry.whole)
+        param, full = entry.param, cast(Tensor | None, entry.full)
         managed = managed_of(param)
         if managed is None:
             continue
-        exchange = managed.runtime.network.channel.exchange
-        if whole is not None and (packing := param._sharding.packing):
-            whole = packing.pack(whole)
+        exchange = managed.runtime.comm.control.exchange
+        if full is not None and (packing := param._sharding.packing):
+            full = packing.pack(full)
         values = (
-            wrapping.inside(whole) if whole is not None and (wrapping := param._sharding.wrapping) else whole
+            wrapping.inside(full) if full is not None and (wrapping := param._sharding.wrapping) else full
         )
-        if any(exchange(entry.whole is not None and (whole is None or whole.shape != param.shape))):
+        if any(exchange(entry.full is not None and (full is None or full.shape != param.shape))):
             raise RankMismatchError(
                 f"{managed.name} changed its shape or its kind under summon_full_params, which can't be kept."
             )
         if (part := _merged_part(param, values, exchange)) is not None:
-            before_write([param], whole=True)
-            param._part.copy_(part)
+            before_write([param], full=True)
+            param._local.copy_(part)
             torch.autograd.graph.increment_version(param)
         if with_grads:
-            grad = None if whole is None else whole.grad
-            has_grad = exchange(None if whole is None else grad is not None)
+            grad = None if full is None else full.grad
+            has_grad = exchange(None if full is None else grad is not None)
             if not any(has_grad):
                 param.grad = None
                 continue
             if param.grad is None:
-                param.grad = wrap(torch.zeros_like(param._part), param._sharding)
+                param.grad = wrap(torch.zeros_like(param._local), param._sharding)
             assert isinstance(param.grad, ShardedTensor)
             if (part := _merged_part(param.grad, grad, exchange)) is not None:
-                param.grad._part.copy_(part)
+                param.grad._local.copy_(part)
 
 
 def _merged_part(tensor: ShardedTensor, mine: Tensor | None, exchange: Any) -> Tensor | None:
-    sharding, original = tensor._sharding, _whole_of(tensor)
+    sharding, original = tensor._sharding, _full_of(tensor)
     mine = original if mine is None else mine.detach().to(original.device, original.dtype)
     topology = sharding.topology
     if _has_peers(tensor):  # A plain parameter may be one for all of them, or each one's own.
@@ -266,7 +266,7 @@ def _merged_part(tensor: ShardedTensor, mine: Tensor | None, exchange: Any) -> T
         if not any(exchange(bool(differs(everyone.broadcast(original.clone()), original).any()))):
             topology = everyone
     merged = _merged(mine, original, topology, exchange)
-    return None if merged is None else sharding.part_of(merged)
+    return None if merged is None else sharding.shard_of(merged)
 
 
 def _merged(mine: Tensor, original: Tensor, topology: Topology, exchange: Any) -> Tensor | None:

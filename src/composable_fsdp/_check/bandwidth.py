@@ -30,7 +30,7 @@ class Collectives:
         )
         self._mine = self._pattern + transport.rank % 7
         self._sum = ranks * self._pattern + sum(rank % 7 for rank in range(ranks))
-        self._shards.parts[0].copy_(self._pattern[transport.rank])
+        self._shards.local_shards[0].copy_(self._pattern[transport.rank])
 
     def all(self) -> Iterator[tuple[str, float, Callable[[], float]]]:
         """For each: its name, the share of a message that crosses a rank's link, and what times it."""

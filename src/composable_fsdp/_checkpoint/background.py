@@ -190,7 +190,7 @@ class Background:
 
     def _dead_among(self, silences: dict[int, float]) -> dict[int, Report]:
         """It is given the seconds for which each rank's note has not changed."""
-        if (runtime := self._group.runtime) and runtime.network.watchdog.failure:
+        if (runtime := self._group.runtime) and runtime.comm.watchdog.failure:
             return dict.fromkeys(silences, _gone("The job has lost a rank."))
         suspects = [rank for rank, seconds in silences.items() if seconds >= SUSPICION_SECONDS]
         if self._group.rank == 0 and bool(suspects) != self._said.get("suspects", False):
@@ -204,7 +204,7 @@ class Background:
     def _a_connection_is_broken(self) -> bool:
         """In a large job only some ranks are linked to the dead one. They leave word for the others."""
         word, runtime = self._draft.notes / "broken", self._group.runtime
-        is_broken = runtime is not None and runtime.network.watchdog.peer_is_gone()
+        is_broken = runtime is not None and runtime.comm.watchdog.peer_is_gone()
         with contextlib.suppress(OSError):
             if exists_now(word):
                 return True

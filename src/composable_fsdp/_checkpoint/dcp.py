@@ -18,7 +18,7 @@ from .reader import region_of, window_of
 
 def _pieces(tensor: ShardedTensor) -> dict[Shape, Tensor]:
     if not tensor.numel():
-        return {(0,) * tensor.ndim: tensor._part.new_empty(tensor.shape)}
+        return {(0,) * tensor.ndim: tensor._local.new_empty(tensor.shape)}
     region = region_of(tensor) or Region.all_of(tensor.shape)
     return {box.offsets: view for box, view in region.views(*window_of(tensor))}
 
@@ -45,7 +45,7 @@ def _write_items(tensor: ShardedTensor, name: str, _: object) -> list[Any]:
 
 
 def _chunks_to_load(tensor: ShardedTensor) -> list[Any]:
-    before_write([tensor], whole=True)
+    before_write([tensor], full=True)
     return _chunks(tensor)
 
 

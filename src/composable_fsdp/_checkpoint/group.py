@@ -76,27 +76,27 @@ class CheckpointGroup:
             runtime.residents.swap_back()
             if runtime.computing():
                 raise CheckpointError(f"{api} can't be used while the model runs forward or backward.")
-        self.runtime: Runtime | None = max(self.runtimes, key=lambda r: r.network.size, default=None)
+        self.runtime: Runtime | None = max(self.runtimes, key=lambda r: r.comm.size, default=None)
         if self.runtime is None:
             self.rank = dist.get_rank() if dist.is_initialized() else 0
             self.ranks: tuple[int, ...] = tuple(range(dist.get_world_size() if dist.is_initialized() else 1))
             if not only_reading:
                 self.runtime = runtime_for(self.ranks, torch.device("cpu"), None)
         else:
-            self.rank, self.ranks = self.runtime.network.rank, self.runtime.network.ranks
+            self.rank, self.ranks = self.runtime.comm.rank, self.runtime.comm.ranks
         self.size = len(self.ranks)
         self.stages = [list(range(self.size))]
         """For each stage of a pipeline that takes part, the positions of its ranks in `ranks`."""
         self._marks, self._only_reading = stages_in(model), only_reading
         self._model = model
-        if not all(set(runtime.network.ranks) <= set(self.ranks) for runtime in self.runtimes):
+        if not all(set(runtime.comm.ranks) <= set(self.ranks) for runtime in self.runtimes):
             raise CheckpointError(
                 f"{api} needs one unit that spans all the model's ranks. Shard or replicate the root module."
             )
         for runtime in dict.fromkeys(filter(None, (self.runtime, *self.runtimes))):
             runtime.schedule.checks.hurry()
-            runtime.meet(f"calling {api}")
-            runtime.network.run_traced_work()
+            runtime.sync_ranks(f"calling {api}")
+            runtime.comm.run_traced_work()
 
     @property
     def stage(self) -> list[int]:
@@ -112,9 +112,7 @@ class CheckpointGroup:
         if touches_a_stage(self._model):  # It is only a part of one.
             return ()
         settings = self.units[0].settings
-        peers = (
-            pipeline_ranks(settings.presentation.mesh) if settings.presentation else settings.pipeline_ranks
-        )
+        peers = pipeline_ranks(settings.facade.mesh) if settings.facade else settings.pipeline_ranks
         return () if set(peers) <= set(self.ranks) else peers
 
     def join_stages(self, folder: Callable[[], object]) -> None:
@@ -151,8 +149,8 @@ class CheckpointGroup:
             if root.needs_setup:
                 root.prepare_for_state()
         for runtime in self.runtimes:
-            runtime.meet(f"calling {self.api}")
-            runtime.network.run_traced_work()
+            runtime.sync_ranks(f"calling {self.api}")
+            runtime.comm.run_traced_work()
 
     def prepare_to_save(self) -> None:
         """As `prepare`. Raises on all ranks if they have written different values into one model."""
@@ -161,7 +159,7 @@ class CheckpointGroup:
             compare_replicas(unit)
         for runtime in self.runtimes:
             runtime.schedule.checks.hurry(also_lazy=True)
-            runtime.meet(f"calling {self.api}")
+            runtime.sync_ranks(f"calling {self.api}")
 
     def ask(self, work: Callable[[], Any]) -> list[Any]:
         """All ranks' results of `work`, which must be JSON. If it raises on any rank, this does on all."""
@@ -172,13 +170,13 @@ class CheckpointGroup:
             doing = f"finishing a step of {self.api}"
             while True:  # `load_state_dict` notes an error and goes on, so there may be several
                 try:
-                    self.runtime.meet(doing)  # see Note [Meet, then report]
+                    self.runtime.sync_ranks(doing)  # see Note [Meet, then report]
                     break
                 except RankMismatchError as mismatch:
-                    if self.runtime.network.watchdog.failure:
+                    if self.runtime.comm.watchdog.failure:
                         raise
                     report, error = (report, error) if error else (_report_of(mismatch), mismatch)
-            ranks, reports = list(self.ranks), self.runtime.network.channel.exchange(report)
+            ranks, reports = list(self.ranks), self.runtime.comm.control.exchange(report)
         if problem := verdict(self.api, ranks, reports):
             kind = DamagedError if any(said.get("damaged") for said in reports) else CheckpointError
             raise kind(problem) from error

@@ -84,7 +84,7 @@ def load(
             )
         checkpoint, labels = opened[0], optimizers.by_name(optimizer)
         state = group.do(lambda: ModelState(model, group))
-        unfilled = group.do(lambda: _unfilled_base(checkpoint, state, strict))
+        uninitialized = group.do(lambda: _uninitialized_base(checkpoint, state, strict))
         if optimizers.needs_parts(optimizer):
             group.prepare()
             state = group.do(lambda: ModelState(model, group))
@@ -102,7 +102,7 @@ def load(
         result, steps = group.do(
             lambda: _stage(checkpoint, state, group, optimizer, elsewhere, strict, restore_rng)
         )
-        result.missing_keys.extend(unfilled)
+        result.missing_keys.extend(uninitialized)
         if loss := _loss(checkpoint, group, restore_rng, [*merged.trained, *merged.replicas]):
             warnings.warn(loss, stacklevel=3)
         group.do(lambda: [step() for step in steps])
@@ -110,18 +110,18 @@ def load(
     return result
 
 
-def _unfilled_base(checkpoint: Checkpoint, model: ModelState, strict: bool) -> list[str]:
+def _uninitialized_base(checkpoint: Checkpoint, model: ModelState, strict: bool) -> list[str]:
     """What `trainable_only` left out and has no values here either, so that the first use would draw some."""
     same_size = checkpoint.world_size == len(model.ranks)
     omitted = (checkpoint.view_of(model.rank)[0] if same_size else checkpoint.first).state["omitted"]
-    unfilled = model.unfilled(omitted) if omitted else []
-    if strict and unfilled:
+    uninitialized = model.uninitialized(omitted) if omitted else []
+    if strict and uninitialized:
         raise CheckpointError(
-            f"{checkpoint.folder} was saved with trainable_only, and lacks {listing(unfilled)}, which came "
-            "from the meta device and have no values yet. Load the frozen weights first, or pass "
+            f"{checkpoint.folder} was saved with trainable_only, and lacks {listing(uninitialized)}, which "
+            "came from the meta device and have no values yet. Load the frozen weights first, or pass "
             "strict=False to load_checkpoint to have them initialised."
         )
-    return unfilled
+    return uninitialized
 
 
 @torch.inference_mode(False)  # or the optimizer could not update its state

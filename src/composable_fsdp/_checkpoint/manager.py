@@ -165,9 +165,9 @@ class CheckpointManager:
         if not self._stopping:
             group = self._everyone = self._everyone or self._group("CheckpointManager.stop_requested")
             for runtime in dict.fromkeys(filter(None, (*group.runtimes, group.runtime))):
-                runtime.meet("asking whether to stop")
+                runtime.sync_ranks("asking whether to stop")
             assert group.runtime is not None
-            self._stopping = any(group.runtime.network.channel.bitwise_or(bytes([self._signals.arrived])))
+            self._stopping = any(group.runtime.comm.control.bitwise_or(bytes([self._signals.arrived])))
         return self._stopping
 
     def steps(self) -> list[int]:
@@ -215,8 +215,8 @@ class CheckpointManager:
             if self._keep is not None:
                 steps = {entry.step for entry in older if entry.identity in run.earlier}
                 own = [entry for entry in self._history.update(steps.__contains__) if entry.step in steps]
-                whole = [entry for entry in own if entry.has_all_files and entry.identity in run.earlier]
-                for entry in whole[: max(len(whole) + 1 - self._keep, 0)]:
+                full = [entry for entry in own if entry.has_all_files and entry.identity in run.earlier]
+                for entry in full[: max(len(full) + 1 - self._keep, 0)]:
                     if _is_only_of(run, entry):
                         folders.discard(self._at(entry.step), entry.identity)
             for entry in older:

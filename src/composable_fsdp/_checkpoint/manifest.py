@@ -89,8 +89,8 @@ def tensors_to_json(tensors: Mapping[str, Stored]) -> dict[str, Any]:
     return {"groups": list(groups), "tensors": table}
 
 
-def tensors_from_json(record: Mapping[str, Any], world_size: int, *, whole: bool = True) -> dict[str, Stored]:
-    """Unless they must be `whole`, tensors may lack some of their tiles."""
+def tensors_from_json(record: Mapping[str, Any], world_size: int, *, full: bool = True) -> dict[str, Stored]:
+    """Unless they must be `full`, tensors may lack some of their tiles."""
     if not all(is_shape(group) and max(group) < world_size for group in record["groups"]):
         raise ValueError("groups")
     groups, tensors = list(map(tuple, record["groups"])), {}
@@ -102,7 +102,7 @@ def tensors_from_json(record: Mapping[str, Any], world_size: int, *, whole: bool
             tensors[name] = _placed(name, entry, Stored(dtype, shape), groups)
             continue
         regions = [_region(name, tile["runs"], shape) for tile in entry["tiles"]]
-        if whole and not _fill_exactly(regions, shape):
+        if full and not _fill_exactly(regions, shape):
             raise ValueError(name)
         tiles = (
             (region, _placed(name, tile, Stored(dtype, region.shape), groups))

@@ -140,8 +140,8 @@ class _SameSize:
         if (name := self._names.get(key)) is None:
             return True
         stored, cut = self._own.tensor(name).as_seen_by(param).stored, param._sharding.cut
-        if param._sharding.columns:
-            return not stored.tiles and stored.shape == tuple(param._part.shape)
+        if param._sharding.shard_dim:
+            return not stored.tiles and stored.shape == tuple(param._local.shape)
         return (stored.step, stored.origin) == (cut.step, cut.origin)
 
     def _unlike(self, rank: int, names: Iterable[str]) -> list[str]:
@@ -158,4 +158,4 @@ class _SameSize:
 
 
 def _differ(first: Saved, second: Saved) -> bool:
-    return first != second and not torch.equal(first.whole(), second.whole())
+    return first != second and not torch.equal(first.full(), second.full())

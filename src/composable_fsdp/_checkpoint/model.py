@@ -14,7 +14,7 @@ from .._errors import CheckpointError, listing
 from .._quantized import checkpoint_weights
 from .._quantized.packing import Packing, is_from_bitsandbytes
 from .._quantized.stashes import is_stashing, show_weight
-from .._runtime.setup.fill import note_loaded, without_values
+from .._runtime.setup.materialize import note_loaded, without_values
 from .._runtime.units.lookup import unit_of
 from .._runtime.units.param import managed_of
 from .._tensor.pickled import SavedPart
@@ -130,7 +130,7 @@ class ModelState:
             if not isinstance(param, ShardedTensor) or param._sharding.copies_accepted
         ]
 
-    def unfilled(self, keys: Iterable[str]) -> list[str]:
+    def uninitialized(self, keys: Iterable[str]) -> list[str]:
         """Those that came from the meta device, and still wait for values."""
         waiting = without_values(self._group.units)
         return [key for key in keys if key in self.values and id(self.values[key]) in waiting]
@@ -148,10 +148,10 @@ class ModelState:
                     "Untie them, or pass strict=False to give both the values of the second."
                 )
 
-    def packed(self, offered: Mapping[str, Any], *, whole: bool = False) -> dict[str, Any]:
+    def packed(self, offered: Mapping[str, Any], *, full: bool = False) -> dict[str, Any]:
         """`offered`, with the entries of each weight that is quantized and sharded here made into its bytes.
 
-        Unless it is `whole`, only this rank's part of each is kept.
+        Unless it is `full`, only this rank's part of each is kept.
         """
         offered = dict(offered)
         for key in filter(offered.__contains__, self.values):  # A weight takes its scales out as it goes.
@@ -174,14 +174,14 @@ class ModelState:
                     name: offered.pop(name) for name in (key, *checkpoint_weights.keys_beside(key, offered))
                 }
                 vector, sharding = checkpoint_weights.vector_from(key, packing, entries), target._sharding
-                offered[key] = vector if whole else wrap(sharding.part_of(vector).clone(), sharding)
+                offered[key] = vector if full else wrap(sharding.shard_of(vector).clone(), sharding)
             elif is_from_bitsandbytes(target, "Params4bit") and (packing := self._plain_packing(key)):
                 # Its layer would load the codes, and keep the scales and the type that it has.
                 entries = {
                     name: offered.pop(name) for name in (key, *checkpoint_weights.keys_beside(key, offered))
                 }
                 vector = checkpoint_weights.vector_from(key, packing, entries)
-                if whole:
+                if full:
                     offered[key] = vector
                 else:
                     self._to_unpack[key] = packing, vector
@@ -238,7 +238,7 @@ class ModelState:
             elif tensor is not None:
                 note_loaded(tensor)
         for tensors in targets.values():
-            before_write(tensors, whole=True)
+            before_write(tensors, full=True)
 
     def finish(self, written: Iterable[str], others: Mapping[str, Any]) -> None:
         """Let the modules take `others`, and run their hooks. What is written is copied onto itself."""
@@ -246,7 +246,7 @@ class ModelState:
         for key, (packing, staged) in self._to_unpack.items():
             vector = others.pop(key, staged)
             with torch.no_grad():
-                packing.unpack_into(self.values[key], vector.whole() if isinstance(vector, Saved) else vector)
+                packing.unpack_into(self.values[key], vector.full() if isinstance(vector, Saved) else vector)
         done = {id(self.direct[key]) for key in written}
         state = OrderedDict(
             (raw, others[key] if key in others else self.values[key])
@@ -283,7 +283,7 @@ class ModelState:
                 saved.check(0, saved.stored.numel)
         direct = {key: saved for key, saved in reads.values() if isinstance(saved, Saved)}
         others = {
-            key: value.whole() if isinstance(value, Saved) else value
+            key: value.full() if isinstance(value, Saved) else value
             for key, value in offered.items()
             if key not in self.direct or not isinstance(value, Saved)
         }
@@ -307,7 +307,7 @@ def _training(tensor: Tensor) -> tuple[int, ...]:
     if (unit := unit_of(managed_of(tensor))) is None:
         return ()
     is_split = isinstance(tensor, ShardedTensor) and tensor._sharding.split
-    return unit.runtime.network.ranks if is_split else unit.settings.data_ranks
+    return unit.runtime.comm.ranks if is_split else unit.settings.data_ranks
 
 
 def _sharing(tensor: Tensor) -> tuple[int, ...]:
@@ -323,7 +323,7 @@ def _same_values(first: Any, second: Any, target: Tensor) -> bool:
     parts = []
     for value in (first, second):
         if isinstance(value, Saved):
-            value = value.read_for(target) if isinstance(target, ShardedTensor) else value.whole()
+            value = value.read_for(target) if isinstance(target, ShardedTensor) else value.full()
         parts.append(value.to_local() if hasattr(value, "to_local") else value)
     one, other = parts
     if not all(isinstance(part, Tensor) and is_dense(part) and not part.is_meta for part in parts):

@@ -241,7 +241,7 @@ def _read(label: str, name: str, param: Tensor, optimizer: Optimizer, view: View
     if (owner := view.state["optimizers"][label]["state"][name].get("owner")) is not None:
         view = cast(Checkpoint, view.source).view_of(owner)[0]
     entry = view.state["optimizers"][label]["state"][name]
-    if "part" in entry or local_step.steps_on_part(optimizer, param):
+    if "part" in entry or local_step.steps_on_local_shard(optimizer, param):
         return checkpoint_state.read_state(label, name, param, optimizer, view)
     if isinstance(optimizer, DistributedOptimizer) or (library_of(optimizer) and type(param) is nn.Parameter):
         return view.value(entry["values"])
@@ -255,7 +255,7 @@ def _read_state(entry: dict[str, Any], param: Tensor, view: View) -> Any:
         may_be_cut = reference.get("sharded") or (param.ndim and entry.get("sharded_from") is None)
         like_param = saved.shape == tuple(param.shape) and bool(may_be_cut)
         if not like_param:
-            tensor = saved.whole()
+            tensor = saved.full()
         elif isinstance(param, ShardedTensor):
             tensor = saved.read_for(param)
         else:
@@ -274,7 +274,7 @@ def _cut_scalars(state: Any, param: Tensor) -> Any:
     if param.ndim or not isinstance(param, ShardedTensor) or not isinstance(state, dict):
         return state
     return state | {
-        key: wrap(param._sharding.part_of(value.to(param.dtype)).clone(), param._sharding)
+        key: wrap(param._sharding.shard_of(value.to(param.dtype)).clone(), param._sharding)
         for key, value in state.items()
         if key != "step" and type(value) is Tensor and not value.ndim
     }

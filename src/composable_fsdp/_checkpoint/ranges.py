@@ -102,8 +102,8 @@ class StoreRanges:
         self._held = []
 
 
-def _pieces_of(whole: Range) -> Iterable[Range]:
-    return itertools.pairwise([*range(*whole, _MIB), whole[1]])
+def _pieces_of(full: Range) -> Iterable[Range]:
+    return itertools.pairwise([*range(*full, _MIB), full[1]])
 
 
 def _joined(ranges: Iterable[Range]) -> list[Range]:

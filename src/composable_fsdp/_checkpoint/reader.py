@@ -69,7 +69,7 @@ class Source:
 def window_of(tensor: Tensor) -> tuple[int, Tensor]:
     """What this rank stores of a tensor or its region, and the element where it starts. It fills nothing."""
     if isinstance(tensor, ShardedTensor):
-        return tensor._sharding.bounds[0], tensor._part
+        return tensor._sharding.bounds[0], tensor._local
     return 0, tensor.detach()
 
 
@@ -149,7 +149,7 @@ class Saved:
         self.read_into(start, out)
         return out
 
-    def whole(self) -> Tensor:
+    def full(self) -> Tensor:
         return self.read(0, self.shape)
 
     def read_into(self, start: int, out: Tensor) -> None:
@@ -210,7 +210,7 @@ class View:
         return Saved(self.source, name, self.tensors[name])
 
     def value(self, encoded: Any) -> Any:
-        return values.decode(encoded, lambda reference: self.tensor(reference["tensor"]).whole())
+        return values.decode(encoded, lambda reference: self.tensor(reference["tensor"]).full())
 
     def extra(self, encoded: Any, parameters: Mapping[str, Tensor]) -> Any:
         """As `value`. What was sharded like a parameter is sharded as that is now, if it is."""
@@ -218,8 +218,8 @@ class View:
         def get(reference: Any) -> Tensor:
             saved, like = self.tensor(reference["tensor"]), parameters.get(reference.get("like"))
             if not isinstance(like, ShardedTensor) or saved.shape != like.shape:
-                return saved.whole()
-            return wrap(saved.read_for(like).to(like._part.device), like._sharding)
+                return saved.full()
+            return wrap(saved.read_for(like).to(like._local.device), like._sharding)
 
         return values.decode(encoded, get)
 

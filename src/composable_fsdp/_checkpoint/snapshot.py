@@ -155,7 +155,7 @@ class Snapshot:
                 reference["quantized"] = sharding.packing.description()
             ranks, at = self._groups[sharding.topology], sharding.cut
             stored = Stored(part.dtype, at.shape, ranks, at.step, at.origin)
-            if sharding.columns:  # Each rank's block is a tile of its own.
+            if sharding.shard_dim:  # Each rank's block is a tile of its own.
                 stored = Stored(part.dtype, tuple(part.shape), (self._group.rank,), part.numel())
         else:
             part, region = tensor.detach(), None
@@ -226,7 +226,7 @@ class Snapshot:
                         self._apart.append(name)
                 if copies[group.rank] != copies[first]:
                     differs_here.add(name)
-        self._spread_whole_tensors()
+        self._spread_full_tensors()
         self._own = {
             name: piece.stored
             for name, piece in self._pieces.items()
@@ -249,7 +249,7 @@ class Snapshot:
         said = group.ask(lambda: manifest.tensors_to_json(mine))
         tiles: dict[str, dict[Region, Stored]] = {name: {} for name in pieces}
         for rank in group.stage:
-            for name, stored in manifest.tensors_from_json(said[rank], group.size, whole=False).items():
+            for name, stored in manifest.tensors_from_json(said[rank], group.size, full=False).items():
                 tiles[name].setdefault(*stored.tiles[0])
         for name, piece in pieces.items():
             self._table[name] = Stored(piece.stored.dtype, piece.shape, tiles=tuple(tiles[name].items()))
@@ -278,7 +278,7 @@ class Snapshot:
         for each in reports:
             self._table = manifest.tensors_from_json(each, group.size) | self._table
 
-    def _spread_whole_tensors(self) -> None:
+    def _spread_full_tensors(self) -> None:
         """Every rank has the replicated tensors, so all help to write the large ones."""
         loads = dict.fromkeys(self._group.stage, 0)
         for piece in self._of_kind(COMMON).values():

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._api import arguments
-from .._api.state_dict_hooks import as_dtensor, foreign_part, own_part, part_in
+from .._api.state_dict_hooks import as_dtensor, foreign_shard, own_shard, shard_in
 from .._errors import CheckpointError, listing
 from .._quantized.checkpoint_weights import entries_of
 from .._tensor.pickled import SavedPart
@@ -18,7 +18,7 @@ from .._tensor.views import ShardedView
 from .._torch.dtensor import is_dtensor
 from .._torch.modules import STATE_DICT_METADATA
 from .._torch.tensors import is_dense
-from .._transport.network import Group
+from .._transport.context import Group
 from .._transport.solo import SoloTransport
 from .._transport.topology import Topology
 from . import values
@@ -31,8 +31,8 @@ from .streaming import (
     differing,
     digest_of,
     entries_to_gather,
+    full_tensors,
     in_buckets,
-    wholes,
 )
 
 _CPU = torch.device("cpu")
@@ -62,7 +62,9 @@ def full_state_dict(
     state, entries = entries_to_gather(group, model, rank0_only=rank0_only, trainable_only=trainable_only)
     keeps, copies, failures = group.rank == 0 or not rank0_only, dict[int, Any](), list[Exception]()
     distinct = list({id(value): value for value in entries.values()}.values())
-    for value, take in zip(distinct, wholes(group, [(value, None) for value in distinct], _CPU), strict=True):
+    for value, take in zip(
+        distinct, full_tensors(group, [(value, None) for value in distinct], _CPU), strict=True
+    ):
         if keeps and not failures:
             try:
                 copies[id(value)] = take()
@@ -100,7 +102,7 @@ def _spanning(group: CheckpointGroup) -> Topology:
     if found and found.size < group.size:
         return group.runtime.everyone(found.device)
     members = Group(group.ranks, dist.group.WORLD if dist.is_initialized() and not group.units else None)
-    return Topology(group.runtime.network.transport(members, _CPU, "collectives"), SoloTransport(_CPU))
+    return Topology(group.runtime.comm.transport(members, _CPU, "collectives"), SoloTransport(_CPU))
 
 
 def load_full_state_dict(
@@ -136,7 +138,7 @@ def load_full_state_dict(
         return torch.empty(reference["shape"], dtype=values.dtype_named(reference["dtype"]), device="meta")
 
     def describe() -> list[Any]:
-        offered = target.packed(_by_plain_name(state), whole=True)
+        offered = target.packed(_by_plain_name(state), full=True)
         if arguments.flag("strict", strict):
             target.refuse_untied(offered)
         return [[key, values.encode(value, key, put)] for key, value in offered.items()]
@@ -192,11 +194,11 @@ def load_full_state_dict(
     keys = [key for key in outline if key in plain]
     limit = 0 if topology.shards.lazy else BUCKET_BYTES
     for bucket in in_buckets(keys, lambda key: stand_in(outline[key]).nbytes, limit):
-        for key, whole in zip(bucket, received([outline[key] for key in bucket]), strict=True):
+        for key, full in zip(bucket, received([outline[key] for key in bucket]), strict=True):
             if isinstance(tensor := target.direct.get(key), ShardedTensor):
-                tensor._part.copy_(tensor._sharding.part_of(whole))
+                tensor._local.copy_(tensor._sharding.shard_of(full))
             elif tensor is not None:
-                tensor.detach().copy_(whole)
+                tensor.detach().copy_(full)
     others = {
         key: values.decode(outline[key], keep) for key in outline if key not in unwanted and key not in plain
     }
@@ -240,10 +242,10 @@ def load_sharded_state_dict(model: nn.Module, state: Mapping[str, Any], *, stric
         for key, tensor in target.direct.items():
             if key in offered and offered[key].is_meta:
                 raise CheckpointError(f"{key} is on the meta device, and has no values to load.")
-            if is_dtensor(offered.get(key)) and (problem := foreign_part(key, offered[key])):
+            if is_dtensor(offered.get(key)) and (problem := foreign_shard(key, offered[key])):
                 raise CheckpointError(problem)
             if isinstance(saved := offered.get(key), SavedPart) and isinstance(tensor, ShardedTensor):
-                saved.part_for(tensor._sharding)  # refuses another rank's
+                saved.shard_for(tensor._sharding)  # refuses another rank's
         return target, offered, LoadResult(missing_keys=missing, unexpected_keys=unexpected)
 
     target, offered, result = group.do(check)
@@ -255,9 +257,9 @@ def load_sharded_state_dict(model: nn.Module, state: Mapping[str, Any], *, stric
         for key, tensor in written.items():
             value = offered[key]
             if is_dtensor(value):
-                value = part_in(value, tensor)
+                value = shard_in(value, tensor)
             elif isinstance(tensor, ShardedTensor) and is_dense(value):
-                value = own_part(value, tensor)
+                value = own_shard(value, tensor)
             tensor.copy_(value)
         target.finish(written, {key: value for key, value in offered.items() if key not in written})
 

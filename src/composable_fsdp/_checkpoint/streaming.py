@@ -123,8 +123,8 @@ class _Bucket:
             elif index not in rows:
                 takes.append(functools.partial(self._placed, *_whole(value, _dtype_of(value, dtype))))
             elif value._sharding.region:  # type: ignore[attr-defined]
-                whole = value._sharding.completed(self._joined(value, rows[index]))  # type: ignore[attr-defined]
-                takes.append(functools.partial(self._placed, whole, True))
+                full = value._sharding.completed(self._joined(value, rows[index]))  # type: ignore[attr-defined]
+                takes.append(functools.partial(self._placed, full, True))
             else:
                 takes.append(functools.partial(self._joined_and_placed, value, rows[index]))
         return takes
@@ -146,8 +146,8 @@ class _Bucket:
     def _copy(self, plain: Tensor, dtype: torch.dtype) -> Tensor:
         return plain.detach().to(self._device or plain.device, dtype, copy=True)
 
-    def _placed(self, whole: Tensor, is_new: bool) -> Tensor:
-        return whole.to(self._device or whole.device, copy=not is_new)
+    def _placed(self, full: Tensor, is_new: bool) -> Tensor:
+        return full.to(self._device or full.device, copy=not is_new)
 
 
 @functools.lru_cache(1024)
@@ -159,12 +159,14 @@ def _whole(tensor: Any, dtype: torch.dtype) -> tuple[Tensor, bool]:
     """Collective, after a meeting. Also whether it is new, and not the model's own memory."""
     if isinstance(tensor, ShardedTensor) and not isinstance(tensor, ShardedView):
         part, sharding = tensor._values().to(dtype), tensor._sharding
-        whole = sharding.whole_of(part) if sharding.is_divided else part
-        return whole, sharding.is_divided or dtype != tensor.dtype
+        full = sharding.full_of(part) if sharding.is_divided else part
+        return full, sharding.is_divided or dtype != tensor.dtype
     return cast(Any, tensor.detach()).full_tensor().to(dtype), False
 
 
-def wholes(group: CheckpointGroup, wanted: Sequence[Wanted], device: torch.device | None) -> Iterator[Take]:
+def full_tensors(
+    group: CheckpointGroup, wanted: Sequence[Wanted], device: torch.device | None
+) -> Iterator[Take]:
     """Collective. While the consumer has one bucket's tensors, the next bucket is on its way.
 
     The ranks meet before each, so one that has left the loop gives the others an error, and not a hang.
@@ -178,7 +180,7 @@ def wholes(group: CheckpointGroup, wanted: Sequence[Wanted], device: torch.devic
     try:
         for members in itertools.chain(in_buckets(wanted, size_of, BUCKET_BYTES), [None]):
             for runtime in group.runtimes:
-                runtime.meet(f"streaming the weights for {group.api}")
+                runtime.sync_ranks(f"streaming the weights for {group.api}")
             takes: list[Take] = coming.finish()[::-1] if coming else []
             coming = _Bucket(members, device) if members else None
             while takes:
@@ -285,7 +287,7 @@ def iter_full_state(
         group, model, rank0_only=rank0_only, trainable_only=trainable_only, dtype=dtype, device=device
     )
     tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
-    takes = wholes(group, [(value, dtype) for value in tensors.values()], arguments.device_of(device))
+    takes = full_tensors(group, [(value, dtype) for value in tensors.values()], arguments.device_of(device))
     return (
         entry
         for (key, value), take in zip(tensors.items(), takes, strict=True)

@@ -24,8 +24,8 @@ from .._check.training import Trials
 from .._checkpoint.group import CheckpointGroup
 from .._errors import CheckpointError, ShardingError
 from .._text import format_size, parse_size
+from .._transport.context import Group, default_group
 from .._transport.nccl import POSED_HOST
-from .._transport.network import Group, default_group
 from ._progress import printable
 
 _LARGEST_MESSAGE = 4 << 30
@@ -103,11 +103,11 @@ def _speed(nbytes: float, seconds: float) -> str:
 def _check(args: argparse.Namespace, world: Group, device: torch.device, size: int) -> list[str]:
     group = CheckpointGroup(nn.Module(), "check")
     assert group.runtime is not None
-    network, report = group.runtime.network, _Report(group)
+    comm, report = group.runtime.comm, _Report(group)
     report.say(f"composable-fsdp check on {group.size} rank{'s' * (group.size > 1)}")
     everyone = report.facts(lambda: facts_of(device))
-    collectives = group.do(lambda: Collectives(network.transport(world, device, "collectives"), size))
-    report.facts(lambda: facts_of_transport(network.transport(world, device)))
+    collectives = group.do(lambda: Collectives(comm.transport(world, device, "collectives"), size))
+    report.facts(lambda: facts_of_transport(comm.transport(world, device)))
 
     report.say("\nTraining, and the largest error against one process as a share of the weights' change")
     trials, hosts = Trials(group, device, args.folder), [facts["host"] for facts in everyone]

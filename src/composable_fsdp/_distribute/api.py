@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from .._torch.modules import never_compiled
 from .._torch.tensors import foreach_copy
 from .._transport.topology import Topology
 from .owners import Owned, Round, assign, cost_of, rounds_of
-from .stepper import StandIns
+from .stepper import Stepper
 from .trial import require_separable
 
 OWNER, WHOLE = "owner", "whole"
@@ -47,7 +47,7 @@ def distribute_optimizer(
     return DistributedOptimizer(optimizer_class, params, defaults)
 
 
-def _part(tensor: Tensor) -> Tensor:
+def _local(tensor: Tensor) -> Tensor:
     return tensor._values() if isinstance(tensor, ShardedTensor) else tensor.detach()
 
 
@@ -73,9 +73,9 @@ class DistributedOptimizer(Optimizer):
         self._given: list[dict[str, Any]] = []
         """The groups, without the options that `inner` has added."""
         super().__init__(params, {})
-        self._stand_ins = StandIns(self, kind, defaults)
+        self._stepper = Stepper(self, kind, defaults)
         self._failure: Exception | None = None
-        self.inner = self._stand_ins.inner
+        self.inner = self._stepper.inner
         self._try = functools.partial(require_separable, type(self.inner).__name__, kind, defaults=defaults)
         self._try(self._given)
         self.defaults.update(self.inner.defaults)
@@ -86,14 +86,14 @@ class DistributedOptimizer(Optimizer):
         if hasattr(self, "inner"):
             try:
                 self._try(given)
-                self._stand_ins.add_group(self.param_groups[-1])
+                self._stepper.add_group(self.param_groups[-1])
             except Exception:
                 self.param_groups.pop()
                 raise
         self._given = given
 
     def state_dict(self) -> dict[str, Any]:
-        return self._stand_ins.with_additions(self, super().state_dict())
+        return self._stepper.with_additions(self, super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective. Each owner must be given the state of its parameters, whoever owned them before."""
@@ -103,13 +103,13 @@ class DistributedOptimizer(Optimizer):
         if any(entries.values()):
             self._assign_owners()
             for (runtime, _), placed in self._by_place(lambda param: True).items():
-                runtime.meet("loading the state of a distributed optimizer")
+                runtime.sync_ranks("loading the state of a distributed optimizer")
                 self._check_state(runtime, {param: entries.get(param) for param in placed})
             self._check_state(None, {param: entries[param] for param in entries if not self._place(param)})
         super().load_state_dict(state_dict)
         for param in filter(entries.get, entries):
             self.state[param][OWNER] = self._global_owner(param)
-        self._stand_ins.load_additions(self, state_dict)
+        self._stepper.load_additions(self, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         raise ShardingError("A distributed optimizer can't be copied or pickled. Use save_checkpoint.")
@@ -159,8 +159,8 @@ class DistributedOptimizer(Optimizer):
     def _ranks_of(self, runtime: Runtime, topology: Topology) -> list[int]:
         """Collective the first time, since a rank does not know the other replicas' groups."""
         if topology not in self._ranks:
-            runtime.meet("choosing the owners of a distributed optimizer")
-            mine = torch.tensor(runtime.network.global_rank, device=topology.device)
+            runtime.sync_ranks("choosing the owners of a distributed optimizer")
+            mine = torch.tensor(runtime.comm.global_rank, device=topology.device)
             self._ranks[topology] = topology.replicas.stack(topology.shards.stack(mine)).flatten().tolist()
         return self._ranks[topology]
 
@@ -177,40 +177,40 @@ class DistributedOptimizer(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._assign_owners()
-        self._stand_ins.begin(self)
+        self._stepper.begin(self)
         by_place, self._failure = self._by_place(lambda param: param.grad is not None), None
         for (runtime, topology), params in by_place.items():
-            runtime.meet("taking a step of a distributed optimizer")
+            runtime.sync_ranks("taking a step of a distributed optimizer")
             self._check_state(runtime, {param: self.state.get(param) for param in params})
             _follow_leader(runtime, topology, params)
             self._step_in_rounds(topology, params)
         listed = (param for group in self.param_groups for param in group["params"])
         own = [param for param in listed if param.grad is not None and not self._place(param)]
-        if own or not self._stand_ins.was_called:
-            self._step_whole(own, [(param.detach(), param.grad) for param in own])
+        if own or not self._stepper.was_called:
+            self._step_full(own, [(param.detach(), param.grad) for param in own])
         self._finish(dict.fromkeys(runtime for runtime, _ in by_place))
         return loss
 
     def _finish(self, runtimes: Iterable[Runtime]) -> None:
         """Tell the others of an error, and of counters that advance only where a group was stepped."""
         failure, self._failure = self._failure, None
-        numbers, told = self._stand_ins.changed_numbers(), list[dict[str, Any]]()
-        for network in (runtime.network for runtime in runtimes):
-            if not any(network.channel.bitwise_or(bytes([bool(failure or numbers)]))):
+        numbers, told = self._stepper.changed_numbers(), list[dict[str, Any]]()
+        for comm in (runtime.comm for runtime in runtimes):
+            if not any(comm.control.bitwise_or(bytes([bool(failure or numbers)]))):
                 continue
-            said = network.channel.exchange([failure and repr(failure), numbers])
-            for rank, (error, _) in zip(network.ranks, said, strict=True):
+            said = comm.control.exchange([failure and repr(failure), numbers])
+            for rank, (error, _) in zip(comm.ranks, said, strict=True):
                 if error:
                     name = type(self.inner).__name__
                     raise ShardingError(f"{name}.step() failed on rank {rank}: {error}") from failure
             told += [theirs for _, theirs in said]
         if failure:
             raise failure
-        self._stand_ins.finish(self, told)
+        self._stepper.finish(self, told)
 
     def _check_state(self, runtime: Runtime | None, entries: dict[Tensor, Any]) -> None:
         lost = any(entry and (WHOLE in entry) != self._is_mine(param) for param, entry in entries.items())
-        if any(runtime.network.channel.bitwise_or(bytes([lost]))) if runtime else lost:
+        if any(runtime.comm.control.bitwise_or(bytes([lost]))) if runtime else lost:
             raise ShardingError(
                 "A distributed optimizer was given another rank's or a plain optimizer's state_dict(). Each "
                 "rank has the state only of what it owns: use save_checkpoint and load_checkpoint."
@@ -228,42 +228,49 @@ class DistributedOptimizer(Optimizer):
         rounds = [Round(batch, topology) for batch in batches]
 
         def fetch(at: int) -> Any:
-            return rounds[at].fetch({id(e.param): (_part(e.param), _part(e.param.grad)) for e in batches[at]})  # type: ignore[arg-type]
+            shards = {id(e.param): (_local(e.param), _local(cast(Tensor, e.param.grad))) for e in batches[at]}
+            return rounds[at].fetch(shards)
 
         arriving, returning = fetch(0), None
         for at, now in enumerate(rounds):
-            wholes = now.wholes(arriving)
+            full_tensors = now.full_tensors(arriving)
             arriving = fetch(at + 1) if at + 1 < len(rounds) else None
-            stepped = self._step_whole([entry.param for entry in now.mine], wholes) if wholes else []
+            stepped = (
+                self._step_full([entry.param for entry in now.mine], full_tensors) if full_tensors else []
+            )
             if returning:
                 self._store(rounds[at - 1].parts(returning))
             returning = now.give_back(stepped)
         assert returning is not None
         self._store(rounds[-1].parts(returning))
 
-    def _step_whole(self, params: Sequence[Tensor], wholes: Sequence[tuple[Tensor, Any]]) -> list[Tensor]:
+    def _step_full(
+        self, params: Sequence[Tensor], full_tensors: Sequence[tuple[Tensor, Any]]
+    ) -> list[Tensor]:
         """An owner whose optimizer raises must go on with the exchanges, or the others would wait for it."""
-        homes = [_part(param).device for param in params]  # An offloaded parameter is stepped on the host.
-        at_home = [(whole.to(home), grad.to(home)) for (whole, grad), home in zip(wholes, homes, strict=True)]
+        homes = [_local(param).device for param in params]  # An offloaded parameter is stepped on the host.
+        at_home = [
+            (full.to(home), grad.to(home)) for (full, grad), home in zip(full_tensors, homes, strict=True)
+        ]
         states = [self.state.get(param, {}).get(WHOLE) for param in params]
         try:
-            stepped = self._stand_ins.call(params, at_home, states)
+            stepped = self._stepper.call(params, at_home, states)
         except Exception as error:
             self._failure = self._failure or error
-            return [whole for whole, _ in at_home]
+            return [full for full, _ in at_home]
         for param, (_, state) in zip(params, stepped, strict=True):
             self.state[param] = {OWNER: self._global_owner(param), WHOLE: state}
-        return [whole for whole, _ in stepped]
+        return [full for full, _ in stepped]
 
     def _store(self, parts: Sequence[tuple[Owned, Tensor]]) -> None:
         params, values = [entry.param for entry, _ in parts], []
         for entry, flat in parts:
-            param, own = entry.param, _part(entry.param)
+            param, own = entry.param, _local(entry.param)
             part = flat.view(own.shape).to(own.device)
             values.append(wrap(part, param._sharding) if isinstance(param, ShardedTensor) else part)
             if not self._is_mine(param):
                 self.state[param] = {OWNER: self._global_owner(param)}
-                self._stand_ins.forget(param)
+                self._stepper.forget(param)
         foreach_copy(params, values)
 
 

@@ -75,7 +75,7 @@ class Round:
         inbox = [[_length(e.cut, peer) for e in self.mine for _ in range(2)] for peer in range(shards.size)]
         return self._exchange(shards, outbox, inbox)
 
-    def wholes(self, fetched: Pending[list[list[Tensor]]]) -> list[tuple[Tensor, Tensor]]:
+    def full_tensors(self, fetched: Pending[list[list[Tensor]]]) -> list[tuple[Tensor, Tensor]]:
         """The parameter and the gradient, for each that this rank owns."""
         joined = list(map(torch.cat, zip(*fetched.wait(), strict=True)))
         return [
@@ -83,9 +83,9 @@ class Round:
             for at, e in enumerate(self.mine)
         ]
 
-    def give_back(self, wholes: Sequence[Tensor]) -> Pending[list[list[Tensor]]]:
+    def give_back(self, full_tensors: Sequence[Tensor]) -> Pending[list[list[Tensor]]]:
         shards = self._topology.shards
-        flats = [(whole.reshape(-1), entry.cut) for whole, entry in zip(wholes, self.mine, strict=True)]
+        flats = [(full.reshape(-1), entry.cut) for full, entry in zip(full_tensors, self.mine, strict=True)]
         outbox = [[flat[slice(*cut.bounds(peer))] for flat, cut in flats] for peer in range(shards.size)]
         return self._exchange(
             shards, outbox, [[_length(e.cut, shards.rank) for e in owned] for owned in self._by_peer]

@@ -66,7 +66,7 @@ def common_of(optimizer: Optimizer) -> Iterator[tuple[str, MutableMapping[Any, A
             yield f"self {key}", attributes, key
 
 
-class StandIns:
+class Stepper:
     """Owns the plain optimizer, `inner`, and a stand-in for each parameter, with values only in a call.
 
     One step of `outer` is `begin`, any number of `call`s, and `finish`. Each call starts from the counters
@@ -74,7 +74,7 @@ class StandIns:
     """
 
     def __init__(self, outer: Optimizer, kind: Callable[..., Optimizer], defaults: dict[str, Any]) -> None:
-        self._stand_ins: dict[Tensor, nn.Parameter] = {}
+        self._stepper: dict[Tensor, nn.Parameter] = {}
         self._before: Changes = {}
         self._attributes: dict[str, Any] = {}
         self._changes: Changes = {}
@@ -93,11 +93,11 @@ class StandIns:
         outer.state.update(_by_name(self.inner.state))
 
     def _stand_in(self, param: Tensor) -> nn.Parameter:
-        if param not in self._stand_ins:
+        if param not in self._stepper:
             if param.device.type == "xla":
                 raise ShardingError("distribute_optimizer is not available on XLA. Use the plain optimizer.")
-            self._stand_ins[param] = nn.Parameter(_blank(param), param.requires_grad)
-        stand_in = self._stand_ins[param]
+            self._stepper[param] = nn.Parameter(_blank(param), param.requires_grad)
+        stand_in = self._stepper[param]
         vars(stand_in).update(own_attributes(param))
         return stand_in
 
@@ -126,7 +126,7 @@ class StandIns:
 
     def forget(self, param: Tensor) -> None:
         """Another rank owns it. Some optimizers make their state at once."""
-        self.inner.state.pop(self._stand_ins[param], None)
+        self.inner.state.pop(self._stepper[param], None)
 
     def _follow(self, outer: Optimizer) -> None:
         if len(outer.param_groups) != len(self.inner.param_groups):
@@ -148,9 +148,9 @@ class StandIns:
 
     def load_additions(self, outer: Optimizer, packed: dict[str, Any]) -> None:
         """`outer` has loaded `packed`. An addition that it lacks keeps its value."""
-        whole = _completed(packed, self._inner_state_dict(outer))
+        full = _completed(packed, self._inner_state_dict(outer))
         early = {key: value for key, value in self.inner.state.items() if not isinstance(key, str)}
-        self.inner.load_state_dict({**whole, "state": _by_name(whole["state"])})
+        self.inner.load_state_dict({**full, "state": _by_name(full["state"])})
         self._lead(outer)
         self.inner.state.update(early)
 
@@ -163,9 +163,9 @@ class StandIns:
         self._changes, self.was_called = {}, False
 
     def call(
-        self, params: Sequence[Tensor], wholes: Sequence[tuple[Tensor, Tensor]], states: Sequence[Any]
+        self, params: Sequence[Tensor], full_tensors: Sequence[tuple[Tensor, Tensor]], states: Sequence[Any]
     ) -> list[tuple[Tensor, Any]]:
-        """Step `wholes`, each a weight and its gradient. Returns the new weights and their states."""
+        """Step `full_tensors`, each a weight and its gradient. Returns the new weights and their states."""
         for name, holder, key in common_of(self.inner):
             if name in self._before:
                 value = self._before[name]
@@ -174,10 +174,10 @@ class StandIns:
                 holder[key] = self._attributes[key]  # It was no number yet, but None or the like.
             else:
                 del holder[key]
-        stand_ins, self.was_called = [self._stand_ins[param] for param in params], True
+        stand_ins, self.was_called = [self._stepper[param] for param in params], True
         try:
-            for stand_in, (whole, grad), state in zip(stand_ins, wholes, states, strict=True):
-                stand_in.data, stand_in.grad = whole, grad
+            for stand_in, (full, grad), state in zip(stand_ins, full_tensors, states, strict=True):
+                stand_in.data, stand_in.grad = full, grad
                 if state is not None:
                     self.inner.state[stand_in] = state
             self.inner.step()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._tree import leaves
-from .stepper import Group, StandIns, common_of, is_number, own_attributes
+from .stepper import Group, Stepper, common_of, is_number, own_attributes
 
 _EARLY_SCALES = 1e-3, 1, 1, 1, 1, 1, 1, 1e-2, 30, 1e3, 1
 _LATE_SCALES = 1e3, 1, 1e3, 30
@@ -100,7 +100,7 @@ class Trial:
         stepper: _Plain | _Owners
         if owners:
             outers = [Optimizer(groups(), {}) for _ in range(owners)]
-            stepper = _Owners({outer: StandIns(outer, self.kind, _copied(self.defaults)) for outer in outers})
+            stepper = _Owners({outer: Stepper(outer, self.kind, _copied(self.defaults)) for outer in outers})
         else:
             stepper = _Plain(self.kind(groups(), **_copied(self.defaults)))
         for group in stepper.groups():  # A schedule may start at zero.
@@ -178,7 +178,7 @@ class _Plain:
 class _Owners:
     """One owner steps all parameters in one call. Several take turns, and each makes up to two calls."""
 
-    def __init__(self, ranks: dict[Optimizer, StandIns]) -> None:
+    def __init__(self, ranks: dict[Optimizer, Stepper]) -> None:
         self._ranks, self._states = ranks, dict[Tensor, Any]()
 
     def groups(self) -> list[Group]:
@@ -202,11 +202,11 @@ class _Owners:
             mine = [param for group in outer.param_groups for param in group["params"]][rank::count]
             stand_ins.begin(outer)
             for batch in [mine[::2], mine[1::2]] if count > 1 and len(mine) > 1 else [mine]:
-                wholes = [(param.detach().clone(), param.grad) for param in batch]
-                stepped = stand_ins.call(batch, wholes, list(map(self._states.get, batch)))
+                full_tensors = [(param.detach().clone(), param.grad) for param in batch]
+                stepped = stand_ins.call(batch, full_tensors, list(map(self._states.get, batch)))
                 _note_common(stand_ins.inner, seen)
-                for param, (whole, state) in zip(batch, stepped, strict=True):
-                    param.copy_(whole)
+                for param, (full, state) in zip(batch, stepped, strict=True):
+                    param.copy_(full)
                     self._states[param] = state
         told = [stand_ins.changed_numbers() for stand_ins in self._ranks.values()]
         for outer, stand_ins in self._ranks.items():

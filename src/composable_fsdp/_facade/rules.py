@@ -12,13 +12,13 @@ from .._tensor.spec import ShardSpec
 from .._torch.dtensor import is_dtensor, local_of
 from .._torch.tensors import Operator, tensors_in
 from .._tree import map_instances
-from .tensors import as_operand, form_of, has_part
+from .tensors import as_operand, facade_of, has_local_shard
 
 
 def is_beside_dtensors(args: Any, kwargs: Any) -> bool:
     operands = tensors_in(args, kwargs)
     return any(map(is_dtensor, operands)) and all(
-        form_of(t) for t in operands if isinstance(t, ShardedTensor)
+        facade_of(t) for t in operands if isinstance(t, ShardedTensor)
     )
 
 
@@ -27,7 +27,9 @@ def on_dtensors(func: Operator, args: Any, kwargs: Any) -> Any:
     operands = tensors_in(args, kwargs)
     is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
     if is_recorded or any(isinstance(target, ShardedTensor) for target in targets_of(func, args, kwargs)):
-        shardings = {t.shape: t._sharding for t in operands if isinstance(t, ShardedTensor) and has_part(t)}
+        shardings = {
+            t.shape: t._sharding for t in operands if isinstance(t, ShardedTensor) and has_local_shard(t)
+        }
         args, kwargs = map_instances(Tensor, functools.partial(_as_ours, shardings), (args, kwargs))
     else:
         args, kwargs = map_instances(ShardedTensor, as_operand, (args, kwargs))

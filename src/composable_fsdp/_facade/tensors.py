@@ -1,6 +1,6 @@
 """Presents sharded tensors as DTensors, to programs that were written for FSDP2.
 
-Note [Presented]: a tensor whose `ShardSpec` has a `DTensorForm` stays our own type, with our rules, and has
+Note [Presented]: a tensor whose `ShardSpec` has a `FacadeSpec` stays our own type, with our rules, and has
 DTensor's attributes besides. It can't be a subclass: Python won't turn a `Parameter` into a class with more
 slots, and a new object would lose its ties and its optimizer. So it answers `isinstance` through
 `__class__`, as proxies do.
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from .._errors import ShardingError
 from .._tensor.sharded import ShardedTensor
-from .._tensor.spec import DTensorForm
+from .._tensor.spec import FacadeSpec
 from .._tensor.views import ShardedView, replay, source_of
 from .._torch.dtensor import (
     dispatches_proxies,
@@ -56,14 +56,14 @@ _MOST_DEPTH = 64
 class Given:
     """A tensor with known placements, or without a form a plain one."""
 
-    form: DTensorForm | None
+    facade: FacadeSpec | None
     shape: torch.Size
     dtype: torch.dtype
 
     def stand_in(self) -> Tensor:
-        if self.form is None:
+        if self.facade is None:
             return torch.empty(self.shape, dtype=self.dtype, device="meta")
-        mesh, placements = self.form.mesh, self.form.placements if self.shape else self.form.replicated
+        mesh, placements = self.facade.mesh, self.facade.placements if self.shape else self.facade.replicated
         local = torch.empty(local_shape(self.shape, mesh, placements), dtype=self.dtype, device="meta")
         return dtensor_from(local, mesh, placements, self.shape)
 
@@ -99,7 +99,7 @@ class Origin:
 
     call: Call
     number: int
-    form: DTensorForm
+    facade: FacadeSpec
     shape: torch.Size
     dtype: torch.dtype
 
@@ -107,7 +107,9 @@ class Origin:
         found = self.call.results()[self.number : self.number + 1]
         if found and is_dtensor(found[0]) and found[0].shape == self.shape:
             return cast(Tensor, found[0])
-        return Given(self.form._replace(placements=self.form.replicated), self.shape, self.dtype).stand_in()
+        return Given(
+            self.facade._replace(placements=self.facade.replicated), self.shape, self.dtype
+        ).stand_in()
 
 
 def _stand_in(value: Any) -> Any:
@@ -125,10 +127,10 @@ def mapped(convert: Callable[[Any], Any], args: Any, kwargs: Any, only: Containe
     return tuple(map(each, args)), {key: each(value) for key, value in kwargs.items()}
 
 
-def local_of_whole(whole: Tensor, mesh: Any, placements: tuple[Any, ...]) -> Tensor:
+def local_of_full(full: Tensor, mesh: Any, placements: tuple[Any, ...]) -> Tensor:
     """A shard is a view. The ranks' terms of a sum are equal, so they add up to the whole."""
     cuts = [(dim, cut) for dim, at in enumerate(placements) if (cut := sharded_along(at))]
-    local = whole
+    local = full
     # A dimension of the mesh that cuts several blocks comes after those that made the blocks.
     for dim, (along, _) in sorted(cuts, key=lambda each: each[1][1]):
         length = -(-local.shape[along] // mesh.size(dim))
@@ -143,23 +145,23 @@ def local_of_whole(whole: Tensor, mesh: Any, placements: tuple[Any, ...]) -> Ten
     return local
 
 
-def form_of(tensor: object) -> DTensorForm | None:
+def facade_of(tensor: object) -> FacadeSpec | None:
     attributes = getattr(tensor, "__dict__", {})
     place = attributes.get("_sharding") or attributes.get(_ORIGIN)
-    form: DTensorForm | None = place and place.form
-    return form
+    facade: FacadeSpec | None = place and place.facade
+    return facade
 
 
-def has_part(tensor: Tensor) -> bool:
+def has_local_shard(tensor: Tensor) -> bool:
     """Of its own, and such that a placement can describe it."""
     return isinstance(tensor, ShardedTensor) and type(tensor) is not ShardedView and tensor.ndim > 0
 
 
-def _if_presented(getter: Callable[[Any, DTensorForm], Any]) -> property:
+def _facade_property(getter: Callable[[Any, FacadeSpec], Any]) -> property:
     def get(tensor: Tensor) -> Any:
-        if (form := form_of(tensor)) is None:
+        if (facade := facade_of(tensor)) is None:
             raise AttributeError(f"A {type(tensor).__name__} is no DTensor.")
-        return getter(tensor, form)
+        return getter(tensor, facade)
 
     return property(get)
 
@@ -169,59 +171,65 @@ def _origin_of(value: Any) -> Any:
         return vars(value)[_ORIGIN]
     if type(value) is ShardedView:
         call = Call(functools.partial(replay, value.steps), [_origin_of(value.source)], {}, 1)
-        return Origin(call, 0, cast(DTensorForm, form_of(value)), value.shape, value.dtype)
-    return Given(form_of(value), value.shape, value.dtype) if isinstance(value, Tensor) else value
+        return Origin(call, 0, cast(FacadeSpec, facade_of(value)), value.shape, value.dtype)
+    return Given(facade_of(value), value.shape, value.dtype) if isinstance(value, Tensor) else value
 
 
-def _placements(tensor: Any, form: DTensorForm) -> tuple[Any, ...]:
-    return form.placements if has_part(tensor) else tuple(_origin_of(tensor).stand_in().placements)
+def _placements(tensor: Any, facade: FacadeSpec) -> tuple[Any, ...]:
+    return facade.placements if has_local_shard(tensor) else tuple(_origin_of(tensor).stand_in().placements)
 
 
-def _local(tensor: Any, form: DTensorForm) -> Tensor:
+def _local(tensor: Any, facade: FacadeSpec) -> Tensor:
     """On the tensor's own memory wherever FSDP2's would be."""
-    if has_part(tensor):
+    if has_local_shard(tensor):
         return _TO_LOCAL(tensor)
     if isinstance(tensor, Computed):
-        return _local_of_computed(tensor, form)
-    if (placements := _placements(tensor, form)) == form.replicated or not source_of(tensor).ndim:
+        return _local_of_computed(tensor, facade)
+    if (placements := _placements(tensor, facade)) == facade.replicated or not source_of(tensor).ndim:
         return cast(Tensor, tensor.full_tensor())
-    part = _local(tensor.source, form)
-    real = dtensor_from(part if part.requires_grad else on_own_storage(part), *form[:2], tensor.source.shape)
+    local_shard = _local(tensor.source, facade)
+    real = dtensor_from(
+        local_shard if local_shard.requires_grad else on_own_storage(local_shard),
+        *facade[:2],
+        tensor.source.shape,
+    )
     return cast(Tensor, tensor.replay(real).redistribute(placements=placements).to_local())
 
 
-def _local_of_computed(tensor: Tensor, form: DTensorForm) -> Tensor:
+def _local_of_computed(tensor: Tensor, facade: FacadeSpec) -> Tensor:
     """It is kept, so that a program can reduce it in place and ask for it again."""
     if tensor.requires_grad:
-        return local_of_whole(_plain(tensor), form.mesh, _placements(tensor, form))
+        return local_of_full(_plain(tensor), facade.mesh, _placements(tensor, facade))
     if _LOCAL not in vars(tensor):
-        vars(tensor)[_LOCAL] = local_of_whole(_plain(tensor).detach(), form.mesh, _placements(tensor, form))
+        vars(tensor)[_LOCAL] = local_of_full(
+            _plain(tensor).detach(), facade.mesh, _placements(tensor, facade)
+        )
     return cast(Tensor, vars(tensor)[_LOCAL])
 
 
 def _set_local(tensor: Tensor, local: Tensor) -> None:
-    if not (form := form_of(tensor)) or not has_part(tensor):
+    if not (facade := facade_of(tensor)) or not has_local_shard(tensor):
         raise AttributeError("Only a parameter's or a gradient's _local_tensor can be assigned.")
-    tensor.data = dtensor_from(local.detach(), form.mesh, form.placements, tensor.shape)
+    tensor.data = dtensor_from(local.detach(), facade.mesh, facade.placements, tensor.shape)
 
 
 def as_real(tensor: Tensor) -> Tensor:
     """A real DTensor with the values of a presented one, and no gradient."""
-    form = form_of(tensor)
-    assert form is not None
+    facade = facade_of(tensor)
+    assert facade is not None
     with torch.no_grad():
-        local = _local(tensor, form)
-    local = on_own_storage(local) if has_part(tensor) and not local.is_meta else local.detach()
-    return dtensor_from(local, form.mesh, _placements(tensor, form), tensor.shape)
+        local = _local(tensor, facade)
+    local = on_own_storage(local) if has_local_shard(tensor) and not local.is_meta else local.detach()
+    return dtensor_from(local, facade.mesh, _placements(tensor, facade), tensor.shape)
 
 
 def as_operand(tensor: Any) -> Any:
     """A real DTensor for torch to compute with. Where it can't be on the part, it is the gathered whole."""
-    form = cast(DTensorForm, form_of(tensor))
+    facade = cast(FacadeSpec, facade_of(tensor))
     is_recorded = tensor.requires_grad and torch.is_grad_enabled()
-    if has_part(tensor) and tensor._sharding.fits_placements and not is_recorded:
+    if has_local_shard(tensor) and tensor._sharding.fits_placements and not is_recorded:
         return as_real(tensor)
-    return dtensor_from(tensor.full_tensor(), form.mesh, form.replicated, tensor.shape)
+    return dtensor_from(tensor.full_tensor(), facade.mesh, facade.replicated, tensor.shape)
 
 
 def _redistribute(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -229,40 +237,42 @@ def _redistribute(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _to_local(tensor: Any, *, grad_placements: object = None) -> Tensor:
-    return _local(tensor, form) if (form := form_of(tensor)) else _TO_LOCAL(tensor)
+    return _local(tensor, facade) if (facade := facade_of(tensor)) else _TO_LOCAL(tensor)
 
 
 def _full_tensor(tensor: ShardedTensor, *, grad_placements: Any = None) -> Tensor:
     """The ranks' gradients of the whole are averaged, unless the program says that they are a sum's terms."""
-    whole, form = _GATHER(tensor), form_of(tensor)
-    if form and grad_placements and whole.requires_grad:
+    full, facade = _GATHER(tensor), facade_of(tensor)
+    if facade and grad_placements and full.requires_grad:
         summed = (
-            size for size, at in zip(form.mesh.shape, grad_placements, strict=True) if at.is_partial("sum")
+            size for size, at in zip(facade.mesh.shape, grad_placements, strict=True) if at.is_partial("sum")
         )
-        whole.register_hook(functools.partial(torch.mul, other=math.prod(summed)))
-    return whole
+        full.register_hook(functools.partial(torch.mul, other=math.prod(summed)))
+    return full
 
 
 def _shown_class(tensor: ShardedTensor) -> type:
     sharding = None if torch.compiler.is_dynamo_compiling() else tensor.__dict__.get("_sharding")
-    is_shown = sharding is not None and sharding.form and not is_compiler_looking()
+    is_shown = sharding is not None and sharding.facade and not is_compiler_looking()
     return dtensor_type() if is_shown else type(tensor)
 
 
 def _reduce_ex(tensor: ShardedTensor, protocol: Any) -> Any:
-    if form_of(tensor) and has_part(tensor) and tensor._sharding.fits_placements:
+    if facade_of(tensor) and has_local_shard(tensor) and tensor._sharding.fits_placements:
         return as_real(tensor).__reduce_ex__(protocol)
     return _PICKLE(tensor, protocol)
 
 
 _TO_LOCAL, _GATHER, _PICKLE = ShardedTensor.to_local, ShardedTensor.full_tensor, ShardedTensor.__reduce_ex__
 _MEMBERS: dict[str, Any] = {
-    "device_mesh": _if_presented(lambda _, form: form.mesh),
-    "placements": _if_presented(_placements),
-    "redistribute": _if_presented(lambda tensor, _: functools.partial(_redistribute, tensor)),
+    "device_mesh": _facade_property(lambda _, facade: facade.mesh),
+    "placements": _facade_property(_placements),
+    "redistribute": _facade_property(lambda tensor, _: functools.partial(_redistribute, tensor)),
     "to_local": _to_local,
-    "_local_tensor": _if_presented(torch.no_grad()(_local)).setter(_set_local),
-    "_spec": _if_presented(lambda tensor, form: dtensor_spec(form.mesh, _placements(tensor, form), tensor)),
+    "_local_tensor": _facade_property(torch.no_grad()(_local)).setter(_set_local),
+    "_spec": _facade_property(
+        lambda tensor, facade: dtensor_spec(facade.mesh, _placements(tensor, facade), tensor)
+    ),
 }
 
 
@@ -280,7 +290,7 @@ class Computed(Tensor):
         return _compute(func, args, kwargs or {})
 
     @untraced
-    def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
         """torch's clipping moves each parameter's norm to the device that it is on already."""
         if not kwargs and len(args) == 1 and type(args[0]) is torch.device:
             with without_torch_function():
@@ -316,10 +326,10 @@ def _compute(func: Any, args: Any, kwargs: Any) -> Any:
             args, kwargs = _with_computed(_plain, args, kwargs)
             return func(*args, **kwargs)
         if dtensor_type() in kinds:
-            args, kwargs = _with_computed(_real_whole, args, kwargs)
+            args, kwargs = _with_computed(_real_replica, args, kwargs)
         result = func(*args, **kwargs)
-        if func not in _NOT_COMPUTED and (form := _common_form(operands)):
-            _mark(result, form, operands, func, args, kwargs)
+        if func not in _NOT_COMPUTED and (facade := _common_facade(operands)):
+            _mark(result, facade, operands, func, args, kwargs)
         return result
 
 
@@ -331,28 +341,28 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor)
 
 
-def _real_whole(tensor: Computed) -> Tensor:
+def _real_replica(tensor: Computed) -> Tensor:
     """DTensor takes a plain number beside any mesh."""
-    form = cast(DTensorForm, form_of(tensor))
+    facade = cast(FacadeSpec, facade_of(tensor))
     plain = _plain(tensor)
-    return dtensor_from(plain, form.mesh, form.replicated, plain.shape) if plain.ndim else plain
+    return dtensor_from(plain, facade.mesh, facade.replicated, plain.shape) if plain.ndim else plain
 
 
-def _common_form(operands: list[Tensor]) -> DTensorForm | None:
+def _common_facade(operands: list[Tensor]) -> FacadeSpec | None:
     """That of the first operand that has one, unless a plain tensor takes part that is not just a number."""
     found = None
     for operand in operands:
         if type(operand) is Computed:
-            found = found or vars(operand)[_ORIGIN].form
+            found = found or vars(operand)[_ORIGIN].facade
             continue
-        form = None if type(operand) is Tensor else form_of(operand)
-        if form is None and operand.ndim:
+        facade = None if type(operand) is Tensor else facade_of(operand)
+        if facade is None and operand.ndim:
             return None
-        found = found or form
+        found = found or facade
     return found
 
 
-def _mark(result: Any, form: DTensorForm, operands: list[Tensor], func: Any, args: Any, kwargs: Any) -> None:
+def _mark(result: Any, facade: FacadeSpec, operands: list[Tensor], func: Any, args: Any, kwargs: Any) -> None:
     """Each plain result becomes `Computed`, and an operand that was changed in place gets a new origin."""
     given, call = set(map(id, operands)), None
     in_place = getattr(func, "__name__", "").endswith("_")
@@ -364,21 +374,25 @@ def _mark(result: Any, form: DTensorForm, operands: list[Tensor], func: Any, arg
                 if not [t for t in operands if type(t) is Tensor and (t.ndim or t.requires_grad)]:
                     kinds.discard(Tensor)  # Numbers cost nothing to keep, and clipping stacks many.
                 call = Call(func, *mapped(_origin_of, args, kwargs, kinds), depth + 1)
-            origin = Origin(call, number, form, tensor.shape, tensor.dtype)
+            origin = Origin(call, number, facade, tensor.shape, tensor.dtype)
             class_slot.__set__(tensor, Computed)
             vars(tensor)[_ORIGIN] = origin
             vars(tensor).pop(_LOCAL, None)
 
 
-def present_result(result: Any, func: Operator, args: Any, kwargs: Any) -> None:
+def give_facade_to_result(result: Any, func: Operator, args: Any, kwargs: Any) -> None:
     """Outside the model's own computation, a plain result of presented tensors becomes `Computed`."""
     if func is _NORMS and set(map(type, args[0])) == {ShardedTensor}:
         _mark_norms(result, args, kwargs)
         return
     operands = tensors_in(args, kwargs)
     sharded = next((operand for operand in operands if isinstance(operand, ShardedTensor)), None)
-    if sharded is not None and not sharded._sharding.runtime.computing() and (form := _common_form(operands)):
-        _mark(result, form, operands, func, args, kwargs)
+    if (
+        sharded is not None
+        and not sharded._sharding.runtime.computing()
+        and (facade := _common_facade(operands))
+    ):
+        _mark(result, facade, operands, func, args, kwargs)
 
 
 def _mark_norms(norms: list[Tensor], args: Any, kwargs: Any) -> None:
@@ -388,12 +402,12 @@ def _mark_norms(norms: list[Tensor], args: Any, kwargs: Any) -> None:
     if tensors[0]._sharding.runtime.computing():
         return
     for tensor, norm in zip(tensors, norms, strict=True):
-        form = tensor._sharding.form
-        if form is None:
+        facade = tensor._sharding.facade
+        if facade is None:
             continue
-        if (kind := (form, tensor.ndim > 0, norm.dtype)) != last:
-            call = Call(_NORMS, ([Given(form, tensor.shape, tensor.dtype)], *options), kwargs, 1)
-            last, origin = kind, Origin(call, 0, form, norm.shape, norm.dtype)
+        if (kind := (facade, tensor.ndim > 0, norm.dtype)) != last:
+            call = Call(_NORMS, ([Given(facade, tensor.shape, tensor.dtype)], *options), kwargs, 1)
+            last, origin = kind, Origin(call, 0, facade, norm.shape, norm.dtype)
         class_slot.__set__(norm, Computed)
         vars(norm)[_ORIGIN] = origin
 

@@ -7,7 +7,7 @@ from .._runtime.units.param import managed_of
 from .events import Kind, Recording
 from .job import Job
 from .optimizers import optimizer_bytes
-from .puppet import Puppet
+from .replay import ReplayModel
 from .skeleton import Skeleton
 from .wire import Sent
 
@@ -69,12 +69,12 @@ class Costs:
 
 
 def costs_of(skeleton: Skeleton, trace: Recording, job: Job) -> Costs:
-    puppet = Puppet(skeleton, trace, job)
-    root, below = puppet.root, puppet.root.tree()[:-1]
+    replay_model = ReplayModel(skeleton, trace, job)
+    root, below = replay_model.root, replay_model.root.tree()[:-1]
     root.handle.name = type(skeleton.model).__name__
     units = tuple(_unit(unit.handle) for unit in (root, *below) if unit.handle.buckets)
     reached = {event.param for event in trace.events if event.kind is Kind.GRADIENT}
-    managed = filter(None, (managed_of(puppet.params[number]) for number in reached))
+    managed = filter(None, (managed_of(replay_model.params[number]) for number in reached))
     trained = [(each.bucket, each.index) for each in managed if each.bucket]
     state, temporaries = optimizer_bytes(
         job.optimizer,
@@ -91,8 +91,8 @@ def costs_of(skeleton: Skeleton, trace: Recording, job: Job) -> Costs:
     # The first step has no plan to follow. Pools that keep their blocks need one more to settle.
     # A cache has made its choice after two more.
     for _ in range(2 + job.hardware.keeps_buffers + 2 * bool(job.cache)):
-        puppet.step(temporaries)
-    ledger = puppet.ledger
+        replay_model.step(temporaries)
+    ledger = replay_model.ledger
     stored["module_buffers"] = skeleton.buffer_bytes
     most, at_peak = dict(ledger.most), dict(ledger.at_peak)
     # A pool that keeps its blocks may have more of them than there are gradients. Those are buffers.
@@ -106,7 +106,7 @@ def costs_of(skeleton: Skeleton, trace: Recording, job: Job) -> Costs:
         at_peak=Memory(**stored, **at_peak),
         peak_phase=ledger.peak_phase,
         host=host,
-        traffic=puppet.sent,
+        traffic=replay_model.sent,
     )
 
 
@@ -115,7 +115,7 @@ def _unit(handle: Handle) -> UnitPlan:
     return UnitPlan(
         name=handle.name,
         parameters=sum(spec.layout.numel for spec in own),
-        padding=sum(spec.layout.whole_numel - spec.layout.numel for spec in own),
+        padding=sum(spec.layout.full_numel - spec.layout.numel for spec in own),
         shard_bytes=sum(spec.layout.shard_numel * spec.dtype.itemsize for spec in own),
-        gathered_bytes=sum(s.spec.layout.whole_numel * s.spec.compute_dtype.itemsize for s in handle.buckets),
+        gathered_bytes=sum(s.spec.layout.full_numel * s.spec.compute_dtype.itemsize for s in handle.buckets),
     )

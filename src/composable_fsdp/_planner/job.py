@@ -11,7 +11,7 @@ from .._options import MixedPrecision, ShardingStrategy
 from .._runtime.buckets.cache import CacheSize
 from .._runtime.units.settings import Settings
 from .._transport.base import Tuning
-from .._transport.network import Group
+from .._transport.context import Group
 from .._tree import leaves, map_instances
 from .meter import META
 from .optimizers import Factory

@@ -50,7 +50,7 @@ def optimizer_bytes(
     if isinstance(factory, StateForm):
         return _low_bit_bytes(factory, [cut for cut, _ in params], fused_kernels)
     state = at_once = largest = 0
-    for (shape, dtype), count in Counter((cut.part_shape(0), dtype) for cut, dtype in params).items():
+    for (shape, dtype), count in Counter((cut.shard_shape(0), dtype) for cut, dtype in params).items():
         kept, passing, together = _probe(factory, shape, dtype, fused_kernels)
         state += count * kept
         at_once += count * passing // 2 * together
@@ -71,7 +71,7 @@ def _form_or_factory(factory: Factory | StateForm) -> Factory | StateForm:
 
 def _low_bit_bytes(form: StateForm, cuts: Sequence[Cut], fused_kernels: bool) -> tuple[int, int]:
     """Unless it is fused, a step holds one part's moments in float32, and about as many temporaries."""
-    sizes, state = [math.prod(cut.part_shape(0)) for cut in cuts], 0
+    sizes, state = [math.prod(cut.shard_shape(0)) for cut in cuts], 0
     for cut, size in zip(cuts, sizes, strict=True):
         is_quantized = cut.numel >= LEAST_QUANTIZED and form.bits < 32
         state += size * form.bits // 8 + 4 * math.ceil(size / form.block) if is_quantized else 4 * size

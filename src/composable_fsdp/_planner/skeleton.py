@@ -24,7 +24,7 @@ from .job import Job
 from .meter import Meter, blank_like
 from .parallel import shrink
 from .values import Values
-from .wire import DryNetwork, Sent
+from .wire import DryCommContext, Sent
 
 
 class Skeleton:
@@ -56,7 +56,7 @@ class Skeleton:
         alone = dataclasses.replace(
             job, world_size=1, tensor_parallel=1, shard_group_size=None, offload=False, cache=0
         )
-        self.root = self.shard(self.modules, alone, DryNetwork(alone, Meter(), Sent()))
+        self.root = self.shard(self.modules, alone, DryCommContext(alone, Meter(), Sent()))
 
     def number_of(self, module_or_parameter: object) -> int:
         return self._numbers[id(module_or_parameter)]
@@ -64,9 +64,9 @@ class Skeleton:
     def _numbered(self, entries: dict[str, Any]) -> dict[str, int]:
         return {name: self.number_of(entry) for name, entry in entries.items() if entry is not None}
 
-    def shard(self, modules: Sequence[nn.Module], job: Job, network: DryNetwork) -> Unit:
+    def shard(self, modules: Sequence[nn.Module], job: Job, comm: DryCommContext) -> Unit:
         """What `fully_shard` does, for this skeleton's modules or a puppet's. Returns the root unit."""
-        state = _FSDPState(job.settings(), Runtime(network), build.CALLBACKS)
+        state = _FSDPState(job.settings(), Runtime(comm), build.CALLBACKS)
         units = {id(modules[at]): state._new_unit(modules[at]) for at in dict.fromkeys(self._units)}
         build.install([root := units[id(modules[0])]], Claims(units))
         return root

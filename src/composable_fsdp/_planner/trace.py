@@ -214,10 +214,10 @@ class _Recorder(Meter, Observer):
     def _gradient(self, call: Call | None, param: int, grad: Tensor | None) -> None:
         if grad is not None:
             # From here on the puppet counts it, since the strategy decides how long it lives.
-            whole = grad.untyped_storage().nbytes() == grad.nbytes
-            if whole:
+            full = grad.untyped_storage().nbytes() == grad.nbytes
+            if full:
                 self.forget(storage_id(grad))
-            self._record(Kind.GRADIENT, call, param, grad.stride() if whole else None)
+            self._record(Kind.GRADIENT, call, param, grad.stride() if full else None)
 
 
 def _grouped_mm(left: Tensor, right: Tensor, offsets: Tensor | None = None, *rest: Any) -> Tensor:

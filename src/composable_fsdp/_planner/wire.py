@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._transport.base import Transport
+from .._transport.context import CommContext, Group
 from .._transport.links import MOST_DIRECT
-from .._transport.network import Group, Network
 from .._transport.solo import SoloTransport
 from .._transport.storage import Pool
 from .._transport.streams import Streams, Wait, done
@@ -99,7 +99,7 @@ class _Dry(Transport):
         return lambda _held=held: done()  # type: ignore[misc]
 
 
-class DryNetwork(Network):
+class DryCommContext(CommContext):
     """Rank 0 of a job's ranks. Its memory goes to `meter`, and its traffic to `sent`."""
 
     has_values = False

@@ -34,7 +34,7 @@ def read_state(label: str, name: str, param: Tensor, optimizer: Optimizer, view:
             return {}
         return {Place.parse(part["place"]): functools.partial(own.value, entry_in(own)["values"])}
 
-    is_part = isinstance(param, ShardedTensor) and local_step.steps_on_part(optimizer, param)
+    is_part = isinstance(param, ShardedTensor) and local_step.steps_on_local_shard(optimizer, param)
     wanted, shape = Place.all_of(param), tuple(param.shape)
     if isinstance(param, ShardedTensor) and is_part:
         wanted, shape = Place.of(param), local_step.stepped_shape(param)

@@ -22,11 +22,11 @@ def sharded_packing(value: object) -> Packing | None:
     return value._sharding.packing if isinstance(value, ShardedTensor) else None
 
 
-def entries_of(key: str, value: Any, whole: Any) -> dict[str, Any]:
-    """What a plain model's state dict has for the model's `value`, from the `whole` that was gathered."""
+def entries_of(key: str, value: Any, full: Any) -> dict[str, Any]:
+    """What a plain model's state dict has for the model's `value`, from the `full` that was gathered."""
     if (packing := sharded_packing(value)) is None:
-        return {key: whole}
-    weight: Any = packing.assemble(whole, apart=True)
+        return {key: full}
+    weight: Any = packing.assemble(full, apart=True)
     if is_from_bitsandbytes(weight, "Params4bit"):
         scales = weight.quant_state.as_dict(packed=True)
         return {key: weight.data, **{f"{key}.{name}": tensor for name, tensor in scales.items()}}
@@ -48,7 +48,7 @@ def keys_beside(key: str, state: Mapping[str, Any]) -> list[str]:
 
 def vector_from(key: str, packing: Packing, entries: Mapping[str, Any]) -> Tensor:
     """`entries` are those for `key` and beside it. Raises if they are not quantized as `packing` says."""
-    found = {name: value.whole() if isinstance(value, Saved) else value for name, value in entries.items()}
+    found = {name: value.full() if isinstance(value, Saved) else value for name, value in entries.items()}
     weight = found.pop(key)
     if found and packing.kind == "Params4bit" and any(".quant_state." in name for name in found):
         from bitsandbytes.nn import Params4bit

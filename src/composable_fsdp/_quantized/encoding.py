@@ -71,10 +71,10 @@ class Wrapping:
     def take_apart(self, tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]] | None:
         return _without_memory(tensor)
 
-    def plain_gradient(self, whole: Tensor) -> Tensor:
-        return whole
+    def plain_gradient(self, full: Tensor) -> Tensor:
+        return full
 
-    def whole_gradient(self, plain: Tensor) -> Tensor:
+    def full_gradient(self, plain: Tensor) -> Tensor:
         return plain
 
 
@@ -143,7 +143,7 @@ class Encoding(Wrapping):
     def encode(self, shards: Shards, device: torch.device) -> Shards:
         """Collective, if the subclass makes it so. What this rank sends in place of `shards`."""
         cut, dtype = self._cut, shards.spec.compute_dtype
-        local = self.around(shards.parts[0].to(device, dtype, non_blocking=True))
+        local = self.around(shards.local_shards[0].to(device, dtype, non_blocking=True))
         arguments = [self._mesh]
         if len(inspect.signature(local.fsdp_pre_all_gather).parameters) > 1:
             precision = replace(self._precision, param_dtype=dtype)
@@ -159,7 +159,7 @@ class Encoding(Wrapping):
         order = sorted(range(len(inputs)), key=lambda at: -inputs[at].itemsize)
         layout = Layout([(cut.ranks * inputs[at].nbytes,) for at in order], cut.ranks, multiple=16)
         flat = torch.empty(layout.shard_numel, dtype=torch.uint8, device=device)
-        for at, offset in zip(order, layout.whole_offsets, strict=True):
+        for at, offset in zip(order, layout.full_offsets, strict=True):
             sent = torch.atleast_1d(inputs[at]).contiguous()
             flat[offset // cut.ranks :][: sent.nbytes].copy_(sent.view(-1).view(torch.uint8))
             self._outputs[at] = sent.dtype, offset, (cut.ranks * len(sent), *sent.shape[1:])
@@ -170,6 +170,6 @@ class Encoding(Wrapping):
             _on(plain, dtype, (_byte_offset(plain) + offset) // dtype.itemsize, shape)
             for _, (dtype, offset, shape) in sorted(self._outputs.items())
         )
-        local = self.around(plain.new_empty(()).expand(self._cut.part_shape(0)))
+        local = self.around(plain.new_empty(()).expand(self._cut.shard_shape(0)))
         built: Tensor = local.fsdp_post_all_gather(outputs, self._metadata, plain.dtype)[0]
         return built

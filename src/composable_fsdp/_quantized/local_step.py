@@ -32,14 +32,14 @@ PLACE = "part"
 _AROUND = f"{PLACE} "
 
 
-def steps_on_part(optimizer: Optimizer, param: Tensor) -> bool:
+def steps_on_local_shard(optimizer: Optimizer, param: Tensor) -> bool:
     library = library_of(optimizer) if isinstance(param, ShardedParameter) else None
     return library is not None and param.device.type != "xla" and library.is_elementwise(optimizer, param)
 
 
 def stepped_shape(param: ShardedTensor) -> Shape:
     """A rank that has nothing of a parameter steps one spare element, so that all count the steps."""
-    return tuple(param._part.shape) if param._part.numel() else (1,)
+    return tuple(param._local.shape) if param._local.numel() else (1,)
 
 
 def fill(library: Library, optimizer: Optimizer, twin: Any) -> None:
@@ -51,7 +51,7 @@ def fill(library: Library, optimizer: Optimizer, twin: Any) -> None:
             if param.grad is None:
                 continue
             state = twin.state[param] = optimizer.state[param]
-            if steps_on_part(optimizer, param):
+            if steps_on_local_shard(optimizer, param):
                 part = group["params"][index] = _plain(param)
                 part.grad = _plain(param.grad)
                 twin.state[part] = _as_own(library, optimizer, param, state)
@@ -63,7 +63,7 @@ def fill(library: Library, optimizer: Optimizer, twin: Any) -> None:
 
 
 def _plain(tensor: ShardedTensor) -> Tensor:
-    return tensor._values() if tensor._part.numel() else tensor._part.new_zeros(1)
+    return tensor._values() if tensor._local.numel() else tensor._local.new_zeros(1)
 
 
 def _as_own(library: Library, optimizer: Optimizer, param: ShardedParameter, state: State) -> State:
@@ -73,7 +73,7 @@ def _as_own(library: Library, optimizer: Optimizer, param: ShardedParameter, sta
         return state
     place, found = unnested(state)
     if problem := foreign_state(optimizer, param, place):
-        cast(Runtime, param._sharding.runtime).schedule.checks.objection, found = problem, {}
+        cast(Runtime, param._sharding.runtime).schedule.checks.deferred_error, found = problem, {}
     found = map_instances(Tensor, functools.partial(_gathered, param), found)
     sources = {own if place else Place.all_of(param): lambda: found}
     state.clear()
@@ -93,7 +93,7 @@ def foreign_state(optimizer: Optimizer, param: Tensor, place: Place | None) -> s
 def _gathered(param: ShardedParameter, value: Tensor) -> Tensor:
     """Whole state may come in shards, from a run whose steps gathered it."""
     if isinstance(value, SavedPart):
-        value = wrap(value.part_for(param._sharding).to(param._part.device), param._sharding)
+        value = wrap(value.shard_for(param._sharding).to(param._local.device), param._sharding)
     return value.full_tensor() if hasattr(value, "full_tensor") else value
 
 
@@ -101,7 +101,7 @@ def name_places(optimizer: Optimizer) -> None:
     """After a step. See Note [State names its place]."""
     for param, state in optimizer.state.items():
         is_new = isinstance(param, ShardedParameter) and param.grad is not None and PLACE not in state
-        if is_new and state and steps_on_part(optimizer, param):
+        if is_new and state and steps_on_local_shard(optimizer, param):
             state[PLACE] = str(Place.of(cast(ShardedParameter, param)))
 
 
@@ -113,14 +113,14 @@ def nested(state: State, param: Tensor) -> State:
     return {_AROUND + state[PLACE]: rest} if param._sharding.is_divided else rest
 
 
-def as_whole(library: Library, optimizer: Optimizer, param: ShardedParameter, state: State) -> State:
+def as_full(library: Library, optimizer: Optimizer, param: ShardedParameter, state: State) -> State:
     """Collective. The state that one process would have, within the quantization's error."""
     place, state = unnested(state)
     if place is None or not state or not param._sharding.is_divided:
         return state
 
     def gather(row: Tensor) -> Tensor:
-        part = row[: param._part.numel()].view(param._part.shape)
+        part = row[: param._local.numel()].view(param._local.shape)
         return wrap(part, param._sharding).full_tensor().view(-1)
 
     moments = {key: torch.stack(list(map(gather, rows))) for key, rows in library.moments(state).items()}

@@ -101,7 +101,7 @@ def adapter_for(wrapping: Wrapping, param: Tensor, bucket: Bucket, unit: Unit, s
     is_even = cut.shape and cut.numel and not cut.flat and not cut.shape[0] % cut.ranks
     if not is_even or group is None or bucket.shards.visible or transport.lazy:
         return wrapping
-    if not unit.runtime.network.has_values or len(set(map(type, users))) > 1:
+    if not unit.runtime.comm.has_values or len(set(map(type, users))) > 1:
         return wrapping
     mesh = DeviceMesh.from_group(group, transport.device.type)
     encoding, executor = (
@@ -109,7 +109,7 @@ def adapter_for(wrapping: Wrapping, param: Tensor, bucket: Bucket, unit: Unit, s
         unit.runtime.executor,
     )
     executor.routes[bucket.number].encode, executor.encodes = encoding.encode, True
-    unit.runtime.network.communicators.expect_others()
+    unit.runtime.comm.communicators.expect_others()
     return encoding
 
 

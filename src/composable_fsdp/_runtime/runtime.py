@@ -14,15 +14,15 @@ from .._torch.autograd import in_backward
 from .._torch.frames import RunningCall
 from .._torch.tensors import bump_versions
 from .._transport.base import Transport
+from .._transport.context import CommContext, Group
 from .._transport.memory import spare_bytes
-from .._transport.network import Group, Network
 from .._transport.streams import DeviceStreams
 from .._transport.topology import Topology
 from .._xla.lockstep import LockstepSchedule
 from .buckets.aliases import warn_of_aliases
 from .buckets.bucket import Bucket
 from .schedule.executor import Executor
-from .schedule.ops import IDLE, Meet, Read, SmallGather
+from .schedule.ops import IDLE, Read, SmallGather, SyncPoint
 from .schedule.schedule import Schedule
 from .step.backward import Backward
 from .step.edits import Edits
@@ -38,11 +38,11 @@ class Activity(enum.Enum):
     """Anything but the other two: forward, backward, and the program's own code between them."""
     STEPPING = enum.auto()
     """An optimizer's `step` is running."""
-    FILLING = enum.auto()
+    MATERIALIZING = enum.auto()
     """A model from the meta device is being filled, from random numbers that all ranks share."""
 
 
-_TRAINING, _STEPPING, _FILLING = Activity
+_TRAINING, _STEPPING, _MATERIALIZING = Activity
 
 
 class RuntimeState:
@@ -82,8 +82,8 @@ class RuntimeState:
         return self._written() if self._written and self._step and not self.stepping else None
 
     @property
-    def filling(self) -> bool:
-        return self._activity is _FILLING
+    def materializing(self) -> bool:
+        return self._activity is _MATERIALIZING
 
     def start_step(self, frame: FrameType) -> bool:
         """Returns False if `frame` runs inside another step, as that of a base class or a wrapper."""
@@ -117,8 +117,8 @@ class RuntimeState:
         self._written = weakref.ref(param) if self.stepping else None
 
     @contextlib.contextmanager
-    def fill(self) -> Iterator[None]:
-        before, self._activity = self._activity, _FILLING
+    def materialize(self) -> Iterator[None]:
+        before, self._activity = self._activity, _MATERIALIZING
         try:
             yield
         finally:
@@ -132,15 +132,15 @@ class Runtime:
     process group changes. `state` says what the program is doing in between.
     """
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        self.executor = Executor(network, self._spare_bytes)
-        self.schedule = (LockstepSchedule if network.lockstep else Schedule)(network, self.executor, self)
-        self.edits = Edits(network.channel, self.executor)
-        self.residents = Residents(network, self.schedule, self.executor, self.edits)
+    def __init__(self, comm: CommContext) -> None:
+        self.comm = comm
+        self.executor = Executor(comm, self._spare_bytes)
+        self.schedule = (LockstepSchedule if comm.lockstep else Schedule)(comm, self.executor, self)
+        self.edits = Edits(comm.control, self.executor)
+        self.residents = Residents(comm, self.schedule, self.executor, self.edits)
         self.backward = Backward(self.residents)
         self.state = RuntimeState()
-        self.peer_draws = PeerDraws(network, self.executor.devices)
+        self.peer_draws = PeerDraws(comm, self.executor.devices)
         self.active: list[RunningForward] = []
         """Outermost first."""
         self.observer: Observer | None = None
@@ -175,11 +175,11 @@ class Runtime:
 
     def connect(self, groups: tuple[Group, Group], device: torch.device) -> Topology:
         """Collective the first time. For messages beside the buckets', which need no shared storage."""
-        shards, replicas = (self.network.transport(group, device, "collectives") for group in groups)
+        shards, replicas = (self.comm.transport(group, device, "collectives") for group in groups)
         return self.topology(shards, replicas, groups)
 
     def everyone(self, device: torch.device) -> Topology:
-        return self.connect((Group(self.network.ranks), Group.alone()), device)
+        return self.connect((Group(self.comm.ranks), Group.alone()), device)
 
     def connect_hosts(self, topology: Topology, groups: tuple[Group, Group]) -> None:
         """Collective. Let numbers from offloaded tensors, such as norms, travel without the device."""
@@ -194,14 +194,14 @@ class Runtime:
     def computing(self) -> bool:
         return bool(self.active) or (in_backward() and not self.backward.delivering)
 
-    def meet(self, doing: str, history: int = 0) -> None:
+    def sync_ranks(self, doing: str, history: int = 0) -> None:
         self.recover()
-        self.schedule.ask(Meet(doing, history=history))
+        self.schedule.ask(SyncPoint(doing, history=history))
 
     def exchange(self, doing: str, value: Any) -> list[Any]:
         """Meet, and return all ranks' `value`, which must be JSON."""
-        self.meet(doing)
-        return self.network.channel.exchange(value)
+        self.sync_ranks(doing)
+        return self.comm.control.exchange(value)
 
     def stack(
         self, topology: Topology, tensor: Tensor, doing: str, *, across_replicas: bool = False
@@ -224,11 +224,11 @@ class Runtime:
             self.schedule.has_read = True
             return cast(Tensor, self.schedule.ask(Read(bucket.number, index)))
         if bucket.topologies[0].shards.size == 1:
-            whole = bucket.shards.parts[index]
+            full = bucket.shards.local_shards[index]
         else:
             self.schedule.has_read = True
-            whole = self.schedule.ask(Read(bucket.number, index))
-        return bucket.edited.tensors[index].to(whole.device, whole.dtype) if bucket.edited else whole
+            full = self.schedule.ask(Read(bucket.number, index))
+        return bucket.edited.tensors[index].to(full.device, full.dtype) if bucket.edited else full
 
     def before_write(
         self, name: str, digest: int, owners: Sequence[StoredParam], versioned: Sequence[StoredParam] = ()
@@ -244,8 +244,8 @@ class Runtime:
             residents.swap_back()
             residents.note_edits()
             has_readers = self.executor.gathered or residents.access is Access.ALIASED
-            if has_readers or (self.edits.pending and self.network.size == 1):
-                self.meet("changing parameters in place")
+            if has_readers or (self.edits.pending and self.comm.size == 1):
+                self.sync_ranks("changing parameters in place")
             residents.clear(also_in_use=True)
             for streams in self.executor.devices:
                 streams.finish_copies()
@@ -253,7 +253,7 @@ class Runtime:
         if self.executor.cache.is_on:
             for bucket in {owner.bucket for owner in owners if owner.bucket}:
                 bucket.note_change()
-        if not self.state.filling:
+        if not self.state.materializing:
             self.schedule.count_write(f"changing {name}", digest)
         if residents.aliased:
             for owner in versioned:
@@ -272,16 +272,16 @@ class Runtime:
 
     def require_equal(self, name: str, tensor: Tensor) -> None:
         """Inside `join` there is nothing to compare with: a joined rank is sent the leader's values."""
-        if self.network.size > 1 and self.network.has_values and not self.observer:
+        if self.comm.size > 1 and self.comm.has_values and not self.observer:
             self.schedule.checks.note(name, tensor)
 
     def after_write(self, owners: Sequence[StoredParam]) -> None:
-        if self.state.filling or in_backward():
+        if self.state.materializing or in_backward():
             return
         buckets = [owner.bucket for owner in owners if owner.bucket and owner.bucket.aliased]
         if self.active:
             self._outdated += buckets
-        elif self.weights_are_aliased or (buckets and self.network.size == 1):
+        elif self.weights_are_aliased or (buckets and self.comm.size == 1):
             self.refresh_aliases(owners)
 
     def refresh_aliases(self, changed: Sequence[StoredParam]) -> None:
@@ -336,7 +336,7 @@ class Runtime:
         if not has_trained and (self.backward.passes > passes or forwards < 8):
             return None
         devices = [streams.device for streams in self.executor.devices] or [torch.device("cpu")]
-        return min(spare_bytes(device, self.network.size) for device in devices)
+        return min(spare_bytes(device, self.comm.size) for device in devices)
 
     def units_were_set_up(self) -> None:
         self._at_set_up = self.schedule.steps, self.backward.passes, 0
@@ -353,16 +353,16 @@ class Runtime:
         flags = _EDITED * bool(self.edits.pending) | _HAS_ALIASES * self.residents.any_aliased()
         return flags | _DREW * bool(self.peer_draws.drawn)
 
-    def segment_closed(self, *, hard: bool) -> None:
+    def iteration_closed(self, *, hard: bool) -> None:
         residents = self.residents
         residents.clear()
         if residents.access is Access.WRITABLE:
             residents.access = Access.READ  # Other ranks may have gathered, and this one has served them.
         if hard:
-            residents.note_meeting(aliased=self.weights_are_aliased, gathered=self.executor.gathered)
+            residents.note_sync(aliased=self.weights_are_aliased, gathered=self.executor.gathered)
             if self.observer:
-                self.observer.observe_meeting()
-        self.executor.segment_closed(hard=hard)
+                self.observer.observe_sync()
+        self.executor.iteration_closed(hard=hard)
         if self.schedule.flags & _EDITED:
             self.edits.merge_all()
         if self.schedule.flags & _DREW:

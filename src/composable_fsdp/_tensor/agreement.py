@@ -40,13 +40,13 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_spread(sharding: ShardSpec) -> bool:
     """Whether other ranks write their own values into the same tensor."""
-    return (sharding.is_divided or sharding.has_copies) and not sharding.runtime.state.filling
+    return (sharding.is_divided or sharding.has_copies) and not sharding.runtime.state.materializing
 
 
 def require_equal(target: ShardedTensor, operands: Iterable[Any]) -> None:
     """Have the ranks compare the tensors among `operands`, which are going into `target`."""
     sharding = target._sharding
-    if sharding.runtime.state.filling:
+    if sharding.runtime.state.materializing:
         return
     name = f"{sharding.name}.grad" if target._is_gradient else sharding.name
     if not (is_watched := target._is_watched):
@@ -65,7 +65,7 @@ def require_equal(target: ShardedTensor, operands: Iterable[Any]) -> None:
 def reduced(own: Tensor, sharding: ShardSpec) -> Tensor:
     """Collective. The mean of the ranks' own gradients, or their sum if the unit sums."""
     if sharding.topology.size > 1:
-        sharding.runtime.meet(f"averaging a tensor that goes into {sharding.name}.grad")
+        sharding.runtime.sync_ranks(f"averaging a tensor that goes into {sharding.name}.grad")
     with Unobserved():
         return sharding.topology.combine(own, mean=sharding.mean)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._torch.tensors import Operator, argument, bump_versions, foreach_norm
 from .agreement import EQUAL_ON_ALL_RANKS
 from .elementwise import foreach, is_model_code
-from .fallback import on_wholes
+from .fallback import on_full_tensors
 from .recording import record_history
 from .sharded import ShardedTensor
 from .spec import ShardSpec
@@ -49,23 +49,25 @@ def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) ->
             stacking = stacking_of(sharding) if sharding.split else sharding.topology
             groups[stacking, tensor.dtype, tensor.device].append((index, tensor))
         else:
-            whole = tensor.full_tensor() if isinstance(tensor, ShardedView) else tensor
-            results[index] = torch.linalg.vector_norm(whole, order, dtype=dtype)
+            full = tensor.full_tensor() if isinstance(tensor, ShardedView) else tensor
+            results[index] = torch.linalg.vector_norm(full, order, dtype=dtype)
     for group in groups.values():
         first = group[0][1]
-        partials = local_norms([tensor._part for _, tensor in group], order, precise(dtype or first.dtype))
+        partials = local_norms([tensor._local for _, tensor in group], order, precise(dtype or first.dtype))
         stacked = stack_partials(first._sharding, partials, f"computing the norm of {first._sharding.name}")
         combined = combine_norms(stacked, order).to((dtype or first.dtype).to_real())
         results.update(zip([index for index, _ in group], combined.unbind(), strict=True))
     return [results[index] for index in range(len(tensors))]
 
 
-def local_norms(parts: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
+def local_norms(local_shards: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
     """A vector of norms. An empty part gets the value that leaves a combined norm as it is."""
-    filled = [part for part in parts if part.numel()]
+    filled = [local_shard for local_shard in local_shards if local_shard.numel()]
     found = iter(foreach_norm(filled, order, dtype=dtype) if filled else ())
-    neutral = torch.full((), math.inf if order < 0 else 0.0, dtype=dtype.to_real(), device=parts[0].device)
-    return torch.stack([next(found) if part.numel() else neutral for part in parts])
+    neutral = torch.full(
+        (), math.inf if order < 0 else 0.0, dtype=dtype.to_real(), device=local_shards[0].device
+    )
+    return torch.stack([next(found) if local_shard.numel() else neutral for local_shard in local_shards])
 
 
 def combine_norms(partials: Tensor, order: float) -> Tensor:
@@ -75,7 +77,7 @@ def combine_norms(partials: Tensor, order: float) -> Tensor:
 
 
 _is_gradient, _requires_grad = operator.attrgetter("_is_gradient"), operator.attrgetter("requires_grad")
-_runtime_and_device = operator.attrgetter("_sharding.runtime", "_part.device")
+_runtime_and_device = operator.attrgetter("_sharding.runtime", "_local.device")
 
 
 def _are_gradients(tensors: Sequence[Tensor]) -> bool:
@@ -92,17 +94,20 @@ def foreach_scale(func: Operator, args: Any, kwargs: Any) -> None:
         foreach(func, args, kwargs)
         record_history(func, args, kwargs, None)
         return
-    sharding, parts = grads[0]._sharding, [grad._part for grad in grads]
+    sharding, local_shards = grads[0]._sharding, [grad._local for grad in grads]
     if sharding.topology.size > 1 or sharding.split:
         sharding.runtime.require_equal(f"{sharding.name}.grad", factor)
     sharding.runtime.note_change(f"{sharding.name}.grad", hash((len(grads),)))
     bump_versions(grads)
-    func(parts, factor.to(parts[0].device) if factor.device == sharding.topology.device else factor)
+    func(
+        local_shards,
+        factor.to(local_shards[0].device) if factor.device == sharding.topology.device else factor,
+    )
 
 
 def foreach_norms(func: Operator, args: Any, kwargs: Any) -> Any:
     if not _are_gradients(args[0]) and is_model_code(args[0]):
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     return norms(args[0], argument(func, args, kwargs, "ord"), argument(func, args, kwargs, "dtype"))
 
 
@@ -122,8 +127,10 @@ def local_norm(tensors: Sequence[Tensor], order: float, device: torch.device, dt
     return combine_norms(torch.cat(norms), order)
 
 
-def sharded_norms(sharding: ShardSpec, parts: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
+def sharded_norms(
+    sharding: ShardSpec, local_shards: Sequence[Tensor], order: float, dtype: torch.dtype
+) -> Tensor:
     """Each rank's norm of its parts of gradients that have the `stacking` of `sharding`, and one device."""
     return stack_partials(
-        sharding, local_norm(parts, order, parts[0].device, dtype), "clipping the gradients"
+        sharding, local_norm(local_shards, order, local_shards[0].device, dtype), "clipping the gradients"
     )

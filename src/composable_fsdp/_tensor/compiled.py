@@ -50,7 +50,7 @@ def _context_of(tensor: ShardedTensor, kind: type[ShardedTensor] | None = None) 
 
 def _flatten(tensor: ShardedTensor) -> tuple[list[str], _Context]:
     context = _context_of(tensor)
-    if type(tensor) is ShardedParameter and context.updating and not is_traced(tensor._part):
+    if type(tensor) is ShardedParameter and context.updating and not is_traced(tensor._local):
         tensor._sharding.is_compiled = True
         tensor._show_native_grad(True)
     return ["_compiled_part"], context
@@ -60,22 +60,22 @@ def _compiled_part(tensor: ShardedTensor) -> Tensor:
     """A graph is about to get the part, and may write to it."""
     if tensor._owner is not None and tensor._sharding.runtime.state.updating:
         before_write([tensor.data], counted=False)  # type: ignore[list-item]
-    return tensor._part
+    return tensor._local
 
 
 def _unflatten(inner: dict[str, Tensor], context: _Context, shape: Any, strides: Any) -> ShardedTensor:
-    part, sharding = inner["_compiled_part"], context.example
+    local_shard, sharding = inner["_compiled_part"], context.example
     tensor: ShardedTensor = make_wrapper(
         context.kind,
         shape,
         strides=strides,
-        dtype=part.dtype,
-        device=part.device,
-        guarded=not is_traced(part),
+        dtype=local_shard.dtype,
+        device=local_shard.device,
+        guarded=not is_traced(local_shard),
     )
-    if not is_traced(part) and tuple(shape) != sharding.cut.shape:
+    if not is_traced(local_shard) and tuple(shape) != sharding.cut.shape:
         sharding = dataclasses.replace(sharding, cut=Cut.by_rows(tuple(shape), sharding.cut.ranks))
-    tensor._part, tensor._sharding = part, sharding
+    tensor._local, tensor._sharding = local_shard, sharding
     return tensor
 
 
@@ -90,7 +90,7 @@ class _OnlyInAStep:
 
 def _is_traceable(tensor: ShardedTensor) -> bool:
     sharding = tensor._sharding
-    return is_traced(tensor._part) or (
+    return is_traced(tensor._local) or (
         sharding.runtime.state.updating and not sharding.region and not in_module_cast()
     )
 
@@ -105,8 +105,10 @@ def _lead_of(tensors: list[Tensor]) -> ShardedTensor | None:
     return lead if lines_up else None
 
 
-def _like(lead: Any, part: Tensor) -> Tensor:
-    return _unflatten({"_compiled_part": part}, _context_of(lead, ShardedTensor), lead.shape, lead.stride())
+def _like(lead: Any, local_shard: Tensor) -> Tensor:
+    return _unflatten(
+        {"_compiled_part": local_shard}, _context_of(lead, ShardedTensor), lead.shape, lead.stride()
+    )
 
 
 def trace(func: Operator, args: Any, kwargs: Any, *, is_elementwise: bool) -> Any:
@@ -120,7 +122,7 @@ def trace(func: Operator, args: Any, kwargs: Any, *, is_elementwise: bool) -> An
     is_local = is_elementwise and all(lead is not None for lead in leads)
     if not is_local or not all(isinstance(target, ShardedTensor) for target in targets):
         raise untraceable(func)
-    part_args, part_kwargs = map_instances(ShardedTensor, lambda tensor: tensor._part, (args, kwargs))
+    part_args, part_kwargs = map_instances(ShardedTensor, lambda tensor: tensor._local, (args, kwargs))
     result = func(*part_args, **part_kwargs)
     if targets:
         return None if result is None else targets[0]

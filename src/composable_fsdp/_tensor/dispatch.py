@@ -16,7 +16,7 @@ from .._torch.modules import never_compiled, untraced
 from .._torch.tensors import CHANNELS_LAST, COMPOSITE, Operator, is_traced, mutated_arguments, name_of
 from . import clipping, compiled, factories, reductions
 from .elementwise import elementwise, foreach, is_model_code
-from .fallback import on_wholes, users_collective
+from .fallback import on_full_tensors, users_collective
 from .recording import record_history
 from .sharded import ShardedTensor, wrap
 from .unreduced import Unreduced
@@ -60,16 +60,16 @@ _RANDOM = {
 def _convert(func: Operator, args: Any, kwargs: Any) -> Any:
     """`clone` and `to`. Parts are always contiguous, whatever memory format is asked for."""
     (tensor,) = args
-    if kwargs.get("device") == torch.device("meta") and not tensor._sharding.form:
+    if kwargs.get("device") == torch.device("meta") and not tensor._sharding.facade:
         return torch.empty(tensor.shape, dtype=kwargs.get("dtype") or tensor.dtype, device="meta")
     if isinstance(tensor, ShardedView) or is_model_code([tensor]):
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     kwargs = dict(kwargs)
     memory_format = kwargs.pop("memory_format", None)
     # A cast need not fill a model that is about to be loaded.
-    unfilled = tensor._owner is not None and tensor._owner.unfilled and in_module_cast()
-    result = wrap(func(tensor._part if unfilled else tensor._values(), **kwargs), tensor._sharding)
-    result._uninitialized = unfilled
+    uninitialized = tensor._owner is not None and tensor._owner.uninitialized and in_module_cast()
+    result = wrap(func(tensor._local if uninitialized else tensor._values(), **kwargs), tensor._sharding)
+    result._uninitialized = uninitialized
     if memory_format in CHANNELS_LAST.values() and tensor.device.type != "xla":
         result._memory_format = memory_format
     return result
@@ -80,7 +80,7 @@ def _put(func: Operator, args: Any, kwargs: Any) -> Any:
     tensor, (mask, *more), value, *accumulate = args
     is_mask = isinstance(mask, ShardedTensor) and mask.dtype == torch.bool and mask.shape == tensor.shape
     if not is_mask or more or value.ndim or any(accumulate) or kwargs:
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     return elementwise(torch.ops.aten.masked_fill_.Tensor, (tensor, mask, value), {})
 
 
@@ -94,7 +94,7 @@ def _always(func: Operator, args: Any, kwargs: Any) -> bool:
 
 def _in_place_view(func: Operator, args: Any, kwargs: Any) -> Any:
     if not isinstance(args[0], ShardedTensor):
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     raise ShardingError(
         f"{func} would change the shape or the storage of {args[0]._sharding.name} in place, "
         "and it is sharded. "
@@ -114,13 +114,13 @@ _BY_NAME: dict[str, Rule] = {
     **dict.fromkeys(_NEW, factories.new),
     **dict.fromkeys(_RANDOM, factories.random_fill),
     **dict.fromkeys(_UNTAGGED_ELEMENTWISE, elementwise),
-    **dict.fromkeys(_FOREACH_REDUCTIONS, on_wholes),
+    **dict.fromkeys(_FOREACH_REDUCTIONS, on_full_tensors),
     **dict.fromkeys(_FUSED, foreach),
 }
 
 
 _TRACEABLE = {"detach", "alias", "empty_like", "zeros_like", "ones_like", "full_like"}
-_ON_PARTS = frozenset({elementwise, foreach, _convert})
+_ON_LOCAL_SHARDS = frozenset({elementwise, foreach, _convert})
 
 
 @functools.cache
@@ -146,7 +146,9 @@ def rule_for(func: Operator) -> Rule:
         and name != "equal"
     ):
         return elementwise
-    return reductions.reduction if name in reductions.NAMES and not mutated_arguments(func) else on_wholes
+    return (
+        reductions.reduction if name in reductions.NAMES and not mutated_arguments(func) else on_full_tensors
+    )
 
 
 def _decompose(func: Operator, args: Any, kwargs: Any) -> Any:
@@ -154,11 +156,11 @@ def _decompose(func: Operator, args: Any, kwargs: Any) -> Any:
     return func.decompose(*args, **kwargs)
 
 
-def _has_stand_ins(args: Any) -> bool:
+def _is_being_traced(args: Any) -> bool:
     for value in args:
         first = value[0] if type(value) is list and value else value
         if type(first) in compiled.KINDS:
-            return is_traced(first._part)
+            return is_traced(first._local)
     return False
 
 
@@ -168,18 +170,18 @@ _SEQUENCES = list, tuple
 _NEED_NO_VALUES = frozenset({_convert, _always, _same_size, _decompose, view, factories.like})
 
 
-def expect_presented_tensors() -> None:
+def expect_facades() -> None:
     global _dtensor_type
     if not _dtensor_type:
         facade.install()
         _dtensor_type = dtensor_type()
 
 
-def _rule_if_presented(func: Operator, types: Any, args: Any, kwargs: Any) -> Rule:
+def _rule_for_facades(func: Operator, types: Any, args: Any, kwargs: Any) -> Rule:
     rule, lead = rule_for(func), args[0]
     if type(lead) is list:
         lead = lead[0]
-    if getattr(lead, "is_meta", False) and rule not in _NEED_NO_VALUES and facade.form_of(lead):
+    if getattr(lead, "is_meta", False) and rule not in _NEED_NO_VALUES and facade.facade_of(lead):
         return facade_rules.without_values
     if _dtensor_type in types and rule is not _always and facade_rules.is_beside_dtensors(args, kwargs):
         return facade_rules.on_dtensors
@@ -194,18 +196,20 @@ def _dispatch(cls: type, func: Operator, types: Any, args: Any = (), kwargs: Any
     kwargs = kwargs or {}
     if Unreduced in types:
         return NotImplemented
-    if _has_stand_ins(args):
-        on_parts = rule_for(func) in (*_ON_PARTS, clipping.foreach_scale) or name_of(func) in _TRACEABLE
+    if _is_being_traced(args):
+        on_parts = (
+            rule_for(func) in (*_ON_LOCAL_SHARDS, clipping.foreach_scale) or name_of(func) in _TRACEABLE
+        )
         return compiled.trace(func, args, kwargs, is_elementwise=on_parts)
     for observer in observers:
         observer(func, args, kwargs)
     try:
-        rule = _rule_if_presented(func, types, args, kwargs) if _dtensor_type else rule_for(func)
+        rule = _rule_for_facades(func, types, args, kwargs) if _dtensor_type else rule_for(func)
         result = rule(func, args, kwargs)
-        if rule in _ON_PARTS:
+        if rule in _ON_LOCAL_SHARDS:
             record_history(func, args, kwargs, result)
         if _dtensor_type and type(result[0] if type(result) in _SEQUENCES and result else result) is Tensor:
-            facade.present_result(result, func, args, kwargs)
+            facade.give_facade_to_result(result, func, args, kwargs)
         return result
     finally:
         if written.owners:

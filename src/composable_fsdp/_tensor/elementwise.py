@@ -10,15 +10,15 @@ from torch import Tensor
 from .._torch.tensors import Operator, bump_versions, name_of, tensors_in
 from .._tree import map_instances
 from .agreement import computes_own_gradient, with_reduced_terms
-from .fallback import on_wholes, targets_of, writes_first_argument
-from .parameter import PART_HOLDERS, OffloadedParameter
+from .fallback import on_full_tensors, targets_of, writes_first_argument
+from .parameter import SHARD_HOLDERS, OffloadedParameter
 from .pickled import SavedPart
 from .sharded import ShardedTensor, Upcast, wrap
 from .spec import ShardSpec
 from .views import ShardedView
-from .writes import before_write, local_part, store
+from .writes import before_write, local_shard_of, store
 
-_OFFLOADED = {kind for kind in PART_HOLDERS if issubclass(kind, OffloadedParameter)}
+_OFFLOADED = {kind for kind in SHARD_HOLDERS if issubclass(kind, OffloadedParameter)}
 OVERWRITES = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
 
 
@@ -51,14 +51,14 @@ def _may_be_a_metric(tensors: list[Any], sharding: ShardSpec) -> bool:
 def elementwise(func: Operator, args: Any, kwargs: Any) -> Any:
     """Runs on the parts, if they line up. In place, a whole operand is cut to fit."""
     lead = args[0]
-    if type(lead) in PART_HOLDERS and (parts := _parts_alike(args, kwargs, lead._sharding)):
+    if type(lead) in SHARD_HOLDERS and (local_shards := _local_arguments(args, kwargs, lead._sharding)):
         if writes_first_argument(func):
             before_write((lead,), (*args, *kwargs.values()))
-            func(*parts, **kwargs)
+            func(*local_shards, **kwargs)
             return lead
         tensors = [value for value in args if isinstance(value, Tensor)]
         if not is_model_code(tensors) and not _may_be_a_metric(tensors, lead._sharding):
-            result = func(*parts, **kwargs)
+            result = func(*local_shards, **kwargs)
             return (
                 wrap(result, lead._sharding)
                 if type(result) is Tensor
@@ -67,56 +67,57 @@ def elementwise(func: Operator, args: Any, kwargs: Any) -> Any:
     return _mixed(func, args, kwargs)
 
 
-def _parts_alike(args: Any, kwargs: Any, sharding: ShardSpec) -> list[Any] | None:
+def _local_arguments(args: Any, kwargs: Any, sharding: ShardSpec) -> list[Any] | None:
     """The local arguments in the common case, an optimizer's: all tensors belong to one parameter."""
-    parts = []
+    local_shards = []
     for value in args:
-        if type(value) in PART_HOLDERS:
-            if value._sharding is not sharding or (value._owner is not None and value._owner.unfilled):
+        if type(value) in SHARD_HOLDERS:
+            if value._sharding is not sharding or (value._owner is not None and value._owner.uninitialized):
                 return None
-            parts.append(value._part)
+            local_shards.append(value._local)
         elif isinstance(value, Tensor):
             return None
         else:
-            parts.append(value)
-    return None if kwargs and any(isinstance(value, Tensor) for value in kwargs.values()) else parts
+            local_shards.append(value)
+    return None if kwargs and any(isinstance(value, Tensor) for value in kwargs.values()) else local_shards
 
 
 def _mixed(func: Operator, args: Any, kwargs: Any) -> Any:
     tensors, targets = tensors_in(args, kwargs), targets_of(func, args, kwargs)
     lead = targets[0] if targets else next(t for t in tensors if isinstance(t, ShardedTensor))
     if not isinstance(lead, ShardedTensor) or isinstance(lead, ShardedView):
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     sharding = lead._sharding
     if targets:
         local = all(
             _lines_up(t, sharding) or (not t.ndim and t is not lead and _is_step(func)) for t in targets
         )
-        local = local and all(_lines_up(t, sharding) or _is_whole_operand(t, lead) for t in tensors)
+        local = local and all(_lines_up(t, sharding) or _is_full_operand(t, lead) for t in tensors)
         local = local and not computes_own_gradient(func, tensors, lead)
     else:
         local = all(_lines_up(t, sharding) or _is_number(t) for t in tensors)
         local = local and not is_model_code(tensors) and not _may_be_a_metric(tensors, sharding)
     if not local:
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     sharded = [target for target in targets if isinstance(target, ShardedTensor)]
     if targets:
         args = with_reduced_terms(func, args, lead)
-    before_write(sharded, (*args, *kwargs.values()), whole=name_of(func) in OVERWRITES)
-    parts = {
-        id(t): lead._beside(t if _is_number(t) else local_part(t, sharding)) for t in tensors_in(args, kwargs)
+    before_write(sharded, (*args, *kwargs.values()), full=name_of(func) in OVERWRITES)
+    local_shards = {
+        id(t): lead._beside(t if _is_number(t) else local_shard_of(t, sharding))
+        for t in tensors_in(args, kwargs)
     }
     if name_of(func) == "copy_" and _is_number(args[1]):
-        parts[id(args[1])] = parts[id(args[1])].expand(lead._part.shape)
-    local_args, local_kwargs = map_instances(Tensor, lambda t: parts[id(t)], (args, kwargs))
+        local_shards[id(args[1])] = local_shards[id(args[1])].expand(lead._local.shape)
+    local_args, local_kwargs = map_instances(Tensor, lambda t: local_shards[id(t)], (args, kwargs))
     result = func(*local_args, **local_kwargs)
     if not targets:
-        return map_instances(Tensor, lambda part: wrap(part, sharding), result)
+        return map_instances(Tensor, lambda local_shard: wrap(local_shard, sharding), result)
     for target in sharded:
         if isinstance(target, Upcast) and not _is_step(func):
-            store(target, parts[id(target)])
-    originals = {id(parts[id(target)]): target for target in targets}
-    return map_instances(Tensor, lambda part: originals[id(part)], result)
+            store(target, local_shards[id(target)])
+    originals = {id(local_shards[id(target)]): target for target in targets}
+    return map_instances(Tensor, lambda local_shard: originals[id(local_shard)], result)
 
 
 def _is_step(func: Operator) -> bool:
@@ -134,7 +135,7 @@ def _is_number(tensor: Tensor) -> bool:
     return not tensor.ndim and not isinstance(tensor, ShardedTensor | SavedPart)
 
 
-def _is_whole_operand(tensor: Tensor, lead: Tensor) -> bool:
+def _is_full_operand(tensor: Tensor, lead: Tensor) -> bool:
     fits = tensor.ndim <= lead.ndim and all(
         size in (1, wanted)
         for size, wanted in zip(reversed(tensor.shape), reversed(lead.shape), strict=False)
@@ -152,15 +153,15 @@ def foreach(func: Operator, args: Any, kwargs: Any) -> Any:
     lists = [index for index, value in enumerate(args) if type(value) is list and len(value) == count]
     numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     if not all(map(_is_number, numbers)) or "out" in kwargs:
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     columns = [index for index in lists if isinstance(args[index][0], Tensor)]
     if _is_step(func) and name_of(func) != "_fused_sgd_":
         columns.pop()  # the step numbers
     in_place = name_of(func).endswith("_")
     if not in_place and is_model_code(tensors_in(args, kwargs)):
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     if (shardings := _common_shardings([args[index] for index in columns])) is not None:
-        return _on_parts(func, args, kwargs, columns, shardings)
+        return _on_local_shards(func, args, kwargs, columns, shardings)
 
     def entries(rows: list[int]) -> list[Any]:
         return [[value[row] for row in rows] if i in lists else value for i, value in enumerate(args)]
@@ -185,23 +186,25 @@ def _as_it_is(func: Operator, args: Any, kwargs: Any) -> Any:
 
 
 def _common_shardings(columns: list[list[Any]]) -> list[ShardSpec] | None:
-    if not all(PART_HOLDERS.issuperset(map(type, column)) for column in columns):
+    if not all(SHARD_HOLDERS.issuperset(map(type, column)) for column in columns):
         return None
     first, *others = ([tensor._sharding for tensor in column] for column in columns)
     return first if all(shardings == first for shardings in others) else None
 
 
-def _on_parts(func: Operator, args: Any, kwargs: Any, columns: list[int], shardings: list[ShardSpec]) -> Any:
+def _on_local_shards(
+    func: Operator, args: Any, kwargs: Any, columns: list[int], shardings: list[ShardSpec]
+) -> Any:
     name, local = name_of(func), list(args)
     if in_place := name.endswith("_"):
         operands = [args[index] for index in columns] if _is_step(func) else args  # without the step counts
-        before_write(args[0], (*operands, *kwargs.values()), whole=name in OVERWRITES)
+        before_write(args[0], (*operands, *kwargs.values()), full=name in OVERWRITES)
     for index in columns:
         if index or not in_place:
             for tensor in args[index]:
                 if tensor._owner is not None:
                     tensor._require_values()
-        local[index] = [tensor._part for tensor in args[index]]
+        local[index] = [tensor._local for tensor in args[index]]
     if kwargs.get("found_inf") is not None:
         args[0][0]._await_scaling()
     local = [args[columns[0]][0]._beside(value) if type(value) is Tensor else value for value in local]

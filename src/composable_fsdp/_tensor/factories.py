@@ -8,7 +8,7 @@ from torch import Tensor
 from .._torch.frames import dcp_is_staging
 from .._torch.tensors import Operator, make_wrapper, name_of, tensors_in
 from .elementwise import is_model_code
-from .fallback import on_wholes
+from .fallback import on_full_tensors
 from .sharded import ShardedTensor, wrap
 from .views import ShardedView
 from .writes import before_write
@@ -27,14 +27,14 @@ def new(func: Operator, args: Any, kwargs: Any) -> Any:
 def like(func: Operator, args: Any, kwargs: Any) -> Any:
     tensor, *rest = args
     kwargs = {key: value for key, value in kwargs.items() if key != "memory_format"}
-    on_meta = kwargs.get("device") == torch.device("meta") and not tensor._sharding.form
+    on_meta = kwargs.get("device") == torch.device("meta") and not tensor._sharding.facade
     is_random = name_of(func).startswith("rand")
     own_draw = is_random and is_model_code([tensor])
     if isinstance(tensor, ShardedView) or on_meta or own_draw or tensor._sharding.runtime.computing():
         return func(_stand_in(tensor), *rest, **kwargs)
     if is_random:
         return wrap(_draw(func, tensor, rest, kwargs).clone(), tensor._sharding)
-    result = wrap(func(tensor._part, *rest, **kwargs), tensor._sharding)
+    result = wrap(func(tensor._local, *rest, **kwargs), tensor._sharding)
     result._uninitialized = name_of(func) == "empty_like"
     return result
 
@@ -42,23 +42,23 @@ def like(func: Operator, args: Any, kwargs: Any) -> Any:
 def random_fill(func: Operator, args: Any, kwargs: Any) -> Any:
     tensor, *rest = args
     if isinstance(tensor, ShardedView) or len(tensors_in(args, kwargs)) > 1:
-        return on_wholes(func, args, kwargs)
-    part = _draw(func, tensor, rest, kwargs)
-    before_write([tensor], rest, whole=True)
-    tensor._part.copy_(part)
+        return on_full_tensors(func, args, kwargs)
+    local_shard = _draw(func, tensor, rest, kwargs)
+    before_write([tensor], rest, full=True)
+    tensor._local.copy_(local_shard)
     return tensor
 
 
 def _draw(func: Operator, tensor: ShardedTensor, rest: Any, kwargs: Any) -> Tensor:
     """Draws the whole, so that the numbers and the generator's state are those of one process."""
     sharding = tensor._sharding
-    whole = func(_stand_in(tensor), *rest, **kwargs)
-    if not sharding.has_copies or sharding.runtime.state.filling:
-        return sharding.part_of(whole)
-    sharding.runtime.meet(f"filling {sharding.name} with random numbers")
+    full = func(_stand_in(tensor), *rest, **kwargs)
+    if not sharding.has_copies or sharding.runtime.state.materializing:
+        return sharding.shard_of(full)
+    sharding.runtime.sync_ranks(f"filling {sharding.name} with random numbers")
     if sharding.split:
-        return sharding.part_of(sharding.holders.broadcast(whole)).to(whole.device)
-    shared = sharding.part_of(whole).to(sharding.topology.device).contiguous()
+        return sharding.shard_of(sharding.holders.broadcast(full)).to(full.device)
+    shared = sharding.shard_of(full).to(sharding.topology.device).contiguous()
     if shared.numel():
         sharding.topology.replicas.broadcast(shared)
-    return shared.to(whole.device)
+    return shared.to(full.device)

@@ -50,13 +50,13 @@ def users_collective(func: Operator, args: Any, kwargs: Any) -> Any:
         return result
 
     result, written = _compute(func, run, args, kwargs, list(leaves((args, kwargs))))
-    for source, whole in written:
-        require_equal(source, [whole])
+    for source, full in written:
+        require_equal(source, [full])
     _store(written, ())
     return result
 
 
-def on_wholes(func: Operator, args: Any, kwargs: Any) -> Any:
+def on_full_tensors(func: Operator, args: Any, kwargs: Any) -> Any:
     targets = [tensor for tensor in targets_of(func, args, kwargs) if isinstance(tensor, ShardedTensor)]
     if not targets:
         return _compute(func, func, args, kwargs, [])[0]
@@ -65,12 +65,12 @@ def on_wholes(func: Operator, args: Any, kwargs: Any) -> Any:
     operands = list(leaves((args, kwargs)))
     if not computes_own_gradient(func, tensors_in(args, kwargs), lead):
         result, written = _compute(func, func, args, kwargs, targets)
-        _store([(source, _as_on_first_replica(whole, source)) for source, whole in written], operands)
+        _store([(source, _as_on_first_replica(full, source)) for source, full in written], operands)
         return result
     before = 0 if assigns_result(func) else lead.full_tensor()
     result, ((_, own), *others) = _compute(func, func, args, kwargs, targets)
-    whole = before + reduced(own - before, lead._sharding).to(own.device)
-    _store([(lead, whole), *others], [value for value in operands if not isinstance(value, Tensor)])
+    full = before + reduced(own - before, lead._sharding).to(own.device)
+    _store([(lead, full), *others], [value for value in operands if not isinstance(value, Tensor)])
     return result
 
 
@@ -80,18 +80,18 @@ Written = list[tuple[ShardedTensor, Tensor]]
 
 def _store(written: Written, operands: Iterable[Any]) -> None:
     before_write([source for source, _ in written], operands)
-    for source, whole in written:
-        store(source, source._sharding.part_of(whole))
+    for source, full in written:
+        store(source, source._sharding.shard_of(full))
 
 
-def _as_on_first_replica(whole: Tensor, target: ShardedTensor) -> Tensor:
+def _as_on_first_replica(full: Tensor, target: ShardedTensor) -> Tensor:
     """Collective. Equal operands may give replicas unequal results, by a draw or by the order of a sum."""
     sharding = target._sharding
     if not (sharding.has_copies and is_spread(sharding)):
-        return whole
-    sharding.runtime.meet(f"changing {sharding.name}")
+        return full
+    sharding.runtime.sync_ranks(f"changing {sharding.name}")
     with Unobserved():
-        return sharding.holders.broadcast(whole).to(whole.device)
+        return sharding.holders.broadcast(full).to(full.device)
 
 
 def _compute(func: Operator, run: Any, args: Any, kwargs: Any, targets: list[Any]) -> tuple[Any, Written]:
@@ -101,46 +101,46 @@ def _compute(func: Operator, run: Any, args: Any, kwargs: Any, targets: list[Any
     devices = {
         t._native_device() if isinstance(t, ShardedTensor) else t.device for t in tensors_in(args, kwargs)
     }
-    wholes: dict[int, Tensor] = {}
+    full_tensors: dict[int, Tensor] = {}
     originals: dict[int, Tensor] = {}
 
     def materialize(tensor: ShardedTensor) -> Tensor:
         source = source_of(tensor)
         key, owner = _identity(source), source._owner
-        if key not in wholes:
-            if owner is None or key in written or not owner.stores(source._part):
-                whole = source._gather(f"gathering {source._sharding.name} for {func}")
+        if key not in full_tensors:
+            if owner is None or key in written or not owner.stores(source._local):
+                full = source._gather(f"gathering {source._sharding.name} for {func}")
             else:
-                whole = _in_precision(owner.read(), source, dtypes)
+                full = _in_precision(owner.read(), source, dtypes)
             # An offloaded tensor goes to the device if another operand is there, or a forward reads it.
             compute_device = source._sharding.topology.device
             on_device = compute_device in devices or (
                 owner is not None and source._sharding.runtime.computing()
             )
-            wholes[key] = whole.to(compute_device if on_device else source.device)
-        result = tensor.replay(wholes[key]) if isinstance(tensor, ShardedView) else wholes[key]
+            full_tensors[key] = full.to(compute_device if on_device else source.device)
+        result = tensor.replay(full_tensors[key]) if isinstance(tensor, ShardedView) else full_tensors[key]
         originals[id(result)] = tensor
         operands.append(result)
         return result
 
     operands: list[Tensor] = []
-    whole_args, whole_kwargs = map_instances(ShardedTensor, materialize, (args, kwargs))
-    result = run(*whole_args, **whole_kwargs)
+    full_args, full_kwargs = map_instances(ShardedTensor, materialize, (args, kwargs))
+    result = run(*full_args, **full_kwargs)
     if written:
         result = map_instances(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
-    return result, [(source, wholes[key]) for key, source in written.items()]
+    return result, [(source, full_tensors[key]) for key, source in written.items()]
 
 
 def _identity(tensor: ShardedTensor) -> int:
     """Equal for aliases."""
-    return id(vars(tensor).get("_part", tensor))
+    return id(vars(tensor).get("_local", tensor))
 
 
-def _in_precision(whole: Tensor, param: ShardedTensor, dtypes: set[torch.dtype]) -> Tensor:
+def _in_precision(full: Tensor, param: ShardedTensor, dtypes: set[torch.dtype]) -> Tensor:
     """A weight that is read outside its unit, in the precision of what it meets."""
     assert param._owner is not None
     compute_dtype, sharding = param._owner.compute_dtype, param._sharding
     in_forward = sharding.runtime.computing() and (torch.is_grad_enabled() or not in_backward())
-    if whole.dtype not in dtypes and (compute_dtype in dtypes or in_forward):
-        return whole.to(compute_dtype)
-    return whole
+    if full.dtype not in dtypes and (compute_dtype in dtypes or in_forward):
+        return full.to(compute_dtype)
+    return full

@@ -17,7 +17,7 @@ from .spec import ShardSpec
 from .unreduced import Unreduced
 from .views import ShardedView
 
-OWN_ATTRIBUTES = ("_part", "_sharding", "_owner", "_grad_value", "_uninitialized", "_is_param")
+OWN_ATTRIBUTES = ("_local", "_sharding", "_owner", "_grad_value", "_uninitialized", "_is_param")
 
 
 def check_grad_dtype(param: Tensor, grad_dtype: torch.dtype | None, name: str) -> None:
@@ -53,13 +53,13 @@ class ShardedParameter(ShardedTensor):
         if self._sharding.is_compiled:
             self._show_native_grad(self._sharding.runtime.state.updating)
 
-    def _is_held_back(self, whole: Tensor) -> bool:
+    def _is_held_back(self, full: Tensor) -> bool:
         """Under FSDP2, a whole that is assigned while gradients are not synced waits for the next reduction.
 
         A zero-bubble schedule assigns them so, in an order that differs between ranks.
         """
-        form, owner = self._sharding.form, self._owner
-        return bool(form and owner and whole.shape == self.shape and owner.hold_gradient(whole))
+        facade, owner = self._sharding.facade, self._owner
+        return bool(facade and owner and full.shape == self.shape and owner.hold_gradient(full))
 
     def _show_native_grad(self, show: bool) -> None:
         """The compiler's guards read `.grad` in C++. Outside a step that must not keep a gradient alive."""
@@ -88,16 +88,16 @@ class ShardedParameter(ShardedTensor):
                 f"so its .grad can't have {tuple(value.shape)}."
             )
         if isinstance(value, Unreduced) or (
-            type(value) in PART_HOLDERS and cast(Any, value)._sharding == sharding
+            type(value) in SHARD_HOLDERS and cast(Any, value)._sharding == sharding
         ):
             return value
         if is_dtensor(value) and sharding.holds(value):
-            return wrap(local_of(value).detach().to(self._part.device), sharding)
+            return wrap(local_of(value).detach().to(self._local.device), sharding)
         if isinstance(value, ShardedView) or hasattr(value, "full_tensor"):
-            whole = cast(Any, value.detach()).full_tensor()
+            full = cast(Any, value.detach()).full_tensor()
         else:
-            whole = reduced(value.to(self.dtype), sharding)
-        return wrap(sharding.part_of(whole).to(self._part.device, copy=True), sharding)
+            full = reduced(value.to(self.dtype), sharding)
+        return wrap(sharding.shard_of(full).to(self._local.device, copy=True), sharding)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
         twin = make_parameter(
@@ -144,7 +144,7 @@ class OffloadedParameter(ShardedParameter):
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return self._sharding.topology.device if self._sharding.runtime.computing() else self._part.device
+        return self._sharding.topology.device if self._sharding.runtime.computing() else self._local.device
 
     @property
     def is_cpu(self) -> bool:  # type: ignore[override]
@@ -152,7 +152,7 @@ class OffloadedParameter(ShardedParameter):
 
     @property
     def is_meta(self) -> bool:  # type: ignore[override]
-        return self._part.is_meta
+        return self._local.is_meta
 
     @property
     def is_cuda(self) -> bool:  # type: ignore[override]
@@ -179,15 +179,18 @@ def parameter_type(
     return _FROM_DTENSORS[kind] if was_dtensor else kind
 
 
-PART_HOLDERS: frozenset[type] = frozenset({ShardedTensor, *_KINDS.values(), *_FROM_DTENSORS.values()})
-"""The types whose `_part` is their storage."""
+SHARD_HOLDERS: frozenset[type] = frozenset({ShardedTensor, *_KINDS.values(), *_FROM_DTENSORS.values()})
+"""The types whose `_local` is their storage."""
 
 
 def make_parameter(
-    part: Tensor, sharding: ShardSpec, requires_grad: bool, kind: type[ShardedParameter] = ShardedParameter
+    local_shard: Tensor,
+    sharding: ShardSpec,
+    requires_grad: bool,
+    kind: type[ShardedParameter] = ShardedParameter,
 ) -> ShardedParameter:
     with torch.inference_mode(False):
-        return cast(ShardedParameter, wrap(part, sharding, kind).requires_grad_(requires_grad))
+        return cast(ShardedParameter, wrap(local_shard, sharding, kind).requires_grad_(requires_grad))
 
 
 def adopt_dtensor(value: Tensor, like: ShardedParameter) -> None:
@@ -197,14 +200,14 @@ def adopt_dtensor(value: Tensor, like: ShardedParameter) -> None:
         offloaded=isinstance(like, OffloadedParameter),
         was_dtensor=True,
     )
-    part = local_of(value).detach().clone(memory_format=torch.contiguous_format)
-    become(value, make_parameter(part, copy.copy(like._sharding), value.requires_grad, kind))
+    local_shard = local_of(value).detach().clone(memory_format=torch.contiguous_format)
+    become(value, make_parameter(local_shard, copy.copy(like._sharding), value.requires_grad, kind))
     cast(DTensorSlots, value)._drop_dtensor()
 
 
 def promote(tensor: ShardedTensor, kind: type[ShardedParameter]) -> None:
     """Make a parameter of our own from `nn.Parameter(sharded)`, which is only a marked alias."""
     tensor.grad = None
-    part, sharding = tensor._values().clone(), copy.copy(tensor._sharding)
-    become(tensor, make_parameter(part, sharding, tensor.requires_grad, kind))
+    local_shard, sharding = tensor._values().clone(), copy.copy(tensor._sharding)
+    become(tensor, make_parameter(local_shard, sharding, tensor.requires_grad, kind))
     tensor._owner, tensor._versioned = None, True

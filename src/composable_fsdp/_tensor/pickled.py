@@ -13,7 +13,7 @@ from .spec import ShardSpec
 class SavedPart(Tensor):
     """An unpickled sharded tensor. It can be copied into a tensor of which this rank owns the same part."""
 
-    part: Tensor
+    local_shard: Tensor
     bounds: tuple[int, ...]
     quantized: dict[str, Any] | None
     """For the bytes of a quantized weight: its `Packing.description`."""
@@ -22,32 +22,34 @@ class SavedPart(Tensor):
 
     @staticmethod
     def __new__(
-        cls, part: Tensor, shape: tuple[int, ...], bounds: tuple[int, ...], quantized: Any = None
+        cls, local_shard: Tensor, shape: tuple[int, ...], bounds: tuple[int, ...], quantized: Any = None
     ) -> "SavedPart":
-        saved: SavedPart = make_wrapper(cls, shape, dtype=part.dtype, device=part.device)
-        saved.part, saved.bounds, saved.quantized = part, tuple(bounds), quantized
+        saved: SavedPart = make_wrapper(cls, shape, dtype=local_shard.dtype, device=local_shard.device)
+        saved.local_shard, saved.bounds, saved.quantized = local_shard, tuple(bounds), quantized
         return saved
 
     def __init__(self, *state: object) -> None:
         pass
 
-    def part_for(self, sharding: ShardSpec) -> Tensor:
+    def shard_for(self, sharding: ShardSpec) -> Tensor:
         rank = sharding.topology.shards.rank
         if self.shape != sharding.shape or self.bounds != sharding.bounds:
             raise ShardingError(
                 f"The saved part of {sharding.name} is not the part that rank {rank} owns. torch.save writes "
                 "one rank's shards; use save_checkpoint to load on other ranks or at another world size."
             )
-        return self.part.view(sharding.cut.part_shape(rank))
+        return self.local_shard.view(sharding.cut.shard_shape(rank))
 
     def to_local(self) -> Tensor:
-        return self.part
+        return self.local_shard
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         aten, saved = torch.ops.aten, args[0]
         if func in (aten.detach.default, aten.clone.default, aten._to_copy.default):
-            return SavedPart(func(saved.part, **kwargs or {}), saved.shape, saved.bounds, saved.quantized)
+            return SavedPart(
+                func(saved.local_shard, **kwargs or {}), saved.shape, saved.bounds, saved.quantized
+            )
         if len(types) > 1:
             return NotImplemented
         raise ShardingError(
@@ -62,7 +64,7 @@ class SavedPart(Tensor):
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return SavedPart, (self.part, tuple(self.shape), self.bounds, self.quantized)
+        return SavedPart, (self.local_shard, tuple(self.shape), self.bounds, self.quantized)
 
 
 # The one thing that importing the package tells torch: a program may load such a file before it shards.

@@ -11,7 +11,7 @@ from .._torch.frames import unscaling_scaler
 from .._torch.tensors import Operator, argument, name_of
 from .clipping import norms, precise, stack_partials, stacking_of
 from .elementwise import is_model_code
-from .fallback import on_wholes
+from .fallback import on_full_tensors
 from .sharded import ShardedTensor, Upcast
 from .views import ShardedView
 
@@ -32,22 +32,26 @@ def reduction(func: Operator, args: Any, kwargs: Any) -> Any:
     everything = dims is None or (isinstance(dims, list) and len(dims) in counts)
     simple = everything and not argument(func, args, kwargs, "keepdim") and tensor.numel()
     if not simple or isinstance(tensor, ShardedView) or is_model_code([tensor]):
-        return on_wholes(func, args, kwargs)
-    part, dtype = tensor._values(), argument(func, args, kwargs, "dtype")
+        return on_full_tensors(func, args, kwargs)
+    local_shard, dtype = tensor._values(), argument(func, args, kwargs, "dtype")
     if name.endswith("norm"):
         order = argument(func, args, kwargs, "p" if name == "norm" else "ord")
         return norms([tensor], 2 if order is None else order, dtype)[0]
     if name in ("sum", "mean"):
         total = _stack(
-            tensor, part.sum(dtype=precise(dtype or part.dtype) if part.is_floating_point() else dtype), name
+            tensor,
+            local_shard.sum(
+                dtype=precise(dtype or local_shard.dtype) if local_shard.is_floating_point() else dtype
+            ),
+            name,
         ).sum()
         total = total / tensor.numel() if name == "mean" else total
-        return total.to(dtype or part.dtype) if dtype or part.is_floating_point() else total
+        return total.to(dtype or local_shard.dtype) if dtype or local_shard.is_floating_point() else total
     if tensor._sharding.split:  # A rank does not know which of its peers' parts are empty.
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     combine = getattr(torch, name)
     cut = tensor._sharding.cut
-    partials = _stack(tensor, combine(part if part.numel() else part.new_zeros(1)), name)
+    partials = _stack(tensor, combine(local_shard if local_shard.numel() else local_shard.new_zeros(1)), name)
     return combine(torch.stack([partials[r] for r in range(cut.ranks) if len(range(*cut.bounds(r)))]))
 
 
@@ -62,7 +66,7 @@ def unscale(func: Operator, args: Any, kwargs: Any) -> None:
         if (scaler := unscaling_scaler()) is not None:
             first_uses.setdefault(scaler, [grad._sharding.runtime.clock, grad._sharding.name])
     func(
-        [grad._part if isinstance(grad, ShardedTensor) else grad for grad in grads], found_inf, inverse_scale
+        [grad._local if isinstance(grad, ShardedTensor) else grad for grad in grads], found_inf, inverse_scale
     )
     # Experts first: an overflow on one mesh of them reaches the others through the rest of the model.
     by_ranks = {stacking_of(grad._sharding): grad for grad in sharded}.values()

@@ -42,7 +42,7 @@ class Lease:
 class ShardedTensor(Tensor):
     """Behaves as the whole tensor would. `dispatch` holds the rules that make it so."""
 
-    _part: Tensor
+    _local: Tensor
     _sharding: ShardSpec
     _owner: Owner | None = None
     """Set on a parameter and on its aliases."""
@@ -85,7 +85,7 @@ class ShardedTensor(Tensor):
     def _values(self) -> Tensor:
         """The part, to be read."""
         self._require_values()
-        return self._part.detach()
+        return self._local.detach()
 
     def full_tensor(self) -> Tensor:
         """The whole, as a new plain tensor. All ranks must call this."""
@@ -98,17 +98,17 @@ class ShardedTensor(Tensor):
         if self._history.tally is not None:
             self._sharding.runtime.require_equal(f"a tensor like {self._sharding.name}", self._history.tally)
         with Unobserved():
-            return self._sharding.gather(self._part, doing, in_step=in_step, history=self._history.digest)
+            return self._sharding.gather(self._local, doing, in_step=in_step, history=self._history.digest)
 
     @property
     def _history(self) -> History:
-        part = vars(self).get("_part")
-        return NO_HISTORY if part is None else getattr(part, HISTORY, NO_HISTORY)
+        local_shard = vars(self).get("_local")
+        return NO_HISTORY if local_shard is None else getattr(local_shard, HISTORY, NO_HISTORY)
 
     @_history.setter
     def _history(self, history: History) -> None:
-        if (part := vars(self).get("_part")) is not None:
-            setattr(part, HISTORY, history)
+        if (local_shard := vars(self).get("_local")) is not None:
+            setattr(local_shard, HISTORY, history)
 
     @property
     def _is_watched(self) -> bool:
@@ -133,20 +133,20 @@ class ShardedTensor(Tensor):
         return " An optimizer that needs whole matrices gets them from distribute_optimizer." * stepping
 
     def _require_values(self) -> None:
-        if self._owner is not None and self._owner.unfilled:
-            self._owner.fill()
+        if self._owner is not None and self._owner.uninitialized:
+            self._owner.materialize()
 
     def _beside(self, operand: Tensor) -> Tensor:
         """An operand from the device that computes, brought to the host if this tensor is offloaded."""
-        return operand.to(self._part.device) if operand.device == self._sharding.topology.device else operand
+        return operand.to(self._local.device) if operand.device == self._sharding.topology.device else operand
 
     def _await_scaling(self) -> None:
         """`GradScaler` and fused optimizers copy the scale to an offloaded gradient's host and don't wait."""
-        if self._part.is_cpu:
+        if self._local.is_cpu:
             self._sharding.topology.shards.streams.synchronize()
 
     def _alias(self) -> "ShardedTensor":
-        alias = wrap(self._part, self._sharding)
+        alias = wrap(self._local, self._sharding)
         alias._owner, alias._versioned = self._owner, self._versioned
         alias._is_gradient = self._is_gradient
         return alias
@@ -181,7 +181,7 @@ class ShardedTensor(Tensor):
         )
 
     def data_ptr(self) -> int:
-        if dcp_is_staging() or (self._sharding.form and self._sharding.is_divided):  # A DTensor has none.
+        if dcp_is_staging() or (self._sharding.facade and self._sharding.is_divided):  # A DTensor has none.
             self._require_values()
             return 0
         return self._memory("data_ptr").data_ptr()
@@ -196,11 +196,13 @@ class ShardedTensor(Tensor):
 
     def untyped_storage(self) -> torch.UntypedStorage:
         """That of this rank's part, by whose address hooks tell a weight from an activation."""
-        part = vars(self).get("_part")
-        if part is None or is_traced(part) or part.device.type in ("meta", "xla"):
+        local_shard = vars(self).get("_local")
+        if local_shard is None or is_traced(local_shard) or local_shard.device.type in ("meta", "xla"):
             return super().untyped_storage()
         with Unobserved():  # To the compiler, an empty storage is one that was freed.
-            return (on_own_storage(part) if part.numel() else part.new_empty(1)).untyped_storage()
+            return (
+                on_own_storage(local_shard) if local_shard.numel() else local_shard.new_empty(1)
+            ).untyped_storage()
 
     def share_memory_(self) -> Tensor:
         if self._sharding.topology.device.type != "cpu" and not self.is_cpu:
@@ -210,21 +212,19 @@ class ShardedTensor(Tensor):
             "Share a plain copy, from full_state_dict."
         )
 
-    def _edit_whole(self, method: str, *args: Any) -> Tensor:
-        whole = cast(ShardedTensor, self.detach()).full_tensor().requires_grad_(self.requires_grad)
-        getattr(whole, method)(
-            *(arg.full_tensor() if isinstance(arg, ShardedTensor) else arg for arg in args)
-        )
-        return self.copy_(whole)
+    def _edit_full(self, method: str, *args: Any) -> Tensor:
+        full = cast(ShardedTensor, self.detach()).full_tensor().requires_grad_(self.requires_grad)
+        getattr(full, method)(*(arg.full_tensor() if isinstance(arg, ShardedTensor) else arg for arg in args))
+        return self.copy_(full)
 
     def apply_(self, callable: Callable[..., Any]) -> Tensor:
-        return self._edit_whole("apply_", callable)
+        return self._edit_full("apply_", callable)
 
     def map_(self, other: Tensor, callable: Callable[..., Any]) -> Tensor:
-        return self._edit_whole("map_", other, callable)
+        return self._edit_full("map_", other, callable)
 
     def map2_(self, x: Tensor, y: Tensor, callable: Callable[..., Any]) -> Tensor:
-        return self._edit_whole("map2_", x, y, callable)
+        return self._edit_full("map2_", x, y, callable)
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.full_tensor().numpy(force=force)
@@ -236,11 +236,11 @@ class ShardedTensor(Tensor):
         return self.full_tensor().tolist()
 
     def is_pinned(self, device: Any = None) -> bool:
-        return self._part.is_pinned()
+        return self._local.is_pinned()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         group = self._sharding.topology.shards
-        local = "unfilled" if self._owner is not None and self._owner.unfilled else repr(self._part)
+        local = "unfilled" if self._owner is not None and self._owner.uninitialized else repr(self._local)
         return (
             f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, "
             f"requires_grad={self.requires_grad}, rank {group.rank} of {group.size}: {local})"
@@ -267,16 +267,22 @@ class ShardedTensor(Tensor):
         return SavedPart, (self._values().clone(), self._sharding.shape, self._sharding.bounds, quantized)
 
 
-def wrap(part: Tensor, sharding: ShardSpec, kind: type[ShardedTensor] = ShardedTensor) -> ShardedTensor:
+def wrap(
+    local_shard: Tensor, sharding: ShardSpec, kind: type[ShardedTensor] = ShardedTensor
+) -> ShardedTensor:
     tensor: ShardedTensor = make_wrapper(
-        kind, sharding.shape, dtype=part.dtype, device=part.device, dispatch_device=kind._asks_for_device
+        kind,
+        sharding.shape,
+        dtype=local_shard.dtype,
+        device=local_shard.device,
+        dispatch_device=kind._asks_for_device,
     )
-    tensor._part, tensor._sharding = part, sharding
+    tensor._local, tensor._sharding = local_shard, sharding
     return tensor
 
 
-def wrap_gradient(part: Tensor, sharding: ShardSpec) -> ShardedTensor:
-    grad = wrap(part, sharding)
+def wrap_gradient(local_shard: Tensor, sharding: ShardSpec) -> ShardedTensor:
+    grad = wrap(local_shard, sharding)
     grad._is_gradient = True
     return grad
 
@@ -290,11 +296,11 @@ class Upcast(ShardedTensor):
     @staticmethod
     def of(grad: ShardedTensor, dtype: torch.dtype) -> "Upcast":
         upcast: Upcast = make_wrapper(Upcast, grad.shape, dtype=dtype, device=grad.device)
-        upcast._low, upcast._sharding = grad._part, grad._sharding
+        upcast._low, upcast._sharding = grad._local, grad._sharding
         return upcast
 
     @property
-    def _part(self) -> Tensor:  # type: ignore[override]
+    def _local(self) -> Tensor:  # type: ignore[override]
         return self._low.to(self.dtype) if self._written is None else self._written
 
     def _alias(self) -> ShardedTensor:
@@ -302,9 +308,9 @@ class Upcast(ShardedTensor):
         vars(alias).update(vars(self))
         return alias
 
-    def store(self, part: Tensor) -> None:
-        self._written = part
-        self._low.copy_(part)
+    def store(self, local_shard: Tensor) -> None:
+        self._written = local_shard
+        self._low.copy_(local_shard)
 
 
 class _ToLocal(torch.autograd.Function):
@@ -318,16 +324,16 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         sharding, shards = ctx.sharding, ctx.sharding.topology.shards
-        whole = grad.new_zeros(sharding.shape, device=shards.device)
-        if sharding.columns:
-            sharding.region.put(whole, grad)
+        full = grad.new_zeros(sharding.shape, device=shards.device)
+        if sharding.shard_dim:
+            sharding.region.put(full, grad)
         elif sharding.split:
-            region = whole.new_zeros(sharding.cut.shape)
-            sharding.part_of_region(region).copy_(grad)
-            sharding.split.region.put(whole, region)
+            region = full.new_zeros(sharding.cut.shape)
+            sharding.local_of_region(region).copy_(grad)
+            sharding.split.region.put(full, region)
         else:
-            sharding.part_of(whole).copy_(grad)
-        return whole.mul_(shards.size)
+            sharding.shard_of(full).copy_(grad)
+        return full.mul_(shards.size)
 
 
 class _FullTensor(torch.autograd.Function):

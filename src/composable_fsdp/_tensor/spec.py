@@ -13,10 +13,10 @@ from .._layout import Cut, Shape
 from .._quantized.encoding import Wrapping
 from .._quantized.packing import Packing
 from .._region import Region
-from .._torch.dtensor import is_own_part
-from .._transport.storage import part_of
+from .._torch.dtensor import is_own_shard
+from .._transport.storage import shard_of
 from .._transport.topology import Topology
-from .columns import Columns
+from .shard_dim import ShardDim
 from .split import MeshSplit
 
 
@@ -30,7 +30,7 @@ class ProgramState(Protocol):
         """Whether a step is running that has not run the model, and so has seen no rank's own batch."""
 
     @property
-    def filling(self) -> bool:
+    def materializing(self) -> bool:
         """Whether a model from the meta device is being filled, from random numbers that all ranks share."""
 
 
@@ -51,7 +51,7 @@ class RuntimeHooks(Protocol):
     def computing(self) -> bool:
         """Whether a unit's forward or a backward is running, where ranks may do different things."""
 
-    def meet(self, doing: str, history: int = 0) -> None:
+    def sync_ranks(self, doing: str, history: int = 0) -> None:
         """Wait until all ranks are here. Raises on all if any is elsewhere, or has another `history`."""
 
     def require_equal(self, name: str, tensor: Tensor) -> None:
@@ -86,7 +86,7 @@ class RuntimeHooks(Protocol):
 class Owner(Protocol):
     """What stores a parameter's part."""
 
-    unfilled: bool
+    uninitialized: bool
     """Whether the parameter came from the meta device, and has no values yet."""
     summoned: bool
     """Whether a whole copy is out that will be written back."""
@@ -95,15 +95,15 @@ class Owner(Protocol):
     @property
     def runtime(self) -> RuntimeHooks: ...
 
-    def fill(self) -> None: ...
+    def materialize(self) -> None: ...
 
-    def stores(self, part: Tensor) -> bool:
-        """Whether `part` is still the parameter's, and not one that `.data = ...` has replaced."""
+    def stores(self, local_shard: Tensor) -> bool:
+        """Whether `local_shard` is still the parameter's, and not one that `.data = ...` has replaced."""
 
     def read(self) -> Tensor:
         """The whole, which must not be written to. Other ranks need not ask."""
 
-    def hold_gradient(self, whole: Tensor) -> bool:
+    def hold_gradient(self, full: Tensor) -> bool:
         """Make it the unreduced `.grad`, if gradients are not being synced. Returns whether."""
 
     def lend(self) -> None:
@@ -112,11 +112,11 @@ class Owner(Protocol):
     def outdate(self) -> None:
         """Make a pending backward raise if it needs the values that the parameter had."""
 
-    def rebind(self, part: Tensor) -> None:
+    def rebind(self, local_shard: Tensor) -> None:
         """Note the parameter's new part: an alias of the old, or one of another dtype, shape or device."""
 
 
-class DTensorForm(NamedTuple):
+class FacadeSpec(NamedTuple):
     """The DTensor that FSDP2 would have made of a parameter. See Note [Presented]."""
 
     mesh: Any
@@ -149,9 +149,9 @@ class ShardSpec:
     """For a parameter that was a DTensor. `cut` then divides this rank's region, and not the whole."""
     with_peers: Topology | None = None
     """With `split`: the ranks that share the shards, with the DTensor's mesh in the place of replicas."""
-    columns: Columns | None = None
+    shard_dim: ShardDim | None = None
     """For a parameter that is not cut by rows. `cut` then divides its stored shape."""
-    form: DTensorForm | None = None
+    facade: FacadeSpec | None = None
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -160,7 +160,7 @@ class ShardSpec:
             and self.topology.shard_ranks == other.topology.shard_ranks
             and self.runtime is other.runtime
             and self.split == other.split
-            and self.columns == other.columns
+            and self.shard_dim == other.shard_dim
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardSpec":
@@ -170,34 +170,34 @@ class ShardSpec:
     def shape(self) -> Shape:
         if self.split:
             return self.split.shape
-        return self.columns.whole_shape(self.cut.shape) if self.columns else self.cut.shape
+        return self.shard_dim.full_shape(self.cut.shape) if self.shard_dim else self.cut.shape
 
     @property
     def region(self) -> Region | None:
         """What `bounds` counts the elements of, unless that is the whole."""
         region = self.split.region if self.split else None
-        if self.columns is None:
+        if self.shard_dim is None:
             return region
         shards = self.topology.shards
-        return (region or Region.all_of(self.shape)).chunk(self.columns.dim, shards.rank, shards.size)
+        return (region or Region.all_of(self.shape)).chunk(self.shard_dim.dim, shards.rank, shards.size)
 
     @property
     def fits_placements(self) -> bool:
         """Whether a real DTensor can have the part as its local tensor."""
-        return self.split is None or self.split.nests_evenly(self.columns.dim if self.columns else 0)
+        return self.split is None or self.split.nests_evenly(self.shard_dim.dim if self.shard_dim else 0)
 
     def holds(self, dtensor: Any) -> bool:
         """Whether a real DTensor's local tensor is cut just as this part is."""
-        form, mesh = self.form, dtensor.device_mesh
-        if not (form and self.shape and self.fits_placements) or dtensor.shape != self.shape:
+        facade, mesh = self.facade, dtensor.device_mesh
+        if not (facade and self.shape and self.fits_placements) or dtensor.shape != self.shape:
             return False
-        if not is_own_part(dtensor):
+        if not is_own_shard(dtensor):
             raise ShardingError(
                 f"This rank was given another rank's part of a DTensor like {self.name}. torch.save writes "
                 "one rank's shards. To save on one rank and load on all, use torch.distributed.checkpoint."
             )
-        same_ranks = mesh is form.mesh or mesh.mesh.tolist() == form.mesh.mesh.tolist()
-        return same_ranks and tuple(dtensor.placements) == form.placements
+        same_ranks = mesh is facade.mesh or mesh.mesh.tolist() == facade.mesh.mesh.tolist()
+        return same_ranks and tuple(dtensor.placements) == facade.placements
 
     @property
     def is_divided(self) -> bool:
@@ -218,31 +218,31 @@ class ShardSpec:
     def bounds(self) -> tuple[int, ...]:
         """The range of elements that this rank owns, and then the runs of any region that it lies in."""
         runs = region.runs if (region := self.region) else ()
-        start, stop = self.cut.bounds(0 if self.columns else self.topology.shards.rank)
+        start, stop = self.cut.bounds(0 if self.shard_dim else self.topology.shards.rank)
         return start, stop, *(n for dim in runs for run in dim for n in run)
 
-    def part_of(self, whole: Tensor) -> Tensor:
-        whole = whole.expand(self.shape)
-        return self.part_of_region(self.split.region.take(whole) if self.split else whole)
+    def shard_of(self, full: Tensor) -> Tensor:
+        full = full.expand(self.shape)
+        return self.local_of_region(self.split.region.take(full) if self.split else full)
 
-    def part_of_region(self, local: Tensor) -> Tensor:
+    def local_of_region(self, local: Tensor) -> Tensor:
         shards = self.topology.shards
-        if self.columns:
-            return local.tensor_split(shards.size, self.columns.dim)[shards.rank].contiguous()
-        return part_of(local, self.cut, shards.rank)
+        if self.shard_dim:
+            return local.tensor_split(shards.size, self.shard_dim.dim)[shards.rank].contiguous()
+        return shard_of(local, self.cut, shards.rank)
 
-    def whole_of(self, part: Tensor, *, in_step: bool = False) -> Tensor:
+    def full_of(self, local_shard: Tensor, *, in_step: bool = False) -> Tensor:
         """Collective, after a meeting. A new tensor."""
-        return self.completed(self.topology.whole(part, self.cut, in_step=in_step))
+        return self.completed(self.topology.full(local_shard, self.cut, in_step=in_step))
 
     def completed(self, stored: Tensor) -> Tensor:
         """The whole, from what the ranks that share the shards have together. With peers it is collective."""
-        local = self.columns.whole(stored) if self.columns else stored
-        return self.split.whole_from(local, self.with_peers) if self.split and self.with_peers else local
+        local = self.shard_dim.full(stored) if self.shard_dim else stored
+        return self.split.full_from(local, self.with_peers) if self.split and self.with_peers else local
 
-    def gather(self, part: Tensor, doing: str, *, in_step: bool, history: int = 0) -> Tensor:
-        if part.is_meta and self.form:
-            return part.new_empty(self.shape)
+    def gather(self, local_shard: Tensor, doing: str, *, in_step: bool, history: int = 0) -> Tensor:
+        if local_shard.is_meta and self.facade:
+            return local_shard.new_empty(self.shape)
         if self.is_divided:
-            self.runtime.meet(doing, history)
-        return self.whole_of(part, in_step=in_step)
+            self.runtime.sync_ranks(doing, history)
+        return self.full_of(local_shard, in_step=in_step)

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._layout import Shape
 from .._region import Region
 from .._torch.dtensor import local_of, sharded_along, wrapper_like
-from .._transport.network import Group
+from .._transport.context import Group
 from .._transport.topology import Topology, padded
 
 
@@ -90,14 +90,14 @@ class MeshSplit:
     def _strides(self) -> Shape:
         return torch.empty(self.shape, device="meta").stride()
 
-    def whole_from(self, local: Tensor, topology: Topology) -> Tensor:
+    def full_from(self, local: Tensor, topology: Topology) -> Tensor:
         """Collective. The replicas of `topology` are the peers."""
         rows = topology.replicas.stack(padded(local, math.prod(self.largest)))
-        whole = local.new_empty(self.shape)
+        full = local.new_empty(self.shape)
         for peer in self.distinct:
             region = self.regions[peer]
-            region.put(whole, rows[peer, : math.prod(region.shape)].view(region.shape))
-        return whole
+            region.put(full, rows[peer, : math.prod(region.shape)].view(region.shape))
+        return full
 
     # The adapter
 
@@ -111,9 +111,9 @@ class MeshSplit:
         shape = torch.Size(self.shape)
         return DTensor.from_local(plain, self.mesh, self.placements, shape=shape, stride=self._strides)
 
-    def plain_gradient(self, whole: Tensor) -> Tensor:
-        return self.region.take(whole.to_dense())
+    def plain_gradient(self, full: Tensor) -> Tensor:
+        return self.region.take(full.to_dense())
 
-    def whole_gradient(self, plain: Tensor) -> Tensor:
-        whole: Tensor = self.assemble(plain.to_dense()).full_tensor()  # type: ignore[attr-defined]
-        return whole
+    def full_gradient(self, plain: Tensor) -> Tensor:
+        full: Tensor = self.assemble(plain.to_dense()).full_tensor()  # type: ignore[attr-defined]
+        return full

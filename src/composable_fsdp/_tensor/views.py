@@ -15,10 +15,10 @@ from .sharded import ShardedTensor
 Step = Callable[[Tensor], Tensor]
 
 
-def replay(steps: tuple[Step, ...], whole: Tensor) -> Tensor:
+def replay(steps: tuple[Step, ...], full: Tensor) -> Tensor:
     for step in steps:
-        whole = step(whole)
-    return whole
+        full = step(full)
+    return full
 
 
 class ShardedView(ShardedTensor):
@@ -41,11 +41,11 @@ class ShardedView(ShardedTensor):
         view.source, view.steps, view.meta, view._sharding = source, steps, meta, source._sharding
         return view
 
-    def replay(self, whole: Tensor) -> Tensor:
-        return replay(self.steps, whole)
+    def replay(self, full: Tensor) -> Tensor:
+        return replay(self.steps, full)
 
     @property
-    def _part(self) -> Tensor:  # type: ignore[override]
+    def _local(self) -> Tensor:  # type: ignore[override]
         raise ShardingError(
             f"A view of {self._sharding.name} has no local part. "
             "Take the view of .to_local() or .full_tensor()." + self._hint_for_optimizers()
@@ -79,13 +79,13 @@ def view(func: Operator, args: Any, kwargs: Any) -> Any:
     with torch.inference_mode(tensor.is_inference()):
         if isinstance(tensor, ShardedView):
             source, steps, meta = tensor.source, tensor.steps, tensor.meta
-        elif func is _DETACH or (func is _ALIAS and tensor._native_device() == tensor._part.device):
+        elif func is _DETACH or (func is _ALIAS and tensor._native_device() == tensor._local.device):
             return tensor._alias()
         else:
             source, steps, meta = tensor, (), torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-        def step(whole: Tensor) -> Any:
-            return func(whole, *rest, **kwargs)
+        def step(full: Tensor) -> Any:
+            return func(full, *rest, **kwargs)
 
         result = step(meta)
         if isinstance(result, Tensor):

@@ -33,10 +33,10 @@ def before_write(
     targets: Sequence[ShardedTensor],
     arguments: Iterable[Any] | None = None,
     *,
-    whole: bool = False,
+    full: bool = False,
     counted: bool = True,
 ) -> None:
-    """Announce a write. `whole` says that the old values don't matter. Unless it is `counted`,
+    """Announce a write. `full` says that the old values don't matter. Unless it is `counted`,
     the ranks need not announce it equally often.
 
     `arguments` are those of the operation that writes, if one does. The ranks compare their numbers and
@@ -54,11 +54,11 @@ def before_write(
                 f"{target._sharding.name} is summoned, and writing it back would undo this change. Take "
                 "optimizer steps outside summon_full_params, or pass writeback=False."
             )
-        if owner.unfilled:
-            if whole:
-                owner.unfilled = False
+        if owner.uninitialized:
+            if full:
+                owner.uninitialized = False
             else:
-                owner.fill()
+                owner.materialize()
         owners.append(owner)
         if target._versioned:
             versioned.append(owner)
@@ -84,29 +84,29 @@ def after_writes() -> None:
         runtime.after_write([owner for owner in owners if owner.runtime is runtime])
 
 
-def store(target: ShardedTensor, part: Tensor) -> None:
+def store(target: ShardedTensor, local_shard: Tensor) -> None:
     if isinstance(target, Upcast):
-        target.store(part)
-    elif part is not target._part:
-        target._part.copy_(part)
+        target.store(local_shard)
+    elif local_shard is not target._local:
+        target._local.copy_(local_shard)
 
 
-def local_part(value: Tensor, sharding: ShardSpec) -> Tensor:
+def local_shard_of(value: Tensor, sharding: ShardSpec) -> Tensor:
     """What this rank owns of `value`, if it is cut as `sharding` says."""
     if isinstance(value, SavedPart):
-        return value.part_for(sharding)
+        return value.shard_for(sharding)
     if (
         isinstance(value, ShardedTensor)
         and not isinstance(value, ShardedView)
         and value._sharding == sharding
     ):
         value._require_values()
-        return value._part
+        return value._local
     if is_dtensor(value) and sharding.holds(value):
         return local_of(value).detach()
     if hasattr(value, "full_tensor"):
         value = value.detach().full_tensor()  # type: ignore[attr-defined]
-    return sharding.part_of(value.detach())
+    return sharding.shard_of(value.detach())
 
 
 def _is_pinned(tensor: Tensor) -> bool:
@@ -119,16 +119,20 @@ def _await_download(value: Tensor, devices: set[torch.device]) -> None:
     torch's own `.data = value` reads nothing, so a program has no reason to wait before it.
     """
     accelerators = [device for device in devices if device.type not in ("cpu", "meta", "xla")]
-    if accelerators and _is_pinned(local_of(value) if is_dtensor(value) else vars(value).get("_part", value)):
+    if accelerators and _is_pinned(
+        local_of(value) if is_dtensor(value) else vars(value).get("_local", value)
+    ):
         for device in accelerators:
             torch.accelerator.current_stream(device).synchronize()
 
 
-def _copy_of(part: Tensor) -> Tensor:
+def _copy_of(local_shard: Tensor) -> Tensor:
     """Pinned memory stays pinned, so that the way back to the device need not block."""
-    if _is_pinned(part):
-        return torch.empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=True).copy_(part)
-    return part.clone(memory_format=torch.contiguous_format)
+    if _is_pinned(local_shard):
+        return torch.empty(local_shard.shape, dtype=local_shard.dtype, device="cpu", pin_memory=True).copy_(
+            local_shard
+        )
+    return local_shard.clone(memory_format=torch.contiguous_format)
 
 
 def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
@@ -138,10 +142,10 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
     if isinstance(tensor, ShardedView | Upcast):
         tensor.data.copy_(value)
         return
-    if value is tensor or vars(value).get("_part") is tensor._part:
+    if value is tensor or vars(value).get("_local") is tensor._local:
         return
-    sharding, owner, old = tensor._sharding, tensor._owner, tensor._part
-    if value.is_meta and not tensor.is_meta and not sharding.form:
+    sharding, owner, old = tensor._sharding, tensor._owner, tensor._local
+    if value.is_meta and not tensor.is_meta and not sharding.facade:
         raise ShardingError(f"{sharding.name} is sharded, and can't go back to the meta device.")
     if value.shape != tensor.shape:
         if sharding.region:
@@ -161,39 +165,43 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
             value = reduced(value, sharding).to(value.device)
         else:
             require_equal(tensor, [value])
-    part = local_part(value, sharding)
+    local_shard = local_shard_of(value, sharding)
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     if not is_parameter:
         tensor._owner = owner = None
         if tensor._is_gradient and isinstance(value, ShardedTensor):
             value._announce_history(f"{sharding.name}.grad")
     elif owner is not None and not getattr(value, "_uninitialized", False):
-        owner.unfilled = False
+        owner.uninitialized = False
         sharding.runtime.before_write(sharding.name, 1, [owner])
         if isinstance(value, ShardedTensor):
             value._announce_history(sharding.name)
         owner.outdate()
         bump_versions([tensor])
     with Unobserved():
-        if owner is not None and (value.shape, part.dtype, part.device) == (
+        if owner is not None and (value.shape, local_shard.dtype, local_shard.device) == (
             tensor.shape,
             old.dtype,
             old.device,
         ):
-            tensor._part = old.detach()
+            tensor._local = old.detach()
             old.data = old.clone()
-            tensor._part.copy_(part)
+            tensor._local.copy_(local_shard)
         else:
-            tensor._part, tensor._sharding = _copy_of(part), sharding
-    if (value.shape, part.dtype, part.device) != (tensor.shape, tensor.dtype, tensor.device) or old.is_meta:
+            tensor._local, tensor._sharding = _copy_of(local_shard), sharding
+    if (value.shape, local_shard.dtype, local_shard.device) != (
+        tensor.shape,
+        tensor.dtype,
+        tensor.device,
+    ) or old.is_meta:
         with torch.inference_mode(False):
-            if old.is_meta != part.is_meta:  # torch assigns no `.data` between these devices
+            if old.is_meta != local_shard.is_meta:  # torch assigns no `.data` between these devices
                 become(
-                    tensor, wrap(tensor._part, sharding, type(tensor)).requires_grad_(tensor.requires_grad)
+                    tensor, wrap(tensor._local, sharding, type(tensor)).requires_grad_(tensor.requires_grad)
                 )
             else:
-                native_data.__set__(tensor, wrap(tensor._part, sharding))
+                native_data.__set__(tensor, wrap(tensor._local, sharding))
     if owner is not None:
-        owner.rebind(tensor._part)
+        owner.rebind(tensor._local)
     elif isinstance(value, ShardedTensor) and not tensor._is_watched:
         tensor._history = value._history_of_copy()

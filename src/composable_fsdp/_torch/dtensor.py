@@ -115,7 +115,7 @@ def share_of(whole: Tensor, partial: Any, mesh: Any, dim: int) -> Tensor:
     return share
 
 
-def is_own_part(dtensor: Any) -> bool:
+def is_own_shard(dtensor: Any) -> bool:
     """An unpickled DTensor still has the place in the mesh of the rank that saved it."""
     mesh = dtensor.device_mesh
     here, there = (mesh.mesh == dist.get_rank()).nonzero().tolist(), list(mesh.get_coordinate() or ())

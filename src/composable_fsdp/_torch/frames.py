@@ -103,7 +103,7 @@ def grad_scaler_would_refuse_float16() -> bool:
     return any(frame.f_code is _UNSCALE and not frame.f_locals["allow_fp16"] for frame in _frames())
 
 
-def dcp_wants_wholes() -> bool:
+def dcp_wants_full_tensors() -> bool:
     """Whether torch's `get_state_dict` is running with `full_state_dict=True`, and so on all ranks.
 
     It gathers only DTensors, and would pass off one rank's part of any other type as the whole.

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._errors import ShardingError
 from .._layout import Layout
 from .._torch.tensors import chunk_cat, foreach_copy
-from .storage import BucketSpec, Pool, Shards, Whole, WholeRun, parts_of
+from .storage import BucketSpec, Pool, Shards, Unsharded, UnshardedRun, local_shards_of
 from .streams import Wait, all_of, done, streams_of
 
 T = TypeVar("T")
@@ -97,8 +97,8 @@ class Transport(ABC):
     # What a back end supplies. Tensors are flat and contiguous.
 
     @abstractmethod
-    def _all_gather(self, out: Tensor, part: Tensor) -> Wait:
-        """Fill `out` with all ranks' `part`. `part` may be this rank's own row of `out`."""
+    def _all_gather(self, out: Tensor, local_shard: Tensor) -> Wait:
+        """Fill `out` with all ranks' `local_shard`. `local_shard` may be this rank's own row of `out`."""
 
     @abstractmethod
     def _reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Wait:
@@ -114,9 +114,9 @@ class Transport(ABC):
 
     # What a back end may supply
 
-    def _all_gather_many(self, outs: Sequence[Tensor], parts: Sequence[Tensor]) -> Wait:
+    def _all_gather_many(self, outs: Sequence[Tensor], local_shards: Sequence[Tensor]) -> Wait:
         """Several all-gathers, in one launch if launches are dear."""
-        return all_of(list(map(self._all_gather, outs, parts)))
+        return all_of(list(map(self._all_gather, outs, local_shards)))
 
     def _reduce_scatter_many(self, outs: Sequence[Tensor], sources: Sequence[Tensor], scale: float) -> Wait:
         """Several reduce-scatters of one dtype, likewise."""
@@ -137,7 +137,7 @@ class Transport(ABC):
     def private_shards(self, spec: BucketSpec) -> Shards:
         device = self.host if spec.offload else self.device
         flat = torch.zeros(spec.layout.shard_numel, dtype=spec.dtype, device=device, pin_memory=spec.pin)
-        return Shards(spec, parts_of(flat, spec.layout, self.rank), flat)
+        return Shards(spec, local_shards_of(flat, spec.layout, self.rank), flat)
 
     def gathers_in_background(self, spec: BucketSpec) -> bool:
         """Whether it pays to start a gather early."""
@@ -146,17 +146,17 @@ class Transport(ABC):
     def fence(self) -> None:  # noqa: B027  a message needs none
         """Called before the first gather that may follow a write to the shards."""
 
-    def gather(self, buckets: Sequence[Shards]) -> Pending[list[Whole]]:
+    def gather(self, buckets: Sequence[Shards]) -> Pending[list[Unsharded]]:
         """Start gathering buckets. They must not be written to before the wait."""
-        wholes = list(map(self._blank_whole, buckets))
+        unsharded = list(map(self._empty_unsharded, buckets))
         message = _Gather()
-        direct: list[tuple[WholeRun, Tensor]] = []
-        small: dict[torch.dtype, list[tuple[WholeRun, Tensor]]] = {}
-        for shards, whole in zip(buckets, wholes, strict=True):
+        direct: list[tuple[UnshardedRun, Tensor]] = []
+        small: dict[torch.dtype, list[tuple[UnshardedRun, Tensor]]] = {}
+        for shards, full in zip(buckets, unsharded, strict=True):
             spec = shards.spec
             message.uploads |= spec.offload
             least = self.tuning.alone_bytes / spec.compute_dtype.itemsize
-            for run, shard in zip(whole.runs or whole.make_runs(self.rank), shards.runs, strict=True):
+            for run, shard in zip(full.runs or full.make_runs(self.rank), shards.runs, strict=True):
                 if run.layout.in_rank_order and run.layout.shard_numel >= least:
                     direct.append((run, shard))
                 elif run.layout.shard_numel:
@@ -168,24 +168,24 @@ class Transport(ABC):
                 message.add_packed(together, self.scratch, self.rank)
         message.add_direct(direct)
         if not message.outs:
-            return Pending(wholes, [])
+            return Pending(unsharded, [])
         if message.uploads:
             with self.streams.aside("upload"):
-                return Pending(wholes, [self._start_gather(message), *message.unpacks])
-        return Pending(wholes, [self._start_gather(message), *message.unpacks])
+                return Pending(unsharded, [self._start_gather(message), *message.unpacks])
+        return Pending(unsharded, [self._start_gather(message), *message.unpacks])
 
     def _start_gather(self, message: "_Gather") -> Wait:
         if message.rows:
             foreach_copy(message.rows, message.shards, non_blocking=True)
-        return self._all_gather_many(message.outs, message.parts)
+        return self._all_gather_many(message.outs, message.local_shards)
 
-    def _blank_whole(self, shards: Shards) -> Whole:
-        if whole := shards.emptied:
+    def _empty_unsharded(self, shards: Shards) -> Unsharded:
+        if full := shards.emptied:
             shards.emptied = None
-            whole.refill()
-            return whole
-        flat = self.scratch.take(shards.spec.layout.whole_numel, shards.spec.compute_dtype)
-        return Whole(
+            full.refill()
+            return full
+        flat = self.scratch.take(shards.spec.layout.full_numel, shards.spec.compute_dtype)
+        return Unsharded(
             flat, shards.spec.layout, refillable=not (flat.is_meta or self.scratch.lends(flat.nbytes))
         )
 
@@ -254,7 +254,7 @@ class Transport(ABC):
 
     def split(self, shard: Tensor, layout: Layout) -> list[Tensor]:
         """Each parameter's part of this rank's flat shard."""
-        return parts_of(shard, layout, self.rank)
+        return local_shards_of(shard, layout, self.rank)
 
     def release_memory(self) -> None:
         self.scratch.clear()
@@ -275,7 +275,7 @@ class Transport(ABC):
             elif (
                 grad is not None
                 and grad.dtype == out.dtype
-                and (self.takes_short_rows or layout.numel == layout.whole_numel)
+                and (self.takes_short_rows or layout.numel == layout.full_numel)
                 and grad.is_contiguous()
             ):
                 source = grad.resolve_conj().resolve_neg().view(-1)  # It is in rank order as it lies.
@@ -306,25 +306,25 @@ class _Gather:
 
     def __init__(self) -> None:
         self.outs: list[Tensor] = []
-        self.parts: list[Tensor] = []
+        self.local_shards: list[Tensor] = []
         self.rows: list[Tensor] = []
         """Each gets the entry of `shards` first, which must be cast, uploaded or packed."""
         self.shards: list[Tensor] = []
         self.unpacks: list[Wait] = []
         self.uploads = False
 
-    def add_direct(self, runs: Sequence[tuple[WholeRun, Tensor]]) -> None:
+    def add_direct(self, runs: Sequence[tuple[UnshardedRun, Tensor]]) -> None:
         """Runs that are gathered straight into their wholes, each with this rank's shard of it."""
         for run, shard in runs:
             self.outs.append(run.flat)
             if shard.dtype == run.flat.dtype and not self.uploads:
-                self.parts.append(shard)
+                self.local_shards.append(shard)
             else:
-                self.parts.append(run.own_row)
+                self.local_shards.append(run.own_row)
                 self.rows.append(run.own_row)
                 self.shards.append(shard)
 
-    def add_packed(self, together: Sequence[tuple[WholeRun, Tensor]], scratch: Pool, rank: int) -> None:
+    def add_packed(self, together: Sequence[tuple[UnshardedRun, Tensor]], scratch: Pool, rank: int) -> None:
         """Runs of one dtype that are gathered into one message, and then sorted into their wholes."""
         runs, shards = zip(*together, strict=True)
         sizes = list(map(Tensor.numel, shards))
@@ -332,9 +332,9 @@ class _Gather:
         message = scratch.take(first.layout.ranks * width, first.flat.dtype)
         self.outs.append(message)
         if len(runs) == 1 and shards[0].dtype == message.dtype and not self.uploads:
-            self.parts.append(shards[0])
+            self.local_shards.append(shards[0])
         else:
-            self.parts.append(row := message[rank * width : (rank + 1) * width])
+            self.local_shards.append(row := message[rank * width : (rank + 1) * width])
             self.rows += row.split_with_sizes(sizes)
             self.shards += shards
         self.unpacks.append(functools.partial(unpack_weights, message, runs))
@@ -367,7 +367,7 @@ def _orders(ranks: int, widths: tuple[tuple[int, ...], ...]) -> tuple[int, list[
     return block, [torch.cat([next(pieces).reshape(-1) for _ in bucket]) for bucket in widths]
 
 
-def unpack_weights(message: Tensor, runs: Sequence[WholeRun]) -> None:
+def unpack_weights(message: Tensor, runs: Sequence[UnshardedRun]) -> None:
     """Sort gathered shards into their wholes."""
     ranks = runs[0].layout.ranks
     if message.is_cpu and message.numel() <= _FEW:
@@ -398,7 +398,7 @@ def pack_gradients(message: Tensor, layouts: Sequence[Layout], gradients: Sequen
             for cut, grad in zip(layout.cuts, grads, strict=True)
         ]
         if layout.flat:
-            vectors = [*(grad.reshape(-1) for grad in filled), zero.expand(layout.whole_numel - layout.numel)]
+            vectors = [*(grad.reshape(-1) for grad in filled), zero.expand(layout.full_numel - layout.numel)]
             if len(layouts) == 1:
                 torch.cat(vectors, out=message)
                 return

@@ -135,12 +135,12 @@ class Communicators:
         """
         size = communicator.group.size()
         for numel in (1, max(Tuning.of(device.type).message_bytes // (4 * size), 1)):
-            whole = torch.zeros(size * numel, dtype=torch.float32, device=device)
-            part = whole.new_zeros(numel)
-            self.launch(communicator, all_gather_single, whole, part)()
-            self.launch(communicator, reduce_scatter_single, part, whole)()
-            self.launch(communicator, dist.all_reduce, whole)()
-            self.launch(communicator, dist.broadcast, part, group_src=0)()
+            full = torch.zeros(size * numel, dtype=torch.float32, device=device)
+            local_shard = full.new_zeros(numel)
+            self.launch(communicator, all_gather_single, full, local_shard)()
+            self.launch(communicator, reduce_scatter_single, local_shard, full)()
+            self.launch(communicator, dist.all_reduce, full)()
+            self.launch(communicator, dist.broadcast, local_shard, group_src=0)()
 
     def expect_others(self) -> None:
         """Say that the model runs collectives of its own. See Note [Several communicators]."""
@@ -247,19 +247,19 @@ class CollectivesTransport(Transport):
         self.all_reduce(objections)()
         return not objections.item()
 
-    def _all_gather(self, out: Tensor, part: Tensor) -> Wait:
-        return self._launch(self.gathers, all_gather_single, as_bytes(out), as_bytes(part))
+    def _all_gather(self, out: Tensor, local_shard: Tensor) -> Wait:
+        return self._launch(self.gathers, all_gather_single, as_bytes(out), as_bytes(local_shard))
 
-    def _all_gather_many(self, outs: Sequence[Tensor], parts: Sequence[Tensor]) -> Wait:
+    def _all_gather_many(self, outs: Sequence[Tensor], local_shards: Sequence[Tensor]) -> Wait:
         if len(outs) == 1 or not self._coalesces:
-            return super()._all_gather_many(outs, parts)
+            return super()._all_gather_many(outs, local_shards)
         dtypes = set(map(_dtype, outs))
         if len(dtypes) > 1 or not dtypes <= _KNOWN_DTYPES:
-            outs, parts = list(map(as_bytes, outs)), list(map(as_bytes, parts))
+            outs, local_shards = list(map(as_bytes, outs)), list(map(as_bytes, local_shards))
         if None not in self._coalesced:
             self._coalesced[None] = coalesced_methods(self.gathers.group)[0], asynchronous_options()
         method, options = self._coalesced[None]
-        return self._communicators.start(self.gathers, functools.partial(method, outs, parts, options))
+        return self._communicators.start(self.gathers, functools.partial(method, outs, local_shards, options))
 
     def _reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Wait:
         averages = self._can_average and scale == 1 / self.size

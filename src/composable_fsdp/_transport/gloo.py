@@ -32,11 +32,11 @@ class GlooTransport(Transport):
         self._links, self._watchdog = links, watchdog
         self._calls = itertools.count()
 
-    def _all_gather(self, out: Tensor, part: Tensor) -> Wait:
+    def _all_gather(self, out: Tensor, local_shard: Tensor) -> Wait:
         rows, peers = out.view(self.size, -1).unbind(), self._links.peers
-        wait = self._exchange([(peer, part) for peer in peers], [(peer, rows[peer]) for peer in peers])
-        if rows[self.rank].data_ptr() != part.data_ptr():
-            rows[self.rank].copy_(part)
+        wait = self._exchange([(peer, local_shard) for peer in peers], [(peer, rows[peer]) for peer in peers])
+        if rows[self.rank].data_ptr() != local_shard.data_ptr():
+            rows[self.rank].copy_(local_shard)
         return wait
 
     def _reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Wait:
@@ -101,10 +101,10 @@ class RelayedGlooTransport(GlooTransport):
         super().__init__(links, watchdog)
         self._thread = ThreadPoolExecutor(1, "composable_fsdp relay")
 
-    def _all_gather(self, out: Tensor, part: Tensor) -> Wait:
+    def _all_gather(self, out: Tensor, local_shard: Tensor) -> Wait:
         rows = out.view(self.size, -1)
-        if rows[self.rank].data_ptr() != part.data_ptr():
-            rows[self.rank].copy_(part)
+        if rows[self.rank].data_ptr() != local_shard.data_ptr():
+            rows[self.rank].copy_(local_shard)
         return self._in_background(self._links.all_gather, rows)
 
     def _reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Wait:

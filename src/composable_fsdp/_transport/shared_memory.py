@@ -20,9 +20,9 @@ from torch import Tensor
 
 from . import host
 from .base import MIB, Transport, add_up
-from .channel import Channel
+from .control import ControlPlane
 from .solo import VisibleTransport
-from .storage import BucketSpec, Shards, Whole
+from .storage import BucketSpec, Shards, Unsharded
 from .streams import Wait, done
 from .watchdog import Watchdog
 
@@ -46,7 +46,7 @@ def _tensor(storage: torch.UntypedStorage, dtype: torch.dtype, start: int, numel
     return torch.empty(0, dtype=dtype, device="cpu").set_(piece, 0, (numel,), (1,))
 
 
-class _MappedWhole(Whole):
+class _MappedUnsharded(Unsharded):
     def forget_edits(self) -> None:
         if self.flat.numel():
             host.forget_writes(self.flat.untyped_storage())
@@ -62,16 +62,16 @@ class SharedMemoryTransport(VisibleTransport):
 
     name = "shared-memory"
 
-    def __init__(self, wire: Transport, channel: Channel, watchdog: Watchdog) -> None:
+    def __init__(self, wire: Transport, control: ControlPlane, watchdog: Watchdog) -> None:
         super().__init__(wire.rank, wire.size, wire.device)
-        self._wire, self._channel, self._watchdog = wire, channel, watchdog
-        if len(set(channel.exchange(host.host_identity()))) > 1:
+        self._wire, self._control, self._watchdog = wire, control, watchdog
+        if len(set(control.exchange(host.host_identity()))) > 1:
             raise UnavailableError("the ranks are on different hosts")
         (ring,) = self._share(self.size * 2 * _LEAD * _SLOT_BYTES, [True])
         self._ring = _tensor(ring, torch.uint8, 0, ring.nbytes()).view(2 * _LEAD, self.size, _SLOT_BYTES)
         self._signals = signals = host.Signals(self.rank, self.size, watchdog.timeout)
         try:
-            addresses = channel.exchange(signals.addresses())
+            addresses = control.exchange(signals.addresses())
             self._on_all_ranks(lambda: signals.connect(addresses))
         except UnavailableError:
             signals.close()
@@ -85,20 +85,22 @@ class SharedMemoryTransport(VisibleTransport):
 
     def allocate(self, specs: Sequence[BucketSpec]) -> list[Shards]:
         page = mmap.PAGESIZE  # A private page must not hide the writes to another bucket.
-        sizes = [-(-spec.layout.whole_numel * spec.dtype.itemsize // page) * page for spec in specs]
+        sizes = [-(-spec.layout.full_numel * spec.dtype.itemsize // page) * page for spec in specs]
         *starts, total = itertools.accumulate(sizes, initial=0)
         writable, readable = self._share(max(total, page), [True, False])
         buckets = []
         for spec, start in zip(specs, starts, strict=True):
-            layout, parts = spec.layout, []
-            for cut, offset in zip(layout.cuts, layout.whole_offsets, strict=True):
+            layout, local_shards = spec.layout, []
+            for cut, offset in zip(layout.cuts, layout.full_offsets, strict=True):
                 low, high = cut.bounds(self.rank)
-                part = _tensor(writable, spec.dtype, start + (offset + low) * spec.dtype.itemsize, high - low)
-                parts.append(part.view(cut.part_shape(self.rank)))
-            whole = _MappedWhole(
-                _tensor(readable, spec.dtype, start, layout.whole_numel), layout, lasting=True
+                local_shard = _tensor(
+                    writable, spec.dtype, start + (offset + low) * spec.dtype.itemsize, high - low
+                )
+                local_shards.append(local_shard.view(cut.shard_shape(self.rank)))
+            full = _MappedUnsharded(
+                _tensor(readable, spec.dtype, start, layout.full_numel), layout, lasting=True
             )
-            buckets.append(Shards(spec, parts, visible=whole))
+            buckets.append(Shards(spec, local_shards, visible=full))
         return buckets
 
     def fence(self) -> None:
@@ -108,7 +110,7 @@ class SharedMemoryTransport(VisibleTransport):
     def _share(self, size: int, kinds: Sequence[bool]) -> list[torch.UntypedStorage]:
         fd = self._on_all_ranks(lambda: host.create_segment(size) if self.rank == 0 else None)
         try:
-            address = self._channel.exchange(None if fd is None else host.address_of(fd))[0]
+            address = self._control.exchange(None if fd is None else host.address_of(fd))[0]
             return self._on_all_ranks(
                 lambda: [host.map_segment(address, size, shared=kind) for kind in kinds]
             )
@@ -121,7 +123,7 @@ class SharedMemoryTransport(VisibleTransport):
             result, problem = attempt(), None
         except (OSError, RuntimeError) as error:
             problem = str(error)
-        if problem := next(filter(None, self._channel.exchange(problem)), None):
+        if problem := next(filter(None, self._control.exchange(problem)), None):
             raise UnavailableError(problem)
         return result
 
@@ -177,8 +179,8 @@ class SharedMemoryTransport(VisibleTransport):
 
     # What is rare goes over the wire.
 
-    def _all_gather(self, out: Tensor, part: Tensor) -> Wait:
-        return self._wire._all_gather(out, part)
+    def _all_gather(self, out: Tensor, local_shard: Tensor) -> Wait:
+        return self._wire._all_gather(out, local_shard)
 
     def all_to_all(self, out: Tensor, source: Tensor, out_sizes: list[int], source_sizes: list[int]) -> Wait:
         return self._wire.all_to_all(out, source, out_sizes, source_sizes)

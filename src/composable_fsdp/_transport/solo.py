@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .base import Pending, ReduceMessage, Transport, pack_gradients
-from .storage import BucketSpec, Shards, Whole
+from .storage import BucketSpec, Shards, Unsharded
 from .streams import Wait, done
 
 
@@ -18,24 +18,24 @@ class VisibleTransport(Transport):
     def gathers_in_background(self, spec: BucketSpec) -> bool:
         return spec.offload and self.device.type != "cpu"
 
-    def gather(self, buckets: Sequence[Shards]) -> Pending[list[Whole]]:
-        wholes: list[Whole] = []
+    def gather(self, buckets: Sequence[Shards]) -> Pending[list[Unsharded]]:
+        unsharded: list[Unsharded] = []
         waits: list[Wait] = []
         for shards in buckets:
             spec = shards.spec
-            whole = shards.visible or Whole(
-                self.scratch.take(spec.layout.whole_numel, spec.dtype), spec.layout
+            full = shards.visible or Unsharded(
+                self.scratch.take(spec.layout.full_numel, spec.dtype), spec.layout
             )
             if spec.offload or spec.compute_dtype != spec.dtype:
-                stored, whole = whole.flat, self._blank_whole(shards)
+                stored, full = full.flat, self._empty_unsharded(shards)
                 if spec.offload:
                     with self.streams.aside("upload"):
-                        whole.flat.copy_(stored, non_blocking=True)
+                        full.flat.copy_(stored, non_blocking=True)
                         waits.append(self.streams.mark())
                 else:
-                    whole.flat.copy_(stored)
-            wholes.append(whole)
-        return Pending(wholes, waits)
+                    full.flat.copy_(stored)
+            unsharded.append(full)
+        return Pending(unsharded, waits)
 
 
 class SoloTransport(VisibleTransport):
@@ -49,7 +49,7 @@ class SoloTransport(VisibleTransport):
     def private_shards(self, spec: BucketSpec) -> Shards:
         shards = super().private_shards(spec)
         assert shards.flat is not None
-        shards.visible = Whole(shards.flat, spec.layout, lasting=True)
+        shards.visible = Unsharded(shards.flat, spec.layout, lasting=True)
         return shards
 
     def _reduce_messages(self, messages: Sequence[ReduceMessage], scale: float) -> Wait:
@@ -65,8 +65,8 @@ class SoloTransport(VisibleTransport):
     def all_to_all(self, out: Tensor, source: Tensor, out_sizes: list[int], source_sizes: list[int]) -> Wait:
         return self._all_gather(out, source)
 
-    def _all_gather(self, out: Tensor, part: Tensor) -> Wait:
-        out.copy_(part)
+    def _all_gather(self, out: Tensor, local_shard: Tensor) -> Wait:
+        out.copy_(local_shard)
         return done
 
     def _reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Wait:

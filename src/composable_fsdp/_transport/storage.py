@@ -48,19 +48,19 @@ class BucketSpec:
     """The whole's on the first tensor-parallel rank, where the ranks' differ but must decide alike."""
 
 
-def part_of(whole: Tensor, cut: Cut, rank: int) -> Tensor:
-    """What `rank` owns of `whole`: a view, if `whole` is contiguous."""
+def shard_of(full: Tensor, cut: Cut, rank: int) -> Tensor:
+    """What `rank` owns of `full`: a view, if `full` is contiguous."""
     start, stop = cut.bounds(rank)
-    return whole.reshape(-1)[start:stop].view(cut.part_shape(rank))
+    return full.reshape(-1)[start:stop].view(cut.shard_shape(rank))
 
 
-def parts_of(shard: Tensor, layout: Layout, rank: int) -> list[Tensor]:
+def local_shards_of(shard: Tensor, layout: Layout, rank: int) -> list[Tensor]:
     """Views of each parameter's part in `rank`'s shard."""
     base = int(shard.storage_offset())
     return [shard.as_strided(shape, strides, base + offset) for shape, strides, offset in layout.places(rank)]
 
 
-class WholeRun(NamedTuple):
+class UnshardedRun(NamedTuple):
     """Views of one run of a whole, for its gather."""
 
     layout: Layout
@@ -70,7 +70,7 @@ class WholeRun(NamedTuple):
     """A matrix for each column, with a row for each rank."""
 
 
-class Whole:
+class Unsharded:
     """A bucket's gathered weights, in the dtype and on the device that compute with them.
 
     Note [Emptied wholes]: to make a tensor and an autograd edge for each parameter costs the host more than
@@ -92,18 +92,18 @@ class Whole:
         """Aliases that units keep from one forward to the next."""
         self.versions: list[int] = []
         """Those of `tensors` when they were last looked at."""
-        self.runs: list[WholeRun] = []
+        self.runs: list[UnshardedRun] = []
         self._views = 0
 
-    def make_runs(self, rank: int) -> list[WholeRun]:
+    def make_runs(self, rank: int) -> list[UnshardedRun]:
         ranks = self.layout.ranks
         for start, _, layout in self.layout.runs or [Run(0, slice(None), self.layout)]:
-            flat, width = self.flat[ranks * start : ranks * start + layout.whole_numel], layout.shard_numel
+            flat, width = self.flat[ranks * start : ranks * start + layout.full_numel], layout.shard_numel
             columns, offset = [], int(flat.storage_offset())
             for column in layout.widths:
                 columns.append(flat.as_strided((ranks, column), (column, 1), offset))
                 offset += ranks * column
-            self.runs.append(WholeRun(layout, flat, flat[rank * width : (rank + 1) * width], columns))
+            self.runs.append(UnshardedRun(layout, flat, flat[rank * width : (rank + 1) * width], columns))
             self._views += 2 + len(columns)
         return self.runs
 
@@ -152,7 +152,7 @@ class Whole:
         """Show the stored weights again, after this rank wrote to a lasting whole."""
 
 
-class EncodedWhole(Whole):
+class EncodedUnsharded(Unsharded):
     """One parameter, gathered in another form. Its tensor has the shape and the memory, but no values."""
 
     @cached_property
@@ -163,15 +163,15 @@ class EncodedWhole(Whole):
 
 @dataclass(eq=False)
 class Shards:
-    """What one rank stores of a bucket. The optimizer writes `parts`, which is what a gather reads."""
+    """What one rank stores of a bucket. The optimizer writes `local_shards`, which is what a gather reads."""
 
     spec: BucketSpec
-    parts: list[Tensor]
+    local_shards: list[Tensor]
     flat: Tensor | None = None
     """The shard as one vector, where the parts lie side by side."""
-    visible: Whole | None = None
+    visible: Unsharded | None = None
     """All ranks' parts, where this rank can read them without a message."""
-    emptied: Whole | None = None
+    emptied: Unsharded | None = None
     """See Note [Emptied wholes]."""
 
     @cached_property
@@ -184,10 +184,11 @@ class Shards:
     def is_aliased(self) -> bool:
         """Whether a tensor outside this object uses the memory of a part."""
         if self.flat is not None:
-            own = 1 + len(self.runs) + len(self.parts)
+            own = 1 + len(self.runs) + len(self.local_shards)
             return storage_holders(self.flat.untyped_storage()) > own
         return any(
-            storage_holders(part.untyped_storage()) > 1 + (base_of(part) is not None) for part in self.parts
+            storage_holders(local_shard.untyped_storage()) > 1 + (base_of(local_shard) is not None)
+            for local_shard in self.local_shards
         )
 
 

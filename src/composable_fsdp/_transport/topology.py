@@ -32,18 +32,18 @@ class Topology:
     def device(self) -> torch.device:
         return self.shards.device
 
-    def whole(self, part: Tensor, cut: Cut, *, in_step: bool = False) -> Tensor:
+    def full(self, local_shard: Tensor, cut: Cut, *, in_step: bool = False) -> Tensor:
         """A new tensor made of all ranks' parts. `in_step` lets a lazy device trace the gather."""
         if cut.ranks == 1:
-            return part.clone(memory_format=torch.contiguous_format)
+            return local_shard.clone(memory_format=torch.contiguous_format)
         lengths = [stop - start for start, stop in map(cut.bounds, range(cut.ranks))] if cut.flat else []
         stack = self.shards.stack if in_step else self.shards.stack_now
-        rows = stack(padded(part, cut.longest))
+        rows = stack(padded(local_shard, cut.longest))
         if cut.flat:
-            whole = torch.cat([row[:n] for row, n in zip(rows, lengths, strict=True)])
+            full = torch.cat([row[:n] for row, n in zip(rows, lengths, strict=True)])
         else:
-            whole = rows.view(-1) if rows.numel() == cut.numel else rows.view(-1)[: cut.numel].clone()
-        return whole.view(cut.shape).to(part.device)
+            full = rows.view(-1) if rows.numel() == cut.numel else rows.view(-1)[: cut.numel].clone()
+        return full.view(cut.shape).to(local_shard.device)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """The first rank's `tensor`, on the compute device. `tensor` may be overwritten."""
@@ -67,6 +67,6 @@ class Topology:
         return total / (self.divisor or self.size) if mean else total
 
 
-def padded(part: Tensor, numel: int) -> Tensor:
-    flat = part.reshape(-1)
+def padded(local_shard: Tensor, numel: int) -> Tensor:
+    flat = local_shard.reshape(-1)
     return flat if flat.numel() == numel else torch.cat([flat, flat.new_zeros(numel - flat.numel())])

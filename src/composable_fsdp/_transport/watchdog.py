@@ -25,7 +25,7 @@ import torch.distributed as dist
 
 from .._errors import RankMismatchError, name_ranks
 from .._torch.frames import frame_of
-from .board import Board
+from .health import HealthFlags
 
 NOTICE_SECONDS = 30.0
 _IDLE_WORKER = concurrent.futures.thread._worker.__code__
@@ -97,7 +97,7 @@ class Watchdog:
         self._thread = threading.Thread(target=self._run, name="composable_fsdp watchdog", daemon=True)
         self._connected = store is not None
         if store is not None:
-            self._board = Board(store, rank, ranks)
+            self._health = HealthFlags(store, rank, ranks)
             self._thread.start()
             atexit.register(self.stop)
 
@@ -168,20 +168,20 @@ class Watchdog:
                 self.device.abort()
 
     def _give_up(self) -> str:
-        who = self._without(self._board.ranks_with("waiting"))
-        self._board.show_waiting(self.doing)
+        who = self._without(self._health.ranks_with("waiting"))
+        self._health.show_waiting(self.doing)
         return f"Rank {self._rank} waited {self.timeout:.0f} s for {who} while {self.doing}, and gives up."
 
     def _call_the_roll(self, cause: BaseException | None) -> str:
         """The threads of all living ranks answer within a period."""
-        board, deadline = self._board, time.monotonic() + 2 * self._period
-        board.show("present")
-        while board.counts()["present"] < len(self._ranks) - 1 and not board.is_gone:
+        health, deadline = self._health, time.monotonic() + 2 * self._period
+        health.show("present")
+        while health.counts()["present"] < len(self._ranks) - 1 and not health.is_gone:
             if time.monotonic() > deadline:
                 break
             time.sleep(self._period / 10)
         time.sleep(self._period / 4)  # The last rank may be failing just as this one is.
-        present = board.ranks_with("present")
+        present = health.ranks_with("present")
         if len(present) == len(self._ranks) and cause is not None:
             return f"Rank {self._rank} failed while {self.doing}, and all ranks are alive: {cause}"
         return (
@@ -196,9 +196,9 @@ class Watchdog:
         while not self._stop.wait(self._period):
             if self._owner != threading.main_thread().ident and _has_returned(self._owner):
                 return self.close()
-            counts, now = self._board.counts(), time.monotonic()
+            counts, now = self._health.counts(), time.monotonic()
             if counts["present"]:
-                self._board.show("present")
+                self._health.show("present")
             suspects = bool(self.device and (counts["present"] or self.peer_is_gone()))
             patience = 0 if suspects else NOTICE_SECONDS / 2
             stalled_since = self.device.stalled_since(patience) if self.device else None
@@ -206,9 +206,9 @@ class Watchdog:
                 return self._fail()
             since = self._since or stalled_since
             if since is not None and now - since > NOTICE_SECONDS / 2:
-                self._board.show_waiting(self.doing)
+                self._health.show_waiting(self.doing)
             else:
-                self._board.show("waiting", False)
+                self._health.show("waiting", False)
             if since is None and counts["waiting"]:
                 awaited_since = awaited_since or now
                 if told != awaited_since and now - awaited_since > NOTICE_SECONDS / 4:
@@ -221,7 +221,7 @@ class Watchdog:
                     self._tell_waiting()
 
     def _tell_waiting(self) -> None:
-        who = self._without(self._board.ranks_with("waiting"))
+        who = self._without(self._health.ranks_with("waiting"))
         _notice(
             f"rank {self._rank} has waited {NOTICE_SECONDS:.0f} s for {who} while {self.doing}. Every rank "
             "must take part in this: if ranks run different numbers of batches before a collective of your "
@@ -229,8 +229,8 @@ class Watchdog:
         )
 
     def _tell_awaited(self) -> None:
-        if waiting := self._board.ranks_with("waiting"):
+        if waiting := self._health.ranks_with("waiting"):
             _notice(
                 f"rank {self._rank} is busy or blocked at {_position_of(self._owner)}, and is awaited by "
-                f"{name_ranks(waiting)} for {self._board.awaited_for()}."
+                f"{name_ranks(waiting)} for {self._health.awaited_for()}."
             )

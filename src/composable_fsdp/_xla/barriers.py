@@ -56,7 +56,7 @@ def guard_outputs(output: Any, handle: Handle, *, reshards: bool) -> None:
     ref = weakref.ref(handle)
 
     def before_backward(grad: Tensor) -> None:
-        if (handle := ref()) and reshards and handle.wholes is None:
+        if (handle := ref()) and reshards and handle.unsharded is None:
             with anchored(handle.buckets[0].topologies[0].shards, grad):
                 handle.unshard("backward")
         else:

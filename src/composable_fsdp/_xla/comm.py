@@ -12,8 +12,8 @@ import torch_xla.runtime as xr
 from .._errors import ShardingError
 from .._torch.groups import default_store
 from .._transport.base import Transport
+from .._transport.context import CommContext, Group
 from .._transport.gloo import gloo_transport
-from .._transport.network import Group, Network
 from .._transport.solo import SoloTransport
 from .transport import XlaTransport
 
@@ -67,7 +67,7 @@ def groups_of(mesh: Any, process_group: Any, *, shard: bool) -> tuple[Group, Gro
     return mine(grid.tolist()), mine(grid.t().tolist()), mine([world])
 
 
-class XlaNetwork(Network):
+class XlaCommContext(CommContext):
     """Owns the host's links between XLA ranks, and the transports whose collectives are traced."""
 
     lockstep = True

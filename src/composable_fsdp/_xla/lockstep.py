@@ -17,7 +17,7 @@ class LockstepSchedule(Schedule):
     def _ask(self, op: Op, payload: Any) -> Any:
         if not isinstance(op, Transfer) and op != FORWARD_END:
             self._compare(op)
-            self._meet(op)
+            self._sync_ranks(op)
             self._close(hard=op != IDLE)
             return [op]
         if not self._log:
@@ -28,10 +28,10 @@ class LockstepSchedule(Schedule):
         return self._improvise(op, True, payload)
 
     def _compare(self, closing: Op) -> None:
-        channel, ops = self._network.channel, [*self._log, closing]
-        self._network.watchdog.doing = self._executor.describe(closing)
-        if len(set(channel.exchange(hashlib.sha256(repr(ops).encode()).hexdigest()[:16]))) > 1:
-            traces = channel.exchange([[op, self._executor.describe(op)] for op in ops])
+        control, ops = self._comm.control, [*self._log, closing]
+        self._comm.watchdog.doing = self._executor.describe(closing)
+        if len(set(control.exchange(hashlib.sha256(repr(ops).encode()).hexdigest()[:16]))) > 1:
+            traces = control.exchange([[op, self._executor.describe(op)] for op in ops])
             steps = zip(*traces, strict=False)
             parting = next(step for step in steps if any(entry[0] != step[0][0] for entry in step))
             raise self._mismatch(

@@ -19,7 +19,7 @@ from torch import Tensor
 from .._errors import ShardingError
 from .._layout import Layout
 from .._transport.base import Gradients, Pending, Reduced, Transport, Tuning
-from .._transport.storage import BucketSpec, ReusedTensors, Shards, Whole
+from .._transport.storage import BucketSpec, ReusedTensors, Shards, Unsharded
 from .._transport.streams import Wait, done
 
 PIN_VARIABLE = "COMPOSABLE_FSDP_XLA_PIN_LAYOUT"
@@ -63,7 +63,7 @@ def _padded(tensor: Tensor, numel: int) -> Tensor:
     return flat if flat.numel() == numel else F.pad(flat, (0, numel - flat.numel()))
 
 
-class _TracedWhole(Whole):
+class _TracedUnsharded(Unsharded):
     def __init__(self, flat: Tensor, layout: Layout, tensors: list[Tensor]) -> None:
         super().__init__(flat, layout)
         self.tensors = ReusedTensors(tensors)
@@ -102,7 +102,7 @@ class XlaTransport(Transport):
 
     def allocate(self, specs: Sequence[BucketSpec]) -> list[Shards]:
         cuts = (cut for spec in specs for cut in spec.layout.cuts)
-        uneven = any(cut.part_shape(0) != cut.part_shape(self.size - 1) for cut in cuts)
+        uneven = any(cut.shard_shape(0) != cut.shard_shape(self.size - 1) for cut in cuts)
         if uneven and not self._options["pin_layout"]:
             raise ShardingError(
                 f"{PIN_VARIABLE}=0 is safe only if all ranks compile the same graph, but some parameters "
@@ -116,30 +116,33 @@ class XlaTransport(Transport):
     # Weights
 
     def private_shards(self, spec: BucketSpec) -> Shards:
-        shapes = (cut.part_shape(self.rank) for cut in spec.layout.cuts)
+        shapes = (cut.shard_shape(self.rank) for cut in spec.layout.cuts)
         return Shards(spec, [torch.zeros(s, dtype=spec.dtype, device="cpu").to(self.device) for s in shapes])
 
-    def gather(self, buckets: Sequence[Shards]) -> Pending[list[Whole]]:
+    def gather(self, buckets: Sequence[Shards]) -> Pending[list[Unsharded]]:
         rows = [self._row(shards) for shards in buckets]
         if self.size > 1:
             barrier([*rows, *self.anchors])
-        wholes: list[Whole] = []
+        unsharded: list[Unsharded] = []
         for shards, row in zip(buckets, rows, strict=True):
             layout, matrix = shards.spec.layout, self._gather_message_rows(row)
             tensors = [
                 piece.reshape(-1)[: cut.numel].reshape(cut.shape).clone()
                 for cut, piece in zip(layout.cuts, _columns(matrix, layout), strict=True)
             ]
-            wholes.append(_TracedWhole(matrix, layout, tensors))
-        return Pending(wholes, [])
+            unsharded.append(_TracedUnsharded(matrix, layout, tensors))
+        return Pending(unsharded, [])
 
     def _row(self, shards: Shards) -> Tensor:
         layout = shards.spec.layout
-        parts = [part.to(shards.spec.compute_dtype) for part in shards.parts]
+        local_shards = [local_shard.to(shards.spec.compute_dtype) for local_shard in shards.local_shards]
         if layout.flat:
-            pieces = [part.reshape(-1) for part in parts]
+            pieces = [local_shard.reshape(-1) for local_shard in local_shards]
         else:
-            pieces = [_padded(part, cut.step) for part, cut in zip(parts, layout.cuts, strict=True)]
+            pieces = [
+                _padded(local_shard, cut.step)
+                for local_shard, cut in zip(local_shards, layout.cuts, strict=True)
+            ]
         padding = layout.shard_numel - sum(piece.numel() for piece in pieces)
         tail = [pieces[0].new_zeros(padding)] if padding else []
         return torch.cat([self._lane(shards.spec.compute_dtype), *pieces, *tail])
@@ -174,7 +177,7 @@ class XlaTransport(Transport):
         ]
         if layout.flat:
             vector = torch.cat([grad.reshape(-1) for grad in filled])
-            return _padded(vector, layout.whole_numel).view(self.size, layout.shard_numel)
+            return _padded(vector, layout.full_numel).view(self.size, layout.shard_numel)
         columns = [
             _padded(grad, self.size * cut.step).view(self.size, cut.step)
             for cut, grad in zip(layout.cuts, filled, strict=True)
@@ -208,8 +211,8 @@ class XlaTransport(Transport):
         )
         return row[0, _LANE:].clone()
 
-    def _all_gather(self, out: Tensor, part: Tensor) -> Wait:
-        out.copy_(self._gather_rows(part).reshape(-1))
+    def _all_gather(self, out: Tensor, local_shard: Tensor) -> Wait:
+        out.copy_(self._gather_rows(local_shard).reshape(-1))
         return done
 
     def _reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Wait:
@@ -246,6 +249,6 @@ class XlaTransport(Transport):
 def _columns(matrix: Tensor, layout: Layout) -> Iterator[Tensor]:
     """For each parameter, a piece of the gathered rows that starts with its elements."""
     vector = matrix.reshape(-1) if layout.flat else matrix
-    for cut, offset in zip(layout.cuts, layout.whole_offsets, strict=True):
+    for cut, offset in zip(layout.cuts, layout.full_offsets, strict=True):
         start = offset // layout.ranks
         yield vector[offset : offset + cut.numel] if layout.flat else matrix[:, start : start + cut.step]

@@ -19,10 +19,10 @@ from .._options import ShardingStrategy
 from .._runtime.setup.build import CALLBACKS
 from .._runtime.setup.scope import ignored_parameters
 from .._runtime.units.param import managed_of
-from .._runtime.units.settings import Presentation, Settings
-from .._tensor.dispatch import expect_presented_tensors
+from .._runtime.units.settings import FacadeSettings, Settings
+from .._tensor.dispatch import expect_facades
 from .._torch.fsdp import is_replicated_by_torch
-from .._transport.network import Group, default_group
+from .._transport.context import Group, default_group
 from ._module import adopt, strategy_for
 from ._precision import exempting, precision_of
 from ._state import ArgumentError, CallState, state_of
@@ -79,7 +79,7 @@ def fully_shard(
         own = [param for param in unclaimed if id(param) not in wanted and id(param) not in earlier]
         dims, meshes = _placements(own, shard_placement_fn, mesh)
         apart = list(_on_other_meshes(roots, meshes, mesh, set(map(id, own))))
-        expect_presented_tensors()
+        expect_facades()
         with exempting(together, mp_policy, wanted | earlier):
             states = [_shard([part], other, dims, ignored, options) for part, other in apart]
             state = _shard(roots, mesh, dims, ignored, options)
@@ -212,7 +212,7 @@ def _shard(
         groups = shards, Group.of(mesh.get_group(0)), Group(tuple(sorted(mesh.mesh.flatten().tolist())))
     runtime, ranks = connect(nn.ModuleList(roots), device, groups, ignored, shard=True)
     settings = Settings(
-        api="fully_shard", device=device, presentation=Presentation(mesh, dims), **ranks, **options
+        api="fully_shard", device=device, facade=FacadeSettings(mesh, dims), **ranks, **options
     )
     state = CallState(settings, runtime, CALLBACKS)
     install(roots, state, (), ([], ignored))

@@ -13,7 +13,7 @@ import torch
 from peft.tuners import lora
 from torch import nn
 
-from .._api.state_dict_hooks import own_part
+from .._api.state_dict_hooks import own_shard
 from .._errors import ShardingError
 from .._quantized import stashes
 from .._tensor.sharded import ShardedTensor
@@ -45,7 +45,7 @@ def _whole(layer: Any) -> Iterator[None]:
         raise ShardingError(f"PEFT has changed the kind of {param._sharding.name}, which is sharded.")
     if not torch.equal(changed.to(vector.device), vector):
         with torch.no_grad():
-            param.copy_(own_part(changed, param))
+            param.copy_(own_shard(changed, param))
 
 
 def _showing_own_layer(method: Callable[..., Any]) -> Callable[..., Any]:

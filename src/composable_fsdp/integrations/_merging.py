@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._api import arguments
 from .._checkpoint.group import CheckpointGroup
 from .._checkpoint.model import plain_name
-from .._checkpoint.streaming import entries_to_gather, wholes
+from .._checkpoint.streaming import entries_to_gather, full_tensors
 from .._errors import ShardingError
 from .._quantized.checkpoint_weights import sharded_packing
 from .._quantized.packing import Packing
@@ -51,7 +51,7 @@ def iter_full_state(
         if not trainable_only or name in layers or values[0].requires_grad:
             runs.append((name, values))
     wanted = [(value, None if name in layers else dtype) for name, values in runs for value in values]
-    takes, target = wholes(group, wanted, None), arguments.device_of(device)
+    takes, target = full_tensors(group, wanted, None), arguments.device_of(device)
 
     def entries() -> Iterator[tuple[str, Tensor]]:
         for name, values in runs:
@@ -60,8 +60,8 @@ def iter_full_state(
                 continue
             found = {id(value): take() for value, take in zip(values, own, strict=True)}
             plain = _merged(name, layers[name], found) if name in layers else {name: found[id(values[0])]}
-            for key, whole in plain.items():
-                yield key, whole.to(target, dtype if whole.is_floating_point() else None)
+            for key, full in plain.items():
+                yield key, full.to(target, dtype if full.is_floating_point() else None)
         next(takes, None)
 
     return entries()

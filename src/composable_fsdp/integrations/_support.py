@@ -40,7 +40,7 @@ def shard_options(given: object, **defaults: Any) -> dict[str, Any]:
 
 def check_ranks(model: nn.Module, world_size: int, remedy: str) -> None:
     """A trainer deals the data out to its own ranks. Were the model's others, they would train apart."""
-    sizes = {unit: unit.runtime.network.size for unit in units_of(model, "A trainer")}
+    sizes = {unit: unit.runtime.comm.size for unit in units_of(model, "A trainer")}
     if parallel := next((unit for unit, size in sizes.items() if size > len(unit.settings.data_ranks)), None):
         raise ShardingError(
             f"{parallel.name} has tensor or expert parallelism, and the trainer would deal a batch of its "
@@ -107,10 +107,10 @@ def move_files(draft: Path, folder: Path) -> None:
 
 def gathered(tensors: Mapping[str, Tensor], *, keep: bool) -> dict[str, Tensor]:
     """Whole CPU copies, fetched one at a time. A rank that only serves the others keeps none."""
-    wholes = {}
+    full_tensors = {}
     for key, tensor in tensors.items():
         tensor = tensor.detach()
-        whole = tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
+        full = tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
         if keep:
-            wholes[key] = whole.to("cpu", copy=whole is tensor)
-    return wholes
+            full_tensors[key] = full.to("cpu", copy=full is tensor)
+    return full_tensors

@@ -96,7 +96,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """The first rank gathers the whole model on its host. If it can't write, all ranks raise."""
         if not _is_ours(model):
             return cast(None, super().save_model(model, save_directory, *args, **kwargs))
-        group, whole, save = (
+        group, full, save = (
             CheckpointGroup(model, "save_model"),
             _Gathered(full_state_dict(model)),
             super().save_model,
@@ -105,7 +105,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         def write() -> None:
             if os.path.isfile(save_directory):
                 raise CheckpointError(f"{save_directory} is a file. Give a folder.")
-            save(whole, save_directory, *args, **kwargs)
+            save(full, save_directory, *args, **kwargs)
 
         group.from_first(write)
 

@@ -76,7 +76,7 @@ class PipelineStage(pipelining.PipelineStage):
                 root.prepare()
         for unit in units:
             unit.handle.held = True
-            unit.runtime.network.communicators.expect_others()
+            unit.runtime.comm.communicators.expect_others()
         if self.has_backward:
             _accumulating.add(self)
 

@@ -22,8 +22,8 @@ class Adapter(Protocol):
 
 
 class TrainableAdapter(Adapter, Protocol):
-    def plain_gradient(self, whole: Tensor) -> Tensor:
+    def plain_gradient(self, full: Tensor) -> Tensor:
         """The stored tensor's gradient, from one with the parameter's own shape."""
 
-    def whole_gradient(self, plain: Tensor) -> Tensor:
+    def full_gradient(self, plain: Tensor) -> Tensor:
         """The reverse, for a hook or for `autograd.grad`."""

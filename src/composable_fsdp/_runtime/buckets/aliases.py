@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._errors import listing
 from ..._torch.heap import live_instances
 from ..._torch.tensors import address_of
-from ..._transport.storage import Whole
+from ..._transport.storage import Unsharded
 from .bucket import Bucket
 
 
@@ -16,7 +16,7 @@ def warn_of_aliases(buckets: Sequence[Bucket]) -> None:
     """Storage counts its holders and does not know them, so this looks through all tensors. Call it once."""
     tensors = live_instances(Tensor)
     viewed = [
-        bucket.names[at] for bucket in buckets for whole in bucket.aliased for at in _viewed(whole, tensors)
+        bucket.names[at] for bucket in buckets for full in bucket.aliased for at in _viewed(full, tensors)
     ]
     if viewed:
         holder, names = "A tensor", listing(dict.fromkeys(viewed))
@@ -31,15 +31,15 @@ def warn_of_aliases(buckets: Sequence[Bucket]) -> None:
     )
 
 
-def _viewed(whole: Whole, tensors: Sequence[Tensor]) -> list[int]:
+def _viewed(full: Unsharded, tensors: Sequence[Tensor]) -> list[int]:
     """The parameters in whose memory one of `tensors` starts, other than the library's own."""
-    own = {id(whole.flat), *map(id, whole.tensors)}
-    own.update(id(view) for run in whole.runs for view in (run.flat, run.own_row, *run.columns))
-    for ref in whole.reused:
+    own = {id(full.flat), *map(id, full.tensors)}
+    own.update(id(view) for run in full.runs for view in (run.flat, run.own_row, *run.columns))
+    for ref in full.reused:
         own.update(map(id, ref() or ()))
     starts = [start for tensor in tensors if id(tensor) not in own and (start := address_of(tensor))]
     return [
         index
-        for index, weight in enumerate(whole.tensors)
+        for index, weight in enumerate(full.tensors)
         if any(0 <= start - weight.data_ptr() < weight.nbytes for start in starts)
     ]

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from ..._errors import ShardingError
 from ..._layout import Layout
-from ..._tensor.columns import Columns
 from ..._tensor.parameter import ShardedParameter
+from ..._tensor.shard_dim import ShardDim
 from ..._tensor.sharded import Lease, ShardedTensor, wrap_gradient
 from ..._tensor.unreduced import Unreduced
 from ..._torch.autograd import Node, base_of
 from ..._torch.tensors import foreach_add, storage_holders
-from ..._transport.storage import ReusedTensors, Shards, Whole, parts_of
+from ..._transport.storage import ReusedTensors, Shards, Unsharded, local_shards_of
 from ..._transport.streams import DeviceStreams
 from ..._transport.topology import Topology
 from .adapter import Adapter, TrainableAdapter
@@ -53,7 +53,7 @@ class Bucket:
         self.names = [""] * len(params)
         self.adapters: dict[int, Adapter] = {}
         """By index, for the parameters that a module expects to be more than plain tensors."""
-        self.columns: dict[int, Columns] = {}
+        self.shard_dims: dict[int, ShardDim] = {}
         """By index, for the parameters that are not cut by rows."""
         self.after_reduce: Callable[[Tensor], None] | None = None
         """Edits each reduced shard in place, before it goes into `.grad`."""
@@ -73,11 +73,11 @@ class Bucket:
         self.is_vacant = False
         """Whether all its parameters have left, and it has given up its memory."""
         self._residents = len(params)
-        self.edited: Whole | None = None
+        self.edited: Unsharded | None = None
         """A whole that a forward wrote to. It stands in for a gather until the ranks merge their edits."""
-        self.aliased: list[Whole] = []
+        self.aliased: list[Unsharded] = []
         """Earlier wholes that user code still refers to. Each gather brings them up to date."""
-        self.cached: Whole | None = None
+        self.cached: Unsharded | None = None
         """See Note [One cache]."""
         self.hits = 0
         """How often the unit has taken `cached` since the ranks last agreed on the cache."""
@@ -116,7 +116,7 @@ class Bucket:
     def lose_parameter(self, *, may_vacate: bool) -> None:
         """One has been cast or moved. The next set-up may be far off, so the last one frees the memory."""
         self.retired, self._residents = True, self._residents - 1
-        if may_vacate and not self._residents and self.shards.parts:
+        if may_vacate and not self._residents and self.shards.local_shards:
             self.is_vacant, self.shards = True, Shards(self.spec, [])
             self.cached, self.aliased, self.gradients = None, [], None
 
@@ -137,15 +137,15 @@ class Bucket:
         """Only a parameter that can be trained gets a gradient."""
         return cast(TrainableAdapter, self.adapters[index])
 
-    def as_stored(self, index: int, whole: Tensor) -> Tensor:
-        return self.columns[index].stored(whole) if index in self.columns else whole
+    def as_stored(self, index: int, full: Tensor) -> Tensor:
+        return self.shard_dims[index].stored(full) if index in self.shard_dims else full
 
     def add(self, index: int, grad: Tensor) -> None:
         if grad.requires_grad:
             grad, self.differentiable = grad.detach(), True
         if grad.is_sparse:
             grad = grad.to_dense()
-        if self.columns:
+        if self.shard_dims:
             grad = self.as_stored(index, grad)
         earlier = self.fresh[index]
         self.fresh[index] = grad if earlier is None else earlier + grad
@@ -233,18 +233,18 @@ class Bucket:
 
     def _add_to_gradients(self, shard: Tensor) -> bool:
         """Returns False, and does nothing, unless every parameter has a gradient already."""
-        grads, parts = self.stored_gradients(), []
+        grads, local_shards = self.stored_gradients(), []
         if self.gradients and self.gradients.is_all_of(grads):
             self.gradients.add(shard)
             return True
         for grad in grads:
             if type(grad) is ShardedTensor:
-                parts.append(grad._part)
+                local_shards.append(grad._local)
             elif type(grad) is Tensor and not grad.is_sparse:
-                parts.append(grad)
+                local_shards.append(grad)
             else:
                 return False
-        foreach_add(parts, self.topologies[0].shards.split(shard, self.spec.layout))
+        foreach_add(local_shards, self.topologies[0].shards.split(shard, self.spec.layout))
         return True
 
     def accumulating(self) -> int:
@@ -272,9 +272,9 @@ class Bucket:
             if self.gradients and base_of(shard) is self.gradients.flat:
                 self.gradients.deliver(params)
                 continue
-            for param, part in zip(params, transport.split(shard, self.spec.layout), strict=True):
+            for param, local_shard in zip(params, transport.split(shard, self.spec.layout), strict=True):
                 if param is not None:
-                    accumulate(param, part)
+                    accumulate(param, local_shard)
         if differentiable or (self.gradients and not self.gradients.lease.count):
             self.gradients = None
         if differentiable:
@@ -288,7 +288,7 @@ class Bucket:
         for ref in self.params:
             param = ref()
             if isinstance(param, ShardedTensor) and param.requires_grad and stored_gradient(param) is None:
-                accumulate(param, torch.zeros_like(param._part, dtype=self.spec.grad_dtype))
+                accumulate(param, torch.zeros_like(param._local, dtype=self.spec.grad_dtype))
 
     def discard(self) -> None:
         if self._incoming:
@@ -309,20 +309,23 @@ class GradientSet:
         self.flat = flat = flat.data  # no view, so that it is the base of those that `claim` gives
         self.lease = Lease(weakref.WeakMethod(on_dropped))
         self._padding = layout.padding(rank)
-        parts = parts_of(flat, layout, rank)
+        local_shards = local_shards_of(flat, layout, rank)
         if type(params[0]) is torch.nn.Parameter:
-            self.parts = self.grads = ReusedTensors(part.data for part in parts)
+            self.local_shards = self.grads = ReusedTensors(local_shard.data for local_shard in local_shards)
         else:
-            self.parts = ReusedTensors((part.data for part in parts), references=1)
+            self.local_shards = ReusedTensors(
+                (local_shard.data for local_shard in local_shards), references=1
+            )
             self.grads = ReusedTensors(
-                wrap_gradient(part, param._sharding) for part, param in zip(self.parts, params, strict=True)
+                wrap_gradient(local_shard, param._sharding)
+                for local_shard, param in zip(self.local_shards, params, strict=True)
             )
             for grad in self.grads:
                 vars(grad)["_lease"] = self.lease
 
     def is_free(self) -> bool:
-        alone = storage_holders(self.flat.untyped_storage()) == 1 + len(self.parts)
-        return alone and not self.grads.is_shared() and not self.parts.is_shared()
+        alone = storage_holders(self.flat.untyped_storage()) == 1 + len(self.local_shards)
+        return alone and not self.grads.is_shared() and not self.local_shards.is_shared()
 
     def claim(self) -> Tensor:
         """The buffer, with memory. The set is not free while the result is held."""
@@ -340,7 +343,7 @@ class GradientSet:
     def deliver(self, params: Sequence[Tensor | None]) -> None:
         clear_padding(self.flat, self._padding)
         self.lease.count = 0
-        for param, part, grad in zip(params, self.parts, self.grads, strict=True):
+        for param, local_shard, grad in zip(params, self.local_shards, self.grads, strict=True):
             if isinstance(param, ShardedParameter) and param._grad_value is None:
                 param._grad_value = grad
                 self.lease.count += 1
@@ -348,16 +351,18 @@ class GradientSet:
                 param.grad = grad
                 self.lease.count += 1
             elif param is not None:
-                accumulate(param, part)
+                accumulate(param, local_shard)
 
     def is_all_of(self, grads: Sequence[Any]) -> bool:
         """Whether these are the set's own, so that to read or scale the buffer does that to them."""
         if not all(map(operator.is_, grads, self.grads)):
             return False
-        return self.grads is self.parts or all(map(operator.is_, map(_part, grads), self.parts))
+        return self.grads is self.local_shards or all(
+            map(operator.is_, map(_local, grads), self.local_shards)
+        )
 
 
-_part = operator.attrgetter("_part")
+_local = operator.attrgetter("_local")
 
 
 def clear_padding(shard: Tensor, stretches: Sequence[tuple[int, int]]) -> None:
@@ -377,21 +382,21 @@ def store_gradient(param: Tensor, grad: Tensor | None) -> None:
         param.grad = grad
 
 
-def accumulate(param: Tensor, part: Tensor) -> None:
+def accumulate(param: Tensor, local_shard: Tensor) -> None:
     old = stored_gradient(param)
     held = old if isinstance(old, Unreduced) else None
     old = held.reduced if held is not None else old
     if isinstance(old, ShardedTensor):
-        old._part.add_(part)
+        old._local.add_(local_shard)
         return
     if old is not None:
-        old.add_(part)
+        old.add_(local_shard)
         return
     if isinstance(param, ShardedParameter):
-        grad: Tensor = wrap_gradient(part, param._sharding)
+        grad: Tensor = wrap_gradient(local_shard, param._sharding)
     else:
         # Fused optimizers walk a parameter and its gradient in the order of memory.
-        grad = part.detach() if param.is_contiguous() else torch.empty_like(param).copy_(part)
+        grad = local_shard.detach() if param.is_contiguous() else torch.empty_like(param).copy_(local_shard)
     if held is not None:
         held.reduced = grad
     else:

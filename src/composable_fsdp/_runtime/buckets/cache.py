@@ -12,8 +12,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from ..._transport.channel import Channel
-from ..._transport.storage import BucketSpec, Whole
+from ..._transport.control import ControlPlane
+from ..._transport.storage import BucketSpec, Unsharded
 from .bucket import Bucket
 
 _PERIOD = 16
@@ -38,7 +38,7 @@ class CacheSize:
 
 
 def gathered_bytes(spec: BucketSpec) -> int:
-    return (spec.nominal_numel or spec.layout.whole_numel) * spec.compute_dtype.itemsize
+    return (spec.nominal_numel or spec.layout.full_numel) * spec.compute_dtype.itemsize
 
 
 class WeightCache:
@@ -50,13 +50,13 @@ class WeightCache:
     """
 
     def __init__(
-        self, channel: Channel, find: Callable[[int], Bucket | None], spare: Callable[[], int | None]
+        self, control: ControlPlane, find: Callable[[int], Bucket | None], spare: Callable[[], int | None]
     ) -> None:
         """`spare` gives the bytes that this rank's device has left, or `None` if it is too early to tell."""
         self.size, self.is_on = CacheSize(), False
         self.must_agree, self.forward_has_ended = True, False
         """Whether the ranks have yet to agree in this segment, and before a further forward."""
-        self._channel, self._find, self._spare = channel, find, spare
+        self._control, self._find, self._spare = control, find, spare
         self._measured: int | None = None
         self._forget()
 
@@ -68,7 +68,7 @@ class WeightCache:
         self._chosen: set[int] = set()
         self._held: set[int] = set()
         self._gathers, self._savings = Counter[int](), Counter[int]()
-        self._segments = self._used = 0
+        self._iterations = self._used = 0
 
     def resize(self, size: CacheSize) -> None:
         """Start afresh. All ranks must do so at the same meeting."""
@@ -92,9 +92,9 @@ class WeightCache:
         self._savings[number] += number in self._current
         return number in self._held
 
-    def offer(self, number: int, spec: BucketSpec, whole: Whole) -> None:
-        """The bucket is being gathered into `whole`."""
-        if whole.lasting:
+    def offer(self, number: int, spec: BucketSpec, full: Unsharded) -> None:
+        """The bucket is being gathered into `full`."""
+        if full.lasting:
             return
         self._current.add(number)
         if number not in self._sizes:
@@ -103,7 +103,7 @@ class WeightCache:
         if number in self._chosen:
             self._held.add(number)
             if bucket := self._find(number):
-                bucket.cached, whole.refillable = whole, False
+                bucket.cached, full.refillable = full, False
 
     def _choose_if_room(self, number: int) -> None:
         if self._used + self._sizes[number] <= self._budget:
@@ -120,15 +120,15 @@ class WeightCache:
 
     def agree(self, purpose: str) -> None:
         """Collective if it is due. Drop what any rank has changed, and now and then choose anew."""
-        opens_segment = self.must_agree
-        if not opens_segment and not (self.forward_has_ended and purpose != "backward"):
+        opens_iteration = self.must_agree
+        if not opens_iteration and not (self.forward_has_ended and purpose != "backward"):
             return
         self.must_agree = self.forward_has_ended = False
         numbers = list(self._sizes)
         news = sum([self._news_of(number) << _BITS * place for place, number in enumerate(numbers)])
-        spare = self._spare() if opens_segment and self.size.auto and self._measured is None else None
+        spare = self._spare() if opens_iteration and self.size.auto and self._measured is None else None
         said = (news << 1 | (spare is None)).to_bytes(_BITS * len(numbers) // 8 + 1, "little")
-        heard, stale = int.from_bytes(self._channel.bitwise_or(said), "little"), set()
+        heard, stale = int.from_bytes(self._control.bitwise_or(said), "little"), set()
         for place, number in enumerate(numbers):
             news = heard >> 1 + _BITS * place & (1 << _BITS) - 1
             self._gathers[number] += (news >> 1).bit_count()
@@ -137,18 +137,18 @@ class WeightCache:
                 stale.add(number)
         self._current -= stale
         self._drop(stale)
-        self._segments += opens_segment
+        self._iterations += opens_iteration
         if not heard & 1:
-            self._measured = min(self._channel.exchange(spare))
+            self._measured = min(self._control.exchange(spare))
             self._choose(self._savings)
-        elif opens_segment and (self._segments in (2, 4, 8) or self._segments % _PERIOD == 0):
+        elif opens_iteration and (self._iterations in (2, 4, 8) or self._iterations % _PERIOD == 0):
             self._choose(self._savings)
 
     def _news_of(self, number: int) -> int:
         if (bucket := self._find(number)) is None:
             return 1
         hits, bucket.hits = min(bucket.hits, _MOST_HITS), 0
-        return (2**hits - 1) << 1 | bucket.take_change()
+        return ((1 << hits) - 1) << 1 | bucket.take_change()
 
     def _choose(self, savings: Mapping[int, int]) -> None:
         """Among equals those that are held stay. One that changes before each gather is useless."""

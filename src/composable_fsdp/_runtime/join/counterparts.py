@@ -42,7 +42,7 @@ class Counterparts:
     """Owns the optimizers that were found, from the first time that one is needed."""
 
     def __init__(self, recorder: JoinRecorder) -> None:
-        self._recorder, self._rank = recorder, recorder.runtime.network.global_rank
+        self._recorder, self._rank = recorder, recorder.runtime.comm.global_rank
         self._found: dict[tuple[Any, ...], list[Optimizer]] = {}
 
     def _like(self, identity: Sequence[Any]) -> list[Optimizer]:

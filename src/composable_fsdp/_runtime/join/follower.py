@@ -84,7 +84,7 @@ class JoinFollower:
             self._operate(details)
         elif kind == "norm":
             grads, order, dtype = decode(details)
-            sharded_norms(grads[0]._sharding, [grad._part for grad in grads], order, dtype)
+            sharded_norms(grads[0]._sharding, [grad._local for grad in grads], order, dtype)
         elif kind == "own norm":
             number, order, dtype = decode(details)
             topology = self._runtime.executor.routes[number].topologies[0]
@@ -121,8 +121,8 @@ class JoinFollower:
 
     def _settle(self, leader: int, own_entries: list[Any]) -> None:
         """Make all that steers training equal to the last active rank's."""
-        network = self._runtime.network
-        exchange, leads = network.channel.exchange, network.rank == leader
+        comm = self._runtime.comm
+        exchange, leads = comm.control.exchange, comm.rank == leader
         followed = [
             entry
             for said in exchange([[identity_of(o), last_step_of(o)] for o in self._stepped])
@@ -184,7 +184,7 @@ class JoinFollower:
                 if (managed := managed_of(param)) and managed.runtime is self._runtime
                 else None
             )
-            if bucket is None or bucket.shards.parts or bucket.local_from is not None:
+            if bucket is None or bucket.shards.local_shards or bucket.local_from is not None:
                 continue
             replicas = bucket.topologies[0].replicas
             states = [value for o in optimizers for value in o.state.get(param, {}).values()]

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from ..._errors import ShardingError
 from ..._tensor import clipping, dispatch, reductions
 from ..._tensor.elementwise import is_model_code
-from ..._tensor.fallback import on_wholes, targets_of
+from ..._tensor.fallback import on_full_tensors, targets_of
 from ..._tensor.sharded import ShardedTensor
 from ..._tensor.views import view
 from ..._torch.frames import unscaling_scaler
@@ -23,7 +23,7 @@ from ..._torch.tensors import Operator, tensors_in
 from ..buckets.bucket import Bucket, stored_gradient
 from ..optim.optimizers import last_step_of
 from ..runtime import Runtime
-from ..schedule.ops import Meet
+from ..schedule.ops import SyncPoint
 from ..step.protocols import Observer
 from ..units.param import managed_of
 
@@ -129,7 +129,7 @@ class JoinRecorder(Observer):
     def _announce(self, doing: str, kind: str, details: Any) -> None:
         self._action = [kind, details]
         try:
-            self.runtime.schedule.ask(Meet(doing, followed=True))
+            self.runtime.schedule.ask(SyncPoint(doing, followed=True))
         finally:
             self._action = None
 
@@ -143,7 +143,7 @@ class JoinRecorder(Observer):
         if not ours or self.paused or runtime.state.stepping or runtime.computing() or rule is view:
             return
         writes = any(isinstance(target, ShardedTensor) for target in targets_of(func, args, kwargs))
-        if not writes and (rule is on_wholes or is_model_code(tensors)):
+        if not writes and (rule is on_full_tensors or is_model_code(tensors)):
             return
         if isinstance(args[0], list) and not any(isinstance(value, list) for value in args[1:]):
             args = [tensor for tensor in args[0] if isinstance(tensor, ShardedTensor)], *args[1:]
@@ -164,7 +164,7 @@ class JoinRecorder(Observer):
         else:
             self.entries.append(entry if entry and writes else [what])
 
-    def observe_meeting(self) -> None:
+    def observe_sync(self) -> None:
         self.entries = []
 
     def observe_assignment(self, name: str) -> None:
@@ -232,6 +232,6 @@ class JoinRecorder(Observer):
         bucket, index = self._locations.get(id(tensor._sharding), (None, 0))
         param = bucket.params[index]() if bucket else None
         grad = None if param is None else stored_gradient(param)
-        if bucket is None or type(grad) is not ShardedTensor or grad._part is not vars(tensor).get("_part"):
+        if bucket is None or type(grad) is not ShardedTensor or grad._local is not vars(tensor).get("_local"):
             raise NotEncodableError
         return [bucket.number, index]

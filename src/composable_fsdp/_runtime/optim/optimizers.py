@@ -28,7 +28,7 @@ from ..._quantized.low_bit import Library, library_of
 from ..._tensor.history import HISTORY, NO_HISTORY
 from ..._tensor.parameter import ShardedParameter, parameter_type
 from ..._tensor.sharded import ShardedTensor, wrap
-from ..._tensor.writes import local_part
+from ..._tensor.writes import local_shard_of
 from ..._torch.autograd import in_backward
 from ..._torch.frames import optimizer_step_frame
 from ..._torch.modules import compiler_callback, never_compiled, not_compiled_itself
@@ -111,7 +111,7 @@ def _look_at(optimizer: Optimizer) -> _Known:
                     if not isinstance(param, ShardedParameter):
                         known.replicas = known.replicas or Replicas()
                         known.replicas.add(managed, param)
-                    elif id(param) not in settled and not local_step.steps_on_part(optimizer, param):
+                    elif id(param) not in settled and not local_step.steps_on_local_shard(optimizer, param):
                         settled.add(id(param))
                         _shard_state(optimizer.state.get(param, {}), param)
                 else:
@@ -134,11 +134,13 @@ def _shard_state(state: dict[str, Any], param: ShardedParameter) -> None:
     have the whole parameter's shape by chance. So each parameter's state is looked at only once.
     """
     for key, value in state.items():
-        whole = (
+        full = (
             isinstance(value, Tensor) and not isinstance(value, ShardedTensor) and value.shape == param.shape
         )
-        if whole and (param.ndim or type(value) is not Tensor):  # a plain scalar may be a step count
-            state[key] = wrap(local_part(value, param._sharding).to(param.device, copy=True), param._sharding)
+        if full and (param.ndim or type(value) is not Tensor):  # a plain scalar may be a step count
+            state[key] = wrap(
+                local_shard_of(value, param._sharding).to(param.device, copy=True), param._sharding
+            )
 
 
 @not_compiled_itself
@@ -187,7 +189,7 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
         library.adapt(twin := twin_of(optimizer), optimizer)
         return with_twin(twin, fill, wrapped), {}
     # The compiler, `join` and XLA each need to see the operations on the real tensors.
-    is_watched = is_compiled or any(r.observer or r.network.lockstep for r in known.managed_params)
+    is_watched = is_compiled or any(r.observer or r.comm.lockstep for r in known.managed_params)
     if type(optimizer) in ELEMENTWISE and known.has_sharded and not is_watched:
         return with_twin(twin_of(optimizer), fill_with_local_shards, wrapped), {}
     if wrapped is None:
@@ -222,7 +224,7 @@ def _note_settings(runtime: Runtime, optimizer: Optimizer, known: _Known) -> Non
     params = known.common_params.get(runtime, ())
     numbers += [(p._grad_value if isinstance(p, ShardedParameter) else p.grad) is None for p in params]
     histories = [
-        getattr(value._part, HISTORY, NO_HISTORY).digest
+        getattr(value._local, HISTORY, NO_HISTORY).digest
         for state in optimizer.state.values()
         if type(state) is dict
         for value in state.values()
@@ -359,12 +361,12 @@ def fill_with_local_shards(twin: Optimizer) -> None:
             if is_new or group.get("differentiable"):
                 return
             if type(param) in _ORDINARY:
-                sharding, part, owner = param._sharding, param._part, param._owner
-                if owner is None or owner.summoned or owner.unfilled:
+                sharding, local_shard, owner = param._sharding, param._local, param._owner
+                if owner is None or owner.summoned or owner.uninitialized:
                     return
                 if type(grad) is not ShardedTensor or grad._sharding is not sharding:
                     return
-                if (grad._part.dtype, grad._part.device) != (part.dtype, part.device):
+                if (grad._local.dtype, grad._local.device) != (local_shard.dtype, local_shard.device):
                     return
                 state = dict(state)
                 for key, value in state.items():
@@ -373,12 +375,12 @@ def fill_with_local_shards(twin: Optimizer) -> None:
                     elif type(value) is not ShardedTensor:
                         return
                     elif value._sharding is sharding or value._sharding == sharding:
-                        state[key] = value._part
+                        state[key] = value._local
                     else:
                         return
                 stepped[sharding.runtime].append(param)
-                param = part.detach()
-                param.grad = grad._part
+                param = local_shard.detach()
+                param.grad = grad._local
             elif isinstance(param, ShardedTensor):
                 return
             local_params.append(param)

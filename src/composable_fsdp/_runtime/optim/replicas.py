@@ -54,14 +54,14 @@ class Replicas:
                 continue
             for managed, param in zip(members.managed_params, members.params, strict=True):
                 if managed.bucket and type(param.grad) is Tensor:
-                    unit.runtime.meet(f"averaging the tensor that was assigned to {managed.name}.grad")
+                    unit.runtime.sync_ranks(f"averaging the tensor that was assigned to {managed.name}.grad")
                     param.grad = managed.bucket.topologies[0].combine(param.grad, mean=managed.bucket.mean)
 
     def compare_edits(self) -> None:
         """Have the ranks compare what the program has written since the last step."""
         for unit, members in self._shared():
             versions, runtime = list(map(version_of, members.params)), unit.runtime
-            if versions != members.versions and not runtime.network.lockstep:
+            if versions != members.versions and not runtime.comm.lockstep:
                 runtime.schedule.count_write(f"editing {unit.name}", 1)
                 for managed, param in zip(members.managed_params, members.params, strict=True):
                     runtime.require_equal(managed.name, param)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._errors import name_ranks
 from ..._torch.tensors import fingerprint
-from ..._transport.network import Network
+from ..._transport.context import CommContext
 from ..._transport.streams import streams_of
 
 REPORT_BYTES = 9
@@ -64,10 +64,10 @@ class LateChecks:
     To read a lazy tensor would cut the step in two. So those add up on the device until `hurry`.
     """
 
-    def __init__(self, network: Network) -> None:
-        self.objection: str | None = None
+    def __init__(self, comm: CommContext) -> None:
+        self.deferred_error: str | None = None
         """An error that only this rank knows of, and that all raise at the next meeting."""
-        self._network = network
+        self._comm = comm
         self._noted: list[tuple[str, Tensor]] = []
         self._lazy: dict[str, Tensor] = {}
         self._batches: list[_Batch] = []
@@ -95,15 +95,15 @@ class LateChecks:
                 time.sleep(0.001)
 
     def forget(self) -> None:
-        self.objection, self._noted, self._lazy, self._batches = None, [], {}, []
+        self.deferred_error, self._noted, self._lazy, self._batches = None, [], {}, []
 
     def report(self) -> bytes:
         if self._noted and not self._batches:
             self._batches, self._noted = [_Batch(self._noted)], []
-        if not self._batches and not self.objection:
+        if not self._batches and not self.deferred_error:
             return _NOTHING
-        if self.objection or not all(batch.has_arrived() for batch in self._batches):
-            return bytes([_OBJECTS if self.objection else _UNDER_WAY]) + _NOTHING[1:]
+        if self.deferred_error or not all(batch.has_arrived() for batch in self._batches):
+            return bytes([_OBJECTS if self.deferred_error else _UNDER_WAY]) + _NOTHING[1:]
         digest = hashlib.blake2b(repr(self._values()).encode(), digest_size=4).digest()
         return b"\0" + digest + bytes(byte ^ 0xFF for byte in digest)
 
@@ -114,11 +114,11 @@ class LateChecks:
         """From the OR of all ranks' reports: what is wrong. Collective if that may be anything."""
         if answer == _NOTHING or answer[0] == _UNDER_WAY:
             return None
-        exchange, ranks = self._network.channel.exchange, self._network.ranks
+        exchange, ranks = self._comm.control.exchange, self._comm.ranks
         if answer[0]:
             return next(
                 f"On rank {r}: {said}"
-                for r, said in zip(ranks, exchange(self.objection), strict=True)
+                for r, said in zip(ranks, exchange(self.deferred_error), strict=True)
                 if said
             )
         names, values = [name for batch in self._batches for name in batch.names], self._values()
@@ -128,7 +128,7 @@ class LateChecks:
         return self._first_difference(exchange([names, values]))
 
     def _first_difference(self, everyone: list[Any]) -> str:
-        ranks = self._network.ranks
+        ranks = self._comm.ranks
         for writes in itertools.zip_longest(*(zip(*said, strict=True) for said in everyone)):
             values = [write and write[1] for write in writes]
             if odd := [rank for rank, value in zip(ranks, values, strict=True) if value != values[0]]:

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from ..._torch.modules import profiling
 from ..._transport.base import Gradients, Pending, Reduced, Transport
-from ..._transport.network import Network
+from ..._transport.context import CommContext
 from ..._transport.solo import VisibleTransport
-from ..._transport.storage import BucketSpec, EncodedWhole, Shards, Whole
+from ..._transport.storage import BucketSpec, EncodedUnsharded, Shards, Unsharded
 from ..._transport.streams import DeviceStreams
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
 from ..buckets.cache import CacheSize, WeightCache
-from .ops import AllGather, Op, Read, Reduce, Servable, SmallGather
+from .ops import AllGather, ModelOp, Op, Read, Reduce, SmallGather
 from .plan import Cost
 
 _IN_FLIGHT = 2
@@ -109,7 +109,11 @@ class _Reduction:
         """Start the second stage. All ranks must do so at the same point among their messages."""
         with self._streams.aside("relay"):
             reduced, self.replicas = self._pending.wait(), None
-            waits = [replicas.all_reduce(part, self._scale) for part in reduced.buffers if part.numel()]
+            waits = [
+                replicas.all_reduce(local_shard, self._scale)
+                for local_shard in reduced.buffers
+                if local_shard.numel()
+            ]
         self._pending = Pending(reduced, waits)
 
     def _download(self) -> None:
@@ -142,8 +146,8 @@ class Executor:
     next meeting tells each bucket which of its parameters any rank had a gradient for.
     """
 
-    def __init__(self, network: Network, spare: Callable[[], int | None]) -> None:
-        self.cache = WeightCache(network.channel, self._bucket, spare)
+    def __init__(self, comm: CommContext, spare: Callable[[], int | None]) -> None:
+        self.cache = WeightCache(comm.control, self._bucket, spare)
         self.routes: dict[int, Route] = {}
         self.topologies: dict[Topology, int] = {}
         self.devices: list[DeviceStreams] = []
@@ -158,7 +162,7 @@ class Executor:
         """Whether any route does."""
         self.offer: Callable[[Bucket], list[Tensor | None]] | None = None
         """The gradients that a rank adds to a reduction that it only serves."""
-        self._watchdog = network.watchdog
+        self._watchdog = comm.watchdog
         self._descriptions: dict[Op, str] = {}
         self._numbers = itertools.count()
         self._fenced: set[Transport] = set()
@@ -190,7 +194,7 @@ class Executor:
         )
 
     def describe(self, op: Op) -> str:
-        if not isinstance(op, Servable):
+        if not isinstance(op, ModelOp):
             return op.doing
         route = self.routes.get(op.route)
         name = route.name if route else "a dropped module"
@@ -198,8 +202,8 @@ class Executor:
             return f"gathering {name} for {op.purpose}"
         return f"reading a weight of {name}" if isinstance(op, Read) else f"reducing the gradients of {name}"
 
-    def can_serve(self, op: Op) -> bool:
-        if isinstance(op, Servable):
+    def can_take_part(self, op: Op) -> bool:
+        if isinstance(op, ModelOp):
             return all(map(_stored_shards, self.routes[op.route].buckets))
         return not isinstance(op, SmallGather)
 
@@ -214,7 +218,7 @@ class Executor:
             unit_size = tuning.unit_bytes if topology.shards.size > 1 else 0
             return Cost(lane, op.route, size, tuning.message_bytes, unit=route.unit, unit_size=unit_size)
         transport = route.topologies[0].shards
-        size = sum(spec.layout.whole_numel * spec.compute_dtype.itemsize for spec in route.specs)
+        size = sum(spec.layout.full_numel * spec.compute_dtype.itemsize for spec in route.specs)
         if not any(map(transport.gathers_in_background, route.specs)):
             return Cost(transport, op.route, size, 0, (route.prefetch or 0) * transport.lazy)
         if route.prefetch is not None:
@@ -251,7 +255,7 @@ class Executor:
             self._fenced.add(transport)
             transport.fence()
 
-    def segment_closed(self, *, hard: bool) -> None:
+    def iteration_closed(self, *, hard: bool) -> None:
         """Each segment fences anew, which also orders the writes that we don't see, through `to_local`."""
         self.gathered &= not hard
         self._fenced.clear()
@@ -269,7 +273,7 @@ class Executor:
         pending = (self._gather_uncached if self.cache.is_on else self._start)(transport, wanted)
         return [functools.partial(self._arrived, pending, route, doing) for route in routes]
 
-    def _start(self, transport: Transport, wanted: Sequence[_Wanted]) -> Pending[list[Whole]]:
+    def _start(self, transport: Transport, wanted: Sequence[_Wanted]) -> Pending[list[Unsharded]]:
         shards = []
         for ref, _, spec in wanted:
             bucket = ref()
@@ -286,30 +290,32 @@ class Executor:
         pending = transport.gather(sent)
         for at, (_, _, spec) in enumerate(wanted):
             if encoders[at]:
-                pending.value[at] = EncodedWhole(pending.value[at].flat.view(spec.compute_dtype), spec.layout)
+                pending.value[at] = EncodedUnsharded(
+                    pending.value[at].flat.view(spec.compute_dtype), spec.layout
+                )
         return pending
 
-    def _gather_uncached(self, transport: Transport, wanted: list[_Wanted]) -> Pending[list[Whole]]:
+    def _gather_uncached(self, transport: Transport, wanted: list[_Wanted]) -> Pending[list[Unsharded]]:
         """A cached whole may still be arriving, but then an earlier op waits for it."""
         missing = {entry[1]: entry for entry in wanted if not self.cache.holds(entry[1])}
         pending = self._start(transport, list(missing.values())) if missing else Pending([], [])
         fresh = dict(zip(missing, pending.value, strict=True))
-        for number, whole in fresh.items():
-            self.cache.offer(number, missing[number][2], whole)
+        for number, full in fresh.items():
+            self.cache.offer(number, missing[number][2], full)
         # A rank that has dropped the model only serves, and never looks at the result.
         found = [
             fresh.get(number) or (bucket.cached if (bucket := ref()) else None) for ref, number, _ in wanted
         ]
-        return Pending(cast("list[Whole]", found), pending.waits)
+        return Pending(cast("list[Unsharded]", found), pending.waits)
 
-    def _arrived(self, pending: Pending[list[Whole]], route: Route, doing: str) -> list[Whole]:
+    def _arrived(self, pending: Pending[list[Unsharded]], route: Route, doing: str) -> list[Unsharded]:
         """Takes a route's wholes off the front of a message, which then no longer keeps them alive."""
         if pending.waits:
             self._watchdog.doing = doing
             labelled("wait for gather", [route], pending.wait) if profiling() else pending.wait()
-        wholes = pending.value[: len(route.specs)]
+        unsharded = pending.value[: len(route.specs)]
         del pending.value[: len(route.specs)]
-        return wholes
+        return unsharded
 
     def _read(self, ops: Sequence[Any], routes: list[Route], _: object) -> list[Callable[[], Any]]:
         route, index = routes[0], ops[0].param
@@ -317,14 +323,14 @@ class Executor:
         self._before_reading(topology.shards)
         shards = stored or topology.shards.private_shards(route.specs[0])
         if isinstance(topology.shards, VisibleTransport) and not stored:
-            whole = shards.parts[index].new_zeros(shards.spec.layout.cuts[index].shape)
+            full = shards.local_shards[index].new_zeros(shards.spec.layout.cuts[index].shape)
         elif shards.visible:
-            whole = shards.visible.tensors[index]
+            full = shards.visible.tensors[index]
         else:
-            whole = topology.whole(shards.parts[index], shards.spec.layout.cuts[index], in_step=True)
+            full = topology.full(shards.local_shards[index], shards.spec.layout.cuts[index], in_step=True)
         if complete := route.completions.get(index):
-            whole = complete(whole)
-        return [lambda: whole]
+            full = complete(full)
+        return [lambda: full]
 
     def _small_gather(self, op: SmallGather, tensor: Tensor | None) -> Callable[[], Tensor]:
         topology = next(topology for topology, number in self.topologies.items() if number == op.topology)
@@ -367,7 +373,7 @@ class Executor:
             gradients.append(grads)
             into.append(place)
             if transport.size > 1 or not (lasting or place is not None):  # or else the message is `.grad`
-                size += spec.layout.whole_numel * spec.reduce_dtype.itemsize
+                size += spec.layout.full_numel * spec.reduce_dtype.itemsize
         in_flight.append(_Reduction(topology, routes, specs, gradients, into, lasting=lasting, size=size))
         while len(in_flight) > _IN_FLIGHT and sum(map(_size, in_flight)) > transport.tuning.slack_bytes:
             self._finish_oldest()
@@ -418,7 +424,7 @@ class Executor:
 
 
 def _reduced_bytes(route: Route) -> int:
-    return route.specs[0].layout.whole_numel * route.specs[0].reduce_dtype.itemsize
+    return route.specs[0].layout.full_numel * route.specs[0].reduce_dtype.itemsize
 
 
 T = TypeVar("T")

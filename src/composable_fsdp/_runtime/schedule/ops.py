@@ -44,7 +44,7 @@ class SmallGather(NamedTuple):
     kind: str = "small gather"
 
 
-class Meet(NamedTuple):
+class SyncPoint(NamedTuple):
     """Wait for all ranks, which must ask for the same, and close the segment."""
 
     doing: str
@@ -69,15 +69,15 @@ IDLE = Signal("idle", "finishing a forward pass")
 """Closes the segment once no rank needs anything, whatever the others wait for."""
 JOINED = Signal("joined", "waiting at the end of join")
 
-Op = AllGather | Read | Reduce | SmallGather | Meet | Signal
-Servable = AllGather | Read | Reduce
+Op = AllGather | Read | Reduce | SmallGather | SyncPoint | Signal
+ModelOp = AllGather | Read | Reduce
 """What a rank can take part in although its own program does not need it."""
 Transfer = AllGather | Read | Reduce | SmallGather
 """What sends tensors."""
 Trace = tuple[Op, ...]
 
 _TYPES: dict[str, Callable[..., Op]] = {
-    kind._field_defaults["kind"]: kind for kind in (AllGather, Read, Reduce, SmallGather, Meet, Signal)
+    kind._field_defaults["kind"]: kind for kind in (AllGather, Read, Reduce, SmallGather, SyncPoint, Signal)
 }
 
 

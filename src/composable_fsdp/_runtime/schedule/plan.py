@@ -43,11 +43,11 @@ class MessagePlan:
         self, ops: Trace, cost_of: Callable[[AllGather | Reduce], Cost], *, wary: bool = False
     ) -> None:
         self.ops = ops
-        self.meetings = [index for index, op in enumerate(ops) if wary and op == FORWARD_END]
+        self.sync_points = [index for index, op in enumerate(ops) if wary and op == FORWARD_END]
         """Where all ranks wait for each other, and may ask for what the plan lacks."""
         self.direct: list[Op | None] = [*ops, None]
         """For each position, the op that can be done there with no meeting first."""
-        for index in self.meetings:
+        for index in self.sync_points:
             self.direct[index] = None
         self.messages: list[list[int]] = []
         self.due: list[int] = []
@@ -56,7 +56,7 @@ class MessagePlan:
         for index, op in enumerate(ops):
             self._positions[op].append(index)
         costs = {index: cost_of(op) for index, op in enumerate(ops) if isinstance(op, AllGather | Reduce)}
-        starts = [0, *(index + 1 for index in self.meetings)]
+        starts = [0, *(index + 1 for index in self.sync_points)]
         for start, stop in zip(starts, [*starts[1:], len(ops)], strict=True):
             self._arrange(range(start, stop), costs)
         self.message_ops = [tuple(ops[index] for index in message) for message in self.messages]
@@ -66,14 +66,14 @@ class MessagePlan:
         at = bisect.bisect_left(positions, start)
         return positions[at] if at < len(positions) else None
 
-    def next_meeting(self, start: int) -> int:
-        at = bisect.bisect_left(self.meetings, start)
-        return self.meetings[at] if at < len(self.meetings) else len(self.ops)
+    def next_sync_point(self, start: int) -> int:
+        at = bisect.bisect_left(self.sync_points, start)
+        return self.sync_points[at] if at < len(self.sync_points) else len(self.ops)
 
-    def gathered_before(self, meeting: int) -> set[int]:
-        """The routes that are gathered between `meeting` and the one before it."""
-        at = bisect.bisect_left(self.meetings, meeting)
-        ops = self.ops[self.meetings[at - 1] if at else 0 : meeting]
+    def gathered_before(self, sync_point: int) -> set[int]:
+        """The routes that are gathered between `sync_point` and the one before it."""
+        at = bisect.bisect_left(self.sync_points, sync_point)
+        ops = self.ops[self.sync_points[at - 1] if at else 0 : sync_point]
         return {op.route for op in ops if isinstance(op, AllGather)}
 
     def _arrange(self, stretch: range, costs: dict[int, Cost]) -> None:

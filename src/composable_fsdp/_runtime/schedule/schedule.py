@@ -23,16 +23,16 @@ from typing import Any, NamedTuple, Protocol
 
 from ..._errors import RankMismatchError, ShardingError, name_ranks
 from ..._torch.tensors import Unobserved
-from ..._transport.network import Network
+from ..._transport.context import CommContext
 from ..._transport.streams import at_home
 from .checks import REPORT_BYTES, LateChecks
 from .executor import Executor
-from .ops import FORWARD_END, IDLE, JOINED, Meet, Op, Servable, SmallGather, Trace, Transfer, from_json
+from .ops import FORWARD_END, IDLE, JOINED, ModelOp, Op, SmallGather, SyncPoint, Trace, Transfer, from_json
 from .plan import Forecast, MessagePlan, merge, remember
 
-NEEDED, _SERVED, _FAKED = 1, 2, 4
+NEEDED, _TOOK_PART, _FAKED = 1, 2, 4
 """A rank's role in an op. It fakes one that it can't serve, which is an error if another rank needed it."""
-_WARY_SEGMENTS = 64
+_WARY_ITERATIONS = 64
 _FORWARDS_WITHOUT_BACKWARD = 16
 """After this many the program is taken to be evaluating, and each forward closes its segment."""
 _NOT_YET = object()
@@ -51,7 +51,7 @@ _SAME_CHANGES = (
 
 def _is_call(op: Op) -> bool:
     """Whether the program has asked for this itself, as for a norm, and not by running the model."""
-    return isinstance(op, SmallGather) or (isinstance(op, Meet) and not op.followed)
+    return isinstance(op, SmallGather) or (isinstance(op, SyncPoint) and not op.followed)
 
 
 class Leader(NamedTuple):
@@ -71,7 +71,7 @@ class Program(Protocol):
     def running_handles(self) -> set[int]:
         """Those in and below the outermost forward that this rank is in, if any."""
 
-    def segment_closed(self, *, hard: bool) -> None:
+    def iteration_closed(self, *, hard: bool) -> None:
         """`hard` means that all ranks asked to meet, so that none is in a forward or a backward."""
 
 
@@ -83,12 +83,12 @@ class Schedule:
     leaves this rank out of step, so the schedule is then broken for good.
     """
 
-    def __init__(self, network: Network, executor: Executor, program: Program) -> None:
+    def __init__(self, comm: CommContext, executor: Executor, program: Program) -> None:
         self.flags = 0
         self.writes = 0
         """A digest of this rank's changes to the weights. Ranks that meet must have made the same."""
         self.last_write = "nothing"
-        self.checks = LateChecks(network)
+        self.checks = LateChecks(comm)
         self.mismatches = self.steps = 0
         self.clock = 0
         """Counts optimizer steps, and is equal on all ranks also after they have taken different numbers."""
@@ -102,7 +102,7 @@ class Schedule:
         """Whether a forward or a read since all last met may have left gathers for a backward to do."""
         self._forwards = 0
         """Since the first that a backward may follow."""
-        self._network, self._executor, self._program = network, executor, program
+        self._comm, self._executor, self._program = comm, executor, program
         self._lock = threading.RLock()
         self._broken: str | None = None
         self.forget()
@@ -125,11 +125,11 @@ class Schedule:
             except RankMismatchError:
                 raise
             except BaseException as error:
-                if not self._network.simulated:
+                if not self._comm.simulated:
                     # The others are at another message now, so they must fail rather than wait.
                     doing = self._executor.describe(op)
                     self._broken = f"This rank left the others after {error!r} while {doing}."
-                    self._network.watchdog.close()
+                    self._comm.watchdog.close()
                 self._begin(None)
                 raise
             finally:
@@ -161,50 +161,53 @@ class Schedule:
 
     def _ask(self, op: Op, payload: Any) -> Any:
         while True:
-            if (self._cursor and self._cursor.plan.direct[self._cursor.position] == op) or self._serve_up_to(
-                op
-            ):
+            if (
+                self._cursor and self._cursor.plan.direct[self._cursor.position] == op
+            ) or self._take_part_up_to(op):
                 return self._step(NEEDED, payload)
-            request = FORWARD_END if self._only_passes_meeting(op) else op
-            requests = self._meet(request)
+            request = FORWARD_END if self._only_passes_sync_point(op) else op
+            requests = self._sync_ranks(request)
             if not self._take_up_plan(requests):
                 result = self._carry_out(requests, op if request == op else None, payload)
                 if result is not _NOT_YET:
                     return result
 
-    def _serve_up_to(self, op: Op) -> bool:
+    def _take_part_up_to(self, op: Op) -> bool:
         """Returns whether `op` comes next. If not, this rank is at a meeting."""
         if (cursor := self._cursor) is None:
             return False
-        index, meeting = cursor.plan.find(op, cursor.position), cursor.plan.next_meeting(cursor.position)
-        stop = meeting if index is None else min(index, meeting)
+        index, sync_point = (
+            cursor.plan.find(op, cursor.position),
+            cursor.plan.next_sync_point(cursor.position),
+        )
+        stop = sync_point if index is None else min(index, sync_point)
         while cursor.position < stop:
-            self._step(_SERVED)
-        return stop < meeting
+            self._step(_TOOK_PART)
+        return stop < sync_point
 
-    def _only_passes_meeting(self, op: Op) -> bool:
+    def _only_passes_sync_point(self, op: Op) -> bool:
         """Whether this rank is at a meeting inside the plan, and can leave `op` until after it."""
         if self._cursor is None or not self._is_inside_plan():
             return False
-        plan, meeting = self._cursor.plan, self._cursor.position
-        if not isinstance(op, Servable):
+        plan, sync_point = self._cursor.plan, self._cursor.position
+        if not isinstance(op, ModelOp):
             return True
-        return plan.find(op, meeting) is not None and not self._ends_own_forward(plan, meeting)
+        return plan.find(op, sync_point) is not None and not self._ends_own_forward(plan, sync_point)
 
     def _take_up_plan(self, requests: list[Op]) -> bool:
-        servable = [request for request in requests if isinstance(request, Servable)]
-        if self._is_inside_plan() or not (servable or len(requests) == 1):
+        model_ops = [request for request in requests if isinstance(request, ModelOp)]
+        if self._is_inside_plan() or not (model_ops or len(requests) == 1):
             return False
-        return self._open_with(servable[0] if servable else requests[0])
+        return self._open_with(model_ops[0] if model_ops else requests[0])
 
     def _carry_out(self, requests: list[Op], mine: Op | None, payload: Any) -> Any:
         """Returns the result of `mine`, or `_NOT_YET`. What closes the segment waits for all else."""
-        if servable := [request for request in requests if isinstance(request, Servable)]:
-            results: dict[Op | None, Any] = {op: self._improvise(op, op == mine, payload) for op in servable}
+        if model_ops := [request for request in requests if isinstance(request, ModelOp)]:
+            results: dict[Op | None, Any] = {op: self._improvise(op, op == mine, payload) for op in model_ops}
             return results.get(mine, _NOT_YET)
         if FORWARD_END in requests:
             if self._is_inside_plan():
-                self._step(NEEDED if mine == FORWARD_END else _SERVED)
+                self._step(NEEDED if mine == FORWARD_END else _TOOK_PART)
             else:
                 self._improvise(FORWARD_END, mine == FORWARD_END, None)
             return None if mine == FORWARD_END else _NOT_YET
@@ -221,9 +224,9 @@ class Schedule:
     def _is_inside_plan(self) -> bool:
         return self._cursor is not None and self._cursor.next_op() is not None
 
-    def _ends_own_forward(self, plan: MessagePlan, meeting: int) -> bool:
-        """Whether `meeting` ends this rank's forward. After it, the others may not serve our all-gathers."""
-        running, gathered = self._program.running_handles(), plan.gathered_before(meeting)
+    def _ends_own_forward(self, plan: MessagePlan, sync_point: int) -> bool:
+        """Whether `sync_point` ends this rank's forward. After it, the others may have left the plan."""
+        running, gathered = self._program.running_handles(), plan.gathered_before(sync_point)
         return bool(running and (not gathered or running & gathered))
 
     def _begin(self, trace: Trace | None) -> None:
@@ -256,7 +259,7 @@ class Schedule:
     def _improvise(self, op: Op, needed: bool, payload: Any) -> Any:
         """Do an op that the plan lacks, in a message of its own."""
         self._improvised = True
-        self._record(op, NEEDED if needed else _SERVED)
+        self._record(op, NEEDED if needed else _TOOK_PART)
         results = [] if op == FORWARD_END else self._executor.send((op,), [payload if needed else None])
         return results[0]() if results else None
 
@@ -264,36 +267,36 @@ class Schedule:
         self._log.append(op)
         if op == FORWARD_END:
             self._executor.cache.forward_has_ended = True
-        self._mine.append(role if role == NEEDED or self._executor.can_serve(op) else _FAKED)
+        self._mine.append(role if role == NEEDED or self._executor.can_take_part(op) else _FAKED)
 
     def _close(self, *, hard: bool) -> None:
         trace = tuple([op for op, flags in zip(self._log, self._anyone, strict=True) if flags & NEEDED])
         self._wary -= 1
-        if NEEDED | _SERVED in self._anyone:
-            self._wary = _WARY_SEGMENTS
+        if NEEDED | _TOOK_PART in self._anyone:
+            self._wary = _WARY_ITERATIONS
             if self._improvised:
                 trace = merge(
                     tuple(
                         op for op, role in zip(self._log, bytes.fromhex(roles), strict=True) if role == NEEDED
                     )
-                    for roles in self._network.channel.exchange(self._mine.hex())
+                    for roles in self._comm.control.exchange(self._mine.hex())
                 )
         self._forecast.record(trace, self._opening)
         self._begin(self._forecast.certain())
         if hard:
             self._forwards, self.has_read = 0, False
-        self._program.segment_closed(hard=hard)
+        self._program.iteration_closed(hard=hard)
 
     # Meetings
 
-    def _meet(self, request: Op) -> list[Op]:
+    def _sync_ranks(self, request: Op) -> list[Op]:
         """The ranks' requests, without repeats. Raises on all of them if they can't go on together."""
         masks = self._executor.report()
         report = bytes([self._program.flags()]) + masks
-        self._network.watchdog.doing = self._executor.describe(request)
+        self._comm.watchdog.doing = self._executor.describe(request)
         digest = hashlib.blake2b(repr((*request, self.writes)).encode(), digest_size=8).digest()
         head, roles = digest + bytes(byte ^ 0xFF for byte in digest), self._mine[len(self._anyone) :]
-        answer = self._network.channel.bitwise_or(head + roles + report + self.checks.report())
+        answer = self._comm.control.bitwise_or(head + roles + report + self.checks.report())
         answer, checked = answer[:-REPORT_BYTES], answer[-REPORT_BYTES:]
         start = len(self._anyone)
         self._anyone += answer[16 : 16 + len(roles)]
@@ -307,7 +310,7 @@ class Schedule:
         return requests
 
     def _compare_requests(self, mine: Op) -> list[Op]:
-        said = self._network.channel.exchange([mine, self.writes, self.last_write, self.note and self.note()])
+        said = self._comm.control.exchange([mine, self.writes, self.last_write, self.note and self.note()])
         encoded, writes, last_writes, notes = zip(*said, strict=True)
         requests = list(map(from_json, encoded))
         distinct, doings = list(dict.fromkeys(requests)), list(map(self._executor.describe, requests))
@@ -317,7 +320,7 @@ class Schedule:
             if len(distinct) > 1 and any(map(_is_call, distinct)):
                 raise self._mismatch(f"{_DIFFERENT_THINGS}, and have {_OTHER_CHANGES}", doings, _SAME_CALLS)
             raise self._mismatch(f"The ranks have {_OTHER_CHANGES}", doings, _SAME_CHANGES)
-        if all(isinstance(op, Meet) for op in distinct) and len(set(doings)) == 1:
+        if all(isinstance(op, SyncPoint) for op in distinct) and len(set(doings)) == 1:
             raise self._mismatch(
                 "The ranks have not made the same changes to a sharded tensor",
                 [f"{doings[0]}, history {distinct.index(request) + 1}" for request in requests],
@@ -327,8 +330,8 @@ class Schedule:
         first, *others = [request for request in distinct if request != JOINED]
         if JOINED in distinct:
             self.leader = Leader(requests.index(first), first, notes[requests.index(first)])
-        can_go_on = any(isinstance(op, Servable) or op in (FORWARD_END, IDLE) for op in distinct)
-        if not can_go_on and (others or not (isinstance(first, Meet) and first.followed)):
+        can_go_on = any(isinstance(op, ModelOp) or op in (FORWARD_END, IDLE) for op in distinct)
+        if not can_go_on and (others or not (isinstance(first, SyncPoint) and first.followed)):
             raise self._mismatch(_DIFFERENT_THINGS, doings, _SAME_CALLS)
         return distinct
 
@@ -338,13 +341,13 @@ class Schedule:
                 doing = self._executor.describe(self._log[index])
                 raise self._mismatch(
                     "The ranks did different things",
-                    self._network.channel.exchange(doing if self._mine[index] == NEEDED else f"not {doing}"),
+                    self._comm.control.exchange(doing if self._mine[index] == NEEDED else f"not {doing}"),
                     "Every rank must make the same collective calls, and keep the model while others use it.",
                 )
 
     def _mismatch(self, problem: str, doings: list[str], remedy: str) -> RankMismatchError:
         ranks = defaultdict(list)
-        for rank, doing in zip(self._network.ranks, doings, strict=True):
+        for rank, doing in zip(self._comm.ranks, doings, strict=True):
             ranks[doing].append(rank)
         found = "; ".join(f"{name_ranks(who)}: {doing}" for doing, who in ranks.items())
         return self._start_over(f"{problem} ({found}). {remedy}")

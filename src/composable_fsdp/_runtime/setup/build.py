@@ -19,8 +19,8 @@ from ..step.weights import Weight
 from ..units.lookup import unit_around
 from ..units.param import managed_of
 from ..units.unit import Callbacks, Unit
-from . import fill, storing
-from .scan import UnitScan, agree, assign_owners, fill_device, seed_device
+from . import materialize, storing
+from .scan import UnitScan, agree, assign_owners, materialize_device, seed_device
 from .scope import Claims, find_scope, join_names
 from .wiring import connect, needs_handle
 
@@ -76,17 +76,17 @@ def prepare(root: Unit, rescan: bool) -> None:
             [s for s in changed if s.unit.runtime is runtime], "setting up a model that was changed or copied"
         )
     connect(scans, {scan.unit for scan in scans if needs_handle(scan) or scan in changed})
-    if seeded := dict.fromkeys(scan.unit.runtime for scan in scans if scan.unit.unfilled.seed):
+    if seeded := dict.fromkeys(scan.unit.runtime for scan in scans if scan.unit.uninitialized.seed):
         for runtime in seeded:
-            runtime.meet("starting to fill a model from the meta device")
-        root.fill()
+            runtime.sync_ranks("starting to fill a model from the meta device")
+        root.materialize()
         for runtime in seeded:
-            runtime.meet("filling a model from the meta device")
+            runtime.sync_ranks("filling a model from the meta device")
     for scan in scans:
         scan.unit.needs_setup = not rescan
 
 
-CALLBACKS = Callbacks(prepare, fill.fill)
+CALLBACKS = Callbacks(prepare, materialize.materialize)
 
 
 def _has_new_parameters(scan: UnitScan) -> bool:
@@ -102,20 +102,23 @@ def _set_up(scans: Sequence[UnitScan], doing: str) -> None:
     allocations = storing.allocate(scans)
     # Nothing below refuses, so the model may now be changed.
     views = _views_of_parameters(scans)
-    unfilled = set(notes["meta"])
-    seed = fill.take_seed(notes["seed"], seed_device(scans)) if notes.get("seed") else None
+    uninitialized = set(notes["meta"])
+    seed = materialize.take_seed(notes["seed"], seed_device(scans)) if notes.get("seed") else None
     blanks: dict[int, Tensor] = {}
     with torch.no_grad():
         for scan in scans:
             unit = scan.unit
             unit.params.start_over({id(ref.tensor) for ref in scan.own})
             unit.handle = Handle(runtime.residents, unit.name, strategy=unit.settings.strategy)
-            _place_whole_tensors(scan, unfilled, blanks)
+            _place_unsharded_tensors(scan, uninitialized, blanks)
             keep_descriptions(scan.scope)
-            if any(scan.name_of(ref) in unfilled for ref in scan.tensor_refs()) or unit.unfilled.whole:
-                unit.unfilled.seed = unit.unfilled.seed or seed
+            if (
+                any(scan.name_of(ref) in uninitialized for ref in scan.tensor_refs())
+                or unit.uninitialized.full
+            ):
+                unit.uninitialized.seed = unit.uninitialized.seed or seed
         for allocation in allocations:
-            allocation.scan.unit.handle.own.append(storing.store(allocation, unfilled))
+            allocation.scan.unit.handle.own.append(storing.store(allocation, uninitialized))
     for scan in scans:
         watch_layers(scan.scope)
         scan.unit.params.stale |= bool(scan.waiting)
@@ -124,21 +127,21 @@ def _set_up(scans: Sequence[UnitScan], doing: str) -> None:
             vars(module)[key] = (param.detach() if detached else param).as_strided(*geometry)
 
 
-def _place_whole_tensors(scan: UnitScan, unfilled: set[str], blanks: dict[int, Tensor]) -> None:
+def _place_unsharded_tensors(scan: UnitScan, uninitialized: set[str], blanks: dict[int, Tensor]) -> None:
     """Buffers, and parameters that are not sharded: moved, made equal, or readied for filling."""
     unit, scope, settings = scan.unit, scan.scope, scan.unit.settings
     first_time = not scan.is_repeated
-    unit.unfilled.device = fill_device(scan.device)
+    unit.uninitialized.device = materialize_device(scan.device)
     shared = first_time and (settings.sync_module_states or len(settings.replica_group.ranks) > 1)
     for ref in scope.buffers:
         key = id(ref.tensor)
-        if ref.tensor.is_meta and settings.presentation:
+        if ref.tensor.is_meta and settings.facade:
             continue
         if key in blanks and not ref.tensor.is_meta:
             ref.holder[ref.key] = blanks[key]
-        elif shared and scan.name_of(ref) not in unfilled:
-            network, groups = unit.runtime.network, (settings.shard_group, settings.replica_group)
-            topology = unit.runtime.topology(*(network.transport(g, scan.device) for g in groups), groups)  # type: ignore[call-arg,arg-type]
+        elif shared and scan.name_of(ref) not in uninitialized:
+            comm, groups = unit.runtime.comm, (settings.shard_group, settings.replica_group)
+            topology = unit.runtime.topology(*(comm.transport(g, scan.device) for g in groups), groups)  # type: ignore[call-arg,arg-type]
             if is_dtensor(ref.tensor):
                 local_of(ref.tensor).copy_(storing.from_first_rank(local_of(ref.tensor), topology))
                 continue
@@ -149,10 +152,10 @@ def _place_whole_tensors(scan: UnitScan, unfilled: set[str], blanks: dict[int, T
             moved = ref.tensor.to(settings.device)
             blanks[~key] = ref.tensor  # keeps its identity from being used again
             ref.holder[ref.key] = blanks[key] = moved
-    whole = [*scope.buffers, *scope.ignored, *(scan.own if settings.plain else ())]
-    for ref in list(filter(scan.lacks_values, whole)):
+    full = [*scope.buffers, *scope.ignored, *(scan.own if settings.plain else ())]
+    for ref in list(filter(scan.lacks_values, full)):
         blanks[~id(ref.tensor)] = ref.tensor
-        fill.leave_blank(unit.unfilled, ref, blanks, scan.device)
+        materialize.leave_uninitialized(unit.uninitialized, ref, blanks, scan.device)
 
 
 def _views_of_parameters(scans: Sequence[UnitScan]) -> list[tuple[nn.Module, str, Tensor, bool, Any]]:
@@ -202,7 +205,7 @@ def _note_change(module: nn.Module, name: str, value: object) -> Any:
         if managed:
             for forward in managed.runtime.active:
                 forward.adopt(holder, name, value)
-    if (unit := unit_around(module)) and not unit.runtime.state.filling:
+    if (unit := unit_around(module)) and not unit.runtime.state.materializing:
         unit.request_setup()
         unit.params.forget_addresses()  # a parametrization makes a new node at the old address
     return None

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..._errors import ShardingError, name_ranks
-from ..._tensor.columns import Columns
+from ..._tensor.shard_dim import ShardDim
 from ..._tensor.sharded import ShardedTensor
-from ..._tensor.spec import DTensorForm
+from ..._tensor.spec import FacadeSpec
 from ..._tensor.split import MeshSplit
 from ..._torch.dtensor import cut_placement, is_dtensor, joined_mesh, ranks_of_root, sharded_along
 from ..units.lookup import units_in
@@ -24,14 +24,14 @@ def split_of(param: Tensor) -> MeshSplit | None:
     return MeshSplit.of(param) if is_dtensor(param) else None
 
 
-def columns_of(param: Tensor, settings: Settings) -> Columns | None:
+def columns_of(param: Tensor, settings: Settings) -> ShardDim | None:
     if isinstance(param, ShardedTensor):
-        return param._sharding.columns
-    dim = settings.presentation.dims.get(param) if settings.presentation else None
-    return Columns(dim, len(settings.shard_group.ranks)) if dim else None
+        return param._sharding.shard_dim
+    dim = settings.facade.dims.get(param) if settings.facade else None
+    return ShardDim(dim, len(settings.shard_group.ranks)) if dim else None
 
 
-def check_columns(columns: Columns, param: Tensor, name: str) -> None:
+def check_columns(columns: ShardDim, param: Tensor, name: str) -> None:
     split = split_of(param)
     size = (split.region.shape if split else param.shape)[columns.dim]
     if size % columns.ranks:
@@ -41,14 +41,14 @@ def check_columns(columns: Columns, param: Tensor, name: str) -> None:
         )
 
 
-def form_for(mesh: Any, split: MeshSplit | None, dim: int) -> DTensorForm:
+def form_for(mesh: Any, split: MeshSplit | None, dim: int) -> FacadeSpec:
     """The data-parallel dimensions, and then any DTensor's own."""
     from torch.distributed.tensor import Replicate
 
     placements = *[Replicate()] * (mesh.ndim - 1), cut_placement(dim, split.blocks_along(dim) if split else 1)
     if split:
         mesh, placements = joined_mesh(mesh, split.mesh), (*placements, *split.placements)
-    return DTensorForm(mesh, placements, (Replicate(),) * mesh.ndim)
+    return FacadeSpec(mesh, placements, (Replicate(),) * mesh.ndim)
 
 
 def grid_of(ranks: Sequence[int], split: MeshSplit) -> list[list[int]]:
@@ -83,7 +83,7 @@ def ranks_with_dtensors(
                     f"{name} is a DTensor whose mesh does not lie across the others. Take them all as "
                     "slices of one DeviceMesh, and shard modules on other meshes first, each by itself."
                 )
-    below = [unit.runtime.network.ranks for unit in units_in(module) if unit.settings.has_dtensors]
+    below = [unit.runtime.comm.ranks for unit in units_in(module) if unit.settings.has_dtensors]
     if not splits and not (below and with_children):
         return None
     return max([tuple(sorted(ranks)), *filter(ranks.issubset, below)], key=len)
@@ -101,7 +101,7 @@ def _refuse_overlap(split: MeshSplit, name: str, data_ranks: Sequence[int]) -> N
 
 def check_split(split: MeshSplit, name: str, unit: Unit, device: torch.device) -> None:
     _refuse_overlap(split, name, unit.settings.data_ranks)
-    if not unit.settings.has_dtensors or not set(split.peers.ranks) <= set(unit.runtime.network.ranks):
+    if not unit.settings.has_dtensors or not set(split.peers.ranks) <= set(unit.runtime.comm.ranks):
         raise ShardingError(f"{name} became a DTensor after sharding. Parallelize the module first.")
     if not all(each.is_replicate() or sharded_along(each) for each in split.placements):
         raise ShardingError(f"{name} is a DTensor with {split}. Only Shard and Replicate can be sharded.")
@@ -112,9 +112,9 @@ def check_split(split: MeshSplit, name: str, unit: Unit, device: torch.device) -
             f"{name} is a DTensor on a {split.mesh.device_type} mesh, but would compute on {device}. Pass "
             "a device_id of the mesh's type."
         )
-    if presentation := unit.settings.presentation:
+    if facade := unit.settings.facade:
         try:
-            joined_mesh(presentation.mesh, split.mesh)
+            joined_mesh(facade.mesh, split.mesh)
         except (RuntimeError, KeyError, TypeError, AssertionError) as error:
             raise ShardingError(
                 f"{name} is a DTensor, so its mesh and `mesh` must be named slices of one DeviceMesh."

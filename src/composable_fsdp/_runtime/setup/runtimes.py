@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ..._torch.groups import table_of_groups
-from ..._transport.network import Network
+from ..._transport.context import CommContext
 from ..runtime import Runtime
 
 _CONNECTING = "connecting to the other ranks, to shard a module"
@@ -31,7 +31,7 @@ class _World:
     def close(self) -> None:
         for runtime in self.runtimes.values():
             runtime.retired = True
-            runtime.network.close()
+            runtime.comm.close()
 
 
 _worlds: dict[int, _World] = {}
@@ -52,12 +52,12 @@ def _present_world() -> _World:
 def runtime_for(ranks: Sequence[int], device: torch.device, group: dist.ProcessGroup | None) -> Runtime:
     """The runtime of these ranks. It lasts as long as the default process group, and serves all models."""
     if device.type == "xla":
-        from ..._xla.comm import XlaNetwork
+        from ..._xla.comm import XlaCommContext
 
         if device not in _xla_runtimes:
-            _xla_runtimes[device] = Runtime(XlaNetwork(ranks, None, _CONNECTING))
+            _xla_runtimes[device] = Runtime(XlaCommContext(ranks, None, _CONNECTING))
         return _xla_runtimes[device]
     runtimes, key = _present_world().runtimes, tuple(sorted(ranks))
     if key not in runtimes:
-        runtimes[key] = Runtime(Network(key, group, _CONNECTING))
+        runtimes[key] = Runtime(CommContext(key, group, _CONNECTING))
     return runtimes[key]

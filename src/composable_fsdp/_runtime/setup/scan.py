@@ -26,7 +26,7 @@ from ..units.lookup import unit_around
 from ..units.param import managed_of
 from ..units.refs import TensorRef
 from ..units.unit import Unit
-from . import fill
+from . import materialize
 from .meshes import check_columns, check_split, columns_of, split_of
 from .scope import Scope, join_names
 
@@ -61,12 +61,12 @@ class UnitScan:
 
     def lacks_values(self, ref: TensorRef) -> bool:
         """Whether it is to be filled. Presented units and the planner's stay on the meta device."""
-        return ref.tensor.is_meta and self.device.type != "meta" and not self.unit.settings.presentation
+        return ref.tensor.is_meta and self.device.type != "meta" and not self.unit.settings.facade
 
     @property
     def waiting(self) -> list[TensorRef]:
         """Presented parameters on the meta device. Their unit gets no storage while there are any."""
-        return [ref for ref in self.own if self.unit.settings.presentation and ref.tensor.is_meta]
+        return [ref for ref in self.own if self.unit.settings.facade and ref.tensor.is_meta]
 
     def tensor_refs(self) -> list[TensorRef]:
         return [*self.own, *self.scope.buffers, *self.scope.ignored]
@@ -150,7 +150,7 @@ def _check_parameter(param: Tensor, name: str, runtime: Runtime) -> None:
 
 def _device_of(scan: UnitScan) -> torch.device:
     settings, rebuilding = scan.unit.settings, bool(scan.unit.params)
-    if settings.device and (settings.offload or settings.presentation or not rebuilding):
+    if settings.device and (settings.offload or settings.facade or not rebuilding):
         return settings.device
     if rebuilding and settings.offload:
         return next(param._sharding.topology.device for param in scan.unit.params)  # type: ignore[attr-defined,no-any-return]
@@ -228,18 +228,20 @@ def agree(scans: Sequence[UnitScan], runtime: Runtime, doing: str) -> dict[str, 
     }
     if regions := _regions_to_send(scans):
         notes["regions"] = regions
-    unfilled = [scan.name_of(ref) for scan in scans for ref in scan.tensor_refs() if scan.lacks_values(ref)]
-    if runtime.network.rank == 0 and not problem:
-        notes["meta"] = unfilled
-    if unfilled:
-        notes["seed"] = fill.generator_state(seed_device(scans)) if "meta" in notes else None
+    uninitialized = [
+        scan.name_of(ref) for scan in scans for ref in scan.tensor_refs() if scan.lacks_values(ref)
+    ]
+    if runtime.comm.rank == 0 and not problem:
+        notes["meta"] = uninitialized
+    if uninitialized:
+        notes["seed"] = materialize.generator_state(seed_device(scans)) if "meta" in notes else None
     everyone = runtime.exchange(doing, notes)
     runtime.schedule.forget()
     if dead := set(notes["dead"]).intersection(*(other["dead"] for other in everyone)):
         for number in dead:
             del runtime.executor.routes[number]
-        runtime.network.release_memory()
-    for rank, other in zip(runtime.network.ranks, everyone, strict=True):
+        runtime.comm.release_memory()
+    for rank, other in zip(runtime.comm.ranks, everyone, strict=True):
         if other["problem"]:
             raise ShardingError(problem or f"On rank {rank}: {other['problem']}")
     if odd := [index for index, other in enumerate(everyone) if other["digest"] != everyone[0]["digest"]]:
@@ -257,7 +259,7 @@ def agree(scans: Sequence[UnitScan], runtime: Runtime, doing: str) -> dict[str, 
             "adding them, or shard with sync_module_states=True.",
             stacklevel=2,
         )
-    if notes["device"] and not runtime.network.simulated:
+    if notes["device"] and not runtime.comm.simulated:
         _warn_if_devices_idle(notes["device"], [other["device"] for other in everyone], runtime)
     first: dict[str, Any] = everyone[0]
     return first
@@ -281,7 +283,7 @@ def _added_values(scans: Sequence[UnitScan]) -> list[Any] | None:
     added = [
         (scan.name_of(ref), ref.tensor)
         for scan in scans
-        if scan.is_repeated and not scan.takes_first_rank and scan.unit.runtime.network.has_values
+        if scan.is_repeated and not scan.takes_first_rank and scan.unit.runtime.comm.has_values
         for ref in scan.own
         if type(ref.tensor) is nn.Parameter and not ref.tensor.is_meta and not managed_of(ref.tensor)
     ]
@@ -299,7 +301,7 @@ def _device_identity(scans: Sequence[UnitScan]) -> list[str] | None:
 
 def _warn_if_devices_idle(mine: list[str], everyone: list[Any], runtime: Runtime) -> None:
     """NCCL would refuse this with an error that names no cause, and gloo would only be slow."""
-    sharing = [rank for rank, theirs in zip(runtime.network.ranks, everyone, strict=True) if theirs == mine]
+    sharing = [rank for rank, theirs in zip(runtime.comm.ranks, everyone, strict=True) if theirs == mine]
     used = {theirs[1] for theirs in everyone if theirs and theirs[0] == mine[0]}
     if len(sharing) > 1 and len(used) < torch.accelerator.device_count():
         warnings.warn(
@@ -309,22 +311,22 @@ def _warn_if_devices_idle(mine: list[str], everyone: list[Any], runtime: Runtime
         )
 
 
-def fill_device(device: torch.device) -> torch.device:
+def materialize_device(device: torch.device) -> torch.device:
     """Where whole tensors are initialised. On XLA each would be a program to compile."""
     return torch.device("cpu") if device.type == "xla" else device
 
 
 def seed_device(scans: Sequence[UnitScan]) -> torch.device:
     """The device whose generator fills these units, beside the host's."""
-    devices = (fill_device(scan.device) for scan in scans)
+    devices = (materialize_device(scan.device) for scan in scans)
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
 def _difference(runtime: Runtime, signature: dict[str, str], odd: int) -> RankMismatchError:
-    network = runtime.network
-    signatures = network.channel.exchange(signature if network.rank in (0, odd) else None)
+    comm = runtime.comm
+    signatures = comm.control.exchange(signature if comm.rank in (0, odd) else None)
     first, second = signatures[0], signatures[odd]
-    ranks = network.ranks[0], network.ranks[odd]
+    ranks = comm.ranks[0], comm.ranks[odd]
     key = next((key for key in (*first, *second) if first.get(key) != second.get(key)), None)
     if key is None:
         key = next(a for a, b in zip(first, second, strict=True) if a != b)

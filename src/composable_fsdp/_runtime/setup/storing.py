@@ -14,12 +14,12 @@ from ..._errors import ShardingError
 from ..._layout import Layout, Member, form_buckets, is_short_stack
 from ..._options import MixedPrecision, ReducedAsStored
 from ..._quantized.setup import adapter_for, pack, packing_of, unwrap, wrapping_of
-from ..._tensor.columns import Columns
 from ..._tensor.parameter import ShardedParameter, make_parameter, parameter_type, promote
+from ..._tensor.shard_dim import ShardDim
 from ..._tensor.sharded import ShardedTensor, wrap
 from ..._tensor.spec import ShardSpec
 from ..._tensor.split import MeshSplit
-from ..._tensor.writes import local_part
+from ..._tensor.writes import local_shard_of
 from ..._torch.autograd import accumulator
 from ..._torch.dtensor import DTensorSlots, is_dtensor
 from ..._torch.tensors import become, memory_format_of, native_data, tensor_holders
@@ -57,9 +57,9 @@ def specs_for(
         kinds.append(kind := (stored, *dtypes_of(stored, ref.keeps_dtype, settings.precision)))
         shape = (packing.nbytes,) if packing else split.largest if split else tuple(ref.tensor.shape)
         own = split.region.shape if split else shape
-        if columns := columns_of(ref.tensor, settings):
-            shape, own = columns.stored_shape(shape), columns.stored_shape(own)
-        flat = not (settings.flatten or settings.presentation)
+        if shard_dim := columns_of(ref.tensor, settings):
+            shape, own = shard_dim.stored_shape(shape), shard_dim.stored_shape(own)
+        flat = not (settings.flatten or settings.facade)
         flat = flat and is_short_stack(shape, stored.itemsize, ranks, of_experts=bool(split))
         flat, alone = flat or bool(packing), bool(wrapping_of(ref.tensor))
         members.append(Member(shape, kind[1].itemsize, (kind, ref.tensor.requires_grad), flat, alone))
@@ -82,7 +82,7 @@ def specs_for(
             large=large,
         )
         layout = arrange([shapes[i] for i in indices])
-        nominal = arrange([members[i].shape for i in indices]).whole_numel if any(splits) else 0
+        nominal = arrange([members[i].shape for i in indices]).full_numel if any(splits) else 0
         dtype, compute_dtype, reduce_dtype = kinds[indices[0]]
         grad_dtype = compute_dtype if settings.precision.keep_low_precision_grads else dtype
         spec = BucketSpec(
@@ -124,7 +124,7 @@ def allocate(scans: Sequence[UnitScan]) -> list[Allocation]:
     for scan in scans:
         if scan.own:
             settings, device = scan.unit.settings, scan.device
-            tuning = scan.unit.runtime.network.transport(settings.shard_group, device).tuning
+            tuning = scan.unit.runtime.comm.transport(settings.shard_group, device).tuning
             pin = settings.offload and settings.pin and device.type != "cpu"
             for refs, spec in specs_for(scan.own, settings, tuning, pin=pin):
                 if kept := _unchanged(scan, refs, spec):
@@ -133,18 +133,18 @@ def allocate(scans: Sequence[UnitScan]) -> list[Allocation]:
                     wanted[id(settings), device, bool(scan.waiting)].append((scan, refs, spec))
     for (_, device, waits), buckets in wanted.items():
         unit, specs = buckets[0][0].unit, [spec for *_, spec in buckets]
-        settings, network = unit.settings, unit.runtime.network
+        settings, comm = unit.settings, unit.runtime.comm
         if settings.plain or waits:
-            transport = network.transport(settings.shard_group, device)
+            transport = comm.transport(settings.shard_group, device)
             storage = [
                 Shards(spec, _loose_parts(refs, spec, transport) if waits else [])
                 for _, refs, spec in buckets
             ]
         else:
-            transport, storage = network.allocate(settings.shard_group, device, specs)
+            transport, storage = comm.allocate(settings.shard_group, device, specs)
         topologies = [
             unit.runtime.topology(
-                transport, network.transport(group, device), (settings.shard_group, group), settings.divisor
+                transport, comm.transport(group, device), (settings.shard_group, group), settings.divisor
             )
             for group in (settings.replica_group, settings.local_group)
             if group is not None
@@ -163,7 +163,7 @@ def _loose_parts(tensor_refs: list[TensorRef], spec: BucketSpec, transport: Tran
     device = torch.device("cpu") if spec.offload else transport.device
     return [
         torch.empty(
-            cut.part_shape(transport.rank), dtype=spec.dtype, device="meta" if ref.tensor.is_meta else device
+            cut.shard_shape(transport.rank), dtype=spec.dtype, device="meta" if ref.tensor.is_meta else device
         )
         for ref, cut in zip(tensor_refs, spec.layout.cuts, strict=True)
     ]
@@ -177,11 +177,11 @@ def from_first_rank(tensor: Tensor, topology: Topology) -> Tensor:
 
 def syncing(scan: UnitScan, topology: Topology) -> Topology:
     """The ranks among which a plain tensor becomes the first one's. With `sync_module_states` that is all."""
-    has_peers = scan.syncs and scan.unit.runtime.network.size > topology.size
+    has_peers = scan.syncs and scan.unit.runtime.comm.size > topology.size
     return scan.unit.runtime.everyone(topology.device) if has_peers else topology
 
 
-def store(allocation: Allocation, unfilled: set[str]) -> Bucket:
+def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
     """Collective. Each parameter stays the same object, and its whole is freed before the next is cut."""
     unit, spec, topology = allocation.scan.unit, allocation.shards.spec, allocation.topologies[0]
     settings, params = unit.settings, [ref.tensor for ref in allocation.tensor_refs]
@@ -206,9 +206,9 @@ def store(allocation: Allocation, unfilled: set[str]) -> Bucket:
         if not settings.plain:
             sharding = ShardSpec(spec.layout.cuts[index], topology, unit.runtime, name, settings.mean)
             sharding.packing, sharding.wrapping = packing, wrapping
-            sharding.columns = columns = columns_of(param, settings)
-            if settings.presentation and not packing:
-                sharding.form = form_for(settings.presentation.mesh, split, columns.dim if columns else 0)
+            sharding.shard_dim = shard_dim = columns_of(param, settings)
+            if settings.facade and not packing:
+                sharding.facade = form_for(settings.facade.mesh, split, shard_dim.dim if shard_dim else 0)
             if split:
                 sharding.split = split
                 sharding.with_peers = unit.runtime.connect(
@@ -217,18 +217,20 @@ def store(allocation: Allocation, unfilled: set[str]) -> Bucket:
             if isinstance(param, ShardedParameter):
                 sharding.memory_format = param._sharding.memory_format
                 sharding.copies_accepted = param._sharding.copies_accepted
-                allocation.shards.parts[index] = _move(param, allocation.shards.parts[index], sharding)
+                allocation.shards.local_shards[index] = _move(
+                    param, allocation.shards.local_shards[index], sharding
+                )
             else:
                 sharding.memory_format = None if split else memory_format_of(param)
-                if name not in unfilled and not (param.is_meta and settings.presentation):
-                    _cut(param, allocation.shards.parts[index], sharding, allocation.scan)
-                _convert(param, allocation.shards.parts[index], sharding, kind)
+                if name not in uninitialized and not (param.is_meta and settings.facade):
+                    _cut(param, allocation.shards.local_shards[index], sharding, allocation.scan)
+                _convert(param, allocation.shards.local_shards[index], sharding, kind)
             param.grad = grad
-        elif managed is None and name not in unfilled:
+        elif managed is None and name not in uninitialized:
             _replicate(param, topology, settings.mean)
         if managed is None or managed.unit() is not unit:
             managed = unit.own(param, name)
-            managed.unfilled = name in unfilled and not settings.plain
+            managed.uninitialized = name in uninitialized and not settings.plain
     bucket = Bucket(
         params, allocation.shards, allocation.topologies, mean=settings.mean, local_from=settings.local_from
     )
@@ -241,36 +243,38 @@ def store(allocation: Allocation, unfilled: set[str]) -> Bucket:
     bucket.after_reduce = unit.after_reduce
     bucket.number = unit.runtime.executor.add_route(unit.name, [bucket])
     for index, (param, split) in enumerate(zip(params, splits, strict=True)):
-        if columns := columns_of(param, settings):
-            bucket.columns[index] = columns
+        if shard_dim := columns_of(param, settings):
+            bucket.shard_dims[index] = shard_dim
         if packing := packing_of(param):
             bucket.adapters[index] = packing
         elif wrapping := wrapping_of(param):
             bucket.adapters[index] = adapter_for(wrapping, param, bucket, unit, allocation.scan.scope)
         elif split:
             bucket.adapters[index], peers = split, cast(Any, param)._sharding.with_peers
-            complete = functools.partial(_whole_from_region, split, columns, peers)
+            complete = functools.partial(_full_from_region, split, shard_dim, peers)
             unit.runtime.executor.routes[bucket.number].completions[index] = complete
     return bucket
 
 
-def _whole_from_region(split: MeshSplit, columns: Columns | None, peers: Topology, stored: Tensor) -> Tensor:
-    return split.whole_from(columns.whole(stored) if columns else stored, peers)
+def _full_from_region(
+    split: MeshSplit, shard_dim: ShardDim | None, peers: Topology, stored: Tensor
+) -> Tensor:
+    return split.full_from(shard_dim.full(stored) if shard_dim else stored, peers)
 
 
-def _cut(param: Tensor, part: Tensor, sharding: ShardSpec, scan: UnitScan) -> None:
+def _cut(param: Tensor, local_shard: Tensor, sharding: ShardSpec, scan: UnitScan) -> None:
     topology, sync = sharding.topology, scan.syncs
     local = (sharding.split.take_apart(param)[0] if sharding.split else param).detach()
     if sync:
         local = from_first_rank(local, topology if sharding.split else syncing(scan, topology))
-    own = sharding.part_of_region(local)
-    if not sync and topology.replicas.size > 1 and part.numel():
+    own = sharding.local_of_region(local)
+    if not sync and topology.replicas.size > 1 and local_shard.numel():
         own = own.to(topology.device, copy=True).contiguous()
         topology.replicas.broadcast(own)
-    part.copy_(own)
+    local_shard.copy_(own)
 
 
-def _convert(param: Tensor, part: Tensor, sharding: ShardSpec, kind: type[ShardedParameter]) -> None:
+def _convert(param: Tensor, local_shard: Tensor, sharding: ShardSpec, kind: type[ShardedParameter]) -> None:
     param.grad = None
     if param.requires_grad and tensor_holders(param):
         name = sharding.name
@@ -281,24 +285,24 @@ def _convert(param: Tensor, part: Tensor, sharding: ShardSpec, kind: type[Sharde
             )
 
         accumulator(param).register_prehook(refuse)
-    become(param, make_parameter(part, sharding, param.requires_grad, kind))
+    become(param, make_parameter(local_shard, sharding, param.requires_grad, kind))
     if isinstance(param, DTensorSlots):
         param._drop_dtensor()
 
 
-def _move(param: ShardedParameter, part: Tensor, sharding: ShardSpec) -> Tensor:
+def _move(param: ShardedParameter, local_shard: Tensor, sharding: ShardSpec) -> Tensor:
     """Put a sharded parameter into new storage. Its aliases share the returned object, and so follow."""
-    old, owner = param._part, param._owner
-    part.copy_(old if param._sharding == sharding else local_part(param, sharding))
-    if old.shape == part.shape and param._sharding == sharding:
-        old.data = part
-        part = old
-    param._part, param._sharding = part, sharding
-    if part.device != param.device:
-        native_data.__set__(param, wrap(part, sharding))
-    if owner is not None and part is not old:
-        owner.rebind(part)
-    return part
+    old, owner = param._local, param._owner
+    local_shard.copy_(old if param._sharding == sharding else local_shard_of(param, sharding))
+    if old.shape == local_shard.shape and param._sharding == sharding:
+        old.data = local_shard
+        local_shard = old
+    param._local, param._sharding = local_shard, sharding
+    if local_shard.device != param.device:
+        native_data.__set__(param, wrap(local_shard, sharding))
+    if owner is not None and local_shard is not old:
+        owner.rebind(local_shard)
+    return local_shard
 
 
 def _replicate(param: Tensor, topology: Topology, mean: bool) -> None:

@@ -37,14 +37,14 @@ def connect(scans: Sequence[UnitScan], new_handles: set[Unit]) -> None:
             _make_handle(scan)
         _rename(scan)
         _add_hooks(unit, scope)
-        _wire(scan, fixed and not unit.runtime.network.lockstep)
+        _wire(scan, fixed and not unit.runtime.comm.lockstep)
         unit.subtree = _subtree(scan)
         if fixed:
-            unit.runtime.network.communicators.expect_others()
+            unit.runtime.comm.communicators.expect_others()
         if unit.settings.plain:
             unit.params.note_addresses()
         unit.needs_setup = (
-            unit.stale or bool(unit.unfilled.seed) or any(child.needs_setup for child in unit.children)
+            unit.stale or bool(unit.uninitialized.seed) or any(child.needs_setup for child in unit.children)
         )
     for scan in scans:
         scan.unit.handle.ancestors = frozenset(unit.handle.number for unit in scan.unit.ancestors())
@@ -138,7 +138,7 @@ def _bindings(scan: UnitScan, fixed: bool) -> list[WeightBinding]:
         managed = managed_of(ref.tensor)
         if managed is None or managed.bucket is None:
             continue
-        bucket, spec, plain = managed.bucket, managed.bucket.spec, not managed.bucket.shards.parts
+        bucket, spec, plain = managed.bucket, managed.bucket.spec, not managed.bucket.shards.local_shards
         # A weight that is tied to another unit's replica needs no gather, but it does need this one's cast.
         if bucket not in positions and not (plain and settings.precision.param_dtype):
             continue
@@ -200,7 +200,7 @@ def _borrowed(scan: UnitScan) -> list[Bucket]:
             and managed.bucket
             and managed.unit() is not unit
             and managed.runtime is unit.runtime
-            and managed.bucket.shards.parts
+            and managed.bucket.shards.local_shards
         ):
             transport = transport or managed.bucket.topologies[0].shards
             if managed.bucket.topologies[0].shards is transport:

@@ -30,11 +30,11 @@ from ..._transport.streams import at_home
 from ..._tree import leaves
 from ..buckets.bucket import Bucket
 from ..schedule.executor import labelled
-from ..schedule.ops import Meet
+from ..schedule.ops import SyncPoint
 from .handle import Handle, Residents
 from .protocols import StoredParam
 
-END = Meet("finishing a backward pass", followed=True)
+END = SyncPoint("finishing a backward pass", followed=True)
 
 
 class Listener(Protocol):
@@ -60,7 +60,7 @@ class Backward:
         self._residents, self._schedule, self._executor = residents, residents.schedule, residents.executor
         self._no_handle = Handle(residents, "a dropped module")
         self._callback: weakref.ref[Callable[[], None]] | None = None
-        self._watched_task, self._owes_meeting = -1, False
+        self._watched_task, self._owes_sync = -1, False
         self._awaited: dict[tuple[Bucket, int], int] = {}
         """How many more gradients each bucket gets from each (nested) call of the engine."""
         self._reached: set[int] = set()
@@ -85,7 +85,7 @@ class Backward:
             self._postponed.append((hooks, dict(hooks)))
             hooks.clear()
         is_ordinary = type(grad) is Tensor and not (grad.requires_grad or grad.is_sparse)
-        if is_ordinary and not (bucket.adapters or bucket.columns) and bucket.fresh[index] is None:
+        if is_ordinary and not (bucket.adapters or bucket.shard_dims) and bucket.fresh[index] is None:
             bucket.fresh[index] = grad
         elif grad is not None:
             if is_dtensor(grad):  # from arithmetic with a real DTensor
@@ -246,11 +246,11 @@ class Backward:
         `alone` leaves the meeting for later, since the other ranks need not take part in what comes next.
         """
         if self._callback is not None and (self._callback() is None or not in_backward()):
-            self._owes_meeting |= self._executor.accumulating
+            self._owes_sync |= self._executor.accumulating
             self._reset()
-        if self._owes_meeting and not alone:
-            self._owes_meeting = False
-            self._schedule.ask(Meet("going on after a backward pass that raised an error"))
+        if self._owes_sync and not alone:
+            self._owes_sync = False
+            self._schedule.ask(SyncPoint("going on after a backward pass that raised an error"))
             self._executor.discard()
 
     def _reset(self) -> None:

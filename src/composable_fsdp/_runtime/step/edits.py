@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..._errors import RankMismatchError
-from ..._transport.channel import Channel
-from ..._transport.storage import Whole, part_of
+from ..._transport.control import ControlPlane
+from ..._transport.storage import Unsharded, shard_of
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
 from ..schedule.executor import Executor
@@ -37,14 +37,14 @@ class Edits:
     counterpart in one process, and is an error.
     """
 
-    def __init__(self, channel: Channel, executor: Executor) -> None:
-        self._channel, self._executor = channel, executor
+    def __init__(self, control: ControlPlane, executor: Executor) -> None:
+        self._control, self._executor = control, executor
         self.pending: weakref.WeakKeyDictionary[Bucket, set[int]] = weakref.WeakKeyDictionary()
 
-    def note(self, bucket: Bucket, whole: Whole | None, indices: Iterable[int]) -> None:
-        bucket.edited = whole
-        if whole:
-            whole.refillable = False
+    def note(self, bucket: Bucket, full: Unsharded | None, indices: Iterable[int]) -> None:
+        bucket.edited = full
+        if full:
+            full.refillable = False
         self.pending.setdefault(bucket, set()).update(indices)
 
     def merge_all(self) -> None:
@@ -52,7 +52,7 @@ class Edits:
         mine = [[bucket.number, index] for bucket, indices in self.pending.items() for index in indices]
         conflicts = []
         for number, index in sorted(
-            {tuple(edit) for edits in self._channel.exchange(mine) for edit in edits}
+            {tuple(edit) for edits in self._control.exchange(mine) for edit in edits}
         ):
             bucket = self._executor.routes[number].buckets[0]()
             if bucket is not None:
@@ -64,7 +64,7 @@ class Edits:
             bucket.edited = None
         self.pending.clear()
         # This also keeps ranks that share memory from reading before all have written.
-        if name := next((names[0] for names in self._channel.exchange(conflicts) if names), None):
+        if name := next((names[0] for names in self._control.exchange(conflicts) if names), None):
             raise RankMismatchError(
                 f"The ranks wrote different values to {name} during forward, so there is no one model any "
                 "more. Make the edit the same on all ranks, or keep each rank's own values in a buffer."
@@ -78,16 +78,18 @@ def _merge_parameter(bucket: Bucket, index: int) -> bool:
         bucket.spec.layout.cuts[index],
         bucket.params[index](),
     )
-    if cut.ranks == 1 and (not bucket.shards.parts or bucket.computes_in_place):
+    if cut.ranks == 1 and (not bucket.shards.local_shards or bucket.computes_in_place):
         # The edit went straight into a replica, and the old values are gone.
         assert param is not None
-        stored = bucket.shards.parts[index] if bucket.shards.parts else param.detach()
+        stored = bucket.shards.local_shards[index] if bucket.shards.local_shards else param.detach()
         return bool(differs(topology.broadcast(stored.clone()), stored).any())
-    part = bucket.shards.parts[index]
-    original = topology.whole(part, cut).to(topology.device, bucket.spec.compute_dtype)
+    local_shard = bucket.shards.local_shards[index]
+    original = topology.full(local_shard, cut).to(topology.device, bucket.spec.compute_dtype)
     merged, changed, conflict = merge(
         bucket.edited.tensors[index] if bucket.edited else original, original, topology
     )
-    new, where = (part_of(tensor, cut, topology.shards.rank).to(part.device) for tensor in (merged, changed))
-    part.copy_(torch.where(where, new.to(part.dtype), part))
+    new, where = (
+        shard_of(tensor, cut, topology.shards.rank).to(local_shard.device) for tensor in (merged, changed)
+    )
+    local_shard.copy_(torch.where(where, new.to(local_shard.dtype), local_shard))
     return bool(conflict)

@@ -29,7 +29,7 @@ from ..._torch.autograd import (
 )
 from ..._torch.modules import untraced
 from ..._torch.tensors import make_subclass, native_grad_fn, replay_view
-from ..._transport.storage import Whole
+from ..._transport.storage import Unsharded
 from .weights import CastWeight, FrozenWeight, Weight, WeightOrigin, as_computed
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
@@ -56,7 +56,7 @@ class Gather(torch.autograd.Function):
 
 def expose(
     origin: WeightOrigin,
-    whole: Whole,
+    full: Unsharded,
     indices: Sequence[int],
     params: Sequence[Tensor],
     *,
@@ -68,7 +68,7 @@ def expose(
 
     `record` ties them to the parameters in autograd, by way of any `earlier` weights.
     """
-    tensors, weights = whole.tensors, []
+    tensors, weights = full.tensors, []
     trainable, inputs = [], []
     for index, param in zip(indices, params, strict=True):
         needs_grad = param.requires_grad
@@ -145,8 +145,8 @@ class SavedWeight:
         self.version = self.filling = None
         if (param := self.param()) is not None:
             self.version = version_of(param)
-            if handle.wholes and type(base) is Weight and index not in origin.reordered:
-                self.filling, self.edits = handle.wholes[origin.position].filling, version_of(base)
+            if handle.unsharded and type(base) is Weight and index not in origin.reordered:
+                self.filling, self.edits = handle.unsharded[origin.position].filling, version_of(base)
         if (loan := handle.loan) and loan.current() not in loan.borrowers:
             loan.extend()
             origin.handle.residents.side_streams.seen = True
@@ -154,12 +154,12 @@ class SavedWeight:
     @untraced
     def unpack(self) -> Tensor:
         origin, param = self.origin, self.param()
-        wholes, loan = origin.handle.wholes, origin.handle.loan
-        if wholes is None or (loan and loan.current() not in loan.borrowers):
-            wholes = origin.handle.unshard("backward")
-        whole = wholes[origin.position]
-        weight = whole.tensors[self.index]
-        edited = self.filling is whole.filling and version_of(weight) != self.edits
+        unsharded, loan = origin.handle.unsharded, origin.handle.loan
+        if unsharded is None or (loan and loan.current() not in loan.borrowers):
+            unsharded = origin.handle.unshard("backward")
+        full = unsharded[origin.position]
+        weight = full.tensors[self.index]
+        edited = self.filling is full.filling and version_of(weight) != self.edits
         if edited or (param is not None and version_of(param) != self.version):
             name = origin.bucket.names[self.index]
             raise _modified(f"{name} was changed between the forward and its backward.")

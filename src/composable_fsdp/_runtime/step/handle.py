@@ -14,8 +14,8 @@ from torch import Tensor
 from ..._errors import ShardingError
 from ..._options import ShardingStrategy
 from ..._torch.tensors import Unobserved
-from ..._transport.network import Network
-from ..._transport.storage import Whole
+from ..._transport.context import CommContext
+from ..._transport.storage import Unsharded
 from ..._transport.streams import DeviceStreams, Loan, at_home
 from ..buckets.bucket import Bucket
 from ..schedule.executor import Executor
@@ -41,7 +41,7 @@ _WRITABLE, _READ, _ALIASED = Access
 class Handle:
     """Owns the buckets of one unit, and their gathered wholes while it has them.
 
-    It is sharded (`wholes` is None), gathered and in use (`users`), or gathered and idle until `Residents`
+    It is sharded (`unsharded` is None), gathered and in use (`users`), or gathered and idle until `Residents`
     has it reshard. A bucket with a weight that is tied to an earlier unit's is borrowed from that unit.
     """
 
@@ -57,8 +57,8 @@ class Handle:
         self.own, self.borrowed, self.buckets = list(own), list(borrowed), [*own, *borrowed]
         self.number = -1
         self.ancestors: frozenset[int] = frozenset()
-        self.is_scheduled = _needs_schedule(self.buckets, residents.network.size)
-        self.wholes: list[Whole] | None = None
+        self.is_scheduled = _needs_schedule(self.buckets, residents.comm.size)
+        self.unsharded: list[Unsharded] | None = None
         self.loan: Loan | None = None
         """On an accelerator: the wholes, for a stream other than the one that gathered them."""
         self.users = 0
@@ -71,48 +71,48 @@ class Handle:
         """On an accelerator: how many there have been, with and without gradients."""
         self._gathers: dict[str, AllGather] = {}
         self._reductions: dict[tuple[int, int], Reduce] = {}
-        self._cached: list[weakref.ref[Whole]] = []
+        self._cached: list[weakref.ref[Unsharded]] = []
         """The wholes of the last gather, if the weight cache has kept them all."""
 
     def __repr__(self) -> str:
         return f"Handle({self.name}, {sum(bucket.spec.layout.numel for bucket in self.own)} elements)"
 
-    def unshard(self, purpose: str) -> list[Whole]:
+    def unshard(self, purpose: str) -> list[Unsharded]:
         """Return a whole for each bucket, which is safe to use on the current stream."""
-        if self.wholes is None:
+        if self.unsharded is None:
             residents = self.residents
             residents.evict(spare=self.ancestors)
-            wholes = (self._cached and self._from_cache(purpose)) or self._all_gather(purpose)
+            unsharded = (self._cached and self._from_cache(purpose)) or self._all_gather(purpose)
             streams = self.buckets[0].topologies[0].shards.streams
             if isinstance(streams, DeviceStreams):
-                self.loan = Loan(streams, streams.home, [w.flat for w in wholes if not w.lasting])
+                self.loan = Loan(streams, streams.home, [w.flat for w in unsharded if not w.lasting])
             for position, bucket in enumerate(self.buckets):
                 if bucket.aliased:
                     residents.look_for_edits(bucket)
                 if bucket.edited:
-                    wholes[position] = bucket.edited
+                    unsharded[position] = bucket.edited
                 if bucket.aliased:
-                    _refresh(bucket, wholes[position])
-            self.wholes = wholes
+                    _refresh(bucket, unsharded[position])
+            self.unsharded = unsharded
             residents.gathered.append(weakref.ref(self))
         if (loan := self.loan) and loan.current() not in loan.borrowers:
             loan.extend()
-        return self.wholes
+        return self.unsharded
 
-    def _from_cache(self, purpose: str) -> list[Whole]:
+    def _from_cache(self, purpose: str) -> list[Unsharded]:
         """Nothing if the cache has dropped any, or the ranks must first agree on what has changed."""
-        cache, wholes = self.residents.executor.cache, []
+        cache, unsharded = self.residents.executor.cache, []
         if cache.must_agree or (cache.forward_has_ended and purpose != "backward"):
             return []
         for bucket, ref in zip(self.buckets, self._cached, strict=True):
             if bucket.cached is None or bucket.cached is not ref():
                 return []
-            wholes.append(bucket.cached)
+            unsharded.append(bucket.cached)
         for bucket in self.buckets:
             bucket.hits += 1
-        return wholes
+        return unsharded
 
-    def _all_gather(self, purpose: str) -> list[Whole]:
+    def _all_gather(self, purpose: str) -> list[Unsharded]:
         residents = self.residents
         for bucket in self.buckets:
             if bucket.is_vacant:
@@ -128,23 +128,23 @@ class Handle:
                 return at_home(residents.executor.devices, lambda: transport.gather(shards).wait())
         if purpose not in self._gathers:
             self._gathers[purpose] = AllGather(self.number, purpose)
-        wholes: list[Whole] = residents.schedule.ask(self._gathers[purpose])
+        unsharded: list[Unsharded] = residents.schedule.ask(self._gathers[purpose])
         if residents.executor.cache.is_on:
-            is_cached = all(b.cached is whole for b, whole in zip(self.buckets, wholes, strict=True))
-            self._cached = list(map(weakref.ref, wholes)) if is_cached else []
-        return wholes
+            is_cached = all(b.cached is full for b, full in zip(self.buckets, unsharded, strict=True))
+            self._cached = list(map(weakref.ref, unsharded)) if is_cached else []
+        return unsharded
 
     def reshard(self) -> None:
         """Drop the wholes. One that the program still refers to is kept up to date from now on."""
-        wholes, self.wholes, self.loan = self.wholes or [], None, None
-        for bucket, whole in zip(self.buckets, wholes, strict=False):
-            if whole in bucket.aliased:
+        unsharded, self.unsharded, self.loan = self.unsharded or [], None, None
+        for bucket, full in zip(self.buckets, unsharded, strict=False):
+            if full in bucket.aliased:
                 continue
-            if whole.is_aliased():
-                bucket.aliased.append(whole)
+            if full.is_aliased():
+                bucket.aliased.append(full)
                 self.residents.aliased.add(bucket)
-            elif whole.refillable and not self.users and whole.empty():
-                bucket.shards.emptied = whole
+            elif full.refillable and not self.users and full.empty():
+                bucket.shards.emptied = full
 
     def reduce(self, bucket: Bucket, grads: list[Tensor | None]) -> None:
         """Start to reduce this rank's whole gradients. The result goes to the bucket."""
@@ -168,11 +168,11 @@ def _needs_schedule(buckets: Sequence[Bucket], world: int) -> bool:
     return transport.size > 1 or (world == 1 and uploads)
 
 
-def _refresh(bucket: Bucket, current: Whole) -> None:
-    bucket.aliased = [whole for whole in bucket.aliased if whole.is_aliased()]
-    for whole in bucket.aliased:
-        if whole is not current:
-            whole.flat.copy_(current.flat)
+def _refresh(bucket: Bucket, current: Unsharded) -> None:
+    bucket.aliased = [full for full in bucket.aliased if full.is_aliased()]
+    for full in bucket.aliased:
+        if full is not current:
+            full.flat.copy_(current.flat)
 
 
 class Residents:
@@ -182,8 +182,8 @@ class Residents:
     forward is still there when backward begins, and the root is gathered once a step.
     """
 
-    def __init__(self, network: Network, schedule: Schedule, executor: Executor, edits: Edits) -> None:
-        self.network, self.schedule, self.executor, self.edits = network, schedule, executor, edits
+    def __init__(self, comm: CommContext, schedule: Schedule, executor: Executor, edits: Edits) -> None:
+        self.comm, self.schedule, self.executor, self.edits = comm, schedule, executor, edits
         self.access = _READ
         self.side_streams = SideStreams()
         self.gathered: list[weakref.ref[Handle]] = []
@@ -240,7 +240,7 @@ class Residents:
                 handle.held &= not also_in_use
         self.evict(also_in_use=also_in_use)
         for bucket in list(self.aliased):
-            bucket.aliased = [whole for whole in bucket.aliased if whole.is_aliased()]
+            bucket.aliased = [full for full in bucket.aliased if full.is_aliased()]
             if not bucket.aliased:
                 self.aliased.discard(bucket)
 
@@ -252,18 +252,18 @@ class Residents:
             self.look_for_edits(bucket)
 
     def look_for_edits(self, bucket: Bucket) -> None:
-        for whole in bucket.aliased:
-            if indices := whole.take_edits():
-                self.edits.note(bucket, whole, indices)
+        for full in bucket.aliased:
+            if indices := full.take_edits():
+                self.edits.note(bucket, full, indices)
 
     def any_aliased(self) -> bool:
         """Whether autograd or user code holds on to gathered weights."""
         handles = [*(ref() for ref in self.gathered), *self._waiting]
-        current = (whole for handle in handles if handle for whole in handle.wholes or ())
-        earlier = (whole for bucket in self.aliased for whole in bucket.aliased)
-        return any(whole.is_aliased() for whole in itertools.chain(current, earlier))
+        current = (full for handle in handles if handle for full in handle.unsharded or ())
+        earlier = (full for bucket in self.aliased for full in bucket.aliased)
+        return any(full.is_aliased() for full in itertools.chain(current, earlier))
 
-    def note_meeting(self, *, aliased: bool, gathered: bool) -> None:
+    def note_sync(self, *, aliased: bool, gathered: bool) -> None:
         """All ranks have met. An alias matters only if it was gathered after the last write."""
         self.access = _ALIASED if aliased and (gathered or self.access is _ALIASED) else _READ
 

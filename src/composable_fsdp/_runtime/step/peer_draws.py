@@ -11,15 +11,15 @@ import torch
 
 from ..._errors import RankMismatchError
 from ..._torch.tensors import Unobserved
-from ..._transport.network import Network
+from ..._transport.context import CommContext
 from ..._transport.streams import DeviceStreams
 
 
 class PeerDraws:
     """Owns a digest of the generators that this rank's forwards have drawn from since the ranks last met."""
 
-    def __init__(self, network: Network, devices: Sequence[DeviceStreams]) -> None:
-        self._network, self._devices = network, devices
+    def __init__(self, comm: CommContext, devices: Sequence[DeviceStreams]) -> None:
+        self._comm, self._devices = comm, devices
         self._started: tuple[int, list[int]] | None = None
         self.drawn: tuple[int, int] | None = None
         """This rank's batch and the digest, if it has drawn."""
@@ -32,8 +32,8 @@ class PeerDraws:
 
     def forward_starts(self, data_ranks: Sequence[int]) -> None:
         """Ranks with the same position among their `data_ranks` share a batch."""
-        if len(data_ranks) < self._network.size and torch.is_grad_enabled() and self._network.has_values:
-            self._started = data_ranks.index(self._network.global_rank), self._states()
+        if len(data_ranks) < self._comm.size and torch.is_grad_enabled() and self._comm.has_values:
+            self._started = data_ranks.index(self._comm.global_rank), self._states()
 
     def forward_ends(self) -> None:
         if self._started:
@@ -45,7 +45,7 @@ class PeerDraws:
         """Collective."""
         mine, self.drawn = self.drawn, None
         first: dict[int, tuple[int, int]] = {}
-        for rank, drawn in zip(self._network.ranks, self._network.channel.exchange(mine), strict=True):
+        for rank, drawn in zip(self._comm.ranks, self._comm.control.exchange(mine), strict=True):
             if drawn is None:
                 continue
             batch, digest = drawn

@@ -64,5 +64,5 @@ class Observer:
     def observe_own_norm(self, bucket: Bucket, order: float, dtype: torch.dtype) -> None:
         """The same for gradients that differ between the ranks of `bucket`."""
 
-    def observe_meeting(self) -> None:
+    def observe_sync(self) -> None:
         """All ranks have met, and closed the segment."""

@@ -5,31 +5,31 @@ from torch import Tensor
 
 from ..._torch.autograd import version_of
 from ..._torch.tensors import Unobserved, native_data
-from ..._transport.storage import Whole
+from ..._transport.storage import Unsharded
 from .weights import WeightOrigin, as_computed
 
 
-def store_indirect_edits(origin: WeightOrigin, whole: Whole) -> set[int]:
+def store_indirect_edits(origin: WeightOrigin, full: Unsharded) -> set[int]:
     """Bring what a forward wrote to copies, or assigned to `.data`, into the whole.
 
     Returns the parameters that have changed in ways that the whole's versions don't show.
     """
     if origin.copies:
-        _store_copies(origin, whole)
-    edited = _store_assigned(origin, whole) if origin.assigned else set()
+        _store_copies(origin, full)
+    edited = _store_assigned(origin, full) if origin.assigned else set()
     if origin.aliases:
         edited.update(index for index, alias in origin.aliases if version_of(alias))
         origin.aliases.clear()
     return edited
 
 
-def _store_copies(origin: WeightOrigin, whole: Whole) -> None:
+def _store_copies(origin: WeightOrigin, full: Unsharded) -> None:
     copies, origin.copies = origin.copies, []
     through_data = {index for index, alias in origin.aliases if version_of(alias)}
     with Unobserved():
         for weight in copies:
             if version_of(weight) or weight.bucket_index in through_data:
-                whole.tensors[weight.bucket_index].copy_(origin.bucket.as_stored(weight.bucket_index, weight))
+                full.tensors[weight.bucket_index].copy_(origin.bucket.as_stored(weight.bucket_index, weight))
 
 
 def lasting_cast(origin: WeightOrigin) -> str | None:
@@ -41,12 +41,12 @@ def lasting_cast(origin: WeightOrigin) -> str | None:
     return None
 
 
-def _store_assigned(origin: WeightOrigin, whole: Whole) -> set[int]:
+def _store_assigned(origin: WeightOrigin, full: Unsharded) -> set[int]:
     """Copy what was assigned to `.data` into the whole. Returns the parameters that this changed."""
     assigned, origin.assigned, stored = origin.assigned, {}, set()
     with Unobserved():
         for index, weight in assigned.items():
-            value, target = native_data.__get__(weight), whole.tensors[index].data
+            value, target = native_data.__get__(weight), full.tensors[index].data
             if not _same_memory(value, target):
                 value = origin.bucket.as_stored(index, value)
                 for at, alias in origin.aliases:

@@ -21,7 +21,7 @@ from ..._torch.tensors import (
     native_requires_grad,
     without_torch_function,
 )
-from ..._transport.storage import ReusedTensors, Whole
+from ..._transport.storage import ReusedTensors, Unsharded
 from ..buckets.bucket import Bucket
 from .handle import Handle
 
@@ -64,7 +64,7 @@ class WeightOrigin:
         if param is None or not param.requires_grad:
             return None
         if gradient_hooks(param) or not accumulates_all():
-            return self.bucket.trainable_adapter(index).whole_gradient(grad)
+            return self.bucket.trainable_adapter(index).full_gradient(grad)
         self.on_plain_gradient(self.bucket, index, grad)
         return None
 
@@ -83,7 +83,7 @@ class WeightBinding:
     indices: list[int] = field(default_factory=list)
     params: list[Tensor] = field(default_factory=list)
     tensor_refs: list[tuple[dict[str, Any], str, int]] = field(default_factory=list)
-    reused: weakref.WeakKeyDictionary[Whole, tuple[list[bool], ReusedTensors]] = field(
+    reused: weakref.WeakKeyDictionary[Unsharded, tuple[list[bool], ReusedTensors]] = field(
         default_factory=weakref.WeakKeyDictionary
     )
     """Weights last as long as their whole, and the state of the parameters that they were made for."""
@@ -205,7 +205,7 @@ class FrozenWeight(Weight):
 
 
 order_of: Callable[[Tensor], tuple[object, object]] = operator.attrgetter(
-    "_sharding.memory_format", "_sharding.columns"
+    "_sharding.memory_format", "_sharding.shard_dim"
 )
 STORED_ORDER = None, None
 
@@ -214,9 +214,9 @@ def as_computed(gathered: Tensor, param: Any) -> Tensor:
     """Gathered weights are in stored order, so one that is channels last or cut by columns is a copy."""
     if param is None or order_of(param) == STORED_ORDER:
         return gathered
-    columns, memory_format = param._sharding.columns, param._sharding.memory_format
+    shard_dim, memory_format = param._sharding.shard_dim, param._sharding.memory_format
     with Unobserved():
-        weight: Tensor = columns.whole(gathered) if columns else gathered
+        weight: Tensor = shard_dim.full(gathered) if shard_dim else gathered
         return weight.clone(memory_format=memory_format) if memory_format else weight
 
 

@@ -25,12 +25,12 @@ from ..._torch.autograd import (
 from ..._torch.frames import running_calls
 from ..._torch.modules import HOOK_KEY, any_compiled, forget_cached_weights, hook_tables_of, profiling
 from ..._torch.tensors import Unobserved, checksum
-from ..._transport.storage import EncodedWhole, ReusedTensors, Whole
+from ..._transport.storage import EncodedUnsharded, ReusedTensors, Unsharded
 from ..._transport.streams import DeviceStreams
 from ..schedule.executor import phase
 from ..step.casting import CastBuffers
+from ..step.fixed_order import reaching
 from ..step.graph import expose, inputs_of_running_node, push_hooks
-from ..step.places import reaching
 from ..step.unseen import lasting_cast, store_indirect_edits
 from ..step.weights import STORED_ORDER, Weight, WeightBinding, WeightOrigin, assemble, order_of
 from .recomputation import with_weights
@@ -62,7 +62,7 @@ class Forward:
         """How many the ranks had found before this forward."""
         self._handle = unit.handle
         self._swapped: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
-        self._watched: list[tuple[WeightBinding, Whole | None, list[int]]] = []
+        self._watched: list[tuple[WeightBinding, Unsharded | None, list[int]]] = []
         self._checksums: dict[WeightOrigin, Tensor] = {}
         self._fixed: list[tuple[WeightOrigin, Sequence[Tensor]]] = []
         self._idle_hooks: list[tuple[Any, ...]] = []
@@ -85,7 +85,7 @@ class Forward:
                     self._idle_hooks.append((*tables, tables[0].pop(HOOK_KEY), tables[1].pop(HOOK_KEY)))
         if self.swap_in() and self.recorded:
             self._pushed = push_hooks()
-        if settings.presentation and not self.recorded:
+        if settings.facade and not self.recorded:
             self._keep_for_next_evaluation()
         # Without casts a recomputation is right either way, and a parent most often recomputes only a child.
         casts = settings.precision.param_dtype or settings.precision.buffer_dtype
@@ -123,7 +123,7 @@ class Forward:
     def _swap_in_weights(self, bindings: list[WeightBinding], *, record: bool) -> bool:
         handle = self._handle
         purpose = "backward" if in_backward() else "forward" if self.recorded else "evaluation"
-        wholes = handle.unshard(purpose)
+        unsharded = handle.unshard(purpose)
         handle.users += 1
         self._using = True
         if purpose == "forward" and handle.strategy is ShardingStrategy.SHARD_GRAD_OP:
@@ -133,21 +133,21 @@ class Forward:
         for binding in bindings:
             origin = binding.origin
             assert origin is not None
-            whole = wholes[origin.position]
+            full = unsharded[origin.position]
             intercept |= origin.reshards
-            weights = _weights(binding, origin, whole, record, autocast, earlier.get(origin))
+            weights = _weights(binding, origin, full, record, autocast, earlier.get(origin))
             if origin.fixed:
                 self._fixed.append((origin, weights))
-            if whole.flat.dtype != binding.dtype:
+            if full.flat.dtype != binding.dtype:
                 weights = [weight.to(binding.dtype) for weight in weights]
             self._swap(
                 binding, assemble(origin, binding.indices, weights) if binding.bucket.adapters else weights
             )
-            self._watched.append((binding, whole, list(map(version_of, whole.tensors))))
+            self._watched.append((binding, full, list(map(version_of, full.tensors))))
             origin.renew = self._renew
-            if binding.checks and self.unit.runtime.network.has_values:
+            if binding.checks and self.unit.runtime.comm.has_values:
                 binding.checks -= 1
-                self._checksums[origin] = checksum(whole.flat)
+                self._checksums[origin] = checksum(full.flat)
         return intercept
 
     def _swap(self, binding: WeightBinding, weights: Sequence[Tensor]) -> None:
@@ -180,11 +180,11 @@ class Forward:
 
     def _renew(self, origin: WeightOrigin, index: int) -> None:
         """Follow a parameter that this forward has frozen or thawed."""
-        binding, whole, _ = next(watched for watched in self._watched if watched[0].origin is origin)
-        assert whole is not None
+        binding, full, _ = next(watched for watched in self._watched if watched[0].origin is origin)
+        assert full is not None
         param, record = binding.params[binding.indices.index(index)], not torch.is_inference_mode_enabled()
         with torch.set_grad_enabled(record):
-            (new,) = expose(origin, whole, [index], [param], record=record, autocast=False)
+            (new,) = expose(origin, full, [index], [param], record=record, autocast=False)
         for holder, key, weight, original in list(self._swapped):
             if original is param and holder.get(key) is weight:
                 holder[key] = new
@@ -228,40 +228,40 @@ class Forward:
         for holder, key, weight, param in self._swapped:
             if holder.get(key) is weight:
                 holder[key] = param
-        for binding, whole, versions in self._watched:
-            if binding.origin is not None and whole is not None:
-                edited = self._edits_of(binding, binding.origin, whole, versions)
+        for binding, full, versions in self._watched:
+            if binding.origin is not None and full is not None:
+                edited = self._edits_of(binding, binding.origin, full, versions)
             else:
                 now = map(version_of, binding.params)
                 edited = {i for i, old, new in zip(binding.indices, versions, now, strict=True) if old != new}
-            if edited and type(whole) is EncodedWhole:
-                self.unit.runtime.schedule.checks.objection = (
+            if edited and type(full) is EncodedUnsharded:
+                self.unit.runtime.schedule.checks.deferred_error = (
                     f"A forward has written to {binding.bucket.names[0]}, which was gathered in the form "
                     "that its fsdp_pre_all_gather gives, so the change can't be kept."
                 )
             elif edited:
                 binding.reused.clear()
-                self.unit.runtime.edits.note(binding.bucket, whole, edited)
+                self.unit.runtime.edits.note(binding.bucket, full, edited)
         self._handle.users -= self._using
         self._swapped, self._watched = [], []
 
     def _edits_of(
-        self, binding: WeightBinding, origin: WeightOrigin, whole: Whole, versions: list[int]
+        self, binding: WeightBinding, origin: WeightOrigin, full: Unsharded, versions: list[int]
     ) -> set[int]:
         origin.renew, edited = None, set()
         if origin.assigned and self.recorded:
             self.lost_cast = self.lost_cast or lasting_cast(origin)
         if origin.copies or origin.assigned or origin.aliases:
-            edited = store_indirect_edits(origin, whole)
-        whole.versions = versions
-        edited |= whole.take_edits()
+            edited = store_indirect_edits(origin, full)
+        full.versions = versions
+        edited |= full.take_edits()
         if origin in self._checksums and not edited:
             with Unobserved():
-                if not torch.equal(self._checksums[origin], checksum(whole.flat)):
+                if not torch.equal(self._checksums[origin], checksum(full.flat)):
                     edited, binding.checks = set(binding.indices), -1
         return edited
 
-    def with_fixed_places(self, output: Any) -> Any:
+    def with_fixed_order(self, output: Any) -> Any:
         """Call it once, after `unwind`. See Note [Fixed places]."""
         fixed, self._fixed = self._fixed, []
         if not fixed or not self.recorded or in_functorch():
@@ -276,7 +276,7 @@ class Forward:
 def _weights(
     binding: WeightBinding,
     origin: WeightOrigin,
-    whole: Whole,
+    full: Unsharded,
     record: bool,
     autocast: bool,
     earlier: dict[int, Tensor] | None,
@@ -287,12 +287,12 @@ def _weights(
     if origin.reordered or orders.count(STORED_ORDER) < len(orders):
         origin.reordered = {i for i, order in zip(indices, orders, strict=True) if order != STORED_ORDER}
     if not record or earlier or origin.fixed or origin.reordered:
-        return expose(origin, whole, indices, params, record=record, autocast=autocast, earlier=earlier)
+        return expose(origin, full, indices, params, record=record, autocast=autocast, earlier=earlier)
     state = [autocast, *map(_requires_grad, params), *map(bool, map(gradient_hooks, params))]
-    known = binding.reused.get(whole)
+    known = binding.reused.get(full)
     if known and known[0] == state:
         return known[1]
-    weights = ReusedTensors(expose(origin, whole, indices, params, record=True, autocast=autocast))
-    binding.reused[whole] = state, weights
-    whole.reused = [*(ref for ref in whole.reused if ref()), weakref.ref(weights)]
+    weights = ReusedTensors(expose(origin, full, indices, params, record=True, autocast=autocast))
+    binding.reused[full] = state, weights
+    full.reused = [*(ref for ref in full.reused if ref()), weakref.ref(weights)]
     return weights

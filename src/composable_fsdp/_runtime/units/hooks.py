@@ -188,7 +188,7 @@ class UnitHooks:
     def _close(self, forward: Forward, output: Any) -> Any:
         forward.unwind()
         runtime = self.unit.runtime
-        if runtime.schedule.mismatches != forward.mismatches or runtime.network.watchdog.failure:
+        if runtime.schedule.mismatches != forward.mismatches or runtime.comm.watchdog.failure:
             return None  # The other ranks have left, and nothing more may be asked of them.
         if name := forward.lost_cast:
             raise ShardingError(
@@ -196,7 +196,7 @@ class UnitHooks:
                 "before the forward, or use a cast copy of the weight, as in self.weight.double()."
             )
         if self.unit.fixed:
-            output = forward.with_fixed_places(output)
+            output = forward.with_fixed_order(output)
         if not in_backward():
             self._prepare_backward(output, recorded=forward.recorded)
         dtype = self.unit.settings.precision.output_dtype
@@ -214,7 +214,7 @@ class UnitHooks:
         runtime.state.note_forward()
         if unit.subtree.gathers:
             runtime.forward_is_done(recorded=recorded)
-        if recorded and not runtime.network.lockstep:
+        if recorded and not runtime.comm.lockstep:
             runtime.backward.watch(output, functools.partial(_may_reduce, weakref.ref(unit)))
 
     # Copies

@@ -43,7 +43,7 @@ class OwningUnit(Protocol):
 
     def prepare(self, *, rescan: bool) -> None: ...
 
-    def fill(self, wanted: "ManagedParam") -> None: ...
+    def materialize(self, wanted: "ManagedParam") -> None: ...
 
     def parameter_changed(self, managed: "ManagedParam") -> None: ...
 
@@ -51,7 +51,7 @@ class OwningUnit(Protocol):
 class ManagedParam:
     """Links one parameter to its unit and to its place in a bucket, and hands on its gradients.
 
-    From the meta device it starts `unfilled`. A cast, a move or a new shape takes it out of its bucket
+    From the meta device it starts `uninitialized`. A cast, a move or a new shape takes it out of its bucket
     until the unit is set up again.
     """
 
@@ -63,12 +63,12 @@ class ManagedParam:
         self.runtime = unit.runtime
         self.bucket: Bucket | None = None
         self.index = 0
-        self.unfilled = self.summoned = False
+        self.uninitialized = self.summoned = False
         self.compute_dtype = param.dtype
         self.mirror: Tensor | None = None
-        self._part: Tensor | None = None
+        self._local: Tensor | None = None
         if isinstance(param, ShardedParameter):
-            param._owner, self._part = self, param._part
+            param._owner, self._local = self, param._local
         _managed[id(param)] = self
         ManagedParam.count += 1
 
@@ -98,8 +98,8 @@ class ManagedParam:
         if isinstance(grad, Unreduced):
             self.runtime.backward.note_held(bucket)
             grad = grad.reduced
-        if isinstance(param, ShardedParameter) and grad is not None and grad.device != param._part.device:
-            grad.data = grad.to(param._part.device)
+        if isinstance(param, ShardedParameter) and grad is not None and grad.device != param._local.device:
+            grad.data = grad.to(param._local.device)
 
     @property
     def is_parked(self) -> bool:
@@ -107,7 +107,7 @@ class ManagedParam:
         param = self.param()
         if self.bucket or not isinstance(param, ShardedParameter):
             return False
-        return param._part.is_cpu and param._sharding.topology.device.type != "cpu"
+        return param._local.is_cpu and param._sharding.topology.device.type != "cpu"
 
     def catch_gradients(self) -> Node | None:
         """Have the parameter's gradients go to the runtime, for as long as the returned node is held."""
@@ -131,14 +131,14 @@ class ManagedParam:
 
     # What the sharded tensor asks of its owner
 
-    def fill(self) -> None:
-        if self.runtime.state.filling:
-            self.unfilled = False  # a parent is initialising it, piece by piece
+    def materialize(self) -> None:
+        if self.runtime.state.materializing:
+            self.uninitialized = False  # a parent is initialising it, piece by piece
         else:
-            self._live_unit().root().fill(self)
+            self._live_unit().root().materialize(self)
 
-    def stores(self, part: Tensor) -> bool:
-        return part is self._part
+    def stores(self, local_shard: Tensor) -> bool:
+        return local_shard is self._local
 
     def read(self) -> Tensor:
         unit, param = self.unit(), self.param()
@@ -147,26 +147,26 @@ class ManagedParam:
                 f"{self.name} is a sharded {packing.kind}, and only bytes outside its unit's forward. Use it "
                 "there, or inside summon_full_params."
             )
-        if self.unfilled:
-            self.fill()
+        if self.uninitialized:
+            self.materialize()
         if unit is None and param is not None and param.requires_grad and torch.is_grad_enabled():
             self._live_unit()
         stays = self.is_parked and not (torch.is_grad_enabled() and cast(Tensor, param).requires_grad)
-        if unit is not None and unit.stale and not self.runtime.state.filling and not stays:
+        if unit is not None and unit.stale and not self.runtime.state.materializing and not stays:
             unit.root().prepare(rescan=False)
         if self.bucket is None:
             assert isinstance(param, ShardedParameter)
             return param._gather(f"reading {self.name}")
-        whole, bucket = self.runtime.read(self.bucket, self.index), self.bucket
-        is_stored = self.index in bucket.columns and self.index not in bucket.adapters
-        return bucket.columns[self.index].whole(whole) if is_stored else whole
+        full, bucket = self.runtime.read(self.bucket, self.index), self.bucket
+        is_stored = self.index in bucket.shard_dims and self.index not in bucket.adapters
+        return bucket.shard_dims[self.index].full(full) if is_stored else full
 
-    def hold_gradient(self, whole: Tensor) -> bool:
+    def hold_gradient(self, full: Tensor) -> bool:
         bucket, param = self.bucket, cast(Tensor, self.param())
         if bucket is None or bucket.sync or self.index in bucket.adapters:
             return False
         param.grad = None
-        bucket.add(self.index, whole.detach().clone())
+        bucket.add(self.index, full.detach().clone())
         bucket.hold()
         self.runtime.backward.note_held(bucket)
         return True
@@ -179,20 +179,20 @@ class ManagedParam:
     def outdate(self) -> None:
         if self.mirror is not None:
             bump_versions([self.mirror])
-        for whole in self.bucket.aliased if self.bucket else ():
-            bump_versions([whole.tensors[self.index]])
-            whole.take_edits()
+        for full in self.bucket.aliased if self.bucket else ():
+            bump_versions([full.tensors[self.index]])
+            full.take_edits()
 
-    def rebind(self, part: Tensor) -> None:
-        old, self._part = self._part, part
+    def rebind(self, local_shard: Tensor) -> None:
+        old, self._local = self._local, local_shard
         assert old is not None
         sharding = getattr(self.param(), "_sharding", None)
         if self.bucket and (old.dtype, old.device, self.bucket.spec.layout.cuts[self.index].shape) == (
-            part.dtype,
-            part.device,
+            local_shard.dtype,
+            local_shard.device,
             sharding and sharding.cut.shape,
         ):
-            self.bucket.shards.parts[self.index] = part
+            self.bucket.shards.local_shards[self.index] = local_shard
             return
         if self.bucket:
             # A running forward may still gather the bucket for a tied weight, and edits are merged into it.

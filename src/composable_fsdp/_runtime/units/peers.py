@@ -40,10 +40,10 @@ def compare_copies(root: Unit) -> None:
     if _subtree_when_compared.get(root) is root.subtree:
         return
     units = root.tree()
-    runtime = max((unit.runtime for unit in units), key=lambda runtime: runtime.network.size)
+    runtime = max((unit.runtime for unit in units), key=lambda runtime: runtime.comm.size)
     params = [param for param in root.parameters() if isinstance(param, ShardedParameter)]
     accepted = [param._sharding.copies_accepted for param in params]
-    if not all(accepted) and runtime.network.has_values:
+    if not all(accepted) and runtime.comm.has_values:
         sums: defaultdict[str, dict[str, int]] = defaultdict(dict)
         for place, name, values in _copies(root, is_new=not any(accepted)):
             sums[place][name] = int(checksum(values))
@@ -55,7 +55,7 @@ def compare_copies(root: Unit) -> None:
             flat = {f"{place}|{name}": each[name] for place, each in sums.items() for name in each}
             if found := _first_difference(runtime.exchange(doing, flat)):
                 key, first, second = found
-                raise _refusal(key.partition("|")[2], *(runtime.network.ranks[at] for at in (first, second)))
+                raise _refusal(key.partition("|")[2], *(runtime.comm.ranks[at] for at in (first, second)))
     accept_copies(params)
     _subtree_when_compared[root] = root.subtree
 
@@ -102,7 +102,7 @@ def _copies(root: Unit, *, is_new: bool) -> Iterator[Copy]:
                     yield place_of(unit, None), managed.name, param
             elif not param._sharding.copies_accepted:
                 shard = param._sharding.topology.shards.rank
-                yield f"{place_of(unit, param._sharding.split)}, shard {shard}", managed.name, param._part
+                yield f"{place_of(unit, param._sharding.split)}, shard {shard}", managed.name, param._local
     if not is_new or model is None:
         return
     for path, module in model.named_modules():

@@ -10,12 +10,12 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._options import MixedPrecision, ShardingStrategy
-from ..._transport.network import Group
+from ..._transport.context import Group
 from ..buckets.cache import CacheSize
 
 
 @dataclass(frozen=True)
-class Presentation:
+class FacadeSettings:
     """For a call through `fsdp2`. Its parameters are presented as DTensors, and stay on the meta device."""
 
     mesh: Any
@@ -52,7 +52,7 @@ class Settings:
     local_group: Group | None = None
     local_from: int | None = None
     """Post-local SGD: after this many backward passes, `local_group` takes the place of `replica_group`."""
-    presentation: Presentation | None = None
+    facade: FacadeSettings | None = None
 
     @functools.cached_property
     def plain(self) -> bool:

@@ -23,7 +23,7 @@ class Callbacks(NamedTuple):
     """What a unit needs from `setup`, which is built on units and so can't be imported here."""
 
     prepare: Callable[["Unit", bool], None]
-    fill: Callable[["Unit", ManagedParam | None], None]
+    materialize: Callable[["Unit", ManagedParam | None], None]
 
 
 @dataclass
@@ -39,12 +39,12 @@ class Subtree:
 
 
 @dataclass
-class Unfilled:
+class Uninitialized:
     """What a unit from the meta device needs until it is filled. Sharded parameters carry their own mark."""
 
     seed: tuple[int, dict[str, Tensor]] | None = None
     """When the unit was made, and the state of rank 0's generators then."""
-    whole: list[tuple[TensorRef, Tensor]] = field(default_factory=list)
+    full: list[tuple[TensorRef, Tensor]] = field(default_factory=list)
     """Buffers and parameters that each rank holds whole, with the blank that was put there."""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
@@ -65,9 +65,9 @@ class Unit:
         self.state, self.settings, self.runtime, self._callbacks = state, settings, runtime, callbacks
         self.parent: weakref.ref[Unit] | None = None
         self.children: list[Unit] = []
-        self.params = OwnedParams(lazy=runtime.network.lockstep)
+        self.params = OwnedParams(lazy=runtime.comm.lockstep)
         self.handle = Handle(runtime.residents, self.name, strategy=settings.strategy)
-        self.subtree, self.unfilled = Subtree(), Unfilled()
+        self.subtree, self.uninitialized = Subtree(), Uninitialized()
         self.needs_setup = False
         """Whether anything in this unit's tree may have changed since the last set-up."""
         self.is_open = self.summoned = False
@@ -160,9 +160,9 @@ class Unit:
         """As `prepare`, to save or load. A model that has only been moved to the host is left there."""
         units = self.tree()
         is_parked = any(managed.is_parked for unit in units for managed, _ in unit.params.items())
-        if not is_parked or any(unit.unfilled.seed for unit in units):
+        if not is_parked or any(unit.uninitialized.seed for unit in units):
             self.prepare()
 
-    def fill(self, wanted: ManagedParam | None = None) -> None:
+    def materialize(self, wanted: ManagedParam | None = None) -> None:
         """Give values to what is still on the meta device in this unit's tree."""
-        self._callbacks.fill(self, wanted)
+        self._callbacks.materialize(self, wanted)

@@ -65,7 +65,7 @@ class Files:
             converters_of_kind[key].add_tensor(key, name, pattern or name, read)
 
     def _read(self, saved: Saved, is_quantized: bool) -> Tensor:
-        return self.prepare(saved.whole()) if is_quantized else saved.whole()
+        return self.prepare(saved.full()) if is_quantized else saved.full()
 
     def converted(self) -> Iterator[tuple[str, Tensor]]:
         """The other tensors, whole, and so one at a time."""

@@ -188,7 +188,7 @@ def _untie_what_differs(model: PreTrainedModel, files: Files) -> None:
     """Some configs tie weights that their files hold with different values, as those of T5 1.1 do."""
     for target, source in list(model.all_tied_weights_keys.items()):
         saved = [files.direct[key] for key in (target, source) if key in files.direct]
-        if len(saved) == 2 and not torch.equal(saved[0].whole(), saved[1].whole()):
+        if len(saved) == 2 and not torch.equal(saved[0].full(), saved[1].full()):
             owner, _, name = target.rpartition(".")
             setattr(model.get_submodule(owner), name, copy.deepcopy(model.get_parameter(target)))
             del model.all_tied_weights_keys[target]

@@ -14,7 +14,7 @@ from ..._api.sharding import fully_shard
 from ..._errors import ShardingError
 from ..._runtime.setup.meshes import split_of
 from ..._torch.modules import parameters_of
-from ..._transport.network import default_group
+from ..._transport.context import default_group
 
 _SUMMED = "replicated_with_grad_allreduce"
 _EXPERTS = "ep_dispatch_experts"

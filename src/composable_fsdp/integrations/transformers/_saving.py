@@ -53,8 +53,8 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard
     metadata = group.do(lambda: _metadata(groups))
     with drafting(group, path) as (folder, draft):
 
-        def write(name: str, own: dict[str, Tensor], wholes: dict[str, Tensor]) -> None:
-            tensors = _flattened(_entries(own, wholes))[0]
+        def write(name: str, own: dict[str, Tensor], full_tensors: dict[str, Tensor]) -> None:
+            tensors = _flattened(_entries(own, full_tensors))[0]
             if isinstance(model, PreTrainedModel):
                 tensors = revert_weight_conversion(model, tensors)
             tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
@@ -75,16 +75,16 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard
 
         for number, tensors in enumerate(groups, 1):
             name = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else SINGLE
-            wholes = gathered(tensors, keep=group.rank == 0)
-            group.from_first(lambda: write(name, tensors, wholes))  # noqa: B023
+            full_tensors = gathered(tensors, keep=group.rank == 0)
+            group.from_first(lambda: write(name, tensors, full_tensors))  # noqa: B023
         group.from_first(finish)
 
 
-def _entries(own: dict[str, Tensor], wholes: dict[str, Tensor]) -> dict[str, Tensor]:
-    """It empties `wholes`."""
+def _entries(own: dict[str, Tensor], full_tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """It empties `full_tensors`."""
     tensors: dict[str, Tensor] = {}
     for key, value in own.items():
-        tensors |= entries_of(key, value, wholes.pop(key))
+        tensors |= entries_of(key, value, full_tensors.pop(key))
     return tensors
 
 

@@ -9,7 +9,7 @@ from .._layout import Shape
 
 
 @dataclass(frozen=True)
-class Columns:
+class ShardDim:
     """The ranks' equal blocks of columns are stored one below the other, and that is cut by rows.
 
     So each part is its rank's block, and buckets and transports see nothing unusual. A forward gets a copy
@@ -24,13 +24,13 @@ class Columns:
         sizes[0], sizes[self.dim] = sizes[0] * self.ranks, sizes[self.dim] // self.ranks
         return tuple(sizes)
 
-    def whole_shape(self, stored: Shape) -> Shape:
+    def full_shape(self, stored: Shape) -> Shape:
         sizes = list(stored)
         sizes[0], sizes[self.dim] = sizes[0] // self.ranks, sizes[self.dim] * self.ranks
         return tuple(sizes)
 
-    def stored(self, whole: Tensor) -> Tensor:
-        return torch.cat(whole.tensor_split(self.ranks, self.dim))
+    def stored(self, full: Tensor) -> Tensor:
+        return torch.cat(full.tensor_split(self.ranks, self.dim))
 
-    def whole(self, stored: Tensor) -> Tensor:
+    def full(self, stored: Tensor) -> Tensor:
         return torch.cat(stored.tensor_split(self.ranks), self.dim)

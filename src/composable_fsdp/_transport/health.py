@@ -17,7 +17,7 @@ _FLAGS: tuple[Flag, ...] = ("waiting", "present")
 _BITS = 62
 
 
-class Board:
+class HealthFlags:
     """One rank's access. The store may die with a rank, and from then on the board shows nothing."""
 
     def __init__(self, store: dist.Store, rank: int, ranks: Sequence[int]) -> None:

@@ -23,7 +23,7 @@ from ..._torch.tensors import NO_TORCH_FUNCTION, become
 from ..units.lookup import unit_at
 from ..units.param import ManagedParam, managed_of
 from ..units.refs import TensorRef
-from ..units.unit import Unfilled, Unit
+from ..units.unit import Uninitialized, Unit
 
 Init = Callable[[nn.Module], object]
 _order = itertools.count()
@@ -83,14 +83,16 @@ def note_loaded(tensor: Tensor) -> None:
         tensor.loaded = True
 
 
-def leave_blank(unfilled: Unfilled, ref: TensorRef, blanks: dict[int, Tensor], device: torch.device) -> None:
+def leave_uninitialized(
+    uninitialized: Uninitialized, ref: TensorRef, blanks: dict[int, Tensor], device: torch.device
+) -> None:
     """Move a whole tensor off the meta device, so that a load can write to it. Ties stay, by `blanks`."""
     tensor = ref.tensor
     if not isinstance(tensor, nn.Parameter):
         ref.holder[ref.key] = blanks.setdefault(id(tensor), _blank(tensor, device).as_subclass(_BlankBuffer))
     elif tensor.is_meta:
         become(tensor, nn.Parameter(_blank(tensor, device), tensor.requires_grad))
-    unfilled.whole.append((ref, ref.tensor))
+    uninitialized.full.append((ref, ref.tensor))
 
 
 def _rng_states(device: torch.device) -> dict[str, Tensor]:
@@ -157,32 +159,32 @@ def without_values(units: list[Unit]) -> dict[int, str]:
         id(param): managed.name
         for unit in units
         for managed, param in unit.params.items()
-        if managed.unfilled
+        if managed.uninitialized
     }
     for unit in units:
-        for ref, blank in unit.unfilled.whole:
+        for ref, blank in unit.uninitialized.full:
             if ref.holder.get(ref.key) is not None and _is_blank(ref.tensor, blank):
                 missing[id(ref.tensor)] = ref.name if unit.parent is None else f"{unit.name}.{ref.name}"
     return missing
 
 
-def fill(root: Unit, wanted: ManagedParam | None = None) -> None:
+def materialize(root: Unit, wanted: ManagedParam | None = None) -> None:
     """Raises if `wanted`, or without it anything, is still unfilled afterwards."""
     units, module = root.tree(), root.module()
-    seeded = [unit.unfilled for unit in units if unit.unfilled.seed]
+    seeded = [unit.uninitialized for unit in units if unit.uninitialized.seed]
     if seeded and module is not None and (missing := without_values(units)):
-        first = min(seeded, key=lambda unfilled: unfilled.seed[0] if unfilled.seed else 0)
+        first = min(seeded, key=lambda uninitialized: uninitialized.seed[0] if uninitialized.seed else 0)
         assert first.seed is not None
         with (
             _generator_lock,
-            root.runtime.state.fill(),
+            root.runtime.state.materialize(),
             _seeded(first.seed[1], first.device),
             _ordinary_mode(),
         ):
             root.runtime.before_write(root.name, 0, [m for unit in units for m, _ in unit.params.items()])
-            _Filler(set(missing), first.device).visit(module, None, None)
+            _Materializer(set(missing), first.device).visit(module, None, None)
     missing = without_values(units)
-    if names := list(missing.values()) if wanted is None else [wanted.name] * wanted.unfilled:
+    if names := list(missing.values()) if wanted is None else [wanted.name] * wanted.uninitialized:
         more = f" and {len(names) - 4} more" if len(names) > 4 else ""
         raise ShardingError(
             f"Nothing filled {', '.join(names[:4])}{more}, which came from the meta device. Load values "
@@ -190,11 +192,11 @@ def fill(root: Unit, wanted: ManagedParam | None = None) -> None:
         )
     if not missing:
         for unit in units:
-            for ref, _ in unit.unfilled.whole:
+            for ref, _ in unit.uninitialized.full:
                 if isinstance(buffer := ref.holder.get(ref.key), _BlankBuffer):
                     vars(buffer).pop("loaded", None)
                     buffer.__class__ = Tensor  # type: ignore[assignment]
-            unit.unfilled = Unfilled()
+            unit.uninitialized = Uninitialized()
 
 
 @contextlib.contextmanager
@@ -217,7 +219,7 @@ def _like(tensor: Tensor, value: Tensor) -> Tensor:
     return value
 
 
-class _Filler:
+class _Materializer:
     """Walks the modules, children first, and runs each one's initialiser on blank whole tensors."""
 
     def __init__(self, missing: set[int], device: torch.device) -> None:
@@ -287,7 +289,7 @@ def _store(tensor: Tensor, value: Tensor) -> None:
             f"Initialisation gave {name} the shape {tuple(value.shape)}, not {tuple(tensor.shape)}."
         )
     if isinstance(tensor, ShardedParameter) and managed:
-        tensor._part.copy_(tensor._sharding.part_of(value))
-        managed.unfilled = False
+        tensor._local.copy_(tensor._sharding.shard_of(value))
+        managed.uninitialized = False
     else:
         tensor.copy_(value)

@@ -17,8 +17,8 @@ from .._errors import ShardingError
 from .._torch.groups import default_store, device_to_bind, is_nccl, timeout_of
 from . import links
 from .base import Transport
-from .channel import Channel, GlooChannel
 from .collectives import CollectivesTransport, Communicator, Communicators
+from .control import ControlPlane, GlooControlPlane
 from .gloo import gloo_transport
 from .nccl import ask_for_launch_order, backend_for
 from .shared_memory import SharedMemoryTransport, UnavailableError
@@ -107,7 +107,7 @@ def transport_choice() -> str:
     return choice
 
 
-class Network:
+class CommContext:
     """The connections among one set of ranks. Every method is collective for the ranks it concerns.
 
     The library talks on groups of its own, so that the user's collectives can't pair up with its.
@@ -127,7 +127,7 @@ class Network:
         self._warned = False
         if self.simulated:
             self._timeout = datetime.timedelta(0)
-            self.watchdog, self.channel = Watchdog(self.global_rank, (), 0), Channel(self.size)
+            self.watchdog, self.control = Watchdog(self.global_rank, (), 0), ControlPlane(self.size)
         else:
             self._timeout = self._timeout_of(timeout_from)
             # The watch needs a connection of its own: a store's client is locked while it waits for a key.
@@ -137,8 +137,8 @@ class Network:
             if self._ranks_are_threads():
                 self.watchdog.follow_this_thread()
             everyone = self.link(self.ranks)
-            self.channel, self.watchdog.peer_is_gone = (
-                GlooChannel(everyone, self.watchdog),
+            self.control, self.watchdog.peer_is_gone = (
+                GlooControlPlane(everyone, self.watchdog),
                 everyone.is_broken,
             )
         self.communicators = Communicators(
@@ -171,7 +171,7 @@ class Network:
         transport = self._transports[key]
         if len(group.ranks) == self.size and choice == transport_choice():
             shares_memory = isinstance(transport, SharedMemoryTransport)
-            self.channel.shortcut = cast(Any, transport).bitwise_or if shares_memory else None
+            self.control.shortcut = cast(Any, transport).bitwise_or if shares_memory else None
         return transport
 
     def allocate(
@@ -225,28 +225,28 @@ class Network:
         return dist.PrefixStore(f"{name}/{store.add(f'{name}/made-by-{self.global_rank}', 1)}", store)
 
 
-def _collectives(network: Network, group: Group, device: torch.device) -> Transport:
-    if device.type == "cpu" and not network.simulated:
-        return gloo_transport(network.link(group.ranks), network.watchdog)
-    return CollectivesTransport(network.communicators, lambda: network.communicator(group, device), device)
+def _collectives(comm: CommContext, group: Group, device: torch.device) -> Transport:
+    if device.type == "cpu" and not comm.simulated:
+        return gloo_transport(comm.link(group.ranks), comm.watchdog)
+    return CollectivesTransport(comm.communicators, lambda: comm.communicator(group, device), device)
 
 
-def _shared_memory(network: Network, group: Group, device: torch.device) -> Transport:
-    wire = network.transport(group, device, "collectives")
-    if device.type != "cpu" or network.simulated:
+def _shared_memory(comm: CommContext, group: Group, device: torch.device) -> Transport:
+    wire = comm.transport(group, device, "collectives")
+    if device.type != "cpu" or comm.simulated:
         if transport_choice() == "auto":
             return wire
         raise ShardingError(f"{VARIABLE}=shared-memory serves real CPU ranks only. Unset it for {device}.")
-    channel = network.channel
-    if group.ranks != network.ranks:
-        channel = GlooChannel(network.link(group.ranks), network.watchdog)
+    control = comm.control
+    if group.ranks != comm.ranks:
+        control = GlooControlPlane(comm.link(group.ranks), comm.watchdog)
     try:
-        return SharedMemoryTransport(wire, channel, network.watchdog)
+        return SharedMemoryTransport(wire, control, comm.watchdog)
     except UnavailableError as error:
-        return network.fall_back(group, device, error)
+        return comm.fall_back(group, device, error)
 
 
-TRANSPORTS: dict[str, Callable[[Network, Group, torch.device], Transport]] = {
+TRANSPORTS: dict[str, Callable[[CommContext, Group, torch.device], Transport]] = {
     "auto": _shared_memory,
     "collectives": _collectives,
     "shared-memory": _shared_memory,

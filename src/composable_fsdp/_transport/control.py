@@ -15,7 +15,7 @@ _INLINE = 248
 """Values up to this size are exchanged in one message."""
 
 
-class Channel:
+class ControlPlane:
     """For one rank, or for ranks that don't really exist: every rank seems to have sent what this one has."""
 
     def __init__(self, size: int) -> None:
@@ -33,7 +33,7 @@ class Channel:
         return [json.loads(json.dumps(value))] * self.size
 
 
-class GlooChannel(Channel):
+class GlooControlPlane(ControlPlane):
     """The channel of real ranks, over their gloo links."""
 
     def __init__(self, links: Links, watchdog: Watchdog) -> None:

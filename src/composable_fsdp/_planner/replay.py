@@ -18,7 +18,7 @@ from .job import Job
 from .ledger import Ledger
 from .meter import META
 from .skeleton import Skeleton
-from .wire import DryNetwork, Sent
+from .wire import DryCommContext, Sent
 
 
 class _Shell(nn.Module):
@@ -59,7 +59,7 @@ _save: Callable[..., Tensor] = _Save.apply
 _cue: Callable[..., Tensor] = _Cue.apply
 
 
-class Puppet:
+class ReplayModel:
     """Owns a tree of empty modules with the skeleton's parameters, which is sharded for one job.
 
     Its forward calls those modules, so the units' own hooks run. Its backward is autograd's: each recorded
@@ -76,7 +76,7 @@ class Puppet:
         for shell, (children, params) in zip(self._modules, skeleton.outline, strict=True):
             submodules_of(shell).update((name, self._modules[at]) for name, at in children.items())
             parameters_of(shell).update((name, self.params[at]) for name, at in params.items())
-        self.root = skeleton.shard(self._modules, job, DryNetwork(job, self.ledger, self.sent))
+        self.root = skeleton.shard(self._modules, job, DryCommContext(job, self.ledger, self.sent))
         self._numbers = {id(param): number for number, param in enumerate(self.params)}
         self._events, self._position = recording.events, 0
         self._gradients: defaultdict[Call | None, list[int]] = defaultdict(list)
