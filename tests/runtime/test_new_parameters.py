@@ -83,9 +83,9 @@ def test_what_a_child_gains_before_its_parent_is_sharded_is_averaged_from_the_fi
 
 
 @on_ranks
-def test_added_parameters_that_differ_get_a_warning_or_the_first_ranks_values():
+def test_added_parameters_that_differ_are_refused_or_take_the_first_ranks_values():
     model = sharded_in_two_calls(fully_shard, dist.get_rank())
-    with pytest.warns(match=r"such as 0\.1\.weight, start with different values"):
+    with pytest.raises(ShardingError, match=r"such as 0\.1\.weight, start with different values"):
         backward(model)
     model = sharded_in_two_calls(fully_shard, dist.get_rank(), sync_module_states=True)
     backward(model)

@@ -282,6 +282,14 @@ def check_what_xla_cannot_do_is_refused_by_name():
         device_step(model.blocks[min(xr.global_ordinal(), 1)], 0) or device_step(model, 0)
 
 
+def check_a_ranks_own_values_in_a_weight_are_refused_before_a_save():
+    model = by_block(build(1))
+    with torch.no_grad():
+        model.head.bias.add_(torch.full((6,), float(xr.global_ordinal())).to(torch_xla.device()))
+    with pytest.raises(ShardingError, match=r"changing head\.bias, rank 1 used another tensor"):
+        fsdp.save_checkpoint(os.path.join(os.environ["CHECKPOINTS"], "unequal"), model)
+
+
 def check_checkpoints_go_both_ways():
     """The test has saved `eager` from plain training, and will load `xla`."""
     folder = os.environ["CHECKPOINTS"]

@@ -272,7 +272,7 @@ class Runtime:
 
     def require_equal(self, name: str, tensor: Tensor) -> None:
         """Inside `join` there is nothing to compare with: a joined rank is sent the leader's values."""
-        if self.comm.size > 1 and self.comm.has_values and not self.observer:
+        if self.comm.size > 1 and (self.comm.has_values or self.comm.lockstep) and not self.observer:
             self.schedule.checks.note(name, tensor)
 
     def after_write(self, owners: Sequence[StoredParam]) -> None:

@@ -71,6 +71,11 @@ class LateChecks:
         self._noted: list[tuple[str, Tensor]] = []
         self._lazy: dict[str, Tensor] = {}
         self._batches: list[_Batch] = []
+        self._forbidden: list[_Batch] = []
+
+    def forbid(self, flag: Tensor, problem: str) -> None:
+        """Have all ranks raise, once this rank's `flag` has reached the host, if it is set."""
+        self._forbidden.append(_Batch([(problem, flag.long())]))
 
     def note(self, name: str, tensor: Tensor) -> None:
         """`tensor` is being written into `name`."""
@@ -90,14 +95,18 @@ class LateChecks:
         if self._noted:
             self._batches.append(_Batch(self._noted))
             self._noted = []
-        for batch in self._batches:
+        for batch in (*self._batches, *self._forbidden):
             while not batch.has_arrived():
                 time.sleep(0.001)
 
     def forget(self) -> None:
         self.deferred_error, self._noted, self._lazy, self._batches = None, [], {}, []
+        self._forbidden = []
 
     def report(self) -> bytes:
+        while self._forbidden and self._forbidden[0].has_arrived():
+            if (batch := self._forbidden.pop(0)).values()[0]:
+                self.deferred_error = self.deferred_error or batch.names[0]
         if self._noted and not self._batches:
             self._batches, self._noted = [_Batch(self._noted)], []
         if not self._batches and not self.deferred_error:

@@ -253,11 +253,10 @@ def agree(scans: Sequence[UnitScan], runtime: Runtime, doing: str) -> dict[str, 
             "sync_module_states, give it values on all ranks of that one's mesh, or load them after sharding."
         )
     if any(other["added"] != notes["added"] for other in everyone):
-        warnings.warn(
+        raise RankMismatchError(
             f"The parameters that were added to the model, such as {notes['added'][0]}, start with different "
-            "values on different ranks, and each rank keeps its rows of its own. Seed all ranks alike before "
-            "adding them, or shard with sync_module_states=True.",
-            stacklevel=2,
+            "values on different ranks. Seed all ranks alike before adding them, or shard with "
+            "sync_module_states=True."
         )
     if notes["device"] and not runtime.comm.simulated:
         _warn_if_devices_idle(notes["device"], [other["device"] for other in everyone], runtime)

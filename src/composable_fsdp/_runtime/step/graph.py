@@ -149,7 +149,7 @@ class SavedWeight:
                 self.filling, self.edits = handle.unsharded[origin.position].filling, version_of(base)
         if (loan := handle.loan) and loan.current() not in loan.borrowers:
             loan.extend()
-            origin.handle.residents.side_streams.seen = True
+            origin.handle.residents.has_side_streams = True
 
     @untraced
     def unpack(self) -> Tensor:

@@ -3,12 +3,9 @@
 import enum
 import itertools
 import weakref
-from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
 from types import NoneType
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._errors import ShardingError
@@ -67,8 +64,8 @@ class Handle:
         """ZeRO-2: the wholes stay until the gradients are there."""
         self.held = False
         """Whether the wholes stay until they are let go or written to, as for a pipeline's micro-batches."""
-        self.forwards = Counter[bool]()
-        """On an accelerator: how many there have been, with and without gradients."""
+        self.forwards = {False: 0, True: 0}
+        """How many there have been, with and without gradients. See Note [Audits]."""
         self._gathers: dict[str, AllGather] = {}
         self._reductions: dict[tuple[int, int], Reduce] = {}
         self._cached: list[weakref.ref[Unsharded]] = []
@@ -185,7 +182,8 @@ class Residents:
     def __init__(self, comm: CommContext, schedule: Schedule, executor: Executor, edits: Edits) -> None:
         self.comm, self.schedule, self.executor, self.edits = comm, schedule, executor, edits
         self.access = _READ
-        self.side_streams = SideStreams()
+        self.has_side_streams = False
+        """Whether any forward has been seen to use its weights on a second stream."""
         self.gathered: list[weakref.ref[Handle]] = []
         self.aliased: weakref.WeakSet[Bucket] = weakref.WeakSet()
         self.swapped_in: dict[Handle, Callable[[], None]] = {}
@@ -266,39 +264,3 @@ class Residents:
     def note_sync(self, *, aliased: bool, gathered: bool) -> None:
         """All ranks have met. An alias matters only if it was gathered after the last write."""
         self.access = _ALIASED if aliased and (gathered or self.access is _ALIASED) else _READ
-
-
-_WATCHED_FORWARDS = 2
-
-
-class _Watching(torch.overrides.TorchFunctionMode):
-    def __init__(self, loan: Loan, owner: "SideStreams") -> None:
-        super().__init__()
-        self._loan, self._owner = loan, owner
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_compiling():
-            self._owner.seen |= self._loan.extend()
-        return func(*args, **kwargs or {})
-
-
-class SideStreams:
-    """Keeps gathered weights valid for a forward that computes on streams of its own.
-
-    torch has no hook on a change of stream, and to look at every operation is slow. So a unit is watched in
-    its first forwards, and all units are from the moment that any is seen on a second stream. A stream that
-    comes later still is seen when autograd saves a weight on it.
-    """
-
-    def __init__(self) -> None:
-        self.seen = False
-
-    def is_due(self, forwards: Counter[bool]) -> bool:
-        """`forwards` counts one unit's, with and without gradients."""
-        kind = torch.is_grad_enabled()
-        forwards[kind] += 1
-        return self.seen or forwards[kind] <= _WATCHED_FORWARDS
-
-    def watch(self, streams: DeviceStreams, tensors: Iterable[Tensor]) -> _Watching:
-        """A context in which `tensors`, which are ready on the current stream, may be used on any."""
-        return _Watching(Loan(streams, streams.current(), tensors), self)

@@ -87,11 +87,8 @@ class WeightBinding:
         default_factory=weakref.WeakKeyDictionary
     )
     """Weights last as long as their whole, and the state of the parameters that they were made for."""
-    checks: int = 2
-    """How many more forwards are checked for writes that torch does not count, as through numpy.
-
-    Once there has been one, the count is negative and never runs out.
-    """
+    writes_unseen: bool = False
+    """Whether an audit has found a write that torch does not count. See Note [Audits]."""
 
 
 class Weight(Tensor):

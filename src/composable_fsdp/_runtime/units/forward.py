@@ -28,6 +28,7 @@ from ..._torch.tensors import Unobserved, checksum
 from ..._transport.storage import EncodedUnsharded, ReusedTensors, Unsharded
 from ..._transport.streams import DeviceStreams
 from ..schedule.executor import phase
+from ..step.audits import FIRST_FORWARDS, PERIOD, WatchingStreams, lost_writes
 from ..step.casting import CastBuffers
 from ..step.fixed_order import reaching
 from ..step.graph import expose, inputs_of_running_node, push_hooks
@@ -60,7 +61,11 @@ class Forward:
         """After `unwind`: a weight that the forward has cast, and whose parameter keeps its dtype."""
         self.mismatches = unit.runtime.schedule.mismatches
         """How many the ranks had found before this forward."""
-        self._handle = unit.handle
+        self._handle, self._writes = unit.handle, unit.runtime.schedule.writes
+        forwards = unit.handle.forwards
+        forwards[self.recorded] += 1
+        count = forwards[False] + forwards[True]
+        self._is_early, self._is_audited = count <= FIRST_FORWARDS, count % PERIOD == 0
         self._swapped: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
         self._watched: list[tuple[WeightBinding, Unsharded | None, list[int]]] = []
         self._checksums: dict[WeightOrigin, Tensor] = {}
@@ -93,7 +98,8 @@ class Forward:
         self.enter(WrappingRecomputations(functools.partial(with_weights, unit) if reopens else None))
         if unit.cast_buffers:
             self._buffers = CastBuffers(unit.cast_buffers)
-        if unit.streams and runtime.residents.side_streams.is_due(self._handle.forwards):
+        is_due = self._is_audited or self._handle.forwards[self.recorded] <= FIRST_FORWARDS
+        if unit.streams and (is_due or runtime.residents.has_side_streams):
             self._watch_streams(unit.streams)
         if runtime.observer:
             runtime.observer.observe_forward(self)
@@ -145,8 +151,8 @@ class Forward:
             )
             self._watched.append((binding, full, list(map(version_of, full.tensors))))
             origin.renew = self._renew
-            if binding.checks and self.unit.runtime.comm.has_values:
-                binding.checks -= 1
+            is_due = self._is_early or self._is_audited or binding.writes_unseen
+            if is_due and self.unit.runtime.comm.has_values:
                 self._checksums[origin] = checksum(full.flat)
         return intercept
 
@@ -170,11 +176,11 @@ class Forward:
 
     def _watch_streams(self, streams: DeviceStreams) -> None:
         """A compiled graph keeps to one stream, and would be compiled again once the watch has ended."""
-        side_streams = self.unit.runtime.residents.side_streams
-        if side_streams.seen or not any_compiled(ref() for ref in self.unit.subtree.modules):
+        residents = self.unit.runtime.residents
+        if residents.has_side_streams or not any_compiled(ref() for ref in self.unit.subtree.modules):
             weights = [vars(weight).get(ASSEMBLED, weight) for _, _, weight, _ in self._swapped]
             if tensors := [*weights, *(self._buffers.casts() if self._buffers else ())]:
-                self.enter(side_streams.watch(streams, tensors))
+                self.enter(WatchingStreams(residents, streams, tensors))
 
     # While it runs
 
@@ -257,8 +263,13 @@ class Forward:
         edited |= full.take_edits()
         if origin in self._checksums and not edited:
             with Unobserved():
-                if not torch.equal(self._checksums[origin], checksum(full.flat)):
-                    edited, binding.checks = set(binding.indices), -1
+                differs = self._checksums[origin] != checksum(full.flat)
+                schedule = self.unit.runtime.schedule
+                if self._is_early or binding.writes_unseen:
+                    if differs:
+                        edited, binding.writes_unseen = set(binding.indices), True
+                elif schedule.writes == self._writes:  # A write to the parameter itself would show too.
+                    schedule.checks.forbid(differs, lost_writes(binding.bucket.names[0]))
         return edited
 
     def with_fixed_order(self, output: Any) -> Any:

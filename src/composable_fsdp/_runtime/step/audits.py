@@ -1,0 +1,41 @@
+"""Looks for what a forward does with its weights where torch has no hook.
+
+Note [Audits]: a forward may write to a weight in a way that torch does not count, as through numpy, and it
+may compute on a stream of its own. To see the first takes two passes over the weights, and to see the second
+a look at every operation. So a unit's first forwards are audited, and after them one in every `PERIOD`, for
+as long as it runs. Once an audit has found either, every forward is watched for it.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._transport.streams import DeviceStreams, Loan
+from .handle import Residents
+
+FIRST_FORWARDS = 2
+PERIOD = 61
+"""A prime, so that audits don't keep to one place in a step of several forwards."""
+
+
+def lost_writes(name: str) -> str:
+    return (
+        f"A forward has written to {name}, or to a weight beside it, in a way that torch does not count: "
+        "through numpy, a kernel or a view's .data. It did not in its first forwards, so earlier such writes "
+        "may have been lost. Write to the weight itself under torch.no_grad(), or to its own .data."
+    )
+
+
+class WatchingStreams(torch.overrides.TorchFunctionMode):
+    """A context in which `tensors`, which are ready on the current stream, may be used on any."""
+
+    def __init__(self, residents: Residents, streams: DeviceStreams, tensors: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._residents, self._loan = residents, Loan(streams, streams.current(), tensors)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_compiling():
+            self._residents.has_side_streams |= self._loan.extend()
+        return func(*args, **kwargs or {})
