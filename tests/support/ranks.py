@@ -7,6 +7,7 @@ import gc
 import inspect
 import os
 import sys
+import types
 import warnings
 from unittest import mock
 
@@ -51,7 +52,7 @@ def square_mesh(names=("replicate", "shard")):
     return init_device_mesh("cpu", (2, 2), mesh_dim_names=names)
 
 
-_frozen = [0, 0]
+_frozen = types.SimpleNamespace(modules=0, younger=[])
 
 
 SHRUNK = Tuning(alone_bytes=40, message_bytes=200, bucket_bytes=1000)
@@ -72,11 +73,12 @@ def shrunk_tuning(**changes):
 
 def _run(shrunk, function, *args):
     """Keeps the imported libraries from the garbage collector, which would spend most of a test on them."""
-    if len(sys.modules) > _frozen[0] + 50 or gc.get_freeze_count() > _frozen[1]:
+    was_frozen_again = not any(found is _frozen.younger for found in gc.get_objects())
+    if len(sys.modules) > _frozen.modules + 50 or was_frozen_again:
         gc.unfreeze()
         gc.collect()
         gc.freeze()
-        _frozen[:] = len(sys.modules), gc.get_freeze_count()
+        _frozen.modules, _frozen.younger = len(sys.modules), []
     with shrunk_tuning() if shrunk else contextlib.nullcontext():
         return device.checked(function, *args)
 

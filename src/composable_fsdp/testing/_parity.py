@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._api.sharding import fully_shard
+from .._tensor.parameter import SHARD_HOLDERS
+from .._tensor.sharded import ShardedTensor
+from .._transport.topology import padded
 from .._tree import leaves
 from ._pool import RankPool
 
@@ -25,6 +29,29 @@ def whole(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return gathered.cpu()
+
+
+def _gather_together(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """As `whole` of each, with one message for those that are cut by rows among the same ranks."""
+    found: dict[str, Tensor] = {}
+    groups: defaultdict[object, dict[str, ShardedTensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if isinstance(tensor, ShardedTensor) and type(tensor) in SHARD_HOLDERS:
+            sharding = tensor._sharding
+            if sharding.is_divided and not sharding.region and not tensor._local.is_meta:
+                groups[sharding.topology, tensor.dtype, tensor._local.device][name] = tensor
+                continue
+        found[name] = whole(tensor)
+    for group in groups.values():
+        cuts = [tensor._sharding.cut for tensor in group.values()]
+        widths, sharding = [cut.longest for cut in cuts], next(iter(group.values()))._sharding
+        own = torch.cat(list(map(padded, map(ShardedTensor._values, group.values()), widths)))
+        sharding.runtime.sync_ranks(f"gathering {len(group)} tensors to compare them", hash(tuple(widths)))
+        stacked = sharding.topology.shards.stack_now(own).cpu()
+        for name, cut, rows in zip(group, cuts, stacked.split(widths, dim=1), strict=True):
+            pieces = [row[: len(range(*cut.bounds(rank)))] for rank, row in enumerate(rows)]
+            found[name] = torch.cat(pieces).view(cut.shape)
+    return found
 
 
 def _seed_everything(seed: int) -> None:
@@ -122,10 +149,12 @@ class Twins:
         if list(want) != list(got):
             raise AssertionError(f"The parameters are {list(got)}, not {list(want)}.")
         # Gather everything first: a rank that failed in between would leave the others waiting.
+        grads = {f"{name}.grad": param.grad for name, param in got.items() if param.grad is not None}
+        gathered = _gather_together({**got, **grads})
         pairs: dict[str, tuple[Tensor | None, Tensor | None]] = {}
-        for name, param in got.items():
-            pairs[f"{name}.grad"] = None if param.grad is None else whole(param.grad), want[name].grad
-            pairs[name] = whole(param), want[name]
+        for name in got:
+            pairs[f"{name}.grad"] = gathered.get(f"{name}.grad"), want[name].grad
+            pairs[name] = gathered[name], want[name]
         pairs.update(
             {name: (b, self._buffers[self.rank].get(name)) for name, b in self.model.named_buffers()}
         )
@@ -136,9 +165,13 @@ class Twins:
                         f"{name} is None {'when sharded' if actual is None else 'in one process'} only."
                     )
                 continue
+            actual, expected = actual.cpu().to(expected.dtype), expected.detach().cpu()
+            is_simple = expected.dtype == torch.float32 and actual.layout == expected.layout == torch.strided
+            if is_simple and actual.shape == expected.shape and torch.allclose(actual, expected, rtol, atol):
+                continue  # `assert_close` takes many times as long.
             torch.testing.assert_close(
-                actual.cpu().to(expected.dtype),
-                expected.detach().cpu(),
+                actual,
+                expected,
                 rtol=rtol,
                 atol=atol,
                 msg=functools.partial(
