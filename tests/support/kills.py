@@ -74,7 +74,7 @@ def _arm(nth):
 
     for owner, names in (
         (GlooControlPlane, ["bitwise_or", "_all_gather"]),
-        (Topology, ["whole", "broadcast", "sum"]),
+        (Topology, ["full", "broadcast", "sum"]),
     ):
         for name in names:
             setattr(owner, name, dying(getattr(owner, name)))
