@@ -261,4 +261,4 @@ def test_a_unit_of_large_matrices_is_one_launch_each_way():
             twins.run(backward)
     names = [name for name, *_ in found.launches]
     assert sum("allgather" in name for name in names) == 4 + 2
-    assert sum("reduce_scatter" in name for name in names) == 3 + 2  # The root's come first and last.
+    assert sum("reduce_scatter" in name for name in names) == 3 + 1

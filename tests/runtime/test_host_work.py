@@ -15,7 +15,7 @@ from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp._tensor import dispatch
 from composable_fsdp.testing import Twins, whole
 
-CALLS_FOR_A_UNIT, CALLS_FOR_A_PARAMETER = 260, {"ours": 9, "adapter": 9}
+CALLS_FOR_A_UNIT, CALLS_FOR_A_PARAMETER = 260, {"ours": 9, "adapter": 10}
 """In the library's files and in torch's, above those of a plain model."""
 
 

@@ -146,6 +146,10 @@ def _is_full_operand(tensor: Tensor, lead: Tensor) -> bool:
 def foreach(func: Operator, args: Any, kwargs: Any) -> Any:
     """Lists of tensors, as optimizers pass them. All entries that line up go through one call."""
     count = len(next(value for value in args if type(value) is list))
+    if kwargs.get("found_inf") is not None:
+        next(
+            tensor for tensor in tensors_in(args, kwargs) if isinstance(tensor, ShardedTensor)
+        )._await_scaling()
     if writes_first_argument(func) and not _is_step(func):
         bump_versions(
             args[0]
@@ -205,8 +209,6 @@ def _on_local_shards(
                 if tensor._owner is not None:
                     tensor._require_values()
         local[index] = [tensor._local for tensor in args[index]]
-    if kwargs.get("found_inf") is not None:
-        args[0][0]._await_scaling()
     local = [args[columns[0]][0]._beside(value) if type(value) is Tensor else value for value in local]
     result = func(*local, **kwargs)
     return None if in_place else list(map(wrap, result, shardings))
