@@ -1,11 +1,12 @@
 """Which elements each rank owns, and where they lie in a buffer. Pure arithmetic.
 
 Glossary:
-    cut     how one tensor is divided among the ranks
-    part    what one rank owns of one tensor
-    bucket  parameters of one unit and one dtype that are stored and sent together
-    shard   what one rank owns of one bucket: its parts side by side, then padding
-    run     a stretch of a shard that travels as one tensor: one large parameter, or all the small ones
+    cut               how one tensor is divided among the ranks
+    local shard       what one rank owns of one tensor
+    bucket            parameters of one unit and one dtype that are stored and sent together
+    shard             what one rank owns of one bucket: its local shards side by side, then padding
+    unsharded bucket  a bucket after its all-gather, in which each parameter is a full tensor
+    run               a stretch of a shard that travels as one tensor: one large parameter, or all small ones
 """
 
 import itertools
@@ -64,7 +65,7 @@ class Cut:
 
     @cached_property
     def longest(self) -> int:
-        """The elements that a rank sends of it in a gather."""
+        """How many elements each rank sends in a gather of this tensor: the longest local shard's."""
         return (
             max(stop - start for start, stop in map(self.bounds, range(self.ranks)))
             if self.flat
@@ -83,20 +84,20 @@ class Cut:
 
 class Run(NamedTuple):
     start: int
-    """In the shard. In the whole it starts `ranks` times as far in."""
+    """The run's offset in the shard. Its offset in the unsharded bucket is `ranks` times as large."""
     members: slice
-    """Its parameters, among the bucket's."""
+    """Which of the bucket's parameters are in the run."""
     layout: "Layout"
-    """Of those parameters alone."""
+    """The layout of those parameters alone."""
 
 
 class Layout:
-    """The arrangement of one bucket, as a shard and as a whole.
+    """The arrangement of one bucket, both sharded and unsharded.
 
-    A shard is a row of columns, `widths`. The whole holds each column of all ranks side by side, so
-    that every parameter is contiguous in it. A flattened bucket has a single column.
+    A shard is a row of columns, `widths`. The unsharded bucket holds each column of all ranks side by side,
+    so that every parameter is contiguous in it. A flattened bucket has a single column.
 
-    The first `large` parameters are each a run of their own, and start at an aligned place.
+    The first `large` parameters are each a run of their own, and start at an aligned offset.
     """
 
     def __init__(
@@ -121,7 +122,7 @@ class Layout:
         self.full_numel = ranks * self.shard_numel
         self.numel = sum(cut.numel for cut in self.cuts)
         self.in_rank_order = len(self.widths) == 1
-        """Whether the whole is just the ranks' shards one after another, so that no copy sorts it."""
+        """Whether the unsharded bucket is the ranks' shards end to end, so that no copy has to sort it."""
         self._places: dict[int, list[tuple[Shape, Shape, int]]] = {}
 
     def _cut_by_rows(self, shapes: Sequence[Shape], multiple: int) -> None:
@@ -157,7 +158,10 @@ class Layout:
 
     @cached_property
     def pieces(self) -> tuple[list[int], list[tuple[int, Shape]]]:
-        """The lengths that split the whole into parameters and padding, and which piece each parameter is."""
+        """The lengths that split the unsharded bucket into parameters and padding.
+
+        Also returns, for each parameter, the index of its piece and its shape.
+        """
         sizes: list[int] = []
         places = []
         for cut, gap in zip(
@@ -169,7 +173,7 @@ class Layout:
         return sizes, places
 
     def places(self, rank: int) -> list[tuple[Shape, Shape, int]]:
-        """The shape, strides and offset of each of `rank`'s parts in its shard."""
+        """The shape, strides and offset of each of `rank`'s local shards in its shard."""
         if rank not in self._places:
             size = self.shard_numel
             offsets = [
@@ -204,9 +208,10 @@ _PADDING_BYTES = 1 << 16
 
 
 def is_short_stack(shape: Shape, itemsize: int, ranks: int, *, of_experts: bool) -> bool:
-    """Whether a stack of matrices has so few that a cut by rows would at least double it with padding.
+    """Whether a stack of matrices is so short that padding for a cut by rows would at least double it.
 
-    A small one that is not known to hold experts keeps its rows, and so its DTensor in the state dict.
+    A small stack that is not known to hold experts is still cut by rows, so that it stays a DTensor in the
+    state dict.
     """
     if len(shape) != 3 or not 0 < 2 * shape[0] <= ranks:
         return False
@@ -217,7 +222,7 @@ def is_short_stack(shape: Shape, itemsize: int, ranks: int, *, of_experts: bool)
 class Formed(NamedTuple):
     indices: list[int]
     large: int
-    """How many of the first are large."""
+    """How many parameters are large. They come first in `indices`."""
 
 
 def form_buckets(
@@ -230,8 +235,9 @@ def form_buckets(
 ) -> list[Formed]:
     """Divide a unit's parameters into buckets, by their indices in `members`.
 
-    Those of one kind share a bucket, up to `bucket_bytes` when gathered. One whose part has `alone_bytes` is
-    large: it travels without being packed or unpacked. The rest are packed, up to `most_bytes` a shard.
+    Parameters of one kind share a bucket, up to `bucket_bytes` when gathered. One whose local shard has at
+    least `alone_bytes` is large: it travels without being packed or unpacked. The rest are packed, up to
+    `most_bytes` a shard.
     """
     steps = [Cut.by_rows(member.shape, ranks).step for member in members]
     sizes = [step * member.itemsize for step, member in zip(steps, members, strict=True)]
@@ -254,7 +260,7 @@ def form_buckets(
 
 
 def _filled(indices: Sequence[int], sizes: Sequence[int], most: float) -> list[list[int]]:
-    """Neighbours in groups of at most that size, unless one is larger by itself."""
+    """Group neighbours up to a total size of `most`. One that is larger gets a group of its own."""
     groups: list[list[int]] = []
     filled = 0
     for index in indices:

@@ -22,10 +22,10 @@ T = TypeVar("T")
 MIB = 1 << 20
 
 Gradients = Sequence[Tensor | None]
-"""A bucket's whole gradients on one rank. `None` counts as zeros."""
+"""A bucket's full gradients on one rank. `None` counts as zeros."""
 
 ReduceMessage = tuple[Tensor, Sequence[Layout], Sequence[Gradients]]
-"""Where the reduced shards go, and the runs and whole gradients that make them."""
+"""Where the reduced shards go, and the runs and full gradients that make them."""
 
 
 @dataclass
@@ -54,16 +54,16 @@ class Tuning:
     """The sizes at which a kind of device is efficient."""
 
     alone_bytes: float
-    """A parameter whose part is this large travels alone, and is never packed."""
+    """A parameter whose local shard is this large travels alone, and is never packed."""
     message_bytes: int
-    """Small neighbours travel together, up to this many whole bytes."""
+    """Small neighbours travel together, up to this many unsharded bytes."""
     shard_size_multiple: int | None = None
     bucket_bytes: int = 0
     """A unit's parameters of one kind share a bucket up to this size, so that the host has less to do."""
     unit_bytes: int = 0
     """A unit's gradients are reduced in one launch up to this many bytes, however large each is."""
     slack_bytes: int = 0
-    """Small reductions may pile up to this. It spares a host that waits for each one from idling."""
+    """Small reductions may be in flight up to this many bytes, so that the host need not wait for each."""
 
     @staticmethod
     def of(device_type: str) -> "Tuning":
@@ -88,11 +88,11 @@ class Transport(ABC):
         self.tuning = Tuning.of(device.type)
         self.streams = streams_of(device)
         self.anchors: list[Tensor] = []
-        """What a lazy gather must not be moved ahead of."""
+        """The tensors that a compiler must not move a lazy gather ahead of."""
         self.scratch = Pool(device)
-        """Gathered weights and messages."""
+        """Memory for gathered weights and messages."""
         self.results = Pool(device, exact=True)
-        """Gradients that stay in `.grad`."""
+        """Memory for gradients that stay in `.grad`."""
 
     # What a back end supplies. Tensors are flat and contiguous.
 
@@ -198,7 +198,7 @@ class Transport(ABC):
         lasting: bool,
         into: Sequence[Tensor | None] = (),
     ) -> Pending[Reduced]:
-        """Start summing whole gradients into shards. `lasting` says that they will become `.grad`.
+        """Start summing full gradients into shards. `lasting` says that they will become `.grad`.
 
         `into` may have a place for the shard of each bucket that `travels_apart`.
         """
@@ -253,7 +253,7 @@ class Transport(ABC):
         return self.stack(tensor)
 
     def split(self, shard: Tensor, layout: Layout) -> list[Tensor]:
-        """Each parameter's part of this rank's flat shard."""
+        """Each parameter's local shard in this rank's flat shard."""
         return local_shards_of(shard, layout, self.rank)
 
     def release_memory(self) -> None:
@@ -263,7 +263,7 @@ class Transport(ABC):
     # Messages
 
     def _reduce_messages(self, messages: Sequence[ReduceMessage], scale: float) -> Wait:
-        """They have one dtype."""
+        """Pack and reduce-scatter `messages`, which all have one dtype."""
         outs, sources = [], []
         for out, layouts, gradients in messages:
             if not out.numel():
@@ -308,13 +308,13 @@ class _Gather:
         self.outs: list[Tensor] = []
         self.local_shards: list[Tensor] = []
         self.rows: list[Tensor] = []
-        """Each gets the entry of `shards` first, which must be cast, uploaded or packed."""
+        """Before the launch, each entry of `shards` is copied into its row, to cast, upload or pack it."""
         self.shards: list[Tensor] = []
         self.unpacks: list[Wait] = []
         self.uploads = False
 
     def add_direct(self, runs: Sequence[tuple[UnshardedRun, Tensor]]) -> None:
-        """Runs that are gathered straight into their wholes, each with this rank's shard of it."""
+        """Runs that are gathered straight into their unsharded buckets, each with this rank's shard."""
         for run, shard in runs:
             self.outs.append(run.flat)
             if shard.dtype == run.flat.dtype and not self.uploads:
@@ -325,7 +325,7 @@ class _Gather:
                 self.shards.append(shard)
 
     def add_packed(self, together: Sequence[tuple[UnshardedRun, Tensor]], scratch: Pool, rank: int) -> None:
-        """Runs of one dtype that are gathered into one message, and then sorted into their wholes."""
+        """Runs of one dtype that are gathered into one message, then sorted into their unsharded buckets."""
         runs, shards = zip(*together, strict=True)
         sizes = list(map(Tensor.numel, shards))
         width, first = sum(sizes), runs[0]
@@ -357,7 +357,7 @@ _FEW, _SHORTEST_BLOCK = 1 << 20, 16
 
 @functools.lru_cache(maxsize=32)
 def _orders(ranks: int, widths: tuple[tuple[int, ...], ...]) -> tuple[int, list[Tensor]]:
-    """A block size, and for each bucket the blocks of the message that make up its whole."""
+    """A block size, and for each bucket the blocks of the message that make up its unsharded form."""
     columns = [width for bucket in widths for width in bucket]
     block = math.gcd(*columns)
     if block < _SHORTEST_BLOCK or not all(widths):
@@ -368,7 +368,7 @@ def _orders(ranks: int, widths: tuple[tuple[int, ...], ...]) -> tuple[int, list[
 
 
 def unpack_weights(message: Tensor, runs: Sequence[UnshardedRun]) -> None:
-    """Sort gathered shards into their wholes."""
+    """Sort gathered shards into their unsharded buckets."""
     ranks = runs[0].layout.ranks
     if message.is_cpu and message.numel() <= _FEW:
         block, orders = _orders(ranks, tuple([tuple(run.layout.widths) for run in runs]))
@@ -406,7 +406,7 @@ def pack_gradients(message: Tensor, layouts: Sequence[Layout], gradients: Sequen
         elif len(layout.widths) > len(layout.cuts):
             filled.append(zero.expand(ranks, layout.widths[-1]))
         pieces += [piece if piece.ndim else piece.view(1) for piece in filled if piece.numel()]
-    if message.device.type not in ("cpu", "meta"):  # One input that is not would cost CUDA's fused kernel.
+    if message.device.type not in ("cpu", "meta"):  # CUDA's fused kernel needs all inputs contiguous.
         pieces = [piece.contiguous() for piece in pieces]
     if pieces:
         chunk_cat(pieces, 0, ranks, out=message.view(ranks, -1))

@@ -86,11 +86,11 @@ class Communicator:
 
 
 _latest: weakref.WeakValueDictionary[Streams, Communicator] = weakref.WeakValueDictionary()
-"""For each device, the one that launched last. Models on different sets of ranks must take turns too."""
+"""For each device, the communicator that launched last. Models on different ranks must take turns too."""
 
 
 class Communicators:
-    """Opens a network's communicators, launches all collectives on them, and aborts them.
+    """Opens a communication context's communicators, launches all collectives on them, and aborts them.
 
     They are our own, so the user's collectives can't pair up with ours, and an abort leaves theirs alone.
     """
@@ -129,7 +129,9 @@ class Communicators:
         return communicator
 
     def _warm_up(self, communicator: Communicator, device: torch.device) -> None:
-        """NCCL connects, and takes its memory, when it first uses an algorithm, which it chooses by the
+        """Run each collective at a small and a large size, so that NCCL takes its memory now.
+
+        NCCL connects, and takes its memory, when it first uses an algorithm, which it chooses by the
         collective and its size. The first reduction comes when the device is fullest, and NCCL can't have
         what torch's allocator has cached.
         """
@@ -199,7 +201,7 @@ class Communicators:
         return None
 
     def abort(self) -> None:
-        """All at once: an abort waits for the device, where another communicator's kernel may be stuck."""
+        """Abort all at once: an abort waits for the device, where another one's kernel may be stuck."""
         opened, self._opened = self._opened, []
         threads = [threading.Thread(target=each.group.abort, daemon=True) for each in opened]
         for thread in threads:

@@ -108,13 +108,14 @@ def transport_choice() -> str:
 
 
 class CommContext:
-    """The connections among one set of ranks. Every method is collective for the ranks it concerns.
+    """The communication context of one set of ranks: their transports, control plane and watchdog.
 
-    The library talks on groups of its own, so that the user's collectives can't pair up with its.
+    Every method is collective for the ranks it concerns. The library talks on groups of its own, so that the
+    user's collectives can't pair up with its.
     """
 
     lockstep = False
-    """Whether all ranks must ask for the same, because none can serve another."""
+    """Whether all ranks must ask for the same ops, because none can take part in one it does not need."""
     has_values = True
     """Whether a tensor's values can be looked at during a step."""
 
@@ -221,7 +222,7 @@ class CommContext:
     def _store(self, purpose: str, ranks: Sequence[int]) -> dist.Store:
         members = hashlib.sha256(repr((self.ranks, tuple(ranks))).encode()).hexdigest()[:16]
         name = f"composable_fsdp/{_attempt()}/{members}/{purpose}"
-        store = self._root_store()  # It may have served earlier groups, whose keys it still has.
+        store = self._root_store()  # It may still have the keys of earlier groups.
         return dist.PrefixStore(f"{name}/{store.add(f'{name}/made-by-{self.global_rank}', 1)}", store)
 
 

@@ -1,4 +1,4 @@
-"""The side channel on which ranks agree. It runs on the host, so it never waits for a device."""
+"""The control plane, on which ranks agree. It runs on the host, so it never waits for a device."""
 
 import json
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _INLINE = 248
 
 
 class ControlPlane:
-    """For one rank, or for ranks that don't really exist: every rank seems to have sent what this one has."""
+    """The control plane of one rank, or of simulated ranks: all seem to have sent what this one has."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -34,7 +34,7 @@ class ControlPlane:
 
 
 class GlooControlPlane(ControlPlane):
-    """The channel of real ranks, over their gloo links."""
+    """The control plane of real ranks, over their gloo links."""
 
     def __init__(self, links: Links, watchdog: Watchdog) -> None:
         super().__init__(links.size)

@@ -1,7 +1,7 @@
-"""Flags that the ranks raise in the job's store, which works however their collectives are stuck.
+"""Health flags that the ranks raise in the job's store, which works however their collectives are stuck.
 
-A flag is a count and a bitmap. So the board has a fixed size, and to see whether any rank has raised
-anything is one small request, whatever the world. The bitmap is read only to name ranks in a message.
+A flag is a count and a bitmap. So the flags have a fixed size, and one small request shows whether any rank
+has raised one, whatever the world size. The bitmap is read only to name ranks in a message.
 """
 
 import threading
@@ -11,14 +11,14 @@ from typing import Any, Literal
 import torch.distributed as dist
 
 Flag = Literal["waiting", "present"]
-"""A rank has waited for long; a rank has lost a connection, or answers the roll call of one that has."""
+"""`waiting`: a rank has waited long. `present`: it has lost a connection, or answers one that has."""
 
 _FLAGS: tuple[Flag, ...] = ("waiting", "present")
 _BITS = 62
 
 
 class HealthFlags:
-    """One rank's access. The store may die with a rank, and from then on the board shows nothing."""
+    """One rank's access to the flags. The store may die with a rank, and then no flag shows as raised."""
 
     def __init__(self, store: dist.Store, rank: int, ranks: Sequence[int]) -> None:
         self.is_gone = False

@@ -30,7 +30,7 @@ def rounds(size: int) -> list[tuple[int, int]]:
 
 
 class Links:
-    """Making it is collective. Its methods raise what gloo raises when a peer is gone."""
+    """One rank's connections. Making them is collective. Methods raise gloo's error when a peer is gone."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> None:
         self.rank, self.size, self.direct = rank, size, size <= MOST_DIRECT
@@ -52,7 +52,7 @@ class Links:
         return wait
 
     def bitwise_or(self, bits: Tensor) -> None:
-        """Each round doubles the ranks that one has heard from. To hear one twice does an OR no harm."""
+        """OR in place. Each round doubles the ranks heard from, and hearing one twice does no harm."""
         heard = torch.empty_like(bits)
         for distance, _ in rounds(self.size):
             ahead, behind = (self.rank + distance) % self.size, (self.rank - distance) % self.size

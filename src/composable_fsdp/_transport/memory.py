@@ -5,11 +5,11 @@ import os
 import torch
 
 _MARGIN = 0.1
-"""Of the device's memory, for fragmentation and for batches that are larger than those so far."""
+"""The share of the device's memory kept for fragmentation and for batches larger than those so far."""
 
 
 def spare_bytes(device: torch.device, ranks: int) -> int:
-    """Beyond the most that this process has used, less a margin. Up to `ranks` may share a host's memory."""
+    """The memory left at this process's peak, less a margin. Up to `ranks` may share a host's memory."""
     if device.type == "cpu":
         sharing = min(ranks, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
         return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (2 * sharing)

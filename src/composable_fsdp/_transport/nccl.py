@@ -50,5 +50,5 @@ def may_overlap(backend: str) -> bool:
 
 
 def backend_for(group: dist.ProcessGroup | None, device: torch.device) -> str | None:
-    """The name of what serves `device` in `group`. The group's own name may be a list, or `undefined`."""
+    """The back end for `device` in `group`. The group's own name may be a list, or `undefined`."""
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(",")).get(device.type)

@@ -1,10 +1,10 @@
 """The transport for CPU ranks on one host: the weights lie once, in memory that all ranks map.
 
-Note [Writing beside readers]: a rank writes its parts only while no peer reads. Peers read only after
-`fence`, which needs every rank, and the schedule has all ranks meet between a fence and the next write.
+Note [Writing beside readers]: a rank writes its local shards only while no peer reads. Peers read only after
+`fence`, which needs every rank, and the schedule has all ranks sync between a fence and the next write.
 
-A forward sees the segment through an unshared mapping. If it edits a weight, the kernel gives it a
-private page, just as a gathered copy would be private, and the runtime merges the edit later.
+A forward sees the shared memory segment through an unshared mapping. If it edits a weight, the kernel gives
+it a private page, just as a gathered copy would be private, and the runtime merges the edit later.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""A group of one rank, and what it has in common with shared memory: weights that are simply there."""
+"""The transport for a group of one rank, and the base class that it shares with shared memory."""
 
 from collections.abc import Sequence
 
@@ -39,7 +39,7 @@ class VisibleTransport(Transport):
 
 
 class SoloTransport(VisibleTransport):
-    """Its shard is the whole, so it sends nothing."""
+    """A group of one rank. Its shard is the unsharded bucket, so it sends nothing."""
 
     name = "solo"
 

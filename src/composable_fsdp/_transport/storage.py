@@ -45,7 +45,7 @@ class BucketSpec:
     offload: bool = False
     pin: bool = False
     nominal_numel: int = 0
-    """The whole's on the first tensor-parallel rank, where the ranks' differ but must decide alike."""
+    """The unsharded size on the first tensor-parallel rank. Ranks whose sizes differ all decide by this."""
 
 
 def shard_of(full: Tensor, cut: Cut, rank: int) -> Tensor:
@@ -55,13 +55,13 @@ def shard_of(full: Tensor, cut: Cut, rank: int) -> Tensor:
 
 
 def local_shards_of(shard: Tensor, layout: Layout, rank: int) -> list[Tensor]:
-    """Views of each parameter's part in `rank`'s shard."""
+    """Views of each parameter's local shard in `rank`'s shard."""
     base = int(shard.storage_offset())
     return [shard.as_strided(shape, strides, base + offset) for shape, strides, offset in layout.places(rank)]
 
 
 class UnshardedRun(NamedTuple):
-    """Views of one run of a whole, for its gather."""
+    """Views of one run of an unsharded bucket, for its gather."""
 
     layout: Layout
     flat: Tensor
@@ -73,9 +73,9 @@ class UnshardedRun(NamedTuple):
 class Unsharded:
     """A bucket's gathered weights, in the dtype and on the device that compute with them.
 
-    Note [Emptied wholes]: to make a tensor and an autograd edge for each parameter costs the host more than
-    the gather does. So a whole that nothing else refers to gives up only its memory, and the bucket's next
-    gather fills it again.
+    Note [Emptied wholes]: making a tensor and an autograd edge for each parameter costs the host more than
+    the gather does. So an unsharded bucket that nothing else refers to gives up only its memory, and the
+    bucket's next gather fills it again.
     """
 
     def __init__(
@@ -87,11 +87,11 @@ class Unsharded:
         self.refillable = refillable
         """Whether it has a storage to itself, and no keeper but the handle that gathered it."""
         self.filling = object()
-        """Tells this gather into it from the next."""
+        """A token that changes with each refill, to tell one gather from the next."""
         self.reused: list[weakref.ref[ReusedTensors]] = []
         """Aliases that units keep from one forward to the next."""
         self.versions: list[int] = []
-        """Those of `tensors` when they were last looked at."""
+        """The versions of `tensors` when they were last looked at."""
         self.runs: list[UnshardedRun] = []
         self._views = 0
 
@@ -118,7 +118,7 @@ class Unsharded:
             )
 
     def empty(self) -> bool:
-        """Give up the memory of a refillable whole that is not aliased. Returns whether it could."""
+        """Give up the memory of a refillable bucket that is not aliased. Returns whether it could."""
         storage = self.flat.untyped_storage()
         if not storage.resizable() or self.tensors.is_shared():
             return False
@@ -149,7 +149,7 @@ class Unsharded:
         return storage_holders(self.flat.untyped_storage()) > own
 
     def forget_edits(self) -> None:
-        """Show the stored weights again, after this rank wrote to a lasting whole."""
+        """Show the stored weights again, after this rank wrote to a `lasting` bucket."""
 
 
 class EncodedUnsharded(Unsharded):
@@ -168,9 +168,9 @@ class Shards:
     spec: BucketSpec
     local_shards: list[Tensor]
     flat: Tensor | None = None
-    """The shard as one vector, where the parts lie side by side."""
+    """The shard as one vector, where the local shards lie side by side."""
     visible: Unsharded | None = None
-    """All ranks' parts, where this rank can read them without a message."""
+    """The unsharded bucket, where this rank can read all ranks' shards without a message."""
     emptied: Unsharded | None = None
     """See Note [Emptied wholes]."""
 
@@ -182,7 +182,7 @@ class Shards:
         return views or [self.flat[:]]
 
     def is_aliased(self) -> bool:
-        """Whether a tensor outside this object uses the memory of a part."""
+        """Whether a tensor outside this object uses the memory of a local shard."""
         if self.flat is not None:
             own = 1 + len(self.runs) + len(self.local_shards)
             return storage_holders(self.flat.untyped_storage()) > own

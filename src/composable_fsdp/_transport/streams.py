@@ -27,7 +27,7 @@ Side = Literal["upload", "download", "relay", "order"]
 
 
 _HIGH_PRIORITY = -1
-"""Of the side streams. Their work is short and the computation will wait for it, so it should go first."""
+"""For the side streams. Their work is short and the computation will wait for it, so it should go first."""
 
 
 def on_stream(stream: torch.Stream) -> torch.Stream:
@@ -42,7 +42,7 @@ def done() -> None:
 
 
 def all_of(waits: list[Wait]) -> Wait:
-    """Like each of them, it holds their tensors for as long as it is held itself."""
+    """One wait for all `waits`. Like each of them, it holds their tensors for as long as it is held."""
 
     def wait() -> None:
         for each in waits:
@@ -52,7 +52,7 @@ def all_of(waits: list[Wait]) -> Wait:
 
 
 class Streams:
-    """Those of a device that has none, such as the CPU: all work is done as it is asked for."""
+    """For a device without streams, such as the CPU: all work is done as it is asked for."""
 
     asynchronous = False
     """Whether the host only queues work, so that it costs the host nothing to wait on a stream."""
@@ -62,7 +62,7 @@ class Streams:
         return contextlib.nullcontext()
 
     def mark(self) -> Wait:
-        """Puts the stream on which it is called behind all that the present stream holds so far."""
+        """Returns a wait that puts its caller's stream behind all that the current stream holds now."""
         return done
 
     def download(self, tensor: Tensor, dtype: torch.dtype, *, pin: bool) -> Tensor:
@@ -71,7 +71,7 @@ class Streams:
         return host.copy_(tensor, non_blocking=True)
 
     def progress(self) -> Callable[[], bool]:
-        """Tells, without waiting, whether all that the current stream holds so far is done."""
+        """Returns a non-blocking test of whether all that the current stream holds now is done."""
         return lambda: True
 
     def synchronize(self) -> None:

@@ -33,7 +33,7 @@ class Topology:
         return self.shards.device
 
     def full(self, local_shard: Tensor, cut: Cut, *, in_step: bool = False) -> Tensor:
-        """A new tensor made of all ranks' parts. `in_step` lets a lazy device trace the gather."""
+        """A new full tensor from all ranks' local shards. `in_step` lets a lazy device trace the gather."""
         if cut.ranks == 1:
             return local_shard.clone(memory_format=torch.contiguous_format)
         lengths = [stop - start for start, stop in map(cut.bounds, range(cut.ranks))] if cut.flat else []
@@ -62,7 +62,7 @@ class Topology:
         return total
 
     def combine(self, grad: Tensor, *, mean: bool) -> Tensor:
-        """The mean or the sum of all ranks' own whole gradients, which no backward has reduced."""
+        """The mean or the sum of all ranks' own full gradients, which no backward has reduced."""
         total = self.sum(grad.detach().to_dense())
         return total / (self.divisor or self.size) if mean else total
 

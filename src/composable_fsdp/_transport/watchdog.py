@@ -153,7 +153,7 @@ class Watchdog:
         return RankMismatchError(self.failure)
 
     def _fail(self, *, late: bool = False, cause: BaseException | None = None) -> None:
-        """Without a `cause` the thread has noticed, and the program knows nothing yet."""
+        """No `cause` means that the watchdog's thread has noticed, and the program knows nothing yet."""
         with self._failing:
             if self.failure:
                 return

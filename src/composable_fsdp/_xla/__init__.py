@@ -1,1 +1,1 @@
-"""torch_xla: its transport, its rendezvous, and the barriers that its compiler needs."""
+"""torch_xla: its transport, rendezvous and lockstep schedule, and the barriers that its compiler needs."""

@@ -22,7 +22,7 @@ _stores: dict[str, dist.Store] = {}
 
 
 def _shared_store() -> dist.Store:
-    """The first that any thread finds serves them all.
+    """The store that all threads use: the first that any of them finds.
 
     No lock may be held meanwhile. On a TPU of several hosts the rendezvous finds the first host by a
     broadcast among all devices, so each of this process's threads must be in it at the same time.

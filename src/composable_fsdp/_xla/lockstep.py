@@ -8,10 +8,10 @@ from .._runtime.schedule.schedule import NEEDED, Schedule
 
 
 class LockstepSchedule(Schedule):
-    """All ranks must ask for the same ops, and compare them only when the segment closes.
+    """All ranks must ask for the same ops, and compare them only when the iteration closes.
 
-    No rank can serve another, because the compiler drops a collective whose result a rank does not use.
-    To compare late is safe, because nothing runs before the segment closes.
+    No rank can take part in an op that only others need, because the compiler drops a collective whose result
+    a rank does not use. Comparing late is safe, because nothing runs before the iteration closes.
     """
 
     def _ask(self, op: Op, payload: Any) -> Any:

@@ -1,6 +1,6 @@
 """The transport for torch_xla. Its collectives are traced into the step's one graph, and nothing is a view.
 
-Importing this module imports torch_xla, so only code that has met an XLA device does.
+Importing this module imports torch_xla, so only code that has seen an XLA device does.
 """
 
 import contextlib
