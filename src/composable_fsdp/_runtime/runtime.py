@@ -39,7 +39,7 @@ class Activity(enum.Enum):
     STEPPING = enum.auto()
     """An optimizer's `step` is running."""
     MATERIALIZING = enum.auto()
-    """A model from the meta device is being filled, from random numbers that all ranks share."""
+    """A model from the meta device is being materialized, from random numbers that all ranks share."""
 
 
 _TRAINING, _STEPPING, _MATERIALIZING = Activity
@@ -48,9 +48,9 @@ _TRAINING, _STEPPING, _MATERIALIZING = Activity
 class RuntimeState:
     """What the program is doing to the stored weights. It changes only through these methods.
 
-        TRAINING --start_step--> STEPPING --finish_step, or the step raises--> TRAINING
-        STEPPING --closure-----> TRAINING --the block ends or raises---------> STEPPING
-        any      --fill--------> FILLING  --the block ends or raises---------> as before
+        TRAINING --start_step---> STEPPING      --finish_step, or the step raises--> TRAINING
+        STEPPING --closure------> TRAINING      --the block ends or raises---------> STEPPING
+        any      --materialize--> MATERIALIZING --the block ends or raises---------> as before
 
     torch calls no hook when a step raises. So STEPPING lasts only while that call is on the stack.
     """
@@ -152,7 +152,7 @@ class Runtime:
         self._outdated: list[Bucket] = []
         """Aliased buckets that the running forward has written to."""
         self._at_set_up = 0, 0, 0
-        """The steps and backward passes until then, and the segments with a gather since."""
+        """The steps and backward passes before the last set-up, and the iterations with a gather since."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
         return self
@@ -174,7 +174,7 @@ class Runtime:
         return topology
 
     def connect(self, groups: tuple[Group, Group], device: torch.device) -> Topology:
-        """Collective the first time. For messages beside the buckets', which need no shared storage."""
+        """A topology for messages other than buckets, which need no shared memory. Collective at first."""
         shards, replicas = (self.comm.transport(group, device, "collectives") for group in groups)
         return self.topology(shards, replicas, groups)
 
@@ -199,7 +199,7 @@ class Runtime:
         self.schedule.ask(SyncPoint(doing, history=history))
 
     def exchange(self, doing: str, value: Any) -> list[Any]:
-        """Meet, and return all ranks' `value`, which must be JSON."""
+        """Sync the ranks, and return all ranks' `value`, which must be JSON."""
         self.sync_ranks(doing)
         return self.comm.control.exchange(value)
 
@@ -233,9 +233,11 @@ class Runtime:
     def before_write(
         self, name: str, digest: int, owners: Sequence[StoredParam], versioned: Sequence[StoredParam] = ()
     ) -> None:
-        """Note [Writes wait for readers]: a rank that wrote while another still gathered would serve it
-        a mix of old and new weights. The meeting at the end of backward rules that out for an optimizer
-        step. Any other write that follows a gather gets a meeting of its own.
+        """Make it safe to write the local shards of `owners`, and record the write.
+
+        Note [Writes wait for readers]: a rank that wrote while another still gathered would give it a mix of
+        old and new weights. The sync point at the end of backward rules that out for an optimizer step. Any
+        other write that follows a gather gets a sync point of its own.
         """
         residents = self.residents
         self.state.note_write(owners[0])
@@ -262,16 +264,16 @@ class Runtime:
             bump_versions([owner.mirror for owner in versioned if owner.mirror is not None])
 
     def let_go_of(self, bucket: Bucket) -> None:
-        """Its weights may be written unseen, so they must not stay gathered for a later forward."""
+        """The bucket may now be written unseen, so its unit must not stay gathered for a later forward."""
         if (handle := bucket.handle()) and handle.held and not self.computing():
             self.residents.let_go([handle])
 
     def note_change(self, name: str, digest: int) -> None:
-        if not self.observer:  # a joined rank makes these writes one meeting later
+        if not self.observer:  # a joined rank makes these writes one sync point later
             self.schedule.count_write(f"changing {name}", digest)
 
     def require_equal(self, name: str, tensor: Tensor) -> None:
-        """Inside `join` there is nothing to compare with: a joined rank is sent the leader's values."""
+        """Have the ranks compare `tensor` later, except in `join`, where joined ranks get the leader's."""
         if self.comm.size > 1 and (self.comm.has_values or self.comm.lockstep) and not self.observer:
             self.schedule.checks.note(name, tensor)
 
@@ -357,7 +359,7 @@ class Runtime:
         residents = self.residents
         residents.clear()
         if residents.access is Access.WRITABLE:
-            residents.access = Access.READ  # Other ranks may have gathered, and this one has served them.
+            residents.access = Access.READ  # Other ranks may have gathered, with this one taking part.
         if hard:
             residents.note_sync(aliased=self.weights_are_aliased, gathered=self.executor.gathered)
             if self.observer:
@@ -370,5 +372,5 @@ class Runtime:
 
     @property
     def weights_are_aliased(self) -> bool:
-        """Whether any rank held an alias of gathered weights at the last meeting."""
+        """Whether any rank held an alias of gathered weights at the last sync point."""
         return bool(self.schedule.flags & _HAS_ALIASES)

@@ -1,1 +1,1 @@
-"""Parameters that are stored and sent together, and which of them are gathered now."""
+"""Buckets of parameters that are stored and sent together, their adapters, and the weight cache."""

@@ -1,4 +1,4 @@
-"""The seam for parameters that are not plain tensors, but are made of one.
+"""The interface for parameters that wrap a plain tensor, such as DTensors and quantized weights.
 
 Buckets, the schedule and the transports see only plain tensors. An adapter stands between them and the
 type that a module expects.
@@ -12,10 +12,10 @@ from torch import Tensor
 
 class Adapter(Protocol):
     counts_writes: ClassVar[bool]
-    """Whether what it assembles has a version of its own. If not, a write counts for the plain tensor."""
+    """Whether `assemble`'s result has its own version counter. If not, writes bump the plain tensor's."""
 
     def take_apart(self, tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]] | None:
-        """The plain tensor in the parameter, or in a view of it, and what makes such a thing of another."""
+        """The plain tensor in the parameter or in a view of it, and a function that wraps another alike."""
 
     def assemble(self, plain: Tensor) -> Tensor:
         """What the module gets for a gathered tensor. Autograd must lead from it back to `plain`."""
@@ -26,4 +26,4 @@ class TrainableAdapter(Adapter, Protocol):
         """The stored tensor's gradient, from one with the parameter's own shape."""
 
     def full_gradient(self, plain: Tensor) -> Tensor:
-        """The reverse, for a hook or for `autograd.grad`."""
+        """The reverse of `plain_gradient`, for a hook or for `autograd.grad`."""

@@ -1,4 +1,4 @@
-"""Names the weight whose alias makes each step gather again."""
+"""Warns of aliases of gathered weights that cost an extra all-gather in each step, and names the weights."""
 
 import warnings
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from .bucket import Bucket
 
 
 def warn_of_aliases(buckets: Sequence[Bucket]) -> None:
-    """Storage counts its holders and does not know them, so this looks through all tensors. Call it once."""
+    """Call it only once: it searches all live tensors, since a storage knows only how many hold it."""
     tensors = live_instances(Tensor)
     viewed = [
         bucket.names[at] for bucket in buckets for full in bucket.aliased for at in _viewed(full, tensors)
@@ -32,7 +32,7 @@ def warn_of_aliases(buckets: Sequence[Bucket]) -> None:
 
 
 def _viewed(full: Unsharded, tensors: Sequence[Tensor]) -> list[int]:
-    """The parameters in whose memory one of `tensors` starts, other than the library's own."""
+    """The indices of the parameters in whose memory one of `tensors` starts. Our own views don't count."""
     own = {id(full.flat), *map(id, full.tensors)}
     own.update(id(view) for run in full.runs for view in (run.flat, run.own_row, *run.columns))
     for ref in full.reused:

@@ -25,19 +25,20 @@ from .adapter import Adapter, TrainableAdapter
 
 
 class Accumulators(list[Node | None]):
-    """The autograd nodes of a bucket's parameters.
+    """The gradient accumulators of a bucket's parameters, which are autograd nodes.
 
-    A node holds its parameter in C++, where the garbage collector can't follow. So only the unit holds
-    these, and nothing that a parameter refers to.
+    A node holds its parameter in C++, where the garbage collector can't follow. So only the unit holds these.
+    Nothing that a parameter refers to may hold them.
     """
 
 
 class Bucket:
     """Parameters of one unit and dtype that are stored and sent together. It owns this rank's shard.
 
-    In a backward its gradients are first `fresh`: whole, and this rank's own. Under `no_sync` they are held
-    like that. Otherwise they are taken for a reduction, `receive`d as a reduced shard, and `deliver`ed into
-    `.grad` once all ranks have met. A bucket is retired when a cast or a move gives its parameters a new one.
+    In a backward its gradients are first `fresh`: this rank's own full gradients. Under `no_sync` they are
+    held like that. Otherwise they are taken for a reduction, `receive`d as a reduced shard, and `deliver`ed
+    into `.grad` after the sync point that ends the backward. A bucket is retired when a cast or a move gives
+    its parameters a new one.
     """
 
     def __init__(
@@ -74,9 +75,9 @@ class Bucket:
         """Whether all its parameters have left, and it has given up its memory."""
         self._residents = len(params)
         self.edited: Unsharded | None = None
-        """A whole that a forward wrote to. It stands in for a gather until the ranks merge their edits."""
+        """The unsharded bucket that a forward wrote to. It replaces gathers until the ranks merge edits."""
         self.aliased: list[Unsharded] = []
-        """Earlier wholes that user code still refers to. Each gather brings them up to date."""
+        """Earlier unsharded buckets that user code still refers to. Each gather brings them up to date."""
         self.cached: Unsharded | None = None
         """See Note [One cache]."""
         self.hits = 0
@@ -87,9 +88,9 @@ class Bucket:
         self.first_refresh = math.inf
         """The backward pass after which it was first gathered only to refresh an alias."""
         self.fresh: list[Tensor | None] = [None] * len(params)
-        """This rank's whole gradients, until they are reduced."""
+        """This rank's full gradients, until they are reduced."""
         self.holds = False
-        """Whether `.grad` may have whole gradients from under `no_sync`."""
+        """Whether `.grad` may have unreduced full gradients from under `no_sync`."""
         self.differentiable = False
         self.used = 0
         """A bit for each parameter that some rank had a gradient for."""
@@ -114,7 +115,7 @@ class Bucket:
         return self.spec.compute_dtype == self.spec.dtype and not self.spec.offload
 
     def lose_parameter(self, *, may_vacate: bool) -> None:
-        """One has been cast or moved. The next set-up may be far off, so the last one frees the memory."""
+        """A parameter has been cast or moved. The last one frees the memory, as set-up may be far off."""
         self.retired, self._residents = True, self._residents - 1
         if may_vacate and not self._residents and self.shards.local_shards:
             self.is_vacant, self.shards = True, Shards(self.spec, [])
@@ -232,7 +233,7 @@ class Bucket:
         self.after_reduce(shard)
 
     def _add_to_gradients(self, shard: Tensor) -> bool:
-        """Returns False, and does nothing, unless every parameter has a gradient already."""
+        """Add `shard` to `.grad`. Returns False, and does nothing, if any parameter has no gradient yet."""
         grads, local_shards = self.stored_gradients(), []
         if self.gradients and self.gradients.is_all_of(grads):
             self.gradients.add(shard)
@@ -284,7 +285,7 @@ class Bucket:
         return [param for param in params if param is not None]
 
     def give_zeros(self) -> None:
-        """To each trainable parameter that has no gradient."""
+        """Give a zero gradient to each trainable sharded parameter that has none."""
         for ref in self.params:
             param = ref()
             if isinstance(param, ShardedTensor) and param.requires_grad and stored_gradient(param) is None:
@@ -297,7 +298,7 @@ class Bucket:
 
 
 class GradientSet:
-    """A bucket's `.grad` tensors on one buffer. Once `zero_grad` has dropped them all, they serve again.
+    """A bucket's `.grad` tensors on one buffer. Once `zero_grad` has dropped them all, they are reused.
 
     On an accelerator the buffer gives up its memory in between.
     """
@@ -305,7 +306,7 @@ class GradientSet:
     def __init__(
         self, flat: Tensor, layout: Layout, rank: int, params: Sequence[Any], on_dropped: Callable[[], None]
     ) -> None:
-        """`on_dropped` is a method, which is called when sharded parameters have dropped them all."""
+        """`on_dropped` is a bound method, called once the sharded parameters have dropped all `grads`."""
         self.flat = flat = flat.data  # no view, so that it is the base of those that `claim` gives
         self.lease = Lease(weakref.WeakMethod(on_dropped))
         self._padding = layout.padding(rank)
@@ -354,7 +355,7 @@ class GradientSet:
                 accumulate(param, local_shard)
 
     def is_all_of(self, grads: Sequence[Any]) -> bool:
-        """Whether these are the set's own, so that to read or scale the buffer does that to them."""
+        """Whether `grads` are this set's tensors, so that reading or scaling the buffer covers them all."""
         if not all(map(operator.is_, grads, self.grads)):
             return False
         return self.grads is self.local_shards or all(
@@ -366,7 +367,7 @@ _local = operator.attrgetter("_local")
 
 
 def clear_padding(shard: Tensor, stretches: Sequence[tuple[int, int]]) -> None:
-    """A reduction need not write the padding, and a norm of the whole shard would read it."""
+    """Zero the padding: a reduction need not write it, and a norm of the flat shard would read it."""
     for start, stop in stretches:
         shard[start:stop].zero_()
 

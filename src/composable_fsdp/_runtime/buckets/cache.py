@@ -1,11 +1,12 @@
 """`weight_cache`: gathered buckets that stay until their weights change.
 
 Note [One cache]: a rank skips the gather of a cached bucket, so all ranks must hold the same ones. They do,
-because all take part in every gather, and decide only from those and from one message on the host. That
-comes before the first gather of each segment, and says which buckets any rank has changed. No write that we
-see can follow it in the same segment: see Note [Writes wait for readers]. One through `to_local()` can, so
-the message is sent again before each further forward. After it, a unit whose buckets are all cached takes
-them without an op, and the next message says how often.
+because all ranks take part in every gather, and decide only from those gathers and from one message on the
+control plane. That message comes before the first gather of each iteration, and says which buckets any rank
+has changed. No write that the library sees can follow it in the same iteration: see
+Note [Writes wait for readers]. A write through `to_local()` can, so the message is sent again before each
+further forward. After the message, a unit whose buckets are all cached takes them without an op, and the next
+message says how often it did.
 """
 
 from collections import Counter
@@ -17,15 +18,15 @@ from ..._transport.storage import BucketSpec, Unsharded
 from .bucket import Bucket
 
 _PERIOD = 16
-"""The choice of buckets is made again after this many segments, and at first after 2, 4 and 8."""
+"""The choice of buckets is made again after this many iterations, and at first after 2, 4 and 8."""
 _MOST_HITS = 3
 _BITS = 1 + _MOST_HITS
-"""For each bucket in a message: whether it has changed, and its hits in unary, so that OR gives the most."""
+"""Bits per bucket in a message: whether it has changed, then its hits in unary, so that OR gives the most."""
 
 
 @dataclass(frozen=True)
 class CacheSize:
-    """What a call asked for."""
+    """The `weight_cache` that a call of `fully_shard` asked for."""
 
     bytes: int = 0
     auto: bool = False
@@ -42,11 +43,11 @@ def gathered_bytes(spec: BucketSpec) -> int:
 
 
 class WeightCache:
-    """Owns the choice of buckets, by their numbers. Each `Bucket` holds its own whole.
+    """Chooses the buckets to cache, by number. The unsharded bucket itself is kept in `Bucket.cached`.
 
-    A gather of a bucket that has not changed since its last is one that the cache could save. Each byte of
-    a bucket saves as many bytes as it has such gathers, so those with the most are chosen. Until the next
-    choice, a bucket that has not been seen before is taken if there is room.
+    The cache could save any gather of a bucket that has not changed since its previous gather. The traffic
+    saved per cached byte is the number of such gathers, so the buckets with the most are chosen. Until the
+    next choice, a bucket that has not been seen before is taken if there is room.
     """
 
     def __init__(
@@ -55,23 +56,23 @@ class WeightCache:
         """`spare` gives the bytes that this rank's device has left, or `None` if it is too early to tell."""
         self.size, self.is_on = CacheSize(), False
         self.must_agree, self.forward_has_ended = True, False
-        """Whether the ranks have yet to agree in this segment, and before a further forward."""
+        """Whether the ranks have yet to agree in this iteration, and before a further forward."""
         self._control, self._find, self._spare = control, find, spare
         self._measured: int | None = None
         self._forget()
 
     def _forget(self) -> None:
         self._sizes: dict[int, int] = {}
-        """Of the buckets that have been gathered lately."""
+        """The unsharded size in bytes of each bucket that has been gathered lately."""
         self._current: set[int] = set()
-        """Those that have not changed since their last gather."""
+        """The buckets that have not changed since their last gather."""
         self._chosen: set[int] = set()
         self._held: set[int] = set()
         self._gathers, self._savings = Counter[int](), Counter[int]()
         self._iterations = self._used = 0
 
     def resize(self, size: CacheSize) -> None:
-        """Start afresh. All ranks must do so at the same meeting."""
+        """Start afresh. All ranks must do so at the same sync point."""
         self._drop(set(self._held))
         self._forget()
         self.size, self._measured = size, self._measured if size.auto else None
@@ -87,7 +88,7 @@ class WeightCache:
     # Gathers
 
     def holds(self, number: int) -> bool:
-        """Call it once for each gather of the bucket."""
+        """Whether the bucket is cached. It also counts the gather, so call it exactly once for each."""
         self._gathers[number] += 1
         self._savings[number] += number in self._current
         return number in self._held
@@ -116,7 +117,7 @@ class WeightCache:
                 bucket.cached = None
         self._held -= numbers
 
-    # Before the first gather of a segment or a forward
+    # Before the first gather of an iteration or a forward
 
     def agree(self, purpose: str) -> None:
         """Collective if it is due. Drop what any rank has changed, and now and then choose anew."""
@@ -151,7 +152,7 @@ class WeightCache:
         return ((1 << hits) - 1) << 1 | bucket.take_change()
 
     def _choose(self, savings: Mapping[int, int]) -> None:
-        """Among equals those that are held stay. One that changes before each gather is useless."""
+        """Choose by savings; cached buckets win ties. One that changes before each gather is left out."""
         before, self._chosen, self._used = self._chosen, set(), 0
         useful = (number for number in self._sizes if savings[number] or number in self._current)
         for number in sorted(useful, key=lambda number: (-savings[number], number not in before, number)):

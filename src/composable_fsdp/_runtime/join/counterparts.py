@@ -1,7 +1,7 @@
-"""Finds this rank's optimizers, schedulers and scalers that stand for the leader's.
+"""Finds this rank's optimizers, schedulers and scalers that correspond to the leader's.
 
-`join` is given only the model, and a rank with no batch at all has never shown any of them. So they are
-looked for on the heap, and paired by what they are and have done, never by the order in which they are found.
+`join` is given only the model, and a rank with no batch at all has never used any of them. So they are looked
+for on the heap, and paired by what they are and have done, never by the order in which they are found.
 """
 
 import gc
@@ -52,17 +52,17 @@ class Counterparts:
         return self._found[key]
 
     def last_stepped(self, followed: Iterable[Any]) -> list[Optimizer]:
-        """On the leader: those that it still has, of the identities and last steps that others report."""
+        """On the leader: its live optimizers that match the identities and last steps in `followed`."""
         found = (o for identity, last in followed for o in self._like(identity) if last_step_of(o) == last)
         return list(dict.fromkeys(found))
 
     def optimizer(self, identity: list[Any], past: list[Any], settings: list[Any]) -> Optimizer:
-        """The one with the same past. State that the leader has dropped is dropped here too."""
+        """This rank's optimizer with the same `past`. State that the leader has dropped is dropped too."""
         found, (defaults, last_step, fresh) = self._like(identity), past
         same = [optimizer for optimizer in found if last_step_of(optimizer) == last_step]
         if not last_step:
             same = [optimizer for optimizer in same if self._recorder.past_of(optimizer)[0] == defaults]
-            # With no such one here, the leader has made a new one. It takes the place of the old.
+            # If none matches, the leader has made a new optimizer. The last one stepped here stands for it.
             same = same or sorted(filter(last_step_of, found), key=last_step_of)[-1:] or found
         if len(same) > 1:
             same = [o for o in same if self._recorder.settings_of(o) == settings][:1] or same
@@ -80,7 +80,7 @@ class Counterparts:
         return same[0]
 
     def scaler(self, first_use: list[Any], options: list[Any]) -> GradScaler | None:
-        """`None` if this rank has made none like it."""
+        """This rank's counterpart of the leader's scaler, or `None` if it has made none like it."""
         if used := [
             scaler
             for scaler, use in first_uses.items()

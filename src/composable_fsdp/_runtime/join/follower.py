@@ -1,4 +1,4 @@
-"""A rank that has reached the end of `join`: it serves the others and repeats their steps on its shards."""
+"""A rank at the end of `join`: it takes part in the others' ops, and repeats their steps on its shards."""
 
 import functools
 from typing import Any
@@ -22,8 +22,8 @@ from .recorder import JoinRecorder, cannot_follow, identity_of
 class JoinFollower:
     """Runs on a rank from the end of its `join` block until all ranks are there.
 
-    While it follows, it serves gathers and reductions, and repeats what the leader has recorded. Then it
-    settles: learning rates, schedulers, scalers and replicated parameters become the leader's.
+    While it follows, it takes part in gathers and reductions, and repeats what the leader has recorded. Then
+    it settles: learning rates, schedulers, scalers and replicated parameters become the leader's.
     """
 
     def __init__(self, recorder: JoinRecorder) -> None:
@@ -45,7 +45,7 @@ class JoinFollower:
             self._settle(schedule.leader.rank, own_entries)
 
     def _follow(self) -> list[Any]:
-        """Returns what this rank has done since the last meeting but one."""
+        """Follow until all ranks have joined. Returns this rank's log from before the last sync point."""
         recorder, schedule = self._recorder, self._runtime.schedule
         while True:
             own_entries = recorder.entries
@@ -176,7 +176,10 @@ class JoinFollower:
                 scaler.load_state_dict(state)
 
     def _copy_replicas(self, leader: int, optimizers: list[Optimizer]) -> None:
-        """What happens to a plain parameter's gradient can't be observed, so the results are sent instead."""
+        """Broadcast the leader's replicated parameters, with their gradients and optimizer state.
+
+        Operations on a plain parameter's gradient can't be observed, so they can't be repeated.
+        """
         params = {id(p): p for o in optimizers for group in o.param_groups for p in group["params"]}
         for param in params.values():
             bucket = (

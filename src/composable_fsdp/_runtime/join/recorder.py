@@ -1,7 +1,8 @@
 """Records a rank's clipping and optimizer steps, so that ranks that have run out of data can repeat them.
 
-Such a rank still owns its shards, so it must clip, scale and step as the others do. Operations that need
-no message are logged, and sent with the next meeting. Each of the others gets a meeting of its own.
+Such a rank still owns its shards, so it must clip, scale and step as the others do. Operations that need no
+message are logged, and sent with the next sync point. Each operation that does need a message gets a sync
+point of its own.
 """
 
 import contextlib
@@ -51,7 +52,7 @@ def identity_of(optimizer: Optimizer) -> list[Any]:
 
 
 def fresh_places(optimizer: Optimizer) -> list[int]:
-    """Those of the parameters that have no state."""
+    """The positions, among the optimizer's parameters, of the managed ones that have no state."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
     return [at for at, param in enumerate(params) if managed_of(param) and not optimizer.state.get(param)]
 
@@ -59,17 +60,17 @@ def fresh_places(optimizer: Optimizer) -> list[int]:
 class JoinRecorder(Observer):
     """Owns the log of this rank's operations on sharded tensors, and encodes their arguments as JSON.
 
-    It records from the start of the `join` block. It also announces once some rank has finished, and is
-    paused when this rank has.
+    It records from the start of the `join` block. Once some rank has finished, it also announces each step
+    and each collective operation at a sync point. It is paused when this rank has finished.
     """
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.entries: list[Any] = []
-        """Since all ranks last met."""
+        """The operations since the last sync point that all ranks asked for."""
         self.paused = False
         self.scalers: dict[torch.amp.GradScaler, None] = {}
-        """Those that the program has used inside the block."""
+        """The scalers that the program has used inside the block."""
         self._action: Any = None
         self._locations: dict[int, tuple[Bucket, int]] = {}
 
@@ -114,7 +115,7 @@ class JoinRecorder(Observer):
             )
 
     def past_of(self, optimizer: Optimizer) -> list[Any]:
-        """What tells an optimizer from its twins."""
+        """What tells an optimizer from others of the same type on the same parameters."""
         return [self.encode_all(optimizer.defaults), last_step_of(optimizer), fresh_places(optimizer)]
 
     def settings_of(self, optimizer: Optimizer) -> list[dict[str, Any]]:

@@ -1,9 +1,9 @@
-"""The step of any optimizer that has managed parameters: what the ranks compare, and what it is run on.
+"""Hooks around an optimizer's step: what the ranks compare, and which tensors the step runs on.
 
 Note [The twin]: torch's elementwise optimizers step plain local shards, which spares the dispatch of each
-operation. The step runs on a twin of the optimizer, whose parameters, gradients and state are the plain
-tensors inside the real one's. The real optimizer is never changed, so a step that raises leaves nothing to
-undo. In any step that is out of the ordinary, such as the first, the twin keeps the real tensors.
+operation. The step runs on a twin: a shallow copy of the optimizer whose parameters, gradients and state are
+the plain tensors inside the real one's. The real optimizer is never changed, so a step that raises leaves
+nothing to undo. In any step that is out of the ordinary, such as the first, the twin keeps the real tensors.
 """
 
 import contextlib
@@ -54,19 +54,22 @@ class _Known:
     has_stepped: bool = False
     last_step: int = 0
     age: int = 0
-    """As `last_step`, but a load leaves it. Ranks that differ in it are using twins, with other state."""
+    """As `last_step`, but kept across a load. Ranks that differ in it are stepping different optimizers."""
     strays: set[int] = field(default_factory=set)
     """The identities of parameters that no unit manages, until the next step has looked for them."""
     common_groups: dict[int, None] = field(default_factory=dict)
     """The groups with a parameter that is the same on all ranks."""
     common_params: dict[Runtime, list[Tensor]] = field(default_factory=dict)
     settled: set[int] = field(default_factory=set)
-    """The identities of the parameters whose state has its lasting form."""
+    """The identities of the parameters whose state is not to be sharded again."""
     members: list[ManagedParam | None] = field(default_factory=list)
     managed_count: int = field(default_factory=lambda: ManagedParam.count)
 
     def is_outdated(self) -> bool:
-        """Another model that is set up, or planned, perhaps on this rank alone, must change nothing here."""
+        """Whether a set-up has changed which of this optimizer's parameters are managed.
+
+        Setting up or planning another model, perhaps on this rank alone, must change nothing here.
+        """
         before, self.managed_count = self.managed_count, ManagedParam.count
         return before != self.managed_count and self.members != _members(self.groups)
 
@@ -120,7 +123,10 @@ def _look_at(optimizer: Optimizer) -> _Known:
 
 
 def _take_on(strays: set[int]) -> None:
-    """What a model gained in its last forward, or past torch's hooks, has this rank's own gradient."""
+    """Set up the models that have gained any of `strays` in their last forward, or past torch's hooks.
+
+    Until then such a parameter has this rank's own gradient.
+    """
     for root in live_roots():
         module = root.module()
         if module is not None and not strays.isdisjoint(map(id, module.parameters())):
@@ -128,10 +134,10 @@ def _take_on(strays: set[int]) -> None:
 
 
 def _shard_state(state: dict[str, Any], param: ShardedParameter) -> None:
-    """State that was made before sharding, or loaded, is whole or a saved part.
+    """Shard the full tensors in state that was made before sharding, or loaded. Saved shards stay.
 
-    Note [State keeps its form]: state that is made later may come from `to_local()`, and on some rank
-    have the whole parameter's shape by chance. So each parameter's state is looked at only once.
+    Note [State keeps its form]: state that is made later may come from `to_local()`, and on some rank have
+    the full parameter's shape by chance. So each parameter's state is looked at only once.
     """
     for key, value in state.items():
         full = (
@@ -201,7 +207,7 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
 
 @functools.cache
 def _place_of_closure(step: Callable[..., Any]) -> int:
-    """Among the positional arguments of `step`. A wrapper's `*args` are taken to start with it."""
+    """The closure's position among `step`'s arguments. A wrapper's `*args` are taken to start with it."""
     for place, formal in enumerate(inspect.signature(step).parameters.values()):
         if formal.kind is formal.VAR_POSITIONAL:
             return max(place, 1)
@@ -314,7 +320,7 @@ ELEMENTWISE = frozenset(
         *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
     }
 )
-"""Not their subclasses, which may do anything."""
+"""The optimizers that can step plain local shards. Their subclasses may do anything, so they don't count."""
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
 """The entries of their state that are one number."""
 _ORDINARY = {
@@ -324,7 +330,7 @@ _ORDINARY = {
 
 
 def twin_of(optimizer: Optimizer) -> Any:
-    """It shares all attributes, until it is given groups and state of its own."""
+    """A shallow copy, which shares all attributes until it is given groups and state of its own."""
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer))
     return twin

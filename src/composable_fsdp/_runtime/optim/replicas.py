@@ -1,4 +1,4 @@
-"""Keeps an optimizer's replicated parameters equal. They are plain tensors, so each step has to look."""
+"""Keeps an optimizer's replicated parameters equal. They are plain tensors, so each step checks them."""
 
 import weakref
 from collections.abc import Iterator
@@ -36,7 +36,10 @@ class Replicas:
             members.params.append(param)
 
     def refuse_unseen_casts(self) -> None:
-        """A cast is noticed only once, so the unit's parameters in other optimizers count too."""
+        """Raise if a unit was cast or moved since its last call, and has gradients.
+
+        A cast is noticed only once, so the unit's parameters in other optimizers count too.
+        """
         for unit in list(self._members):
             if unit.check_plain_parameters() and any(p.grad is not None for p in unit.params):
                 raise ShardingError(

@@ -1,4 +1,4 @@
-"""What the ranks compare at a later meeting, because to do so at once would make the host wait."""
+"""Checks that the ranks make at a later sync point, because making them at once would block the host."""
 
 import hashlib
 import itertools
@@ -16,7 +16,7 @@ from ..._transport.context import CommContext
 from ..._transport.streams import streams_of
 
 REPORT_BYTES = 9
-"""Flags, a digest of the fingerprints, and its complement."""
+"""The size of a rank's report: flags, a digest of the fingerprints, and the digest's complement."""
 _UNDER_WAY, _OBJECTS = 1, 2
 _NOTHING = bytes(REPORT_BYTES)
 _REMEDY = (
@@ -56,17 +56,18 @@ class _Batch:
 
 
 class LateChecks:
-    """Owns the fingerprints of tensors that must be equal on all ranks, and this rank's objection, if any.
+    """Owns the fingerprints of tensors that must be equal on all ranks, and this rank's deferred error.
 
-    A fingerprint is noted, leaves for the host with the next meeting, and is compared at the first meeting by
-    which it has arrived on all ranks. Only one batch is under way at a time.
+    A fingerprint is noted, leaves for the host with the next sync point, and is compared at the first sync
+    point by which it has arrived on all ranks. Only one batch is under way at a time.
 
-    To read a lazy tensor would cut the step in two. So those add up on the device until `hurry`.
+    Reading a lazy tensor would cut the step's graph in two, so the fingerprints of lazy tensors add up on the
+    device until `hurry`.
     """
 
     def __init__(self, comm: CommContext) -> None:
         self.deferred_error: str | None = None
-        """An error that only this rank knows of, and that all raise at the next meeting."""
+        """An error that only this rank knows of, and that all raise at the next sync point."""
         self._comm = comm
         self._noted: list[tuple[str, Tensor]] = []
         self._lazy: dict[str, Tensor] = {}
@@ -74,7 +75,7 @@ class LateChecks:
         self._forbidden: list[_Batch] = []
 
     def forbid(self, flag: Tensor, problem: str) -> None:
-        """Have all ranks raise, once this rank's `flag` has reached the host, if it is set."""
+        """If this rank's `flag` is set, have all ranks raise `problem` once the flag has reached the host."""
         self._forbidden.append(_Batch([(problem, flag.long())]))
 
     def note(self, name: str, tensor: Tensor) -> None:
@@ -85,9 +86,9 @@ class LateChecks:
             self._lazy[name] = self._lazy.get(name, 0) + fingerprint(tensor)
 
     def hurry(self, *, also_lazy: bool = False) -> None:
-        """Have the next meeting compare all that is noted. It waits for the devices.
+        """Have the next sync point compare all that is noted. This call waits for the devices.
 
-        To read a lazy tensor may run collectives, so all ranks must have met before that.
+        Reading a lazy tensor may run collectives, so the ranks must sync before they pass `also_lazy`.
         """
         if also_lazy:
             self._noted += self._lazy.items()
@@ -120,7 +121,7 @@ class LateChecks:
         return [value for batch in self._batches for value in batch.values()]
 
     def verdict(self, answer: bytes) -> str | None:
-        """From the OR of all ranks' reports: what is wrong. Collective if that may be anything."""
+        """The error, if any, that the OR of all ranks' reports shows. Collective if it shows one."""
         if answer == _NOTHING or answer[0] == _UNDER_WAY:
             return None
         exchange, ranks = self._comm.control.exchange, self._comm.ranks

@@ -31,12 +31,12 @@ _IN_FLIGHT = 2
 
 @dataclass(eq=False)
 class Route:
-    """What a rank needs to serve some buckets, even after its own program has dropped them."""
+    """What a rank needs to take part in some buckets' messages, even after it has dropped the buckets."""
 
     name: str
     buckets: list[weakref.ref[Bucket]]
     numbers: list[int]
-    """Those of the buckets' own routes."""
+    """The number of each bucket's own route."""
     specs: list[BucketSpec]
     topologies: Sequence[Topology]
     mean: bool
@@ -44,11 +44,11 @@ class Route:
     unit: int = -1
     """The number of the handle that owns the buckets."""
     cache: CacheSize = field(default_factory=CacheSize)
-    """The largest that the unit or one above it was given."""
+    """The largest `weight_cache` that the unit or one above it was given."""
     completions: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
-    """For parameters of which the bucket has only a region: what makes the whole, with the other ranks."""
+    """For each parameter of which the bucket has only a tensor-parallel shard: gathers the full tensor."""
     encode: Callable[[Shards, torch.device], Shards] | None = None
-    """For a bucket whose one parameter says what to send in its place."""
+    """For a bucket with one parameter that is sent in another form: makes the shards to send."""
 
     def is_dead(self) -> bool:
         return any(bucket() is None for bucket in self.buckets)
@@ -84,7 +84,7 @@ class _Reduction:
         self.routes, self.size = routes, size
         has_many = len(specs) > 1 or bool(specs[0].layout.runs)
         self.is_unit = has_many and size > shards.tuning.message_bytes
-        """Whether it has a whole unit's large gradients, which count for all that may be in flight."""
+        """Whether it has a whole unit's large gradients. Such a reduction uses up the in-flight limit."""
         # float16 is divided before either sum, which could overflow. An all-reduce only sums, so a replica
         # divides in the copy that makes its message.
         divides_first = torch.float16 in map(_reduce_dtype, specs) or topology.divisor
@@ -126,7 +126,7 @@ class _Reduction:
             self._pending = Pending(Reduced(shards, []), [streams.mark()])
 
     def wait(self) -> list[Tensor]:
-        """Each bucket's shard. That of an offloaded one is on the host, and ready after `finish_copies`."""
+        """Each bucket's reduced shard. An offloaded one is on the host, and ready after `finish_copies`."""
         if self.replicas:
             self.sum_replicas(self.replicas)
         if self._downloads:
@@ -142,8 +142,8 @@ _size, _is_unit = operator.attrgetter("size"), operator.attrgetter("is_unit")
 class Executor:
     """Owns the routes, by which ops name buckets, and the reductions that are in flight.
 
-    A reduction is started, stays in flight while backward goes on, and is then handed to its bucket. The
-    next meeting tells each bucket which of its parameters any rank had a gradient for.
+    A reduction is started, stays in flight while backward goes on, and is then handed to its bucket. The next
+    sync point tells each bucket which of its parameters any rank had a gradient for.
     """
 
     def __init__(self, comm: CommContext, spare: Callable[[], int | None]) -> None:
@@ -151,17 +151,17 @@ class Executor:
         self.routes: dict[int, Route] = {}
         self.topologies: dict[Topology, int] = {}
         self.devices: list[DeviceStreams] = []
-        """Of the accelerators that the topologies are on."""
+        """The streams of the accelerators that the topologies are on."""
         self.gathered = False
-        """Whether some rank may have read the weights since all last met."""
+        """Whether some rank may have read the weights since the last sync point that all asked for."""
         self.accumulating = False
         """Whether this rank is in a backward of its own, so that results may go straight into `.grad`."""
         self.reduced: dict[int, weakref.ref[Bucket]] = {}
         """The buckets whose results wait for the end of backward."""
         self.encodes = False
-        """Whether any route does."""
+        """Whether any route has an `encode`."""
         self.offer: Callable[[Bucket], list[Tensor | None]] | None = None
-        """The gradients that a rank adds to a reduction that it only serves."""
+        """Gives the gradients that this rank adds to a reduction that only other ranks need."""
         self._watchdog = comm.watchdog
         self._descriptions: dict[Op, str] = {}
         self._numbers = itertools.count()
@@ -188,7 +188,7 @@ class Executor:
         return self.routes[number].buckets[0]() if number in self.routes else None
 
     def reset_cache(self) -> None:
-        """Collective. Empty it, and size it for the routes that there are now."""
+        """Collective. Empty the weight cache, and size it for the routes that there are now."""
         self.cache.resize(
             functools.reduce(operator.or_, (r.cache for r in self.routes.values()), CacheSize())
         )
@@ -226,7 +226,7 @@ class Executor:
         return Cost(transport, op.route, size, 0 if alone else transport.tuning.message_bytes, 1)
 
     def send(self, ops: Sequence[Any], payloads: Sequence[Any]) -> list[Callable[[], Any]]:
-        """Start one message, of ops of one type. Each that has a result gets a function that waits for it."""
+        """Start one message, of ops of one type. Returns a wait function for each op that has a result."""
         op = ops[0]
         if isinstance(op, SmallGather):
             self._watchdog.doing = op.doing
@@ -256,7 +256,7 @@ class Executor:
             transport.fence()
 
     def iteration_closed(self, *, hard: bool) -> None:
-        """Each segment fences anew, which also orders the writes that we don't see, through `to_local`."""
+        """Each iteration fences anew, which also orders the unseen writes made through `to_local`."""
         self.gathered &= not hard
         self._fenced.clear()
         self.cache.must_agree = True
@@ -296,20 +296,20 @@ class Executor:
         return pending
 
     def _gather_uncached(self, transport: Transport, wanted: list[_Wanted]) -> Pending[list[Unsharded]]:
-        """A cached whole may still be arriving, but then an earlier op waits for it."""
+        """Gather what the cache lacks. If a cached bucket is still arriving, an earlier op waits for it."""
         missing = {entry[1]: entry for entry in wanted if not self.cache.holds(entry[1])}
         pending = self._start(transport, list(missing.values())) if missing else Pending([], [])
         fresh = dict(zip(missing, pending.value, strict=True))
         for number, full in fresh.items():
             self.cache.offer(number, missing[number][2], full)
-        # A rank that has dropped the model only serves, and never looks at the result.
+        # A rank that has dropped the model only takes part, and never looks at the result.
         found = [
             fresh.get(number) or (bucket.cached if (bucket := ref()) else None) for ref, number, _ in wanted
         ]
         return Pending(cast("list[Unsharded]", found), pending.waits)
 
     def _arrived(self, pending: Pending[list[Unsharded]], route: Route, doing: str) -> list[Unsharded]:
-        """Takes a route's wholes off the front of a message, which then no longer keeps them alive."""
+        """Take a route's unsharded buckets off the front of a message, so that it no longer holds them."""
         if pending.waits:
             self._watchdog.doing = doing
             labelled("wait for gather", [route], pending.wait) if profiling() else pending.wait()
@@ -390,7 +390,7 @@ class Executor:
                 bucket.receive(shard, now=self.accumulating)
 
     def discard(self) -> None:
-        """Drop a backward's results. All ranks do so at one meeting, so none owes the others another."""
+        """Drop a backward's results. All ranks do so at one sync point, so none owes the others another."""
         self.accumulating = False
         self.reset_cache()  # A gather may have been left unfinished.
         for ref in self.reduced.values():
@@ -398,7 +398,7 @@ class Executor:
                 bucket.discard()
         self.reduced.clear()
 
-    # Meetings
+    # Sync points
 
     def report(self) -> bytes:
         """Finish what is in flight, and say which parameters this rank had a gradient for."""

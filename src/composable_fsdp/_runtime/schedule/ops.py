@@ -25,7 +25,7 @@ class Read(NamedTuple):
 
 
 class Reduce(NamedTuple):
-    """Reduce the gradients of one bucket. Its payload is this rank's whole gradients."""
+    """Reduce the gradients of one bucket. Its payload is this rank's full gradients."""
 
     route: int
     stage: int
@@ -45,13 +45,13 @@ class SmallGather(NamedTuple):
 
 
 class SyncPoint(NamedTuple):
-    """Wait for all ranks, which must ask for the same, and close the segment."""
+    """Wait for all ranks, which must ask for the same, and close the iteration."""
 
     doing: str
     followed: bool = False
     """Whether ranks that have reached the end of `join` take part, by doing what the others do."""
     history: int = 0
-    """Of the sharded tensor that the ranks are about to gather, which each must have computed alike."""
+    """The history of the sharded tensor that is about to be gathered. It must be equal on all ranks."""
     kind: str = "meet"
 
 
@@ -64,16 +64,16 @@ class Signal(NamedTuple):
 
 
 FORWARD_END = Signal("forward end", "finishing a forward pass")
-"""An outermost forward has returned. Here a rank serves the gathers of the units that it skipped."""
+"""An outermost forward has returned. Here a rank takes part in the gathers of the units that it skipped."""
 IDLE = Signal("idle", "finishing a forward pass")
-"""Closes the segment once no rank needs anything, whatever the others wait for."""
+"""Closes the iteration once no rank needs anything, whatever the others wait for."""
 JOINED = Signal("joined", "waiting at the end of join")
 
 Op = AllGather | Read | Reduce | SmallGather | SyncPoint | Signal
 ModelOp = AllGather | Read | Reduce
-"""What a rank can take part in although its own program does not need it."""
+"""The ops that a rank can take part in although its own program does not need them."""
 Transfer = AllGather | Read | Reduce | SmallGather
-"""What sends tensors."""
+"""The ops that send tensors."""
 Trace = tuple[Op, ...]
 
 _TYPES: dict[str, Callable[..., Op]] = {

@@ -1,4 +1,4 @@
-"""Guesses the next segment's ops from the earlier ones, and turns them into an order of messages.
+"""Guesses the next iteration's ops from the earlier ones, and turns them into an order of messages.
 
 Small messages are merged, and gathers are moved ahead. Nothing here communicates: all ranks record the same
 traces, and so make the same plans.
@@ -20,7 +20,7 @@ _SHARE_OF_MODEL = 8
 
 @dataclass(frozen=True)
 class Cost:
-    """What a gather or a reduction weighs. Only ops of one `lane` can share a message."""
+    """The size of a gather or a reduction, and its limits. Only ops of one `lane` can share a message."""
 
     lane: Hashable
     subject: int
@@ -34,9 +34,9 @@ class Cost:
 
 
 class MessagePlan:
-    """The messages of one segment. All ranks send them in this order, whichever of the ops each needs.
+    """The messages of one iteration. All ranks send them in this order, whichever of the ops each needs.
 
-    A `wary` plan is for ranks that have lately needed different ops. It has a meeting after each forward.
+    A `wary` plan is for ranks that have lately needed different ops. It has a sync point after each forward.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class MessagePlan:
         self.sync_points = [index for index, op in enumerate(ops) if wary and op == FORWARD_END]
         """Where all ranks wait for each other, and may ask for what the plan lacks."""
         self.direct: list[Op | None] = [*ops, None]
-        """For each position, the op that can be done there with no meeting first."""
+        """For each position, the op that can be done there with no sync point first."""
         for index in self.sync_points:
             self.direct[index] = None
         self.messages: list[list[int]] = []
@@ -159,7 +159,7 @@ class _Guess:
 
 @dataclass
 class _Cover:
-    """A trace that holds the recent ones with one opening, for steps that vary."""
+    """For steps that vary: a trace that contains all recent traces that open with the same op."""
 
     trace: Trace = ()
     recent: deque[Trace] = field(default_factory=lambda: deque(maxlen=_RECENT))
@@ -175,12 +175,12 @@ class Forecast:
     """Owns the recent traces, and which has followed which.
 
     A trace that has repeated is certain, and the ranks follow it without asking each other. A wrong forecast
-    wastes the messages of one segment, so each one raises the number of repeats that is required.
+    wastes the messages of one iteration, so each one raises the number of repeats that is required.
     """
 
     def __init__(self) -> None:
         self._situation: tuple[Trace, int] = ((), 0)
-        """The last trace that had ops, and how many empty segments have followed it."""
+        """The last trace that had ops, and how many empty iterations have followed it."""
         self._guesses: dict[tuple[Trace, int], _Guess] = {}
         self._covers: dict[Op, _Cover] = {}
 

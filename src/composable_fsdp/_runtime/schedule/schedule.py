@@ -3,15 +3,15 @@
 Note [One order]: no rank ever sends a message that the others will not send. All follow one plan, which is
 made from the ops of earlier steps, and talk only when it runs out. These words are used throughout:
 
-    op       one thing that a rank's program needs from the others, such as a unit's all-gather
-    serve    take part in an op that only other ranks need
-    meeting  one small message on the host, in which each rank says what it needs next
-    segment  the stretch between two closing meetings: as a rule, one training step
-    trace    the ops of one segment, in order
+    op          one thing that a rank's program needs from the others, such as a unit's all-gather
+    take part   send and receive the messages of an op that only other ranks need
+    sync point  one small message on the host, in which each rank says what it needs next
+    iteration   the stretch between two closing sync points: as a rule, one training step
+    trace       the ops of one iteration, in order
 
-A meeting is a bitwise OR. It holds a digest of each rank's request and the digest's complement, which shows
-whether all agree, and says which ops and parameters any rank has used. Only ranks that disagree go on to
-exchange their requests in full.
+A sync point is a bitwise OR on the control plane. It holds a digest of each rank's request and the digest's
+complement, which shows whether all agree, and says which ops and parameters any rank has used. Only ranks
+that disagree go on to exchange their requests in full.
 """
 
 import hashlib
@@ -31,10 +31,10 @@ from .ops import FORWARD_END, IDLE, JOINED, ModelOp, Op, SmallGather, SyncPoint,
 from .plan import Forecast, MessagePlan, merge, remember
 
 NEEDED, _TOOK_PART, _FAKED = 1, 2, 4
-"""A rank's role in an op. It fakes one that it can't serve, which is an error if another rank needed it."""
+"""A rank's role in an op. It fakes one that it can't take part in: an error if another rank needed the op."""
 _WARY_ITERATIONS = 64
 _FORWARDS_WITHOUT_BACKWARD = 16
-"""After this many the program is taken to be evaluating, and each forward closes its segment."""
+"""After this many the program is taken to be evaluating, and each forward closes its iteration."""
 _NOT_YET = object()
 
 _DIFFERENT_THINGS = "The ranks are doing different things"
@@ -55,7 +55,7 @@ def _is_call(op: Op) -> bool:
 
 
 class Leader(NamedTuple):
-    """Inside `join`: the first rank that still trains, as the last meeting showed it."""
+    """Inside `join`: the first rank that still trains, as the last sync point showed it."""
 
     rank: int
     request: Op
@@ -66,27 +66,28 @@ class Program(Protocol):
     """What the schedule must know of this rank's program, in the middle of an op."""
 
     def flags(self) -> int:
-        """Eight bits for a meeting. `Schedule.flags` is then their OR over all ranks."""
+        """Eight bits for a sync point. `Schedule.flags` is then their OR over all ranks."""
 
     def running_handles(self) -> set[int]:
-        """Those in and below the outermost forward that this rank is in, if any."""
+        """The numbers of the handles in and below the outermost forward that this rank is in, if any."""
 
     def iteration_closed(self, *, hard: bool) -> None:
-        """`hard` means that all ranks asked to meet, so that none is in a forward or a backward."""
+        """A `hard` sync is one that all ranks asked for, so that none is in a forward or a backward."""
 
 
 class Schedule:
-    """Owns the current plan, the log of the running segment, and the forecast of the next.
+    """Owns the current plan, the log of the running iteration, and the forecast of the next.
 
-    A segment starts with no plan or with a forecast one, follows it, goes on by meetings, and is closed.
-    A `RankMismatchError` is raised on all ranks at one meeting, and all start afresh. Any other error
-    leaves this rank out of step, so the schedule is then broken for good.
+    An iteration starts with a forecast plan or with none. Once the plan has run out, the ranks agree on each
+    further op at a sync point, until one closes the iteration. A `RankMismatchError` is raised on all ranks
+    at one sync point, and all start afresh. Any other error leaves this rank out of step, so the schedule is
+    then broken for good.
     """
 
     def __init__(self, comm: CommContext, executor: Executor, program: Program) -> None:
         self.flags = 0
         self.writes = 0
-        """A digest of this rank's changes to the weights. Ranks that meet must have made the same."""
+        """A digest of this rank's changes to the weights. It must be equal on all ranks at a sync point."""
         self.last_write = "nothing"
         self.checks = LateChecks(comm)
         self.mismatches = self.steps = 0
@@ -99,16 +100,16 @@ class Schedule:
         self.leader: Leader | None = None
         """Set once some rank has joined."""
         self.has_read = False
-        """Whether a forward or a read since all last met may have left gathers for a backward to do."""
+        """Whether a forward or a read since the last hard sync may have left gathers for a backward to do."""
         self._forwards = 0
-        """Since the first that a backward may follow."""
+        """Counts forwards, starting with the first that a backward may follow."""
         self._comm, self._executor, self._program = comm, executor, program
         self._lock = threading.RLock()
         self._broken: str | None = None
         self.forget()
 
     def forget(self) -> None:
-        """Start afresh. All ranks must do so at the same meeting."""
+        """Start afresh. All ranks must do so at the same sync point."""
         self._forecast = Forecast()
         self._plans: dict[tuple[Trace, bool], MessagePlan] = {}
         self._wary = 0
@@ -153,10 +154,10 @@ class Schedule:
 
     # The protocol. To get an op done, a rank repeats these steps:
     #
-    # 1. It serves the plan up to the op. If the op comes next, it does it, and nobody has had to talk.
-    # 2. Otherwise it has reached a meeting: one that the plan has, or the one at the plan's end. There all
+    # 1. It takes part in the plan up to the op. If the op comes next, it does it, with no sync point.
+    # 2. Otherwise it has reached a sync point: one that the plan has, or the one at the plan's end. There all
     #    ranks learn each other's requests, or raise if these can't go together.
-    # 3. If the segment has had no op yet, and an earlier one began with this request, all take up its plan.
+    # 3. If the iteration has had no op yet, and an earlier one began with this request, all adopt its plan.
     # 4. Otherwise all carry out the most urgent requests. A rank whose own is still open starts over.
 
     def _ask(self, op: Op, payload: Any) -> Any:
@@ -173,7 +174,7 @@ class Schedule:
                     return result
 
     def _take_part_up_to(self, op: Op) -> bool:
-        """Returns whether `op` comes next. If not, this rank is at a meeting."""
+        """Returns whether `op` comes next. If not, this rank is at a sync point."""
         if (cursor := self._cursor) is None:
             return False
         index, sync_point = (
@@ -186,7 +187,7 @@ class Schedule:
         return stop < sync_point
 
     def _only_passes_sync_point(self, op: Op) -> bool:
-        """Whether this rank is at a meeting inside the plan, and can leave `op` until after it."""
+        """Whether this rank is at a sync point inside the plan, and can leave `op` until after it."""
         if self._cursor is None or not self._is_inside_plan():
             return False
         plan, sync_point = self._cursor.plan, self._cursor.position
@@ -201,7 +202,7 @@ class Schedule:
         return self._open_with(model_ops[0] if model_ops else requests[0])
 
     def _carry_out(self, requests: list[Op], mine: Op | None, payload: Any) -> Any:
-        """Returns the result of `mine`, or `_NOT_YET`. What closes the segment waits for all else."""
+        """Returns the result of `mine`, or `_NOT_YET`. Requests that close the iteration go last."""
         if model_ops := [request for request in requests if isinstance(request, ModelOp)]:
             results: dict[Op | None, Any] = {op: self._improvise(op, op == mine, payload) for op in model_ops}
             return results.get(mine, _NOT_YET)
@@ -287,7 +288,7 @@ class Schedule:
             self._forwards, self.has_read = 0, False
         self._program.iteration_closed(hard=hard)
 
-    # Meetings
+    # Sync points
 
     def _sync_ranks(self, request: Op) -> list[Op]:
         """The ranks' requests, without repeats. Raises on all of them if they can't go on together."""

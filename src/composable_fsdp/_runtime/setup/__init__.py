@@ -1,1 +1,1 @@
-"""Turns a module into units: scan, validate, shard, connect and fill."""
+"""Turns a module into units: scan, validate, shard, connect and materialize."""

@@ -26,7 +26,7 @@ from .wiring import connect, needs_handle
 
 
 def scan_trees(roots: Sequence[Unit], claims: Claims) -> list[UnitScan]:
-    """All units at and below `roots`, children first, each once. Several roots go by their numbers."""
+    """All units at and below `roots`, children first, each once. Several roots are named by their index."""
     scans: dict[Unit, UnitScan] = {}
     for number, root in enumerate(roots):
         root.runtime.residents.swap_back()
@@ -128,7 +128,7 @@ def _set_up(scans: Sequence[UnitScan], doing: str) -> None:
 
 
 def _place_unsharded_tensors(scan: UnitScan, uninitialized: set[str], blanks: dict[int, Tensor]) -> None:
-    """Buffers, and parameters that are not sharded: moved, made equal, or readied for filling."""
+    """Buffers, and parameters that are not sharded: moved, made equal, or left to be materialized."""
     unit, scope, settings = scan.unit, scan.scope, scan.unit.settings
     first_time = not scan.is_repeated
     unit.uninitialized.device = materialize_device(scan.device)
@@ -185,7 +185,7 @@ def _views_of_parameters(scans: Sequence[UnitScan]) -> list[tuple[nn.Module, str
 
 
 def _note_change(module: nn.Module, name: str, value: object) -> Any:
-    """What it returns takes the place of `value`."""
+    """The hook for a newly registered parameter or submodule. A result takes the place of `value`."""
     present = parameters_of(module).get(name) if isinstance(value, Tensor) else None
     if present is not None and is_same_weight(present, value):
         return present
@@ -216,7 +216,10 @@ def _is_ddp(module: nn.Module) -> bool:
 
 
 def _swap_or_assign(swap: Callable[[Tensor, Tensor], None], t1: Tensor, t2: Tensor) -> None:
-    """Loads and casts swap under `set_swap_module_params_on_conversion`. Our tensors must stay themselves."""
+    """Replaces `swap_tensors`, which loads and casts call under `set_swap_module_params_on_conversion`.
+
+    Our tensors must keep their type and attributes, so they are assigned to instead.
+    """
     if managed_of(t1) or isinstance(t1, ShardedTensor):
         t1.data = t2
     else:

@@ -1,7 +1,9 @@
 """Gives values to a model that was built on the meta device, one module at a time.
 
-Every rank draws each whole tensor from the same generator state, in the order of `Module.apply`, and
-keeps its part. So the weights depend on neither the world size nor the units, and nothing is sent.
+Every rank draws each full tensor from the same generator state, in the order of `Module.apply`, and keeps its
+local shard. So the weights depend on neither the world size nor the units, and nothing is sent.
+
+An uninitialized tensor holds a canary value, such as NaN, which shows what an initialiser has left out.
 """
 
 import contextlib
@@ -43,7 +45,7 @@ def _blank(like: Tensor, device: torch.device) -> Tensor:
 
 
 def _is_blank(tensor: Tensor, original: Tensor) -> bool:
-    """Whether anything is left of the canary. Small integers could be it by chance, so all must be."""
+    """Whether any canary is left. An integer could equal it by chance, so there all elements must."""
     if not tensor.numel() or (isinstance(tensor, _BlankBuffer) and tensor.loaded):
         return False
     if tensor.is_meta or tensor.is_floating_point() or tensor.is_complex():
@@ -54,7 +56,7 @@ def _is_blank(tensor: Tensor, original: Tensor) -> bool:
 
 
 class _BlankBuffer(Tensor):
-    """Stays blank through `module.to_empty`, which would otherwise put garbage in its place."""
+    """A buffer that keeps its canary through `module.to_empty`, which would otherwise leave garbage."""
 
     loaded = False
 
@@ -67,7 +69,7 @@ class _BlankBuffer(Tensor):
 
 
 class _MetaBlank(Tensor):
-    """On the meta device, and blank after `module.to_empty`, so that what an initialiser leaves out shows."""
+    """A meta tensor that `module.to_empty` fills with the canary, to show what an initialiser leaves out."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -78,7 +80,7 @@ class _MetaBlank(Tensor):
 
 
 def note_loaded(tensor: Tensor) -> None:
-    """A buffer is about to be overwritten whole, with values that may look like the canary."""
+    """A buffer is about to be overwritten entirely, with values that may look like the canary."""
     if isinstance(tensor, _BlankBuffer):
         tensor.loaded = True
 
@@ -86,7 +88,7 @@ def note_loaded(tensor: Tensor) -> None:
 def leave_uninitialized(
     uninitialized: Uninitialized, ref: TensorRef, blanks: dict[int, Tensor], device: torch.device
 ) -> None:
-    """Move a whole tensor off the meta device, so that a load can write to it. Ties stay, by `blanks`."""
+    """Move a full tensor off the meta device, so that a load can write to it. `blanks` preserves ties."""
     tensor = ref.tensor
     if not isinstance(tensor, nn.Parameter):
         ref.holder[ref.key] = blanks.setdefault(id(tensor), _blank(tensor, device).as_subclass(_BlankBuffer))
@@ -96,7 +98,7 @@ def leave_uninitialized(
 
 
 def _rng_states(device: torch.device) -> dict[str, Tensor]:
-    """Of the host's generator and, by its type, of the one that draws on `device`."""
+    """The states of the host's generator and of `device`'s, by device type."""
     on_device = (
         {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
     )
@@ -119,7 +121,7 @@ def _seeded_state(kind: str, seed: int, device: torch.device) -> Tensor:
 
 
 def generator_state(device: torch.device) -> dict[str, str]:
-    """This rank's, as JSON."""
+    """The states of this rank's generators, as JSON."""
     states = _rng_states(device)
     for kind, state in states.items():
         if kind in _left_behind and torch.equal(state, _left_behind[kind]):
@@ -141,7 +143,7 @@ def take_seed(state: dict[str, str], device: torch.device) -> tuple[int, dict[st
 
 @contextlib.contextmanager
 def _seeded(states: dict[str, Tensor], device: torch.device) -> Iterator[None]:
-    """`device` is also made the current one, which an initialiser means by a name such as `"cuda"`."""
+    """Draw from `states`. `device` becomes the current one, since an initialiser may just say `"cuda"`."""
     before = _rng_states(device)
     try:
         _set_rng_states(states, device)
@@ -169,7 +171,7 @@ def without_values(units: list[Unit]) -> dict[int, str]:
 
 
 def materialize(root: Unit, wanted: ManagedParam | None = None) -> None:
-    """Raises if `wanted`, or without it anything, is still unfilled afterwards."""
+    """Run the initialisers. Raises if `wanted`, or by default any tensor, is left uninitialized."""
     units, module = root.tree(), root.module()
     seeded = [unit.uninitialized for unit in units if unit.uninitialized.seed]
     if seeded and module is not None and (missing := without_values(units)):
@@ -220,7 +222,7 @@ def _like(tensor: Tensor, value: Tensor) -> Tensor:
 
 
 class _Materializer:
-    """Walks the modules, children first, and runs each one's initialiser on blank whole tensors."""
+    """Walks the modules, children first, and runs each one's initialiser on uninitialized full tensors."""
 
     def __init__(self, missing: set[int], device: torch.device) -> None:
         self._missing, self._device = missing, device
@@ -228,7 +230,7 @@ class _Materializer:
         self._seen: set[int] = set()
 
     def visit(self, module: nn.Module, init: Init | None, family: Init | None) -> None:
-        """`family` is how the nearest Hugging Face model around `module` initialises its parts."""
+        """`family` is how the nearest Hugging Face model around `module` initialises its submodules."""
         if id(module) in self._seen:
             return
         self._seen.add(id(module))
@@ -254,9 +256,9 @@ class _Materializer:
     def _run(
         self, calls: list[Any], own: list[Any], below: list[Any], device: torch.device, *, again: bool
     ) -> bool:
-        """The calls get blanks in place of the module's own tensors, and can't reach loaded ones below it.
+        """Run `calls` with uninitialized tensors in place of the module's own, and store what they set.
 
-        Returns whether they have filled any.
+        They can't reach loaded tensors below the module. Returns whether they have initialised any tensor.
         """
         kind = _MetaBlank if device.type == "meta" else Tensor
         blanks = {id(tensor): _like(tensor, _blank(tensor, device).as_subclass(kind)) for *_, tensor in own}

@@ -42,7 +42,7 @@ def check_columns(columns: ShardDim, param: Tensor, name: str) -> None:
 
 
 def form_for(mesh: Any, split: MeshSplit | None, dim: int) -> FacadeSpec:
-    """The data-parallel dimensions, and then any DTensor's own."""
+    """The DTensor facade's spec: the data-parallel mesh dimensions, then any of the parameter's own."""
     from torch.distributed.tensor import Replicate
 
     placements = *[Replicate()] * (mesh.ndim - 1), cut_placement(dim, split.blocks_along(dim) if split else 1)
@@ -52,7 +52,7 @@ def form_for(mesh: Any, split: MeshSplit | None, dim: int) -> FacadeSpec:
 
 
 def grid_of(ranks: Sequence[int], split: MeshSplit) -> list[list[int]]:
-    """For each of `ranks`, the ranks of its own slice like `split`'s mesh. Such slices are parallel."""
+    """For each of `ranks`, the ranks of the mesh slice that holds it and is parallel to `split`'s mesh."""
     order = ranks_of_root(split.mesh)
     order = order if set(ranks) <= set(order) else list(range(dist.get_world_size()))
     place = {rank: index for index, rank in enumerate(order)}

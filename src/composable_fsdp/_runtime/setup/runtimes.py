@@ -35,7 +35,7 @@ class _World:
 
 
 _worlds: dict[int, _World] = {}
-"""By torch's table of groups. There are several if ranks are threads, as in torch's own tests."""
+"""Keyed by torch's table of groups. There are several if ranks are threads, as in torch's own tests."""
 _worlds_lock = threading.Lock()
 _xla_runtimes: dict[torch.device, Runtime] = {}
 
@@ -50,7 +50,7 @@ def _present_world() -> _World:
 
 
 def runtime_for(ranks: Sequence[int], device: torch.device, group: dist.ProcessGroup | None) -> Runtime:
-    """The runtime of these ranks. It lasts as long as the default process group, and serves all models."""
+    """The runtime of these ranks. All models share it, and it lasts as long as the default process group."""
     if device.type == "xla":
         from ..._xla.comm import XlaCommContext
 

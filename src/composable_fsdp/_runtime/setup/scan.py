@@ -49,7 +49,7 @@ class UnitScan:
 
     @property
     def syncs(self) -> bool:
-        """What a unit gains later is also the first rank's if a parent was sharded that way."""
+        """Whether this unit or an ancestor has `sync_module_states`, which also covers later additions."""
         return any(unit.settings.sync_module_states for unit in (self.unit, *self.unit.ancestors()))
 
     @property
@@ -60,12 +60,12 @@ class UnitScan:
         return join_names(self.path, ref.name)
 
     def lacks_values(self, ref: TensorRef) -> bool:
-        """Whether it is to be filled. Presented units and the planner's stay on the meta device."""
+        """Whether to materialize it. Units of the DTensor facade or the planner stay on the meta device."""
         return ref.tensor.is_meta and self.device.type != "meta" and not self.unit.settings.facade
 
     @property
     def waiting(self) -> list[TensorRef]:
-        """Presented parameters on the meta device. Their unit gets no storage while there are any."""
+        """The DTensor facade's parameters on the meta device. The unit gets no storage while it has any."""
         return [ref for ref in self.own if self.unit.settings.facade and ref.tensor.is_meta]
 
     def tensor_refs(self) -> list[TensorRef]:
@@ -212,7 +212,7 @@ def _signature(scans: Sequence[UnitScan]) -> dict[str, str]:
 
 
 def agree(scans: Sequence[UnitScan], runtime: Runtime, doing: str) -> dict[str, Any]:
-    """Check on every rank, raise on all if any objects or they differ, and return rank 0's notes."""
+    """Check on every rank, raise on all if any check fails or the ranks differ, and return rank 0's notes."""
     problem, signature = None, {}
     try:
         check(scans)
@@ -265,7 +265,7 @@ def agree(scans: Sequence[UnitScan], runtime: Runtime, doing: str) -> dict[str, 
 
 
 def _regions_to_send(scans: Sequence[UnitScan]) -> list[str]:
-    """The DTensors that this rank should send to those with the same region, and has no values for."""
+    """The DTensors whose tensor-parallel shard this rank should broadcast, but has no values for."""
     return [
         scan.name_of(ref)
         for scan in scans
@@ -311,12 +311,12 @@ def _warn_if_devices_idle(mine: list[str], everyone: list[Any], runtime: Runtime
 
 
 def materialize_device(device: torch.device) -> torch.device:
-    """Where whole tensors are initialised. On XLA each would be a program to compile."""
+    """Where full tensors are initialised. On XLA each would be a program to compile."""
     return torch.device("cpu") if device.type == "xla" else device
 
 
 def seed_device(scans: Sequence[UnitScan]) -> torch.device:
-    """The device whose generator fills these units, beside the host's."""
+    """The device whose generator materializes these units, beside the host's."""
     devices = (materialize_device(scan.device) for scan in scans)
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 

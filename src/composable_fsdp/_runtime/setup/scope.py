@@ -28,20 +28,20 @@ class Claims:
     """New units, by the identity of their module."""
     modules: dict[int, Unit] = field(default_factory=dict)
     ignored: set[int] = field(default_factory=set)
-    """The identities of modules and parameters."""
+    """The identities of the ignored modules and parameters."""
 
 
 @dataclass
 class Scope:
     modules: list[tuple[str, nn.Module]] = field(default_factory=list)
     with_parameters: list[nn.Module] = field(default_factory=list)
-    """Those that have a parameter of this unit in or below them."""
+    """The modules that have a parameter of this unit in or below them."""
     parameters: list[TensorRef] = field(default_factory=list)
     buffers: list[TensorRef] = field(default_factory=list)
     ignored: list[TensorRef] = field(default_factory=list)
     """Ignored parameters, and the buffers of ignored modules."""
     scripted: list[tuple[str, nn.Module]] = field(default_factory=list)
-    """TorchScript keeps its own references to weights, so they stay whole. That is right only if frozen."""
+    """TorchScript keeps its own references to weights, so these stay unsharded and must be frozen."""
     children: list[tuple[str, Unit]] = field(default_factory=list)
 
 

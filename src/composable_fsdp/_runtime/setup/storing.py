@@ -105,7 +105,10 @@ class Allocation:
 
 
 def _unchanged(scan: UnitScan, tensor_refs: list[TensorRef], spec: BucketSpec) -> Bucket | None:
-    """Only frozen weights count: they are most of a model that gains adapters, and no backward has them."""
+    """The bucket that already holds exactly these parameters, if it can be kept.
+
+    Only frozen weights count: they are most of a model that gains adapters, and no backward has them.
+    """
     params = [ref.tensor for ref in tensor_refs]
     managed = managed_of(params[0])
     bucket = managed.bucket if managed and managed.unit() is scan.unit else None
@@ -159,7 +162,7 @@ def allocate(scans: Sequence[UnitScan]) -> list[Allocation]:
 
 
 def _loose_parts(tensor_refs: list[TensorRef], spec: BucketSpec, transport: Transport) -> list[Tensor]:
-    """For a unit that waits on the meta device. It is set up again before it runs."""
+    """Separate local shards for a unit that waits on the meta device. It is set up again before it runs."""
     device = torch.device("cpu") if spec.offload else transport.device
     return [
         torch.empty(
@@ -182,7 +185,7 @@ def syncing(scan: UnitScan, topology: Topology) -> Topology:
 
 
 def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
-    """Collective. Each parameter stays the same object, and its whole is freed before the next is cut."""
+    """Collective. Each parameter stays the same object. Its full tensor is freed before the next is cut."""
     unit, spec, topology = allocation.scan.unit, allocation.shards.spec, allocation.topologies[0]
     settings, params = unit.settings, [ref.tensor for ref in allocation.tensor_refs]
     if bucket := allocation.kept:

@@ -1,4 +1,4 @@
-"""Connects units whose parameters are stored to their modules and to each other."""
+"""Once units' parameters are in buckets, connects the units to their modules and to each other."""
 
 import weakref
 from collections.abc import Sequence

@@ -1,9 +1,9 @@
 """Looks for what a forward does with its weights where torch has no hook.
 
 Note [Audits]: a forward may write to a weight in a way that torch does not count, as through numpy, and it
-may compute on a stream of its own. To see the first takes two passes over the weights, and to see the second
-a look at every operation. So a unit's first forwards are audited, and after them one in every `PERIOD`, for
-as long as it runs. Once an audit has found either, every forward is watched for it.
+may compute on a stream of its own. Detecting the write takes two passes over the weights, and detecting the
+stream takes a look at every operation. So a unit's first forwards are audited, and after them one in every
+`PERIOD`, for as long as it runs. Once an audit has found either, every forward is watched for it.
 """
 
 from collections.abc import Iterable

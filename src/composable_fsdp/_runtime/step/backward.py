@@ -46,13 +46,13 @@ class Backward:
     """Owns the progress of the running backward: which gradients each bucket still waits for.
 
     It is idle until the first gradient arrives, and then reduces each bucket as it completes. When autograd's
-    engine is done, the ranks meet and it delivers `.grad`. If the backward raises, `recover` makes it idle.
+    engine is done, the ranks sync and it delivers `.grad`. If the backward raises, `recover` makes it idle.
     """
 
     def __init__(self, residents: Residents) -> None:
         self.passes = 0
         self.in_join = False
-        """Inside `join`, where a rank without data drops its gradients one meeting after the others."""
+        """Inside `join`, where a rank without data drops its gradients one sync point after the others."""
         self.delivering = False
         self.holding: weakref.WeakSet[Bucket] = weakref.WeakSet()
         """The buckets that may hold gradients from under `no_sync`."""
@@ -109,7 +109,7 @@ class Backward:
         bucket.add(index, grad)
 
     def watch(self, output: Any, syncs: Callable[[], bool]) -> None:
-        """Meet the others after a backward through `output`, even if it reaches none of our parameters."""
+        """Sync the ranks after a backward through `output`, even if it reaches none of our parameters."""
         for leaf in [output] if isinstance(output, Tensor) else leaves(output):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
                 leaf.grad_fn.register_prehook(functools.partial(self._output_reached, syncs))
@@ -193,7 +193,7 @@ class Backward:
             self.deliver()
 
     def reduce_held(self) -> None:
-        """Collective. End as a backward would that has reached nothing: reduce what `no_sync` has held."""
+        """Collective. Reduce what `no_sync` has held, as a backward that reached no parameter would."""
         self.recover()
         self._executor.accumulating = True
         self._finish()
@@ -208,7 +208,7 @@ class Backward:
         return bucket.take_gradients()
 
     def deliver(self, *, call_hooks: bool = True) -> None:
-        """Called on every rank once all have met at the end of backward."""
+        """Called on every rank after the sync point that ends the backward."""
         with Unobserved():
             params = at_home(self._executor.devices, self._set_gradients)
         if not call_hooks:
@@ -243,7 +243,7 @@ class Backward:
     def recover(self, *, alone: bool = False) -> None:
         """Drop what is left of a backward that raised. It must have raised on every rank.
 
-        `alone` leaves the meeting for later, since the other ranks need not take part in what comes next.
+        `alone` leaves the sync point for later, since the other ranks need not take part in what comes next.
         """
         if self._callback is not None and (self._callback() is None or not in_backward()):
             self._owes_sync |= self._executor.accumulating

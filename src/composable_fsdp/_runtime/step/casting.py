@@ -35,7 +35,7 @@ def cast_leading(
 
 
 class CastBuffers:
-    """Shows a forward casts of its buffers. The stored ones keep their precision, and get its changes."""
+    """Gives a forward cast copies of its buffers. The stored ones keep their dtype, and get its changes."""
 
     def __init__(self, places: Sequence[tuple[dict[str, Any], str, torch.dtype]]) -> None:
         self._swapped: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []

@@ -1,4 +1,4 @@
-"""Brings edits of whole weights, made in a forward or under `summon_full_params`, back to the shards."""
+"""Brings edits of full weights, made in a forward or under `summon_full_params`, back to the shards."""
 
 import weakref
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ def merge(mine: Tensor, original: Tensor, topology: Topology) -> tuple[Tensor, T
 class Edits:
     """Owns the edits that forwards have made to gathered weights, until they are merged into the shards.
 
-    An edit stays on its rank, which goes on using it, until the segment closes. Ranks may have edited
+    An edit stays on its rank, which goes on using it, until the iteration closes. Ranks may have edited
     different elements, as `Embedding(max_norm=...)` does, or the same elements alike. Anything else has no
     counterpart in one process, and is an error.
     """

@@ -1,11 +1,11 @@
 """Gives a unit's messages in backward the same places on all ranks, whichever weights each has used.
 
-Note [Fixed places]: as a rule a rank gathers and reduces only what it needs, and serves the others when it
-next needs something itself. That fails in a model that runs collectives of its own, such as the all-to-all
-of experts: a rank whose experts got no token would wait in that collective for a rank that waits for it to
-serve. So there each unit is gathered when backward reaches its output, and is reduced when autograd has done
-all that was recorded after the unit opened. Ranks that call the same modules then send the same messages
-between the same collectives.
+Note [Fixed places]: as a rule a rank gathers and reduces only what it needs, and takes part in the others'
+ops when it next needs something itself. That fails in a model that runs collectives of its own, such as the
+all-to-all of experts: a rank whose experts got no token would wait in that collective for a rank that waits
+for it to take part in an op. So there each unit is gathered when backward reaches its output, and is reduced
+when autograd has done all that was recorded after the unit opened. Ranks that call the same modules then send
+the same messages between the same collectives.
 """
 
 import weakref
@@ -38,7 +38,7 @@ class _Reach(torch.autograd.Function):
 
 
 def reaching(output: Any, origins: Sequence[WeightOrigin], weights: Sequence[Tensor]) -> Any:
-    """`weights` has one of each node that ties the unit's weights to their parameters."""
+    """`weights` has one weight for each autograd node that ties the unit's weights to their parameters."""
     regathered = next((origin for origin in origins if origin.reshards), None)
     reached: dict[int, Tensor] = {}
 

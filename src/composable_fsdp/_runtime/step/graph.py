@@ -36,7 +36,7 @@ Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 
 class Gather(torch.autograd.Function):
-    """Ties weights to their parameters. Gradients pass through whole; see Note [No hooks on outputs]."""
+    """Ties weights to their parameters. Full gradients pass through; see Note [No hooks on outputs]."""
 
     @staticmethod
     def forward(ctx: Any, weights: list[Weight], *params: Tensor) -> tuple[Tensor, ...]:
@@ -176,7 +176,7 @@ class SavedWeight:
 
 
 class SavedAssembly(NamedTuple):
-    """The same for a view of what an adapter has assembled."""
+    """As `SavedWeight`, for a view of what an adapter has assembled."""
 
     plain: SavedWeight
     wrap: Callable[[Tensor], Tensor]

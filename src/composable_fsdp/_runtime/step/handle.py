@@ -29,14 +29,14 @@ class Access(enum.Enum):
     READ = enum.auto()
     """Gathered copies may exist, which a write must first drop."""
     ALIASED = enum.auto()
-    """Some rank held on to gathered weights when all last met, so a write must wait for all ranks."""
+    """Some rank still held gathered weights when all last synced, so a write must wait for all ranks."""
 
 
 _WRITABLE, _READ, _ALIASED = Access
 
 
 class Handle:
-    """Owns the buckets of one unit, and their gathered wholes while it has them.
+    """Owns the buckets of one unit, and their unsharded copies while it is gathered.
 
     It is sharded (`unsharded` is None), gathered and in use (`users`), or gathered and idle until `Residents`
     has it reshard. A bucket with a weight that is tied to an earlier unit's is borrowed from that unit.
@@ -57,25 +57,25 @@ class Handle:
         self.is_scheduled = _needs_schedule(self.buckets, residents.comm.size)
         self.unsharded: list[Unsharded] | None = None
         self.loan: Loan | None = None
-        """On an accelerator: the wholes, for a stream other than the one that gathered them."""
+        """On an accelerator: makes the unsharded buckets safe on streams other than the one that gathered."""
         self.users = 0
-        """How many forwards are using the wholes."""
+        """How many forwards are using the unsharded buckets."""
         self.awaits_backward = False
-        """ZeRO-2: the wholes stay until the gradients are there."""
+        """ZeRO-2: the unit stays unsharded until the gradients are there."""
         self.held = False
-        """Whether the wholes stay until they are let go or written to, as for a pipeline's micro-batches."""
+        """Whether the unit stays unsharded until `let_go` or a write, as for a pipeline's micro-batches."""
         self.forwards = {False: 0, True: 0}
-        """How many there have been, with and without gradients. See Note [Audits]."""
+        """How many forwards there have been, with and without gradients. See Note [Audits]."""
         self._gathers: dict[str, AllGather] = {}
         self._reductions: dict[tuple[int, int], Reduce] = {}
         self._cached: list[weakref.ref[Unsharded]] = []
-        """The wholes of the last gather, if the weight cache has kept them all."""
+        """The unsharded buckets of the last gather, if the weight cache has kept them all."""
 
     def __repr__(self) -> str:
         return f"Handle({self.name}, {sum(bucket.spec.layout.numel for bucket in self.own)} elements)"
 
     def unshard(self, purpose: str) -> list[Unsharded]:
-        """Return a whole for each bucket, which is safe to use on the current stream."""
+        """Return the unsharded buckets, which are safe to use on the current stream."""
         if self.unsharded is None:
             residents = self.residents
             residents.evict(spare=self.ancestors)
@@ -97,7 +97,7 @@ class Handle:
         return self.unsharded
 
     def _from_cache(self, purpose: str) -> list[Unsharded]:
-        """Nothing if the cache has dropped any, or the ranks must first agree on what has changed."""
+        """The cached buckets. Empty if any was dropped, or if the ranks must first agree on changes."""
         cache, unsharded = self.residents.executor.cache, []
         if cache.must_agree or (cache.forward_has_ended and purpose != "backward"):
             return []
@@ -132,7 +132,7 @@ class Handle:
         return unsharded
 
     def reshard(self) -> None:
-        """Drop the wholes. One that the program still refers to is kept up to date from now on."""
+        """Drop the unsharded buckets. One that the program still refers to is kept up to date from now on."""
         unsharded, self.unsharded, self.loan = self.unsharded or [], None, None
         for bucket, full in zip(self.buckets, unsharded, strict=False):
             if full in bucket.aliased:
@@ -144,7 +144,7 @@ class Handle:
                 bucket.shards.emptied = full
 
     def reduce(self, bucket: Bucket, grads: list[Tensor | None]) -> None:
-        """Start to reduce this rank's whole gradients. The result goes to the bucket."""
+        """Start to reduce this rank's full gradients. The result goes to the bucket."""
         if self.awaits_backward:
             self.residents.backward_is_done(self)
         if bucket.always_reduced or set(map(type, grads)) != {NoneType}:
@@ -155,8 +155,10 @@ class Handle:
 
 
 def _needs_schedule(buckets: Sequence[Bucket], world: int) -> bool:
-    """An upload gains from the schedule's prefetch too. But the schedule involves all ranks, and one replica
-    must be able to run a forward alone. So uploads use it only in a world of one.
+    """Whether the unit's gathers go through the schedule.
+
+    Uploads gain from the schedule's prefetch too. But the schedule involves all ranks, and one replica must
+    be able to run a forward alone. So uploads use it only in a world of one.
     """
     if not buckets:
         return False
@@ -173,7 +175,7 @@ def _refresh(bucket: Bucket, current: Unsharded) -> None:
 
 
 class Residents:
-    """Decides which handles stay gathered, and keeps track of wholes that user code still refers to.
+    """Decides which handles stay gathered, and tracks the unsharded buckets that user code still refers to.
 
     A handle stays until another has to be gathered, and its ancestors stay longer. So the last unit of a
     forward is still there when backward begins, and the root is gathered once a step.
@@ -189,7 +191,7 @@ class Residents:
         self.swapped_in: dict[Handle, Callable[[], None]] = {}
         """The units that the program has unsharded outside any forward, with what puts them back."""
         self._waiting: weakref.WeakSet[Handle] = weakref.WeakSet()
-        """Those that await their backward, kept apart so that they are not looked at for each gather."""
+        """The handles that await their backward, kept apart so that each gather need not look at them."""
 
     # Which stay
 
@@ -218,7 +220,7 @@ class Residents:
         self.evict()
 
     def release(self, handle: Handle) -> None:
-        """Drop its wholes now, unless a forward is using them."""
+        """Reshard `handle` now, unless a forward is using them."""
         handle.held = False
         self.backward_is_done(handle)
         self.evict(spare={other.number for ref in self.gathered if (other := ref()) and other is not handle})
@@ -262,5 +264,5 @@ class Residents:
         return any(full.is_aliased() for full in itertools.chain(current, earlier))
 
     def note_sync(self, *, aliased: bool, gathered: bool) -> None:
-        """All ranks have met. An alias matters only if it was gathered after the last write."""
+        """All ranks have synced. An alias matters only if it was gathered after the last write."""
         self.access = _ALIASED if aliased and (gathered or self.access is _ALIASED) else _READ

@@ -16,7 +16,7 @@ from ..._transport.streams import DeviceStreams
 
 
 class PeerDraws:
-    """Owns a digest of the generators that this rank's forwards have drawn from since the ranks last met."""
+    """Owns a digest of the generators that this rank's forwards have drawn from since the last comparison."""
 
     def __init__(self, comm: CommContext, devices: Sequence[DeviceStreams]) -> None:
         self._comm, self._devices = comm, devices

@@ -15,7 +15,7 @@ class RunningForward(Protocol):
     """A unit whose forward is running, as the runtime sees it."""
 
     def routes(self) -> set[int]:
-        """Those of this unit and of all below it."""
+        """The route numbers of this unit and of all below it."""
 
     def was_interrupted(self) -> bool:
         """Whether the forward has ended without its hook, as it does on `KeyboardInterrupt`."""
@@ -44,7 +44,7 @@ class StoredParam(Protocol):
 
 
 class Observer:
-    """Is told what a rank does that no operation on a tensor would show. `join` and the planner have one."""
+    """Is told of events that no operation on a tensor would show. `join` and the planner have one."""
 
     def observe_forward(self, forward: RunningForward) -> None:
         """A unit has been opened."""
@@ -62,7 +62,7 @@ class Observer:
         """`clip_grad_norm_` is about to take the norm of sharded gradients."""
 
     def observe_own_norm(self, bucket: Bucket, order: float, dtype: torch.dtype) -> None:
-        """The same for gradients that differ between the ranks of `bucket`."""
+        """As `observe_norm`, for gradients that differ between the ranks of `bucket`."""
 
     def observe_sync(self) -> None:
-        """All ranks have met, and closed the segment."""
+        """All ranks have synced, and closed the iteration."""

@@ -10,9 +10,9 @@ from .weights import WeightOrigin, as_computed
 
 
 def store_indirect_edits(origin: WeightOrigin, full: Unsharded) -> set[int]:
-    """Bring what a forward wrote to copies, or assigned to `.data`, into the whole.
+    """Bring what a forward wrote to copies, or assigned to `.data`, into the unsharded bucket.
 
-    Returns the parameters that have changed in ways that the whole's versions don't show.
+    Returns the parameters that have changed in ways that the bucket's version counters don't show.
     """
     if origin.copies:
         _store_copies(origin, full)
@@ -42,7 +42,7 @@ def lasting_cast(origin: WeightOrigin) -> str | None:
 
 
 def _store_assigned(origin: WeightOrigin, full: Unsharded) -> set[int]:
-    """Copy what was assigned to `.data` into the whole. Returns the parameters that this changed."""
+    """Copy what was assigned to `.data` into the unsharded bucket. Returns the changed parameters."""
     assigned, origin.assigned, stored = origin.assigned, {}, set()
     with Unobserved():
         for index, weight in assigned.items():

@@ -33,7 +33,7 @@ class WeightOrigin:
     handle: Handle
     position: int
     reshards: bool
-    """Whether the whole is dropped after forward, so that autograd must not hold it."""
+    """Whether the unsharded bucket is dropped after forward, so that autograd must not hold it."""
     on_plain_gradient: Callable[[Bucket, int, Tensor], None]
     """Takes the gradient of a parameter that has an adapter."""
     fixed: bool = False
@@ -41,11 +41,11 @@ class WeightOrigin:
     reordered: set[int] = field(default_factory=set)
     """The parameters that a forward sees as copies, with their elements in another order than stored."""
     aliases: list[tuple[int, Tensor]] = field(default_factory=list)
-    """Handed out through `.data`. Each has a version counter of its own, and may be written to."""
+    """Tensors handed out through `.data`. Each has a version counter of its own, and may be written to."""
     assigned: dict[int, "Weight"] = field(default_factory=dict)
-    """Those that `.data = ...` has pointed at other memory, until the forward ends."""
+    """The weights that `.data = ...` has pointed at other memory, until the forward ends."""
     copies: list["Weight"] = field(default_factory=list)
-    """Those whose elements are in another order than the stored one, until the forward ends."""
+    """The weights whose elements are in another order than the stored one, until the forward ends."""
     renew: Callable[["WeightOrigin", int], None] | None = None
     """While a forward runs: gives the modules a new weight for one parameter."""
 
@@ -57,7 +57,7 @@ class WeightOrigin:
         return self.bucket.params[index]()
 
     def for_autograd(self, index: int, grad: Tensor | None) -> Tensor | None:
-        """A weight's gradient as its parameter's. It is made whole only for the program to see."""
+        """A weight's gradient as its parameter's. An adapter makes it full only for the program to see."""
         if index not in self.bucket.adapters or grad is None:
             return grad
         param = self.parameter(index)
@@ -86,13 +86,13 @@ class WeightBinding:
     reused: weakref.WeakKeyDictionary[Unsharded, tuple[list[bool], ReusedTensors]] = field(
         default_factory=weakref.WeakKeyDictionary
     )
-    """Weights last as long as their whole, and the state of the parameters that they were made for."""
+    """For each live unsharded bucket: its weights, and the parameter state that they were made for."""
     writes_unseen: bool = False
     """Whether an audit has found a write that torch does not count. See Note [Audits]."""
 
 
 class Weight(Tensor):
-    """A view of gathered memory, whose gradient goes to the parameter. It shares that one's attributes."""
+    """A view of gathered memory, whose gradient goes to the parameter. The two share their attributes."""
 
     __slots__ = ("bucket_index", "origin")
     origin: WeightOrigin
@@ -178,7 +178,7 @@ _AUTOCAST = {"linear", "conv1d", "conv2d", "conv3d", "matmul", "__matmul__", "__
 
 
 class FrozenWeight(Weight):
-    """autocast's copy of a frozen weight leaves no trace of where it came from, so this makes it first."""
+    """A frozen weight under autocast. It casts itself, as autocast's copy can't be traced back to it."""
 
     __slots__ = ()
 
@@ -208,7 +208,7 @@ STORED_ORDER = None, None
 
 
 def as_computed(gathered: Tensor, param: Any) -> Tensor:
-    """Gathered weights are in stored order, so one that is channels last or cut by columns is a copy."""
+    """The weight as its module sees it. It is a copy if it is channels last, or not sharded by rows."""
     if param is None or order_of(param) == STORED_ORDER:
         return gathered
     shard_dim, memory_format = param._sharding.shard_dim, param._sharding.memory_format

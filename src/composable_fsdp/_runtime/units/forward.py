@@ -60,7 +60,7 @@ class Forward:
         self.lost_cast: str | None = None
         """After `unwind`: a weight that the forward has cast, and whose parameter keeps its dtype."""
         self.mismatches = unit.runtime.schedule.mismatches
-        """How many the ranks had found before this forward."""
+        """How many mismatches the ranks had found before this forward."""
         self._handle, self._writes = unit.handle, unit.runtime.schedule.writes
         forwards = unit.handle.forwards
         forwards[self.recorded] += 1
@@ -164,7 +164,7 @@ class Forward:
                 swapped.append((holder, key, weights[at], params[at]))
 
     def _keep_for_next_evaluation(self) -> None:
-        """FSDP2's `reshard_after_forward=False`. A write ends it, so none may be able to go unseen."""
+        """FSDP2's `reshard_after_forward=False`. A write must end it, so no shard may be aliased."""
         handle = self._handle
         if handle.strategy is ShardingStrategy.SHARD_GRAD_OP and not in_backward():
             handle.held |= not any(bucket.shards.is_aliased() for bucket in handle.buckets)
@@ -175,7 +175,11 @@ class Forward:
         self._contexts.append(context)
 
     def _watch_streams(self, streams: DeviceStreams) -> None:
-        """A compiled graph keeps to one stream, and would be compiled again once the watch has ended."""
+        """Watch for uses of the weights on other streams.
+
+        Compiled modules are left out until a side stream has been seen: a compiled graph keeps to one stream,
+        and would be compiled again once the watch has ended.
+        """
         residents = self.unit.runtime.residents
         if residents.has_side_streams or not any_compiled(ref() for ref in self.unit.subtree.modules):
             weights = [vars(weight).get(ASSEMBLED, weight) for _, _, weight, _ in self._swapped]
@@ -292,7 +296,7 @@ def _weights(
     autocast: bool,
     earlier: dict[int, Tensor] | None,
 ) -> Sequence[Tensor]:
-    """Those of the last forward, if they were made for this whole and for parameters in the same state."""
+    """Reuses the last forward's weights if they were made for `full`, with parameters in the same state."""
     indices, params = binding.indices, binding.params
     orders = list(map(order_of, params))
     if origin.reordered or orders.count(STORED_ORDER) < len(orders):

@@ -124,7 +124,7 @@ class UnitHooks:
         return self._cast_inputs(args, kwargs)
 
     def _look_for_changes(self) -> None:
-        """Before an outermost forward: what has happened to the model that called none of our hooks."""
+        """Before an outermost forward: find the changes to the model that called none of our hooks."""
         unit, subtree = self.unit, self.unit.subtree
         unit.runtime.recover(alone=not subtree.gathers)
         if count_entries(subtree.modules) != subtree.entries:  # as after `ModuleList.insert`

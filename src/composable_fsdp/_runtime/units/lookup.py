@@ -18,7 +18,7 @@ def unit_around(module: nn.Module) -> Unit | None:
 
 
 def units_around(modules: Iterable[nn.Module]) -> list[Unit]:
-    """Each once, in the order of `modules`."""
+    """The units that `modules` belong to, each once and in the order of `modules`."""
     return list(dict.fromkeys([hooks.unit for module in modules if (hooks := vars(module).get(HOOKS))]))
 
 

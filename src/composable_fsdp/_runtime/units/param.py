@@ -20,7 +20,7 @@ _managed: weakref.WeakValueDictionary[int, "ManagedParam"] = weakref.WeakValueDi
 
 
 def all_managed() -> list["ManagedParam"]:
-    """In the order in which they were set up."""
+    """All managed parameters, in the order in which they were set up."""
     return list(_managed.values())
 
 
@@ -56,7 +56,7 @@ class ManagedParam:
     """
 
     count = 0
-    """How many there have been."""
+    """How many instances have been made."""
 
     def __init__(self, param: Tensor, unit: OwningUnit, name: str) -> None:
         self.param, self.unit, self.name = weakref.ref(param), weakref.ref(unit), name
@@ -73,7 +73,7 @@ class ManagedParam:
         ManagedParam.count += 1
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
-        """A copy of an alias of the parameter is no alias."""
+        """Returns `None`, since a deep copy of an alias of the parameter is not an alias."""
 
     def rename(self, name: str) -> None:
         self.name = name
@@ -93,7 +93,7 @@ class ManagedParam:
             allow_any_grad_dtype(param)
 
     def _bring_gradient(self, param: Tensor, bucket: Bucket) -> None:
-        """A set-up puts a parameter that was moved back where its unit stores it, as under offload."""
+        """Let the gradient follow its parameter, which a set-up may have moved back, as under offload."""
         grad = stored_gradient(param)
         if isinstance(grad, Unreduced):
             self.runtime.backward.note_held(bucket)

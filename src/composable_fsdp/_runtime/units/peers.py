@@ -23,7 +23,7 @@ from .lookup import unit_around
 from .unit import Subtree, Unit
 
 Copy = tuple[str, str, Tensor]
-"""A place, a name, and this rank's values. Ranks that give one name the same place hold copies."""
+"""A place in the meshes, a name, and this rank's values. Ranks with the same place and name hold copies."""
 
 _subtree_when_compared: weakref.WeakKeyDictionary[Unit, Subtree] = weakref.WeakKeyDictionary()
 

@@ -16,7 +16,7 @@ from ..buckets.cache import CacheSize
 
 @dataclass(frozen=True)
 class FacadeSettings:
-    """For a call through `fsdp2`. Its parameters are presented as DTensors, and stay on the meta device."""
+    """For a call through `fsdp2`. Its parameters get the DTensor facade, and stay on the meta device."""
 
     mesh: Any
     dims: WeakIdKeyDictionary
@@ -36,7 +36,7 @@ class Settings:
     pipeline_ranks: tuple[int, ...] = ()
     """If the mesh was cut from one with a dimension `pp`, this rank and its peers along that."""
     has_dtensors: bool = False
-    """Whether there are any in the module. The runtime then has the ranks of their meshes too."""
+    """Whether the module has DTensors. The runtime then has the ranks of their meshes too."""
     precision: MixedPrecision
     device: torch.device | None = None
     offload: bool = False

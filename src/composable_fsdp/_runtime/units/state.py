@@ -45,7 +45,7 @@ class _FSDPState(_State):
 
 
 class _ReplicateState(_State):
-    """Of a module that `replicate` was called on."""
+    """The state of a module that `replicate` was called on."""
 
 
 def state_at(module: nn.Module) -> _State | None:

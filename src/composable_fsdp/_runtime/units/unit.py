@@ -40,12 +40,12 @@ class Subtree:
 
 @dataclass
 class Uninitialized:
-    """What a unit from the meta device needs until it is filled. Sharded parameters carry their own mark."""
+    """What a unit from the meta device needs to be materialized. Sharded parameters carry their own mark."""
 
     seed: tuple[int, dict[str, Tensor]] | None = None
     """When the unit was made, and the state of rank 0's generators then."""
     full: list[tuple[TensorRef, Tensor]] = field(default_factory=list)
-    """Buffers and parameters that each rank holds whole, with the blank that was put there."""
+    """The unsharded buffers and parameters, each with the uninitialized tensor that was put in its place."""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
 
@@ -77,7 +77,7 @@ class Unit:
         # Each set-up replaces the rest, which is what a forward needs to know about the modules.
         self.bindings: list[WeightBinding] = []
         self.cast_buffers: list[tuple[dict[str, Any], str, torch.dtype]] = []
-        """Those that a forward sees in another dtype than they are stored in."""
+        """The buffers that a forward sees in another dtype than they are stored in."""
         self.recurrent: list[weakref.ref[nn.RNNBase]] = []
         self.inner_modules: list[weakref.ref[nn.Module]] = []
         """The submodules with hooks, which have nothing to do while the unit is open."""
@@ -106,7 +106,7 @@ class Unit:
         return list(dict.fromkeys([*(unit for child in self.children for unit in child.tree()), self]))
 
     def parameters(self) -> Iterator[Tensor]:
-        """Those of this unit's tree."""
+        """The parameters of this unit's tree."""
         return (param for unit in self.tree() for param in unit.params)
 
     # Gradients
