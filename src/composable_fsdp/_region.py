@@ -1,4 +1,4 @@
-"""Which elements of a tensor a tensor-parallel rank has, and the boxes that they lie in."""
+"""Regions, or tensor-parallel shards: which elements of a tensor a rank has, and the boxes they lie in."""
 
 import itertools
 import math
@@ -29,13 +29,13 @@ class Box(NamedTuple):
         return Box(starts, sizes) if all(size > 0 for size in sizes) else None
 
     def moved(self, old: Shape, new: Shape = ()) -> "Box":
-        """The same box, where the corner `old` is called `new`, or else is the origin."""
+        """The same box, shifted so that the point `old` lands on `new`, which defaults to all zeros."""
         shifts = itertools.zip_longest(self.offsets, old, new, fillvalue=0)
         return Box(tuple(at - before + after for at, before, after in shifts), self.sizes)
 
 
 def boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """Those that make up a range of a tensor's elements, in their order."""
+    """The boxes that make up a range of a tensor's elements, in row-major order."""
     if start < stop and not shape:
         yield Box((), ())
     while start < stop and shape:
@@ -52,7 +52,7 @@ def boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 
 
 def _chunk(runs: Runs, index: int, count: int) -> Runs:
-    """As `torch.chunk` would cut the indices."""
+    """Chunk `index` of `count` of the indices in `runs`, as `torch.chunk` would cut them."""
     step = -(-sum(stop - start for start, stop in runs) // count)
     low, found = index * step, []
     for start, stop in runs:
@@ -64,7 +64,10 @@ def _chunk(runs: Runs, index: int, count: int) -> Runs:
 
 @dataclass(frozen=True)
 class Region:
-    """Some runs of indices along each dimension of a whole. Side by side they make up a local tensor."""
+    """A tensor-parallel shard, given as runs of indices along each dimension of the full tensor.
+
+    Side by side, the elements at those indices make up a rank's local tensor.
+    """
 
     runs: tuple[Runs, ...]
 
@@ -83,7 +86,7 @@ class Region:
 
     @cached_property
     def boxes(self) -> list[tuple[Box, Box]]:
-        """Each box as it lies in the whole, and as it lies in the local tensor."""
+        """Each box as it lies in the full tensor, and as it lies in the local tensor."""
         edges = []
         for runs in self.runs:
             sizes = [stop - start for start, stop in runs]
@@ -109,7 +112,7 @@ class Region:
             outer.of(full).copy_(inner.of(local))
 
     def views(self, start: int, part: Tensor) -> Iterator[tuple[Box, Tensor]]:
-        """`part` has the local tensor's elements from `start` on. Yields it as boxes of the whole."""
+        """Yields `part`, the local tensor's elements from `start` on, as boxes of the full tensor."""
         found = list(boxes(self.shape, start, start + part.numel()))
         runs = part.view(-1).split_with_sizes([math.prod(box.sizes) for box in found])
         for (box, run), (outer, inner) in itertools.product(zip(found, runs, strict=True), self.boxes):

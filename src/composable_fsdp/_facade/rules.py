@@ -1,4 +1,4 @@
-"""Two rules that only presented tensors need: beside real DTensors, and on the meta device."""
+"""Two rules that only the DTensor facade needs: for operations with real DTensors, and on the meta device."""
 
 import functools
 from typing import Any
@@ -23,7 +23,11 @@ def is_beside_dtensors(args: Any, kwargs: Any) -> bool:
 
 
 def on_dtensors(func: Operator, args: Any, kwargs: Any) -> Any:
-    """The rule for an operation with real DTensors. It is torch's, unless it writes ours or is recorded."""
+    """The rule for an operation that mixes our tensors with real DTensors.
+
+    torch's DTensor computes it, unless it writes to one of ours or autograd records it. Then the real
+    DTensors are converted, and our rules apply.
+    """
     operands = tensors_in(args, kwargs)
     is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
     if is_recorded or any(isinstance(target, ShardedTensor) for target in targets_of(func, args, kwargs)):

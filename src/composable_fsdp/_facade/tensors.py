@@ -1,13 +1,14 @@
-"""Presents sharded tensors as DTensors, to programs that were written for FSDP2.
+"""The DTensor facade: makes sharded tensors look like DTensors to programs that were written for FSDP2.
 
 Note [Presented]: a tensor whose `ShardSpec` has a `FacadeSpec` stays our own type, with our rules, and has
 DTensor's attributes besides. It can't be a subclass: Python won't turn a `Parameter` into a class with more
-slots, and a new object would lose its ties and its optimizer. So it answers `isinstance` through
-`__class__`, as proxies do.
+slots, and a new object would lose its ties and its optimizer. So it answers `isinstance` through `__class__`,
+as proxies do.
 
-A result of presented tensors is computed whole, at once. But a program may go on with its `to_local()`, as in
-a sum of squares that it reduces by hand. So a result remembers the operations that led to it, without their
-values. When asked for its placements, it has torch repeat them on DTensors on the meta device.
+A result that can't stay sharded, such as a norm, is computed at once as a full tensor. But a program may go
+on with its `to_local()`, as in a sum of squares that it reduces by hand. So a result remembers the operations
+that led to it, without their values. When asked for its placements, it has torch repeat them on DTensors on
+the meta device.
 """
 
 import functools
@@ -54,7 +55,7 @@ _MOST_DEPTH = 64
 
 @dataclass(slots=True)
 class Given:
-    """A tensor with known placements, or without a form a plain one."""
+    """An operand whose placements are known. Without a `facade` it is a plain tensor."""
 
     facade: FacadeSpec | None
     shape: torch.Size
@@ -80,7 +81,10 @@ class Call:
             self.results()
 
     def results(self) -> list[Any]:
-        """What torch can't repeat, such as a move to a device, keeps its first operand's placements."""
+        """Repeats the operation on the meta device, once.
+
+        One that torch can't repeat, such as a move to a device, keeps its first operand's placements.
+        """
         if self._results is None:
             args, kwargs = mapped(_stand_in, self._args, self._kwargs, {Given, Origin, Tensor})
             try:
@@ -95,7 +99,10 @@ class Call:
 
 @dataclass(slots=True)
 class Origin:
-    """The result with this `number` among those of a call. If torch gives none like it, it is replicated."""
+    """Where a computed tensor came from: it is result `number` of `call`.
+
+    If repeating the call gives no DTensor of that shape, the tensor counts as replicated.
+    """
 
     call: Call
     number: int
@@ -128,7 +135,10 @@ def mapped(convert: Callable[[Any], Any], args: Any, kwargs: Any, only: Containe
 
 
 def local_of_full(full: Tensor, mesh: Any, placements: tuple[Any, ...]) -> Tensor:
-    """A shard is a view. The ranks' terms of a sum are equal, so they add up to the whole."""
+    """This rank's local tensor, if `full` had these placements.
+
+    For a `Shard` it is a view. For a partial sum the ranks get equal terms, which add up to `full`.
+    """
     cuts = [(dim, cut) for dim, at in enumerate(placements) if (cut := sharded_along(at))]
     local = full
     # A dimension of the mesh that cuts several blocks comes after those that made the blocks.
@@ -153,7 +163,7 @@ def facade_of(tensor: object) -> FacadeSpec | None:
 
 
 def has_local_shard(tensor: Tensor) -> bool:
-    """Of its own, and such that a placement can describe it."""
+    """Whether `tensor` has a local shard of its own that a placement can describe: no view, and no scalar."""
     return isinstance(tensor, ShardedTensor) and type(tensor) is not ShardedView and tensor.ndim > 0
 
 
@@ -180,7 +190,7 @@ def _placements(tensor: Any, facade: FacadeSpec) -> tuple[Any, ...]:
 
 
 def _local(tensor: Any, facade: FacadeSpec) -> Tensor:
-    """On the tensor's own memory wherever FSDP2's would be."""
+    """The facade's `to_local()`. It shares the tensor's memory wherever FSDP2's would."""
     if has_local_shard(tensor):
         return _TO_LOCAL(tensor)
     if isinstance(tensor, Computed):
@@ -197,7 +207,7 @@ def _local(tensor: Any, facade: FacadeSpec) -> Tensor:
 
 
 def _local_of_computed(tensor: Tensor, facade: FacadeSpec) -> Tensor:
-    """It is kept, so that a program can reduce it in place and ask for it again."""
+    """The local tensor is cached, so that a program can reduce it in place and ask for it again."""
     if tensor.requires_grad:
         return local_of_full(_plain(tensor), facade.mesh, _placements(tensor, facade))
     if _LOCAL not in vars(tensor):
@@ -214,7 +224,7 @@ def _set_local(tensor: Tensor, local: Tensor) -> None:
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """A real DTensor with the values of a presented one, and no gradient."""
+    """A real DTensor with the values of a tensor that has the facade, and no gradient."""
     facade = facade_of(tensor)
     assert facade is not None
     with torch.no_grad():
@@ -224,7 +234,7 @@ def as_real(tensor: Tensor) -> Tensor:
 
 
 def as_operand(tensor: Any) -> Any:
-    """A real DTensor for torch to compute with. Where it can't be on the part, it is the gathered whole."""
+    """A real DTensor for torch to compute with: on the local shard if possible, or else gathered."""
     facade = cast(FacadeSpec, facade_of(tensor))
     is_recorded = tensor.requires_grad and torch.is_grad_enabled()
     if has_local_shard(tensor) and tensor._sharding.fits_placements and not is_recorded:
@@ -241,7 +251,10 @@ def _to_local(tensor: Any, *, grad_placements: object = None) -> Tensor:
 
 
 def _full_tensor(tensor: ShardedTensor, *, grad_placements: Any = None) -> Tensor:
-    """The ranks' gradients of the whole are averaged, unless the program says that they are a sum's terms."""
+    """The facade's `full_tensor()`.
+
+    The ranks' gradients are averaged, or summed where `grad_placements` says that they are partial.
+    """
     full, facade = _GATHER(tensor), facade_of(tensor)
     if facade and grad_placements and full.requires_grad:
         summed = (
@@ -277,9 +290,10 @@ _MEMBERS: dict[str, Any] = {
 
 
 class Computed(Tensor):
-    """A whole that was computed from presented tensors alone, such as a norm. FSDP2 would give a DTensor.
+    """A full tensor, such as a norm, that was computed only from tensors with the facade.
 
-    It is a plain tensor but for DTensor's attributes, so it also mixes with plain ones.
+    FSDP2 would give a DTensor. This is a plain tensor but for DTensor's attributes, so it also mixes with
+    plain ones.
     """
 
     __class__ = property(lambda tensor: type(tensor) if is_compiler_looking() else dtensor_type())
@@ -342,14 +356,14 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def _real_replica(tensor: Computed) -> Tensor:
-    """DTensor takes a plain number beside any mesh."""
+    """`tensor` as a replicated DTensor. A scalar stays plain, since DTensor takes that beside any mesh."""
     facade = cast(FacadeSpec, facade_of(tensor))
     plain = _plain(tensor)
     return dtensor_from(plain, facade.mesh, facade.replicated, plain.shape) if plain.ndim else plain
 
 
 def _common_facade(operands: list[Tensor]) -> FacadeSpec | None:
-    """That of the first operand that has one, unless a plain tensor takes part that is not just a number."""
+    """The first facade among the operands, or None if one of them is plain and not a scalar."""
     found = None
     for operand in operands:
         if type(operand) is Computed:
@@ -363,7 +377,7 @@ def _common_facade(operands: list[Tensor]) -> FacadeSpec | None:
 
 
 def _mark(result: Any, facade: FacadeSpec, operands: list[Tensor], func: Any, args: Any, kwargs: Any) -> None:
-    """Each plain result becomes `Computed`, and an operand that was changed in place gets a new origin."""
+    """Each plain result becomes `Computed`, and an operand that was changed in place gets a new `Origin`."""
     given, call = set(map(id, operands)), None
     in_place = getattr(func, "__name__", "").endswith("_")
     for number, tensor in enumerate(result if isinstance(result, list | tuple) else [result]):
@@ -381,7 +395,7 @@ def _mark(result: Any, facade: FacadeSpec, operands: list[Tensor], func: Any, ar
 
 
 def give_facade_to_result(result: Any, func: Operator, args: Any, kwargs: Any) -> None:
-    """Outside the model's own computation, a plain result of presented tensors becomes `Computed`."""
+    """Outside the model's own computation, a plain result of tensors with the facade becomes `Computed`."""
     if func is _NORMS and set(map(type, args[0])) == {ShardedTensor}:
         _mark_norms(result, args, kwargs)
         return
@@ -396,7 +410,7 @@ def give_facade_to_result(result: Any, func: Operator, args: Any, kwargs: Any) -
 
 
 def _mark_norms(norms: list[Tensor], args: Any, kwargs: Any) -> None:
-    """A norm's placements follow from its tensor's, so neighbours that are placed alike share one origin."""
+    """A norm's placements follow from its tensor's, so neighbours with one facade share one `Origin`."""
     tensors, *options = args
     last = origin = None
     if tensors[0]._sharding.runtime.computing():
@@ -413,7 +427,10 @@ def _mark_norms(norms: list[Tensor], args: Any, kwargs: Any) -> None:
 
 
 def make_plain_parameter(tensor: Computed) -> None:
-    """`nn.Parameter(tensor)` keeps the type of a subclass. This keeps the object, and so its ties."""
+    """Turns `nn.Parameter(computed)`, which keeps the subclass, into a plain `Parameter`.
+
+    It stays the same object, and so keeps its ties.
+    """
     class_slot.__set__(tensor, nn.Parameter)
     del vars(tensor)[_ORIGIN]
     vars(tensor).pop(_LOCAL, None)

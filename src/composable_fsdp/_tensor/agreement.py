@@ -5,7 +5,7 @@ Note [The rule for writes]:
 1. Assigned, copied or added to a `.grad`, it is that rank's gradient, and is reduced like any other.
 2. Anywhere else it must be equal on all ranks, or all ranks raise. So must a number, wherever it goes.
 
-The ranks compare fingerprints at a later meeting, so that the host never waits for the device.
+The ranks compare fingerprints at a later sync point, so that the host never waits for the device.
 """
 
 import functools
@@ -22,7 +22,7 @@ from .sharded import ShardedTensor
 from .spec import ShardSpec
 
 EQUAL_ON_ALL_RANKS = "_fsdp_equal"
-"""An attribute of a tensor that the library has computed alike on all ranks, and so need not compare."""
+"""The attribute that marks a tensor which the library computed alike on all ranks. It is not compared."""
 
 _TAKE_A_TERM = {"copy_", "add_", "sub_"}
 _COMPUTE_A_TERM = {
@@ -32,7 +32,7 @@ _COMPUTE_A_TERM = {
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether it is a whole that this rank has made by itself."""
+    """Whether `tensor` is a full tensor that this rank computed by itself, so that ranks may differ."""
     if isinstance(tensor, ShardedTensor | SavedPart) or is_dtensor(tensor):
         return False
     return not hasattr(tensor, EQUAL_ON_ALL_RANKS)
@@ -76,7 +76,10 @@ def _is_gradient_term(tensor: Tensor, target: ShardedTensor) -> bool:
 
 
 def with_reduced_terms(func: Operator, args: Any, target: ShardedTensor) -> Any:
-    """Collective if `func` copies or adds a plain tensor to a gradient. The arguments, with that reduced."""
+    """`args`, with any plain tensor that `func` copies or adds to a gradient reduced over the ranks.
+
+    It is collective if there is such a tensor.
+    """
     if not target._is_gradient or name_of(func).removeprefix("_foreach_") not in _TAKE_A_TERM:
         return args
 
@@ -92,7 +95,7 @@ def with_reduced_terms(func: Operator, args: Any, target: ShardedTensor) -> Any:
 
 @functools.cache
 def assigns_result(func: Operator) -> bool:
-    """As with `out=`."""
+    """Whether `func` writes its result to another argument than its first, as with `out=`."""
     return bool(name_of(func)) and all(index for index, _ in mutated_arguments(func))
 
 

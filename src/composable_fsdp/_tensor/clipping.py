@@ -29,7 +29,7 @@ def stacking_of(sharding: ShardSpec) -> object:
 
 
 def stack_partials(sharding: ShardSpec, partial: Tensor, doing: str) -> Tensor:
-    """Collective. What the ranks have computed from their parts, with each part once."""
+    """Collective. Stacks the ranks' partial results, so that each distinct local shard counts once."""
     if not (sharding.split and sharding.with_peers):
         return sharding.runtime.stack(sharding.topology, partial, doing)
     stacked = sharding.runtime.stack(sharding.with_peers, partial, doing, across_replicas=True)
@@ -61,7 +61,7 @@ def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) ->
 
 
 def local_norms(local_shards: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
-    """A vector of norms. An empty part gets the value that leaves a combined norm as it is."""
+    """The norm of each local shard. An empty one gets the value that leaves a combined norm unchanged."""
     filled = [local_shard for local_shard in local_shards if local_shard.numel()]
     found = iter(foreach_norm(filled, order, dtype=dtype) if filled else ())
     neutral = torch.full(
@@ -71,7 +71,7 @@ def local_norms(local_shards: Sequence[Tensor], order: float, dtype: torch.dtype
 
 
 def combine_norms(partials: Tensor, order: float) -> Tensor:
-    """The norm of several tensors together, from theirs along the first dimension."""
+    """The norm of several tensors together, from their own norms, stacked along the first dimension."""
     combined: Tensor = torch.linalg.vector_norm(partials, order or 1, dim=0)
     return combined
 
@@ -130,7 +130,10 @@ def local_norm(tensors: Sequence[Tensor], order: float, device: torch.device, dt
 def sharded_norms(
     sharding: ShardSpec, local_shards: Sequence[Tensor], order: float, dtype: torch.dtype
 ) -> Tensor:
-    """Each rank's norm of its parts of gradients that have the `stacking` of `sharding`, and one device."""
+    """Each rank's norm of its `local_shards` of gradients.
+
+    The gradients must be on one device, and have the same `stacking_of` as `sharding`.
+    """
     return stack_partials(
         sharding, local_norm(local_shards, order, local_shards[0].device, dtype), "clipping the gradients"
     )

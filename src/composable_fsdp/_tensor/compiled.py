@@ -1,8 +1,9 @@
-"""Lets `torch.compile` trace an optimizer's arithmetic on the parts, through torch's protocol for wrappers.
+"""Lets `torch.compile` trace an optimizer's arithmetic on local shards, through `__tensor_flatten__`.
 
-A compiled graph writes to the parts and calls none of our rules. That is safe only inside an optimizer's
-step, whose hooks check and announce it as a whole. Anywhere else the compiler is shown an opaque object, and
-breaks the graph. So it does at an operation that would need the other ranks.
+A compiled graph writes to the local shards and calls none of our rules. That is safe only inside an
+optimizer's step, whose hooks check and announce all its writes at once. Anywhere else the compiler is shown
+an opaque object, and breaks the graph. It also breaks the graph at an operation that would need the other
+ranks.
 """
 
 import dataclasses
@@ -27,7 +28,10 @@ KINDS = ShardedTensor, ShardedParameter
 
 @dataclasses.dataclass(frozen=True)
 class _Context:
-    """The compiler reuses a graph for tensors with an equal one. A cut by rows follows from the shape."""
+    """The compiler reuses a graph for tensors whose contexts are equal.
+
+    A cut by rows is left out, since it follows from the shape.
+    """
 
     kind: type[ShardedTensor]
     ranks: tuple[int, ...]
@@ -57,7 +61,7 @@ def _flatten(tensor: ShardedTensor) -> tuple[list[str], _Context]:
 
 
 def _compiled_part(tensor: ShardedTensor) -> Tensor:
-    """A graph is about to get the part, and may write to it."""
+    """The local shard, for a compiled graph that may write to it. In a step, that write is announced."""
     if tensor._owner is not None and tensor._sharding.runtime.state.updating:
         before_write([tensor.data], counted=False)  # type: ignore[list-item]
     return tensor._local
@@ -80,7 +84,10 @@ def _unflatten(inner: dict[str, Tensor], context: _Context, shape: Any, strides:
 
 
 class _OnlyInAStep:
-    """The compiler asks a tensor whether it has this method, and calls the class's."""
+    """A descriptor that gives a tensor `__tensor_unflatten__` only while it may be traced.
+
+    The compiler asks the tensor whether it has that method, and then calls the one on the class.
+    """
 
     def __get__(self, tensor: ShardedTensor | None, kind: type) -> Callable[..., Any]:
         if tensor is None or (type(tensor) in KINDS and _is_traceable(tensor)):
@@ -96,7 +103,7 @@ def _is_traceable(tensor: ShardedTensor) -> bool:
 
 
 def _lead_of(tensors: list[Tensor]) -> ShardedTensor | None:
-    """The first sharded one, if the others are cut alike or are numbers."""
+    """The first sharded tensor, if all the others are cut like it or are scalars."""
     sharded = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
     if not sharded or any(tensor.ndim for tensor in tensors if not isinstance(tensor, ShardedTensor)):
         return None
@@ -112,7 +119,10 @@ def _like(lead: Any, local_shard: Tensor) -> Tensor:
 
 
 def trace(func: Operator, args: Any, kwargs: Any, *, is_elementwise: bool) -> Any:
-    """Runs an operation on the compiler's stand-ins for the parts. A `foreach` has a lead for each item."""
+    """Runs an operation on the fake tensors with which the compiler traces local shards.
+
+    Each result is sharded like its first sharded operand. A `foreach` has one such operand for each item.
+    """
     lists = [value for value in args if isinstance(value, list | tuple)]
     is_foreach = name_of(func).startswith("_foreach_")
     shared = [value for value in args if not isinstance(value, list | tuple)]

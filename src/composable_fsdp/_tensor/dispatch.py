@@ -26,7 +26,7 @@ from .writes import after_writes, assign_data, written
 Rule = Callable[[Operator, Any, Any], Any]
 
 observers: list[Callable[[Operator, Any, Any], None]] = []
-"""Each is told of every operation before it runs."""
+"""Each observer is told of every operation before it runs."""
 
 _DEVICE = torch.ops.prim.device.default
 _UNTAGGED_ELEMENTWISE = {
@@ -58,7 +58,7 @@ _RANDOM = {
 
 
 def _convert(func: Operator, args: Any, kwargs: Any) -> Any:
-    """`clone` and `to`. Parts are always contiguous, whatever memory format is asked for."""
+    """`clone` and `to`. Local shards are always contiguous, whatever memory format is asked for."""
     (tensor,) = args
     if kwargs.get("device") == torch.device("meta") and not tensor._sharding.facade:
         return torch.empty(tensor.shape, dtype=kwargs.get("dtype") or tensor.dtype, device="meta")
@@ -66,7 +66,7 @@ def _convert(func: Operator, args: Any, kwargs: Any) -> Any:
         return on_full_tensors(func, args, kwargs)
     kwargs = dict(kwargs)
     memory_format = kwargs.pop("memory_format", None)
-    # A cast need not fill a model that is about to be loaded.
+    # A cast need not materialize a model that is about to be loaded.
     uninitialized = tensor._owner is not None and tensor._owner.uninitialized and in_module_cast()
     result = wrap(func(tensor._local if uninitialized else tensor._values(), **kwargs), tensor._sharding)
     result._uninitialized = uninitialized
@@ -165,7 +165,7 @@ def _is_being_traced(args: Any) -> bool:
 
 
 _dtensor_type: type | None = None
-"""Set once any tensor is presented as one. See Note [Presented]."""
+"""`DTensor`, once any tensor has the DTensor facade. See Note [Presented]."""
 _SEQUENCES = list, tuple
 _NEED_NO_VALUES = frozenset({_convert, _always, _same_size, _decompose, view, factories.like})
 

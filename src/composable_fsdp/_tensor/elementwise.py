@@ -26,7 +26,7 @@ def is_model_code(tensors: Iterable[Tensor]) -> bool:
     """Whether an operation is part of a model's computation, whose results must be plain tensors.
 
     Note [Two kinds of code]: an optimizer's `p * 2` should stay sharded and send nothing. A model's
-    `p * 2` must not: autograd would carry parts of gradients, and ranks need not all run it.
+    `p * 2` must not: autograd would carry shards of gradients, and ranks need not all run it.
     """
     recording = torch.is_grad_enabled()
     for tensor in tensors:
@@ -39,7 +39,10 @@ def is_model_code(tensors: Iterable[Tensor]) -> bool:
 
 
 def _may_be_a_metric(tensors: list[Any], sharding: ShardSpec) -> bool:
-    """As `loss * temperature` under `no_grad` is. Its other operand differs between the ranks."""
+    """Whether the operation may compute a rank's own metric, as `loss * temperature` under `no_grad` does.
+
+    Its plain operand differs between the ranks, so the result can't be sharded.
+    """
     if sharding.runtime.state.updating:
         return False
     has_number, is_scalar = any(map(_is_number, tensors)), math.prod(sharding.shape) == 1
@@ -49,7 +52,7 @@ def _may_be_a_metric(tensors: list[Any], sharding: ShardSpec) -> bool:
 
 
 def elementwise(func: Operator, args: Any, kwargs: Any) -> Any:
-    """Runs on the parts, if they line up. In place, a whole operand is cut to fit."""
+    """Runs on the local shards, if they line up. An in-place operation cuts a full operand to fit."""
     lead = args[0]
     if type(lead) in SHARD_HOLDERS and (local_shards := _local_arguments(args, kwargs, lead._sharding)):
         if writes_first_argument(func):
@@ -121,7 +124,7 @@ def _mixed(func: Operator, args: Any, kwargs: Any) -> Any:
 
 
 def _is_step(func: Operator) -> bool:
-    """A fused optimizer counts gradients and step numbers among its outputs."""
+    """Whether `func` is a fused optimizer's step, which counts gradients and step numbers as outputs."""
     return name_of(func).startswith("_fused_")
 
 

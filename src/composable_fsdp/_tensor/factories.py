@@ -50,7 +50,7 @@ def random_fill(func: Operator, args: Any, kwargs: Any) -> Any:
 
 
 def _draw(func: Operator, tensor: ShardedTensor, rest: Any, kwargs: Any) -> Tensor:
-    """Draws the whole, so that the numbers and the generator's state are those of one process."""
+    """Draws the full tensor, so that the numbers and the generator's state are those of one process."""
     sharding = tensor._sharding
     full = func(_stand_in(tensor), *rest, **kwargs)
     if not sharding.has_copies or sharding.runtime.state.materializing:

@@ -1,4 +1,4 @@
-"""The rule for everything that has no other: gather, compute on wholes, and store what was changed."""
+"""The default rule for an operation: gather, compute on full tensors, and store what was changed."""
 
 import functools
 from collections.abc import Iterable
@@ -40,7 +40,11 @@ def targets_of(func: Operator, args: Any, kwargs: Any) -> list[Tensor]:
 
 
 def users_collective(func: Operator, args: Any, kwargs: Any) -> Any:
-    """`dist.all_reduce(param.grad)` and its kin. They end later, and don't say which tensors they write."""
+    """The rule for the program's own collectives, such as `dist.all_reduce(param.grad)`.
+
+    They are asynchronous, and don't declare which tensors they write. So this waits for them, and stores
+    every sharded operand.
+    """
 
     def run(*args: Any, **kwargs: Any) -> Any:
         result = func(*args, **kwargs)
@@ -75,7 +79,7 @@ def on_full_tensors(func: Operator, args: Any, kwargs: Any) -> Any:
 
 
 Written = list[tuple[ShardedTensor, Tensor]]
-"""The sharded tensors that an operation has changed, each with its new whole."""
+"""The sharded tensors that an operation has changed, each with its new full tensor."""
 
 
 def _store(written: Written, operands: Iterable[Any]) -> None:
@@ -85,7 +89,10 @@ def _store(written: Written, operands: Iterable[Any]) -> None:
 
 
 def _as_on_first_replica(full: Tensor, target: ShardedTensor) -> Tensor:
-    """Collective. Equal operands may give replicas unequal results, by a draw or by the order of a sum."""
+    """Collective. The first replica's result.
+
+    Equal operands may give the replicas unequal results, through random numbers or the order of a sum.
+    """
     sharding = target._sharding
     if not (sharding.has_copies and is_spread(sharding)):
         return full
@@ -132,12 +139,12 @@ def _compute(func: Operator, run: Any, args: Any, kwargs: Any, targets: list[Any
 
 
 def _identity(tensor: ShardedTensor) -> int:
-    """Equal for aliases."""
+    """A key that is equal for a tensor and its aliases."""
     return id(vars(tensor).get("_local", tensor))
 
 
 def _in_precision(full: Tensor, param: ShardedTensor, dtypes: set[torch.dtype]) -> Tensor:
-    """A weight that is read outside its unit, in the precision of what it meets."""
+    """Casts a weight that is read outside its unit to match the other operands, or the running forward."""
     assert param._owner is not None
     compute_dtype, sharding = param._owner.compute_dtype, param._sharding
     in_forward = sharding.runtime.computing() and (torch.is_grad_enabled() or not in_backward())

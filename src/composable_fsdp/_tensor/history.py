@@ -1,8 +1,8 @@
 """How a sharded tensor that is neither a weight nor a gradient was computed.
 
-Its parts make one whole only if all ranks have computed them alike. A rank may do as it likes with a
-temporary, though. So the ranks compare histories only when they gather the tensor, save it, or write it
-into a weight or a gradient. An optimizer's state is compared at each step.
+Its local shards make one full tensor only if all ranks have computed them alike. A rank may do as it likes
+with a temporary, though. So the ranks compare histories only when they gather the tensor, save it, or write
+it into a weight or a gradient. An optimizer's state is compared at each step.
 """
 
 from collections.abc import Iterable
@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 HISTORY = "_fsdp_history"
-"""An attribute of the part, which all aliases share."""
+"""The attribute that holds the history. It is on the local shard, which all aliases share."""
 
 
 class History(NamedTuple):
     digest: int = 0
-    """Of the operations, their numbers, and the steps at which they read weights and gradients."""
+    """A hash of the operations, their scalars, and the steps at which they read weights and gradients."""
     tally: Tensor | None = None
     """The checksum of the numbers that came as tensors, which stays on their device."""
 

@@ -30,7 +30,7 @@ def check_grad_dtype(param: Tensor, grad_dtype: torch.dtype | None, name: str) -
 
 
 class ShardedParameter(ShardedTensor):
-    """`.grad` is an attribute of our own, so that it may differ in dtype and be checked when it is set."""
+    """A sharded parameter. Its `.grad` is a property, which checks what is set and allows another dtype."""
 
     _is_param = True
     _grad_value: Tensor | None = None
@@ -54,9 +54,10 @@ class ShardedParameter(ShardedTensor):
             self._show_native_grad(self._sharding.runtime.state.updating)
 
     def _is_held_back(self, full: Tensor) -> bool:
-        """Under FSDP2, a whole that is assigned while gradients are not synced waits for the next reduction.
+        """Under the `fsdp2` adapter, holds a full gradient that is assigned while gradient sync is off.
 
-        A zero-bubble schedule assigns them so, in an order that differs between ranks.
+        It goes into the next reduction. A zero-bubble schedule assigns gradients like this, in an order that
+        differs between ranks.
         """
         facade, owner = self._sharding.facade, self._owner
         return bool(facade and owner and full.shape == self.shape and owner.hold_gradient(full))
@@ -78,7 +79,10 @@ class ShardedParameter(ShardedTensor):
         grad_dtype: Any = property(native_grad_dtype.__get__, _set_grad_dtype)
 
     def _as_gradient(self, value: Tensor) -> Tensor:
-        """A whole tensor is one rank's gradient, as `autograd.grad` gives it, so it is averaged."""
+        """`value` as a sharded gradient.
+
+        A plain tensor is one rank's own gradient, as `autograd.grad` gives it, so it is averaged.
+        """
         sharding = self._sharding
         if not isinstance(value, Tensor):
             raise TypeError(f"{sharding.name}.grad must be a tensor or None, not {type(value).__name__}.")
@@ -194,7 +198,10 @@ def make_parameter(
 
 
 def adopt_dtensor(value: Tensor, like: ShardedParameter) -> None:
-    """A real DTensor that replaces a presented parameter, and is laid out as that is, becomes one too."""
+    """Makes a sharded parameter of a real DTensor that replaces `like`.
+
+    `like` has the DTensor facade, and `value` must be laid out as it is.
+    """
     kind = parameter_type(
         keeps_low_precision_grads=isinstance(like, LowPrecisionParameter),
         offloaded=isinstance(like, OffloadedParameter),

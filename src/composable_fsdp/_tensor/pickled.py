@@ -1,4 +1,4 @@
-"""What `torch.save` makes of a sharded tensor: one rank's part, which knows that it is one."""
+"""What `torch.save` makes of a sharded tensor: one rank's local shard, and which elements it holds."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from .spec import ShardSpec
 
 
 class SavedPart(Tensor):
-    """An unpickled sharded tensor. It can be copied into a tensor of which this rank owns the same part."""
+    """An unpickled sharded tensor. It can be copied into a tensor whose local shard has the same bounds."""
 
     local_shard: Tensor
     bounds: tuple[int, ...]

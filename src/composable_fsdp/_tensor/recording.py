@@ -1,4 +1,4 @@
-"""Gives each sharded result of an operation on parts its history."""
+"""Records the `History` of each sharded result of an operation that ran on local shards."""
 
 import functools
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def record_history(func: Operator, args: Any, kwargs: Any, result: Any) -> None:
 
 
 def _derived(result: ShardedTensor, operands: Sequence[Any], numbers: Sequence[float]) -> History:
-    """Without `numbers` it is a copy, which has the history of its source."""
+    """The history of `result`. Without `numbers` it is a copy, and has the history of its source."""
     sources = [operand._history_of_copy() for operand in operands if isinstance(operand, ShardedTensor)]
     digests = [source.digest for source in sources]
     tallies = [source.tally for source in sources if source.tally is not None]

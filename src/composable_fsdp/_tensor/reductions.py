@@ -1,4 +1,4 @@
-"""Reductions over a whole tensor: each rank reduces its part, and all combine the results alike."""
+"""Reductions over all elements: each rank reduces its local shard, and all combine the results alike."""
 
 import weakref
 from typing import Any
@@ -47,7 +47,7 @@ def reduction(func: Operator, args: Any, kwargs: Any) -> Any:
         ).sum()
         total = total / tensor.numel() if name == "mean" else total
         return total.to(dtype or local_shard.dtype) if dtype or local_shard.is_floating_point() else total
-    if tensor._sharding.split:  # A rank does not know which of its peers' parts are empty.
+    if tensor._sharding.split:  # A rank does not know which of its peers' local shards are empty.
         return on_full_tensors(func, args, kwargs)
     combine = getattr(torch, name)
     cut = tensor._sharding.cut

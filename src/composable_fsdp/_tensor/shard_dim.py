@@ -12,8 +12,8 @@ from .._layout import Shape
 class ShardDim:
     """The ranks' equal blocks of columns are stored one below the other, and that is cut by rows.
 
-    So each part is its rank's block, and buckets and transports see nothing unusual. A forward gets a copy
-    in which the blocks lie side by side again.
+    So each local shard is its rank's block, and buckets and transports see nothing unusual. A forward gets a
+    copy in which the blocks lie side by side again.
     """
 
     dim: int

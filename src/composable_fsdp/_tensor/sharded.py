@@ -1,4 +1,4 @@
-"""The tensor that reports a whole shape and holds one rank's part."""
+"""The tensor that reports the full shape and holds one rank's local shard."""
 
 import copy
 import operator
@@ -40,7 +40,7 @@ class Lease:
 
 
 class ShardedTensor(Tensor):
-    """Behaves as the whole tensor would. `dispatch` holds the rules that make it so."""
+    """Behaves as the full tensor would. `dispatch` holds the rules that make it so."""
 
     _local: Tensor
     _sharding: ShardSpec
@@ -51,7 +51,7 @@ class ShardedTensor(Tensor):
     _uninitialized = False
     """True for the result of `empty_like`, until it is written to."""
     _memory_format: torch.memory_format | None = None
-    """What `to` was asked for. A parameter to which this is assigned takes it over."""
+    """The memory format that `to` was asked for. A parameter to which this is assigned takes it over."""
     _is_gradient = False
     _lease: Lease | None = None
     """Set on a gradient whose buffer is used again."""
@@ -60,19 +60,19 @@ class ShardedTensor(Tensor):
     _asks_for_device = False
     """Whether torch's C++ calls `_native_device`. See Note [Two devices]."""
     _assign_data: ClassVar[Callable[["ShardedTensor", Tensor], None]]
-    """Like `__torch_dispatch__`, it is a rule that needs this class, so `dispatch` supplies it."""
+    """The rule for `.data = value`. Like `__torch_dispatch__` it needs this class, so `dispatch` sets it."""
 
     __torch_function__ = NO_TORCH_FUNCTION
 
     _shown_class = property(type)
     __class__ = property(operator.attrgetter("_shown_class"), class_slot.__set__)
-    """See Note [Presented]."""
+    """Lets the DTensor facade answer `isinstance`. See Note [Presented]."""
 
     def _native_device(self) -> torch.device:
         return self.device
 
     def to_local(self) -> Tensor:
-        """This rank's part. It shares memory with this tensor, and its gradient goes to this tensor's."""
+        """This rank's local shard. It shares this tensor's memory, and its gradient goes to this tensor's."""
         if self.requires_grad and torch.is_grad_enabled():
             return cast(Tensor, _ToLocal.apply(self))
         return self._lent()
@@ -83,12 +83,12 @@ class ShardedTensor(Tensor):
         return self._values()
 
     def _values(self) -> Tensor:
-        """The part, to be read."""
+        """The local shard, for reading. An uninitialized parameter is materialized first."""
         self._require_values()
         return self._local.detach()
 
     def full_tensor(self) -> Tensor:
-        """The whole, as a new plain tensor. All ranks must call this."""
+        """Gathers the full tensor, as a new plain one. All ranks must call this."""
         if self.requires_grad and torch.is_grad_enabled():
             return cast(Tensor, _FullTensor.apply(self))
         return self._gather(f"gathering {self._sharding.name} with full_tensor()", in_step=False)
@@ -168,10 +168,10 @@ class ShardedTensor(Tensor):
         self.data = args[0]
         return self
 
-    # torch does the following in C, on memory that it takes to hold the whole.
+    # torch does the following in C, on memory that it takes to hold the full tensor.
 
     def _memory(self, wanted: str) -> Tensor:
-        """The whole in this rank's memory, if it is there."""
+        """The full tensor's memory, if this rank has all of it. Otherwise it raises."""
         if not self._sharding.is_divided:
             return self._lent()
         raise ShardingError(
@@ -195,7 +195,7 @@ class ShardedTensor(Tensor):
         return self._memory("DLPack").__dlpack_device__()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """That of this rank's part, by whose address hooks tell a weight from an activation."""
+        """The local shard's storage. Hooks tell a weight from an activation by its address."""
         local_shard = vars(self).get("_local")
         if local_shard is None or is_traced(local_shard) or local_shard.device.type in ("meta", "xla"):
             return super().untyped_storage()
@@ -314,7 +314,7 @@ class Upcast(ShardedTensor):
 
 
 class _ToLocal(torch.autograd.Function):
-    """As in FSDP2, the gradient of a rank's part is not averaged with the other ranks' zeros."""
+    """As in FSDP2, the gradient of a local shard is not averaged with the other ranks' zeros."""
 
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:

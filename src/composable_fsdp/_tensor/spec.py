@@ -1,4 +1,4 @@
-"""Where a sharded tensor lives, and what it needs from the layer above."""
+"""`ShardSpec`, which says how a tensor is sharded, and the protocols by which it reaches the runtime."""
 
 import copy
 from collections.abc import Sequence
@@ -27,15 +27,15 @@ class ProgramState(Protocol):
 
     @property
     def updating(self) -> bool:
-        """Whether a step is running that has not run the model, and so has seen no rank's own batch."""
+        """Whether an optimizer's step is running and has not run the model, so has seen no batch."""
 
     @property
     def materializing(self) -> bool:
-        """Whether a model from the meta device is being filled, from random numbers that all ranks share."""
+        """Whether a meta-device model is being materialized, from random numbers that all ranks share."""
 
 
 class RuntimeHooks(Protocol):
-    """What a sharded tensor needs from the runtime: to meet the other ranks, and to announce writes."""
+    """What a sharded tensor needs from the runtime: to sync with the other ranks, and to announce writes."""
 
     @property
     def observer(self) -> Any:
@@ -77,19 +77,19 @@ class RuntimeHooks(Protocol):
         """Note a change outside an optimizer's step, as to a gradient, which all ranks must make."""
 
     def note_assignment(self, name: str) -> None:
-        """Something was assigned to a sharded tensor, which is no operation that could be observed."""
+        """Note an assignment to a sharded tensor. It is not dispatched, so no observer sees it."""
 
     def after_write(self, owners: Sequence[Any]) -> None:
         """Bring the gathered weights that autograd or user code holds up to date, outside a step."""
 
 
 class Owner(Protocol):
-    """What stores a parameter's part."""
+    """What stores a parameter's local shard."""
 
     uninitialized: bool
     """Whether the parameter came from the meta device, and has no values yet."""
     summoned: bool
-    """Whether a whole copy is out that will be written back."""
+    """Whether `summon_full_params` has handed out a full copy that will be written back."""
     compute_dtype: torch.dtype
 
     @property
@@ -101,19 +101,19 @@ class Owner(Protocol):
         """Whether `local_shard` is still the parameter's, and not one that `.data = ...` has replaced."""
 
     def read(self) -> Tensor:
-        """The whole, which must not be written to. Other ranks need not ask."""
+        """The full tensor, which must not be written to. The other ranks need not ask for it too."""
 
     def hold_gradient(self, full: Tensor) -> bool:
-        """Make it the unreduced `.grad`, if gradients are not being synced. Returns whether."""
+        """Make `full` the unreduced `.grad`, if gradient sync is off. Returns whether it did."""
 
     def lend(self) -> None:
-        """The program is getting a plain tensor on the part, through which it can write unseen."""
+        """Note that the program gets the local shard as a plain tensor, through which it can write unseen."""
 
     def outdate(self) -> None:
         """Make a pending backward raise if it needs the values that the parameter had."""
 
     def rebind(self, local_shard: Tensor) -> None:
-        """Note the parameter's new part: an alias of the old, or one of another dtype, shape or device."""
+        """Note the new local shard: an alias of the old one, or one of another dtype, shape or device."""
 
 
 class FacadeSpec(NamedTuple):
@@ -122,12 +122,15 @@ class FacadeSpec(NamedTuple):
     mesh: Any
     placements: tuple[Any, ...]
     replicated: tuple[Any, ...]
-    """The placements of a whole on that mesh."""
+    """The placements of a full tensor on that mesh."""
 
 
 @dataclass(eq=False)
 class ShardSpec:
-    """Shared by a parameter and all that is derived from it. Parts of equal places line up."""
+    """How a tensor is sharded. A parameter shares its spec with all that is derived from it.
+
+    The local shards of tensors with equal specs line up element by element.
+    """
 
     cut: Cut
     topology: Topology
@@ -136,7 +139,10 @@ class ShardSpec:
     mean: bool = True
     """Whether the ranks' gradients are averaged, or summed."""
     memory_format: torch.memory_format | None = None
-    """In which a forward gets the weight, if not contiguous. Parts always are."""
+    """The format in which a forward gets the weight, if not contiguous.
+
+    Local shards always are contiguous.
+    """
     is_compiled: bool = False
     """Whether a compiled step has been given the parameter itself."""
     packing: Packing | None = None
@@ -146,9 +152,9 @@ class ShardSpec:
     copies_accepted: bool = False
     """Whether its copies on other meshes have been found equal, or were loaded from a checkpoint."""
     split: MeshSplit | None = None
-    """For a parameter that was a DTensor. `cut` then divides this rank's region, and not the whole."""
+    """For a parameter that was a DTensor. `cut` then divides this rank's tensor-parallel shard."""
     with_peers: Topology | None = None
-    """With `split`: the ranks that share the shards, with the DTensor's mesh in the place of replicas."""
+    """With `split`: the ranks that share the shards, with the tensor-parallel peers as their replicas."""
     shard_dim: ShardDim | None = None
     """For a parameter that is not cut by rows. `cut` then divides its stored shape."""
     facade: FacadeSpec | None = None
@@ -174,7 +180,10 @@ class ShardSpec:
 
     @property
     def region(self) -> Region | None:
-        """What `bounds` counts the elements of, unless that is the whole."""
+        """The region in which `bounds` counts elements, or None if that is the full tensor.
+
+        It is this rank's tensor-parallel shard, its block along `shard_dim`, or that block of that shard.
+        """
         region = self.split.region if self.split else None
         if self.shard_dim is None:
             return region
@@ -183,11 +192,11 @@ class ShardSpec:
 
     @property
     def fits_placements(self) -> bool:
-        """Whether a real DTensor can have the part as its local tensor."""
+        """Whether a real DTensor can have the local shard as its local tensor."""
         return self.split is None or self.split.nests_evenly(self.shard_dim.dim if self.shard_dim else 0)
 
     def holds(self, dtensor: Any) -> bool:
-        """Whether a real DTensor's local tensor is cut just as this part is."""
+        """Whether a real DTensor's local tensor is cut just as this rank's local shard is."""
         facade, mesh = self.facade, dtensor.device_mesh
         if not (facade and self.shape and self.fits_placements) or dtensor.shape != self.shape:
             return False
@@ -201,17 +210,17 @@ class ShardSpec:
 
     @property
     def is_divided(self) -> bool:
-        """Whether it takes other ranks to make the whole."""
+        """Whether it takes other ranks to make the full tensor."""
         return self.cut.ranks > 1 or self.split is not None
 
     @property
     def has_copies(self) -> bool:
-        """Whether another rank may store the same part."""
+        """Whether another rank may store the same local shard."""
         return self.topology.replicas.size > 1 or self.split is not None
 
     @property
     def holders(self) -> Topology:
-        """All ranks that have a part or a copy. Ask only after a meeting."""
+        """All ranks that have a local shard or a copy of one. Read it only after a sync point."""
         return self.runtime.everyone(self.topology.device) if self.split else self.topology
 
     @property
@@ -232,11 +241,14 @@ class ShardSpec:
         return shard_of(local, self.cut, shards.rank)
 
     def full_of(self, local_shard: Tensor, *, in_step: bool = False) -> Tensor:
-        """Collective, after a meeting. A new tensor."""
+        """Collective, after a sync point. Gathers the full tensor into new memory."""
         return self.completed(self.topology.full(local_shard, self.cut, in_step=in_step))
 
     def completed(self, stored: Tensor) -> Tensor:
-        """The whole, from what the ranks that share the shards have together. With peers it is collective."""
+        """The full tensor, from what the shard group has gathered.
+
+        It is collective under tensor parallelism.
+        """
         local = self.shard_dim.full(stored) if self.shard_dim else stored
         return self.split.full_from(local, self.with_peers) if self.split and self.with_peers else local
 

@@ -19,9 +19,10 @@ from .._transport.topology import Topology, padded
 
 @dataclass(frozen=True)
 class MeshSplit:
-    """A DTensor's shape and placements. It is the adapter of a parameter that was one.
+    """A DTensor's shape and placements. It is the `Adapter` of a parameter that was a DTensor.
 
-    The ranks of its mesh are peers. Each has one region of the whole, which is what its unit shards.
+    The ranks of its mesh are called peers. Each has one tensor-parallel shard of the full tensor, its
+    `Region`, and that is what its unit cuts into local shards.
     """
 
     shape: Shape
@@ -53,7 +54,7 @@ class MeshSplit:
 
     @cached_property
     def region(self) -> Region:
-        """This rank's."""
+        """This rank's tensor-parallel shard."""
         return self._region_at(self.mesh.get_coordinate())
 
     @cached_property
@@ -75,13 +76,15 @@ class MeshSplit:
         return region
 
     def blocks_along(self, dim: int) -> int:
-        """Into how many the mesh has cut that dimension."""
+        """Into how many blocks the mesh has cut dimension `dim`."""
         cuts = zip(map(sharded_along, self.placements), self.mesh.shape, strict=True)
         return math.prod(count for along, count in cuts if along and along[0] % len(self.shape) == dim)
 
     def nests_evenly(self, dim: int) -> bool:
-        """Whether placements can say where a part lies that is cut from a region along `dim`. What is cut
-        twice needs blocks of one size, and torch's own checkpoints need each part to be one box.
+        """Whether DTensor placements can describe local shards that are cut from the regions along `dim`.
+
+        What is cut twice needs blocks of one size, and torch's own checkpoints need each local shard to be
+        one box.
         """
         sizes = {region.shape[dim : dim + 1] for region in self.regions}
         return len(sizes) == 1 and all(len(region.boxes) <= 1 for region in self.regions)
@@ -91,7 +94,7 @@ class MeshSplit:
         return torch.empty(self.shape, device="meta").stride()
 
     def full_from(self, local: Tensor, topology: Topology) -> Tensor:
-        """Collective. The replicas of `topology` are the peers."""
+        """Collective. The full tensor, from each peer's `local`. The replicas of `topology` are the peers."""
         rows = topology.replicas.stack(padded(local, math.prod(self.largest)))
         full = local.new_empty(self.shape)
         for peer in self.distinct:
@@ -99,13 +102,13 @@ class MeshSplit:
             region.put(full, rows[peer, : math.prod(region.shape)].view(region.shape))
         return full
 
-    # The adapter
+    # The `Adapter` protocol
 
     def take_apart(self, tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         return local_of(tensor), wrapper_like(tensor)
 
     def assemble(self, plain: Tensor) -> Tensor:
-        """Its backward sums a partial gradient over the peers."""
+        """A DTensor around the gathered region. Its backward sums a partial gradient over the peers."""
         from torch.distributed.tensor import DTensor
 
         shape = torch.Size(self.shape)

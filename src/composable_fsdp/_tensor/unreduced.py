@@ -12,7 +12,7 @@ from .._torch.tensors import NO_TORCH_FUNCTION, make_wrapper, name_of, native_da
 class Unreduced(Tensor):
     """A gradient that is still to be averaged. It can be zeroed, scaled, added to or moved, but not read.
 
-    It holds this rank's whole gradient itself, so that `zero_grad` drops that too.
+    It holds this rank's full gradient itself, so that `zero_grad` drops that too.
     """
 
     own: Tensor

@@ -36,11 +36,13 @@ def before_write(
     full: bool = False,
     counted: bool = True,
 ) -> None:
-    """Announce a write. `full` says that the old values don't matter. Unless it is `counted`,
-    the ranks need not announce it equally often.
+    """Announce a write to `targets`.
 
-    `arguments` are those of the operation that writes, if one does. The ranks compare their numbers and
-    plain tensors. See Note [The rule for writes].
+    `full` says that it overwrites every element, so the old values don't matter. With `counted=False`, the
+    ranks need not announce it equally often.
+
+    `arguments` are those of the operation that writes, if one does. The ranks compare the numbers and plain
+    tensors among them. See Note [The rule for writes].
     """
     owners: list[Owner] = []
     versioned = []
@@ -136,7 +138,10 @@ def _copy_of(local_shard: Tensor) -> Tensor:
 
 
 def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
-    """The values are copied. As in plain torch, earlier aliases of `tensor` keep the old ones."""
+    """`tensor.data = value`, by a copy.
+
+    As in plain torch, earlier aliases of `tensor` keep the old values.
+    """
     if not isinstance(value, Tensor):
         raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
     if isinstance(tensor, ShardedView | Upcast):
