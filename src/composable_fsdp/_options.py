@@ -17,7 +17,7 @@ class ShardingStrategy(enum.Enum):
     SHARD_GRAD_OP = enum.auto()
     """ZeRO-2: stay gathered from forward to backward."""
     NO_SHARD = enum.auto()
-    """Keep whole parameters on every rank, and only average gradients."""
+    """Keep full parameters on every rank, and only average gradients."""
 
 
 def _require(option: object, field: str, valid: bool, expected: str) -> None:

@@ -30,7 +30,7 @@ def wrong(keyword: str, value: object, expected: str) -> ShardingError:
 
 
 def _is_torchs(value: object, *names: str) -> bool:
-    """By name, so that torch's FSDP is never imported."""
+    """Whether `value` is of one of torch's classes. It goes by name, so torch's FSDP is never imported."""
     return any(
         kind.__name__ in names and kind.__module__.startswith("torch.") for kind in type(value).__mro__
     )

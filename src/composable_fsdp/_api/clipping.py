@@ -65,7 +65,7 @@ def clip_grad_norm_(
 
 
 def _contents(model: nn.Module) -> tuple[list[nn.Parameter], list[Unit], bool]:
-    """Its parameters, its units, and whether it has any of a pipeline's stages, in one quick walk."""
+    """The model's parameters, its units, and whether it has any pipeline stage, from one quick walk."""
     params: dict[int, nn.Parameter] = {}
     units: dict[Unit, None] = {}
     waiting: list[nn.Module | None] = [model]
@@ -86,7 +86,7 @@ def _contents(model: nn.Module) -> tuple[list[nn.Parameter], list[Unit], bool]:
 
 
 Buffers = dict[int, tuple[Tensor, ...]]
-"""By a gradient's identity: the buffer of its bucket if it is the first in that, and else nothing."""
+"""By a gradient's `id`: its bucket's buffer if it is the bucket's first gradient, and else nothing."""
 
 
 def _whole_buckets(units: list[Unit], grads: list[Tensor]) -> Buffers:
@@ -104,7 +104,10 @@ def _whole_buckets(units: list[Unit], grads: list[Tensor]) -> Buffers:
 
 
 def _to_scale(grads: list[Any], buffers: Buffers) -> list[Tensor]:
-    """Plain tensors where they can be. Inside `join`, the ranks without data must see the operation."""
+    """The tensors to scale, plain where possible.
+
+    Inside `join` they stay sharded, so that the operation is recorded for the ranks without data.
+    """
     tensors: list[Tensor] = []
     for grad in grads:
         if id(grad) in buffers:
@@ -124,8 +127,11 @@ def _values_of(grad: Any) -> Tensor:
 
 
 def _global_norm(params: list[nn.Parameter], units: list[Unit], buffers: Buffers, order: float) -> Tensor:
-    """One message for each group of ranks that shares shards, and one more for what differs among the ranks:
-    ignored parameters, and those of a unit that only some of them train together, such as their own experts.
+    """The norm of all gradients.
+
+    It takes one message for each group of ranks that shares shards, and one more for what differs among the
+    ranks: ignored parameters, and those of a unit that only some ranks train together, such as their own
+    experts.
     """
     buckets = [(unit, bucket) for unit in units for bucket in unit.handle.own]
     widest = max(buckets, key=lambda pair: pair[1].topologies[0].size, default=None)

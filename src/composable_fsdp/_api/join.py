@@ -18,9 +18,10 @@ from .training import units_of
 def join(model: nn.Module) -> Iterator[None]:
     """Let ranks run different numbers of training batches, evaluation batches or decoding steps.
 
-    A rank that reaches the end of the block serves the others until all have. It repeats their optimizer
-    steps on its shards, and adds zeros to their gradients, which are still divided by the number of all
-    ranks. At the end, learning rates and schedulers are those of the rank that went furthest.
+    A rank that reaches the end of the block takes part in the others' collectives until all have reached it.
+    It repeats their optimizer steps on its shards, and adds zeros to their gradients, which are still divided
+    by the number of all ranks. At the end, learning rates and schedulers are those of the rank that went
+    furthest.
     """
     units = units_of(model, "join")
     if parallel := next((u for u in units if u.runtime.comm.size > len(u.settings.data_ranks)), None):

@@ -73,7 +73,7 @@ def _shapes(module: nn.Module) -> list[tuple[int, ...]]:
 
 
 def _matrices(module: nn.Module) -> int:
-    """A layer has one, with its bias and norm. A block has more."""
+    """How many weight matrices `module` has. A layer has one, beside its bias and norm. A block has more."""
     return 0 if _is_container(module) else sum(len(shape) > 1 for shape in _shapes(module))
 
 

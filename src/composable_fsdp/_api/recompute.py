@@ -52,7 +52,7 @@ def checkpoint_module(module: M, *, policy: Policy = None, context_fn: ContextFn
 
 
 class Recomputed:
-    """Stands in for one module's `forward`. The module's hooks are outside it, and run once."""
+    """Replaces one module's `forward`. The module's hooks are outside it, and run once."""
 
     def __init__(
         self, module: nn.Module, forward: Callable[..., Any] | None, context_fn: ContextFn | None

@@ -89,7 +89,7 @@ def fully_shard(
         ignored_modules: Never sharded or averaged.
         ignored_params: Never sharded or averaged.
         device_id: Where to compute. Without it nothing is moved.
-        param_init_fn: Fills one module's tensors that came from the meta device.
+        param_init_fn: Materializes one module's tensors that came from the meta device.
         sync_module_states: Take parameters and buffers from the first rank.
         flatten_parameters: Cut each unit as one vector, not each parameter by rows.
         shard_size_multiple: Pad each shard to a multiple of this many elements.
@@ -101,7 +101,7 @@ def fully_shard(
             Experts that get tokens from other ranks need the number of all ranks' batches.
 
     Raises:
-        ShardingError: With the module as it was.
+        ShardingError: The module is left as it was.
     """
     with naming("fully_shard", module):
         refuse_second_call("fully_shard", module)
@@ -151,7 +151,7 @@ def replicate(
     reduce_op: Literal["mean", "sum"] = "mean",
     post_local_sgd: PostLocalSGD | None = None,
 ) -> M:
-    """Keep `module` whole on every rank and average its gradients during backward, in place.
+    """Keep `module` unsharded on every rank and average its gradients during backward, in place.
 
     Parameters and buffers start as the first rank's. Submodules that are already sharded stay so.
     The keywords are those of `fully_shard`; `post_local_sgd` averages more locally after a while.

@@ -23,7 +23,7 @@ _marked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class Stage(NamedTuple):
-    """Plain values, which a deep copy takes along."""
+    """The mark on a stage's modules. It holds only plain values, which a deep copy takes along."""
 
     number: int
     of: int
@@ -31,7 +31,7 @@ class Stage(NamedTuple):
     holders: int
     """How many of its modules have parameters."""
     ranks: tuple[int, ...]
-    """Those that pass each other activations."""
+    """The ranks that pass each other activations."""
 
     def runtime(self) -> Runtime:
         """Collective the first time."""
@@ -58,8 +58,10 @@ def _mark_stage(stage: Any) -> None:
 
 
 def _may_split_backward(stage: Any) -> bool:
-    """A split backward writes to `.grad` itself. That works only on the weights which torch's schedules have
-    unsharded, as they do for a module of the adapter.
+    """Whether `stage` may split its backward, which then writes to `.grad` itself.
+
+    That works only on weights that torch's schedules have unsharded, as they do for a module of the `fsdp2`
+    adapter.
     """
     if unit := unit_at(stage.submod):
         return SPLIT_BACKWARD_IS_SOUND and unit.settings.facade is not None
@@ -67,7 +69,7 @@ def _may_split_backward(stage: Any) -> bool:
 
 
 def stages_in(model: nn.Module) -> list[Stage]:
-    """Those whose own module is in `model`, or all of whose parameters are."""
+    """The stages whose own module is in `model`, or all of whose parameters are."""
     marks = list(map(vars, model.modules()))
     inside = Counter([each[IN_STAGE] for each in marks if IN_STAGE in each])
     covered = (stage for stage, count in inside.items() if count == stage.holders)

@@ -1,4 +1,7 @@
-"""Makes `state_dict` give DTensors, and `load_state_dict` take them. The first never communicates."""
+"""Makes `state_dict` give DTensors, and `load_state_dict` take them.
+
+A model's `state_dict` never communicates. An optimizer's has a hook here too.
+"""
 
 import contextlib
 import functools
@@ -82,7 +85,7 @@ def _after_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, met
 def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
     _reshard(module)
     # The runtime and the optimizer hold these very tensors, so `assign=True` can't replace them. It copies,
-    # and a presented parameter also takes the value's dtype and leaves the meta device.
+    # and a parameter with the DTensor facade also takes the value's dtype and leaves the meta device.
     unit, assigns = unit_around(module), metadata.get(_ASSIGN)
     if not (unit and unit.settings.facade):
         metadata[_ASSIGN] = assigns = False
@@ -113,7 +116,10 @@ def _assign(param: Tensor, value: Tensor) -> None:
 
 
 def own_shard(full: Tensor, target: ShardedTensor) -> Tensor:
-    """A state dict is taken to be the same on all ranks, so that they may take turns to load it."""
+    """This rank's local shard of `full`, or `full` itself if there are replicas.
+
+    A state dict is taken to be the same on all ranks, so that they may take turns to load it.
+    """
     sharding = target._sharding
     return full if sharding.topology.replicas.size > 1 else wrap(sharding.shard_of(full.detach()), sharding)
 
@@ -127,7 +133,10 @@ def _shard_or_deferred_error(module: nn.Module, key: str, value: Tensor, target:
 
 
 def _defer_error(unit: Unit, problem: str) -> None:
-    """Other ranks may see nothing wrong, and would wait for one that raised here."""
+    """Has all ranks raise at the next sync point.
+
+    Others may see nothing wrong, and would wait for a rank that raised here.
+    """
     if not unit.runtime.schedule.checks.deferred_error:
         unit.runtime.schedule.checks.deferred_error = problem
         warnings.warn(f"{problem} All ranks will raise this when they next meet.", stacklevel=3)
@@ -138,7 +147,7 @@ def _packing_of(tensor: object) -> Packing | None:
 
 
 def other_settings(key: str, value: Tensor, target: object) -> str | None:
-    """If `value` is the bytes of a quantized weight, and says how: why they don't fit `target`."""
+    """Why `value`, the bytes of a quantized weight with their description, does not fit `target`, or None."""
     own, wanted = _packing_of(value), _packing_of(target)
     offered = value.quantized if isinstance(value, SavedPart) else own and own.description()
     if offered and wanted and not same_meaning(offered, wanted.description()):
@@ -147,7 +156,11 @@ def other_settings(key: str, value: Tensor, target: object) -> str | None:
 
 
 def other_table(key: str, value: Tensor, target: object) -> str | None:
-    """For bytes without a description, as `torch.distributed.checkpoint` reads them. One rank can tell."""
+    """Why `value` does not fit `target`, if one is NF4 and the other FP4.
+
+    This is for bytes without a description, as `torch.distributed.checkpoint` reads them. Only a rank that
+    holds some of the table of values can tell.
+    """
     if (packing := _packing_of(target)) is None or value.shape != (packing.nbytes,):
         return None
     local_shard, start = value, 0
@@ -213,7 +226,7 @@ def _refuse_broadcast(optimizer: Optimizer, state: dict[str, Any]) -> None:
 
 
 def _mesh_of(unit: Unit, device_type: str) -> DeviceMesh | None:
-    """Made of the groups that the unit has, since making a group would communicate."""
+    """A mesh made of the groups that the unit already has, since making a group would communicate."""
     shards, replicas = unit.settings.shard_group, unit.settings.replica_group
     if shards.handle is None:
         return None if replicas.handle is None else DeviceMesh.from_group(replicas.handle, device_type)
@@ -263,7 +276,7 @@ def as_dtensor(tensor: ShardedTensor, param: Tensor, *, recut: bool = False) -> 
     """A DTensor on the memory of `param`'s alias or state. `recut` is collective, and cuts by rows anew.
 
     Our own type stays where there can be no DTensor, and where the parameter has no values yet:
-    it fills itself when it is read, and not when it is overwritten.
+    it is materialized when it is read, and not when it is overwritten.
     """
     unit, sharding, device_type = unit_of(managed_of(param)), tensor._sharding, tensor.device.type
     cut = sharding.cut

@@ -35,7 +35,7 @@ class _Summoned:
 
 @dataclass
 class _Replica:
-    """A replicated parameter is whole already, so it is edited in place, and a copy says what it was."""
+    """A replicated parameter, which is full already and so is edited in place. `original` is a copy."""
 
     managed: ManagedParam
     param: Tensor
@@ -56,12 +56,12 @@ class _Replica:
 def summon_full_params(
     model: nn.Module, *, writeback: bool = True, rank0_only: bool = False, with_grads: bool = False
 ) -> Iterator[None]:
-    """Give `model` whole, plain parameters in their stored dtype for a while. All ranks must enter.
+    """Give `model` full, plain parameters in their stored dtype for a while. All ranks must enter.
 
     Args:
         model: A sharded model or any part of one. It must fit on one device.
         writeback: Keep changes. Where ranks write different values, the first rank's count.
-        rank0_only: Only the first rank gets the wholes, and only its changes are kept. The others
+        rank0_only: Only the first rank gets the full tensors, and only its changes are kept. The others
             must not use the model inside.
         with_grads: Gather `.grad` too, and with `writeback` keep changes to it.
     """
@@ -133,12 +133,12 @@ def _is_first(param: ShardedTensor) -> bool:
 
 
 def _has_peers(param: ShardedTensor) -> bool:
-    """Whether its runtime has tensor-parallel ranks too."""
+    """Whether the parameter's runtime has tensor-parallel ranks too."""
     return cast(Runtime, param._sharding.runtime).comm.size > param._sharding.topology.size
 
 
 def _as_dtensors_in_forward(module: nn.Module, summoned: list[_Summoned]) -> list[RemovableHandle]:
-    """A parallelized module can compute only with its own region of each whole."""
+    """Hooks that give a parallelized module its tensor-parallel shard of each full tensor in a forward."""
     holder = parameters_of(module)
     splits = {
         key: split
@@ -224,7 +224,7 @@ def _show(model: nn.Module, summoned: list[_Summoned], *, full: bool) -> None:
 
 @torch.no_grad()
 def _write_back(summoned: list[_Summoned], with_grads: bool) -> None:
-    """Only what some rank has changed is sent, so a look costs one more gather and no more."""
+    """Only what some rank has changed is sent, so a parameter that was just read costs one more gather."""
     for entry in summoned:
         param, full = entry.param, cast(Tensor | None, entry.full)
         managed = managed_of(param)

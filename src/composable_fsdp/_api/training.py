@@ -1,4 +1,4 @@
-"""`no_sync`."""
+"""`no_sync`, and the check of a model argument that other entry points share."""
 
 import contextlib
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def units_of(model: object, api: str) -> list[Unit]:
 def no_sync(model: nn.Module) -> Iterator[None]:
     """Keep the gradients of backward passes on this rank. The next backward outside reduces them too.
 
-    Each rank then holds whole gradients, in `reduce_dtype`, and `.grad` can't be read until then.
+    Each rank then holds full gradients, in `reduce_dtype`, and `.grad` can't be read until then.
     """
     units = [unit for unit in units_of(model, "no_sync") if unit.sync]
     for unit in units:

@@ -1,6 +1,6 @@
 """Finishes a save on a thread, while training goes on.
 
-The thread can't use the runtime's channel, whose messages must come in one order. So each rank keeps a
+The thread can't use the runtime's control plane, whose messages must come in one order. So each rank keeps a
 note in the shared folder. A note has its full size from the start, and so can tell of a full disk.
 """
 

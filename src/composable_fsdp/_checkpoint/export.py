@@ -33,7 +33,7 @@ _WEIGHTS = re.compile(r"model(-\d+-of-\d+(\.new)*)?\.safetensors(\.index\.json)?
 
 
 class Export:
-    """The first rank's model state. Output is built under another name, and moved into place when whole."""
+    """The first rank's model state. Output is built under another name, and renamed once it is complete."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None, *, replace: bool) -> None:
         self._checkpoint, self._dtype, self._replace = checkpoint, dtype, replace
@@ -95,7 +95,7 @@ class Export:
     def to_file(self, out: Location, counting: Counting) -> None:
         items = self._portable_items(counting)
         self._refuse_to_replace([out] * exists(out))
-        if isinstance(out, RemotePath):  # An upload appears only when it is whole.
+        if isinstance(out, RemotePath):  # An upload appears only when it is complete.
             out.parent.mkdir()
             write_file(out, items, checksums=False)
             return

@@ -181,7 +181,7 @@ def _duplicate(source: Location, target: Location) -> None:
 
 
 def keep_as(path: Location, target: Location) -> None:
-    """Give the checkpoint, whole or damaged, a second home, so that a save can replace it in the first."""
+    """Give the checkpoint, intact or damaged, a second path, so that a save can replace it at the first."""
     names = names_in(path)
     target.mkdir(exist_ok=True)
     with ThreadPoolExecutor(16) as pool:

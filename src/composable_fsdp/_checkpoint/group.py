@@ -1,8 +1,9 @@
 """The ranks that save or load one model, and how they fail together.
 
-Note [Meet, then report]: a step may run a module's hooks, and so gather or write weights. A rank that
-fails early never gets there. So each step ends in a meeting, which serves what the others still read,
-or else raises on them too. Only then are all ranks sure to be ready to exchange their reports.
+Note [Meet, then report]: a step may run a module's hooks, and so gather or write weights. A rank that fails
+early never gets there. So each step ends in a sync point, at which that rank takes part in the gathers that
+the others still need, or else they raise too. Only then are all ranks sure to be ready to exchange their
+reports.
 """
 
 import itertools

@@ -79,7 +79,7 @@ class Entry:
 
     @property
     def is_checkpoint(self) -> bool:
-        """Be it whole or damaged."""
+        """Whether it is a checkpoint, be it intact or damaged."""
         return manifest.NAME in self.names or not folders.is_unfinished(self.names)
 
 
@@ -174,7 +174,7 @@ class History:
         return [entry.step for entry in line]
 
     def next_run(self, step: int, model: nn.Module, damaged: set[str]) -> Run:
-        """The place of a save of `model` as `step`, by the entries of the last update."""
+        """The `Run` that a save of `model` as `step` belongs to, by the entries of the last update."""
         line, run, _ = self._last_run()
         found = self._checkpoints()
         full = [entry for entry in line if entry.has_all_files and entry.identity not in damaged]

@@ -42,7 +42,7 @@ def load_checkpoint(
 
     Args:
         path: The checkpoint's folder, or its URL.
-        model: Sharded in any way, or plain. If it came from the meta device, it need not be filled.
+        model: Sharded in any way, or plain. If it came from the meta device, it need not be materialized.
         optimizer: One, or a mapping of names to several, as they were saved.
         strict: Refuse missing and unexpected keys, and a load that would merge trained state or leave it to
             an initialiser. A wrong shape is always refused.

@@ -81,7 +81,7 @@ class CheckpointManager:
             self._signals.release()
 
     def resume(self) -> LoadResult | None:
-        """Load the newest whole checkpoint of the run that saved last.
+        """Load the newest intact checkpoint of the run that saved last.
 
         Returns:
             Its `LoadResult`, with `.step`. None if the folder has no checkpoint, not even a damaged one.
@@ -196,7 +196,7 @@ class CheckpointManager:
         return folders.identities_in(entry.names) | self._history.drafts.get(entry.step, set())
 
     def _make_way(self, step: int, writers: Writers) -> Run:
-        """On the first rank. Places the save, and keeps a checkpoint of another run that it will replace."""
+        """On the first rank. Finds the save's `Run`, and keeps another run's checkpoint that it replaces."""
         entries, path = self._history.update(lambda each: each == step), self._at(step)
         writers.refuse_others(self._folder, (save for entry in entries for save in self._saves_in(entry)))
         old = next((entry for entry in entries if entry.step == step), Entry(step, []))
@@ -208,7 +208,7 @@ class CheckpointManager:
         return run
 
     def _prune(self, newest: int, run: Run, writers: Writers) -> None:
-        """On the first rank, once `newest` is whole. Other runs' checkpoints and damaged ones stay."""
+        """On the first rank, once `newest` is complete. Other runs' checkpoints and damaged ones stay."""
         try:
             entries = self._history.update(lambda step: step == newest)
             older = [entry for entry in entries if entry.step < newest]

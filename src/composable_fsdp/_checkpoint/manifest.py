@@ -33,7 +33,7 @@ def data_file(rank: int, identity: str) -> str:
 
 
 def is_among(names: Collection[str]) -> bool:
-    """Whether a folder with these files is a checkpoint, be it whole or damaged."""
+    """Whether a folder with these files is a checkpoint, be it intact or damaged."""
     return NAME in names and any(map(DATA_FILE.fullmatch, names))
 
 
@@ -45,7 +45,7 @@ def digest(value: Any) -> str:
 class Stored:
     """One tensor. File `ranks[i]` has its elements from `i * step - origin` up to where the next starts.
 
-    A tensor-parallel one has `tiles` instead: regions that make up the whole, each stored in that way.
+    A tensor-parallel one has `tiles` instead: its tensor-parallel shards, each stored in that way.
     """
 
     dtype: torch.dtype
@@ -142,7 +142,7 @@ def _fill_exactly(regions: list[Region], shape: Shape) -> bool:
 
 
 def _needs_format_2(body: Mapping[str, Any]) -> bool:
-    """It is format 1 with tiles, quantized weights, and optimizer state for one rank's part."""
+    """It is format 1 with tiles, quantized weights, and optimizer state for one rank's local shard."""
     state = body["state"]
     return (
         any("tiles" in entry for entry in body["tensors"].values())
@@ -169,7 +169,7 @@ def refuse_size(what: object, size: int) -> None:
 
 
 class NewerFormatError(CheckpointError):
-    """The checkpoint may be whole, but only a later version can tell."""
+    """The checkpoint may be intact, but only a later version can tell."""
 
 
 def read(folder: Location) -> dict[str, Any]:

@@ -129,7 +129,7 @@ class _SameSize:
             return
         sharded_from = entry.get("sharded_from")
         if sharded_from is not None and not self._is_cut_as_saved(key, param):
-            # State that was made from `to_local()` is for the part that the rank had then.
+            # State that was made from `to_local()` is for the local shard that the rank had then.
             yield from names if f"model/{key}" not in self._differing else self._unlike(sharded_from, names)
         if sharded_from != first:
             yield from self._unlike(first, names)

@@ -41,7 +41,7 @@ class LoadResult:
     missing_keys: list[str] = field(default_factory=list)
     """What was looked for and not found."""
     unexpected_keys: list[str] = field(default_factory=list)
-    """What was found and has no place."""
+    """What was found and not looked for."""
     step: int | None = None
     """From `CheckpointManager.resume`: the step that was saved."""
 
@@ -151,7 +151,7 @@ class ModelState:
     def packed(self, offered: Mapping[str, Any], *, full: bool = False) -> dict[str, Any]:
         """`offered`, with the entries of each weight that is quantized and sharded here made into its bytes.
 
-        Unless it is `full`, only this rank's part of each is kept.
+        Unless it is `full`, only this rank's local shard of each is kept.
         """
         offered = dict(offered)
         for key in filter(offered.__contains__, self.values):  # A weight takes its scales out as it goes.
@@ -188,7 +188,7 @@ class ModelState:
         return offered
 
     def take_vectors(self, offered: dict[str, Any]) -> list[str]:
-        """Take the bytes of plain 4-bit weights out of what another rank has `packed` whole."""
+        """Take the bytes of plain 4-bit weights out of what another rank has `packed` in full."""
         keys = [key for key in offered if is_from_bitsandbytes(self.values.get(key), "Params4bit")]
         for key in keys:
             if packing := self._plain_packing(key):
@@ -230,7 +230,7 @@ class ModelState:
         return missing, [key for key in offered if key not in self.values]
 
     def open_for_writing(self, keys: Iterable[str]) -> None:
-        """Collective. The parts of these tensors are about to be overwritten whole."""
+        """Collective. The local shards of these tensors are about to be overwritten entirely."""
         targets: defaultdict[object, list[ShardedTensor]] = defaultdict(list)
         for key in keys:
             if isinstance(tensor := self.direct.get(key), ShardedTensor):

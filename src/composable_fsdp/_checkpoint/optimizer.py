@@ -69,7 +69,7 @@ def _layers(optimizer: Optimizer) -> list[Optimizer]:
 def needs_parts(optimizer: object) -> bool:
     """Whether quantized state is for parameters that are still to be sharded, as new adapters are.
 
-    It would be read whole, and so be quantized twice more.
+    It would be read for the full parameter, and so be quantized twice more.
     """
     low_bits = [last for each in by_name(optimizer).values() if library_of(last := _layers(each)[-1])]
     return any(not managed_of(p) for each in low_bits for group in each.param_groups for p in group["params"])
@@ -270,7 +270,7 @@ def _read_state(entry: dict[str, Any], param: Tensor, view: View) -> Any:
 
 
 def _cut_scalars(state: Any, param: Tensor) -> Any:
-    """A fused step runs on local parts, so it needs a scalar's moments cut as the scalar is."""
+    """A fused step runs on local shards, so it needs a scalar's moments cut as the scalar is."""
     if param.ndim or not isinstance(param, ShardedTensor) or not isinstance(state, dict):
         return state
     return state | {

@@ -10,7 +10,7 @@ from .model import ModelState
 
 
 def keys_of_other_stages(model: ModelState, group: CheckpointGroup, optimizers: Iterable[str]) -> set[str]:
-    """Collective. A load finds these, and has no place for them on this rank."""
+    """Collective. The keys that a load will find, but that belong to other ranks' stages."""
     if len(group.stages) == 1:
         return set()
     keys = [

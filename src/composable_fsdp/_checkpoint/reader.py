@@ -48,7 +48,7 @@ class Source:
         return any(isinstance(path, RemotePath) for path in self.paths[:1])
 
     def expect(self, reads: Iterable[tuple["Saved", Tensor | None]]) -> None:
-        """Tell a store what will be read, in order: each tensor whole, or the part that a tensor has."""
+        """Tell a store what will be read, in order: each tensor in full, or a given one's local shard."""
         wanted = defaultdict[TensorFile, list[Range]](list)
         for saved, like in reads if self.is_remote else ():
             start, count = 0, saved.stored.numel
@@ -67,7 +67,10 @@ class Source:
 
 
 def window_of(tensor: Tensor) -> tuple[int, Tensor]:
-    """What this rank stores of a tensor or its region, and the element where it starts. It fills nothing."""
+    """The element at which this rank's local shard starts, and that shard. Nothing is materialized.
+
+    Elements are counted in the tensor's region, such as its tensor-parallel shard, if it has one.
+    """
     if isinstance(tensor, ShardedTensor):
         return tensor._sharding.bounds[0], tensor._local
     return 0, tensor.detach()
@@ -79,7 +82,7 @@ def region_of(tensor: Tensor) -> Region | None:
 
 @dataclass(frozen=True)
 class Saved:
-    """One tensor of a source. Ranges count elements in row-major order, of the whole or of `region`."""
+    """One tensor of a source. Ranges count the elements of the full tensor, or of `region`, row-major."""
 
     source: Source
     name: str
@@ -104,7 +107,7 @@ class Saved:
         return Saved(self.source, self.name, self.stored, region)
 
     def read_for(self, tensor: ShardedTensor) -> Tensor:
-        """This rank's part, if it is cut as `tensor` is."""
+        """This rank's local shard of the saved tensor, cut as `tensor` is."""
         start, part = window_of(tensor)
         return self.as_seen_by(tensor).read(start, tuple(part.shape))
 

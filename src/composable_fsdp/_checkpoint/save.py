@@ -87,7 +87,7 @@ def save_checkpoint(
     blocking: bool = True,
     storage_options: StorageOptions = None,
 ) -> Future[None] | None:
-    """Save to a folder that all ranks share, or to a URL. All must call this, and each writes its own part.
+    """Save to a folder that all ranks share, or to a URL. All must call this, and each writes its shards.
 
     Whatever happens, `path` holds the whole old checkpoint or the whole new one.
 

@@ -41,7 +41,7 @@ class _Piece:
     stored: Stored
     kind: str
     region: Region | None = None
-    """For a tensor-parallel one: `stored` is then this rank's tile, of a whole of this `shape`."""
+    """For a tensor-parallel one: `stored` is then this rank's tile, and `shape` that of the full tensor."""
     shape: Shape = ()
 
 
@@ -97,7 +97,7 @@ class Snapshot:
         if not group.rank:
             self._extra = _encode(extra, "extra", self._put_extra)
         else:
-            with contextlib.suppress(CheckpointError):  # Only its parts of sharded tensors are wanted.
+            with contextlib.suppress(CheckpointError):  # Only its local shards of sharded tensors are wanted.
                 _encode(extra, "extra", self._put_extra)
         self._record = {
             "rank_extra": _encode(rank_extra, "rank_extra", put_own),
@@ -169,7 +169,7 @@ class Snapshot:
         return reference
 
     def compare_optimizer_state(self) -> None:
-        """Have the next meeting raise if a rank has edited state that is saved as one for all."""
+        """Have the next sync point raise if a rank has edited state that is saved as one for all."""
         for runtime, name, tensor in self._common_state:
             if isinstance(tensor, ShardedTensor):
                 tensor._announce_history(name)
@@ -239,7 +239,7 @@ class Snapshot:
             self._merge_stages(prints)
 
     def _collect_tiles(self) -> None:
-        """Collective. Each region of a tensor is written by the first ranks that have it."""
+        """Collective. Each tensor-parallel shard of a tensor is written by the first ranks that have it."""
         group, pieces = self._group, {name: piece for name, piece in self._pieces.items() if piece.region}
         mine = {
             name: Stored(piece.stored.dtype, piece.shape, tiles=((piece.region, piece.stored),))

@@ -12,10 +12,10 @@ _SMALLEST_BLOCK = 1 << 16
 
 
 class Staging:
-    """Blocks of memory that serve again. New memory is most of the cost of a copy.
+    """Blocks of memory that are reused. New memory is most of the cost of a copy.
 
     To pin them is slower still, so that pays only for a `lasting` one. torch rounds each pinned block up to
-    a power of two, so one block of 33 GiB would pin 64. Ours are powers of two, which the parts share.
+    a power of two, so one block of 33 GiB would pin 64. Ours are powers of two, which the shards share.
     """
 
     def __init__(self, *, lasting: bool = False) -> None:

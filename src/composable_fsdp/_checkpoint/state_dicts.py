@@ -1,4 +1,4 @@
-"""State dicts of whole tensors, and of tensors cut by rows."""
+"""State dicts of full tensors, and of tensors cut by rows."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
@@ -68,7 +68,7 @@ def full_state_dict(
         if keeps and not failures:
             try:
                 copies[id(value)] = take()
-            except Exception as error:  # the other ranks are still gathering, and must be served
+            except Exception as error:  # the other ranks are still gathering, so this one must take part
                 failures.append(error)
                 copies.clear()
 
@@ -108,10 +108,10 @@ def _spanning(group: CheckpointGroup) -> Topology:
 def load_full_state_dict(
     model: nn.Module, state: Mapping[str, Any] | None, *, strict: bool = True
 ) -> LoadResult:
-    """Load the first rank's whole tensors, sending a few at a time. All the model's ranks must call this.
+    """Load the first rank's full tensors, sending a few at a time. All the model's ranks must call this.
 
     Args:
-        model: Sharded or plain. If it came from the meta device, it need not be filled.
+        model: Sharded or plain. If it came from the meta device, it need not be materialized.
         state: Only the first rank's is read, so the others may pass None.
         strict: Refuse missing and unexpected keys. A wrong shape is always refused.
     """
@@ -226,7 +226,7 @@ def sharded_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def load_sharded_state_dict(model: nn.Module, state: Mapping[str, Any], *, strict: bool = True) -> LoadResult:
-    """Load DTensors, shards or whole tensors. All the model's ranks must call this, each with its state.
+    """Load DTensors, shards or full tensors. All the model's ranks must call this, each with its state.
 
     What is not cut as the model is, is gathered and cut anew, one tensor at a time.
     """

@@ -1,4 +1,4 @@
-"""Whole tensors, a bucket at a time: `iter_full_state`, and what the full state dicts share with it."""
+"""Full tensors, a bucket at a time: `iter_full_state`, and what the full state dicts share with it."""
 
 import copy
 import functools
@@ -29,10 +29,10 @@ T = TypeVar("T")
 Wanted = tuple[Any, torch.dtype | None]
 """A value of a state dict, and the dtype that it is to have if it is a floating-point tensor."""
 Take = Callable[[], Any]
-"""Makes a whole from what has arrived. It sends nothing, so a rank that does not want it need not call it."""
+"""Builds a full tensor from what has arrived. It sends nothing, so a rank need not call it."""
 
 BUCKET_BYTES = 16 << 20
-"""Of whole tensors that are sent together. A larger tensor goes alone."""
+"""The size of the full tensors that are sent together. A larger tensor goes alone."""
 _ALIGNMENT = 16
 
 
@@ -105,7 +105,7 @@ class _Bucket:
             return message, topology.shards.start_stack(message.bytes)
 
     def wait(self) -> dict[int, Tensor]:
-        """For each sharded value, the ranks' parts as rows."""
+        """For each sharded value, the ranks' local shards as rows."""
         sent, self._sent, rows = self._sent, [], dict[int, Tensor]()
         with Unobserved():
             for indices, message, pending in sent:
@@ -156,7 +156,10 @@ def _like(numel: int, dtype: torch.dtype) -> Tensor:
 
 
 def _whole(tensor: Any, dtype: torch.dtype) -> tuple[Tensor, bool]:
-    """Collective, after a meeting. Also whether it is new, and not the model's own memory."""
+    """Collective, after a sync point.
+
+    The full tensor, and whether it is new and not the model's own memory.
+    """
     if isinstance(tensor, ShardedTensor) and not isinstance(tensor, ShardedView):
         part, sharding = tensor._values().to(dtype), tensor._sharding
         full = sharding.full_of(part) if sharding.is_divided else part
@@ -169,7 +172,7 @@ def full_tensors(
 ) -> Iterator[Take]:
     """Collective. While the consumer has one bucket's tensors, the next bucket is on its way.
 
-    The ranks meet before each, so one that has left the loop gives the others an error, and not a hang.
+    The ranks sync before each, so one that has left the loop gives the others an error, and not a hang.
     """
 
     def size_of(each: Wanted) -> int:
@@ -270,7 +273,7 @@ def iter_full_state(
     trainable_only: bool = False,
     rank0_only: bool = False,
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yield the names and the whole tensors of the plain model's state dict. All ranks must run the loop.
+    """Yield the names and the full tensors of the plain model's state dict. All ranks must run the loop.
 
     Each tensor is a copy that the consumer may keep. Besides those, a rank holds two buckets of 16 MiB, or of
     one larger tensor each. Extra state that is no tensor is left out.

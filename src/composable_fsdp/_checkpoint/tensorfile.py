@@ -1,7 +1,7 @@
 """Streams safetensors files in and out, with a checksum for each block.
 
-The safetensors library wants whole tensors in memory and can't check what it reads, and a rank needs
-neither: it moves byte ranges straight between a file and its own parts.
+The safetensors library wants full tensors in memory and can't check what it reads, and a rank needs
+neither: it moves byte ranges straight between a file and its local shards.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""`distribute_optimizer`."""
+"""`distribute_optimizer`, and the optimizer that it returns."""
 
 import functools
 from collections import defaultdict
@@ -29,9 +29,9 @@ OWNER, WHOLE = "owner", "whole"
 def distribute_optimizer(
     optimizer_class: Callable[..., Optimizer], params: Iterable[Any], **defaults: Any
 ) -> Optimizer:
-    """An optimizer that steps each parameter whole on one rank, as for Muon, Shampoo and SOAP.
+    """An optimizer that steps each full parameter on one rank, as for Muon, Shampoo and SOAP.
 
-    The result is the plain optimizer's. That takes one which treats each parameter on its own, so it is
+    The result is the plain optimizer's. That needs one which treats each parameter on its own, so it is
     first tried on a few small tensors, and `optimizer_class` is called several times.
 
     Args:
@@ -52,16 +52,17 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 def _position(param: Tensor) -> tuple[int, int]:
-    """The same on all ranks, also if they list a `set` of parameters."""
+    """A sort key that is the same on all ranks, even if they were given a `set` of parameters."""
     managed = managed_of(param)
     return (managed.bucket.number, managed.index) if managed and managed.bucket else (-1, 0)
 
 
 class DistributedOptimizer(Optimizer):
-    """Owns the choice of owners, and has each step its parameters with the plain optimizer, `inner`.
+    """Chooses each parameter's owner, and has the owners step with the plain optimizer, `inner`.
 
-    Its own groups and state are what counts, so schedulers and loads need not know of `inner`. A parameter
-    gets its owner when it first needs one. One that no runtime manages is stepped by each rank itself.
+    This optimizer's groups and state are the ones that count, so schedulers and loads need not know of
+    `inner`. A parameter gets its owner when it first needs one. One that no runtime manages is stepped by
+    each rank itself.
     """
 
     def __init__(
@@ -157,7 +158,10 @@ class DistributedOptimizer(Optimizer):
         return place and self._ranks_of(*place)[self._owners[param]]
 
     def _ranks_of(self, runtime: Runtime, topology: Topology) -> list[int]:
-        """Collective the first time, since a rank does not know the other replicas' groups."""
+        """The global ranks of `topology`.
+
+        It is collective the first time, since a rank does not know the other replicas' groups.
+        """
         if topology not in self._ranks:
             runtime.sync_ranks("choosing the owners of a distributed optimizer")
             mine = torch.tensor(runtime.comm.global_rank, device=topology.device)
@@ -217,7 +221,7 @@ class DistributedOptimizer(Optimizer):
             )
 
     def _step_in_rounds(self, topology: Topology, params: Sequence[Tensor]) -> None:
-        """The next round's parts arrive, and the last one's return, while the owners work on this one."""
+        """While the owners step one round, the next round's local shards arrive and the last one's return."""
         cuts = (
             managed.bucket.spec.layout.cuts[managed.index]
             for p in params
@@ -275,7 +279,10 @@ class DistributedOptimizer(Optimizer):
 
 
 def _follow_leader(runtime: Runtime, topology: Topology, params: Sequence[Tensor]) -> None:
-    """A rank at the end of `join` has not seen replicated gradients clipped or unscaled, and may own some."""
+    """Under `join`, copies replicated parameters and their gradients from a rank that still has data.
+
+    A rank that has run out has not seen those gradients clipped or unscaled, and may own some.
+    """
     if leader := runtime.schedule.leader:
         for param in params:
             for tensor in () if isinstance(param, ShardedTensor) else (param, param.grad):

@@ -1,4 +1,4 @@
-"""Gives each parameter one rank that steps it whole, and moves the parts there and back."""
+"""Gives each parameter one rank that steps its full tensor, and moves the local shards there and back."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -30,7 +30,7 @@ def cost_of(shape: Sequence[int]) -> int:
 
 
 def assign(costs: Sequence[int], loads: list[int]) -> list[int]:
-    """The dearest first, each to the rank that has least so far. `loads` is updated."""
+    """An owner for each cost: the highest first, each to the least loaded rank. `loads` is updated."""
     owners = [0] * len(costs)
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
         owners[index] = loads.index(min(loads))
@@ -39,7 +39,10 @@ def assign(costs: Sequence[int], loads: list[int]) -> list[int]:
 
 
 def rounds_of(entries: Iterable[Owned], topology: Topology) -> list[list[Owned]]:
-    """In each round every owner steps a bounded batch of one dtype. Dear ones come together, so few wait."""
+    """In each round every owner steps a bounded batch of one dtype.
+
+    Costly parameters share a round, so that few ranks wait.
+    """
     limit = _MESSAGES_IN_A_ROUND * topology.shards.tuning.message_bytes
     rounds: dict[tuple[torch.dtype, int], list[Owned]] = {}
     filling: dict[tuple[torch.dtype, int], tuple[int, int]] = {}
@@ -60,7 +63,7 @@ def _length(cut: Cut, rank: int) -> int:
 
 
 class Round:
-    """The exchanges of one round: parts go to their owners, come back, and are shared with the replicas."""
+    """One round's exchanges: local shards go to their owners, come back, and are shared with the replicas."""
 
     def __init__(self, entries: Sequence[Owned], topology: Topology) -> None:
         self._entries, self._topology, self._dtype = entries, topology, entries[0].param.dtype
@@ -69,7 +72,10 @@ class Round:
         self.mine = self._by_peer[topology.shards.rank]
 
     def fetch(self, parts: dict[int, tuple[Tensor, Tensor]]) -> Pending[list[list[Tensor]]]:
-        """Start sending to the owners. `parts` has a parameter's and its gradient's, by its identity."""
+        """Start sending to the owners.
+
+        `parts` has the local shards of each parameter and its gradient, by the parameter's `id`.
+        """
         shards = self._topology.shards
         outbox = [[part for entry in owned for part in parts[id(entry.param)]] for owned in self._by_peer]
         inbox = [[_length(e.cut, peer) for e in self.mine for _ in range(2)] for peer in range(shards.size)]
@@ -92,7 +98,7 @@ class Round:
         )
 
     def parts(self, returned: Pending[list[list[Tensor]]]) -> list[tuple[Owned, Tensor]]:
-        """This rank's new part of each parameter of the round, flat."""
+        """This rank's new local shard of each parameter of the round, flat."""
         shards, replicas = self._topology.shards, self._topology.replicas
         order = sorted(self._entries, key=lambda entry: entry.owner)
         parts = [part for received in returned.wait() for part in received]

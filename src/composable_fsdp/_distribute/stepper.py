@@ -1,4 +1,4 @@
-"""Runs a plain optimizer on whole tensors that stand for some of its parameters at a time."""
+"""Runs a plain optimizer on full tensors, for a few of its parameters at a time."""
 
 import math
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
@@ -20,7 +20,7 @@ _NOT_OPTIONS = "params", "param_names"
 
 
 def _blank(param: Tensor) -> Tensor:
-    """It has the shape, and takes no memory. NaN gives away whatever is computed from it."""
+    """A placeholder with `param`'s shape and no memory. Its NaNs give away whatever is computed from it."""
     value = math.nan if param.is_floating_point() or param.is_complex() else 0
     return torch.full((), value, dtype=param.dtype, device=param.device).expand(param.shape)
 
@@ -50,7 +50,7 @@ def is_number(value: object) -> bool:
 
 
 def own_attributes(param: Tensor) -> dict[str, Any]:
-    """Those that the program has set, which an optimizer may read."""
+    """The attributes that the program has set on `param`, which an optimizer may read."""
     return {key: value for key, value in vars(param).items() if key not in OWN_ATTRIBUTES}
 
 
@@ -67,10 +67,11 @@ def common_of(optimizer: Optimizer) -> Iterator[tuple[str, MutableMapping[Any, A
 
 
 class Stepper:
-    """Owns the plain optimizer, `inner`, and a stand-in for each parameter, with values only in a call.
+    """Owns the plain optimizer, `inner`, and the placeholder parameters that it was built with.
 
-    One step of `outer` is `begin`, any number of `call`s, and `finish`. Each call starts from the counters
-    and options as they were at `begin`, so the step counts once however many calls it takes.
+    A placeholder has its real parameter's values only during a `call`. One step of `outer` is `begin`, any
+    number of `call`s, and `finish`. Each call starts from the counters and options as they were at `begin`,
+    so the step counts once however many calls it takes.
     """
 
     def __init__(self, outer: Optimizer, kind: Callable[..., Optimizer], defaults: dict[str, Any]) -> None:
@@ -115,7 +116,7 @@ class Stepper:
         group.update(_options(self.inner.param_groups[-1]))
 
     def _refuse_copies_of_weights(self) -> None:
-        """A trial misses a copy that is used only after many steps."""
+        """Raises if `inner` has copied a placeholder. A trial misses a copy that is used only much later."""
         kept = (value for value in leaves(vars(self.inner)) if type(value) is Tensor and value.ndim)
         for value in (*leaves(self.inner.state), *kept):
             if isinstance(value, Tensor) and not value.is_meta and value.isnan().any():
@@ -125,7 +126,10 @@ class Stepper:
                 )
 
     def forget(self, param: Tensor) -> None:
-        """Another rank owns it. Some optimizers make their state at once."""
+        """Drop the state of `param`, which another rank owns.
+
+        Some optimizers make state as they are built.
+        """
         self.inner.state.pop(self._stepper[param], None)
 
     def _follow(self, outer: Optimizer) -> None:
@@ -191,7 +195,10 @@ class Stepper:
                 stand_in.grad, stand_in.data = None, _blank(param)
 
     def changed_numbers(self) -> Changes:
-        """The other ranks need them, since a counter may advance only where its group was stepped."""
+        """The numbers that this step changed.
+
+        The other ranks need them, since a counter may advance only where its group was stepped.
+        """
         return {name: value for name, value in self._changes.items() if is_number(value)}
 
     def finish(self, outer: Optimizer, told: Sequence[Changes]) -> None:

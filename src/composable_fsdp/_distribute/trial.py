@@ -66,7 +66,10 @@ def require_separable(
 
 
 def _ways_to_sample(groups: Sequence[Group]) -> Iterator[list[Group]]:
-    """The cheapest first. The others are for an optimizer that needs all parameters, or the real shapes."""
+    """Sets of made-up groups, the cheapest first.
+
+    The later ones are for an optimizer that needs all parameters, or the real shapes.
+    """
     few = [_few_of(group) for group in _few_alike(groups, _kind_of_group)]
     for chosen, make in ((few, _shrunk), (groups, _shrunk), (few, _as_it_is)):
         yield [{**group, "params": [make(*each) for each in enumerate(group["params"])]} for group in chosen]
@@ -163,7 +166,10 @@ def _agree(expected: Trace, found: Trace, numbers: Iterable[int], slack: float) 
 
 
 def _total_in(plain: Trace, repeats: Sequence[Trace], owned: Trace) -> str | None:
-    """A number that no single call of an owner arrives at. It may reach the weights only much later."""
+    """The name of a number that is summed over all parameters, which no single call of an owner arrives at.
+
+    It may affect the weights only much later, so comparing those is not enough.
+    """
     for wanted, got, *repeated in zip(plain.common, owned.common, *(r.common for r in repeats), strict=False):
         for name, (value,) in wanted.items():
             is_reproducible = all(each.get(name) == [value] for each in repeated)

@@ -19,7 +19,7 @@ from .stepper import Group, Stepper, common_of, is_number, own_attributes
 
 _EARLY_SCALES = 1e-3, 1, 1, 1, 1, 1, 1, 1e-2, 30, 1e3, 1
 _LATE_SCALES = 1e3, 1, 1e3, 30
-"""Of each step's gradients. They cross any usual threshold for clipping."""
+"""The scale of each step's gradients. They cross any usual threshold for clipping."""
 _LATE = 99_998
 """Before the late steps, counters jump to this: past a warm-up, and near a round number."""
 _RESUME_AT = 3
@@ -40,7 +40,7 @@ class Trace:
     weights: list[list[Tensor]] = field(default_factory=list)
     """At the start, and after each step."""
     common: list[dict[str, list[float]]] = field(default_factory=list)
-    """For each step, the values that the numbers of no one parameter had after each call of `step`."""
+    """For each step, the optimizer-wide numbers, with their values after each call of `step`."""
 
 
 @dataclass
@@ -139,7 +139,10 @@ def _scalars_in(holders: Iterable[MutableMapping[Any, Any]]) -> dict[tuple[int, 
 
 
 def _jump(holders: list[MutableMapping[Any, Any]], before: dict[tuple[int, Any], float], steps: int) -> None:
-    """A count of the steps starts at zero or beside it, and the last step has raised it by one."""
+    """Sets the step counters to about `_LATE`.
+
+    A counter is a number within one of `steps` that the last step has raised by one.
+    """
     for (at, key), value in _scalars_in(holders).items():
         if abs(value - steps) <= 1 and before.get((at, key)) == value - 1:
             holders[at][key] = holders[at][key] + (_LATE - steps)

@@ -26,7 +26,7 @@ class Alternative:
 
 
 def alternatives(study: Study, job: Job, limit: int) -> list[Alternative]:
-    """First those on the same ranks, of which none has a change that it could do without. Then more ranks."""
+    """Changes that fit: first those on the same ranks, none with a needless change, and then more ranks."""
     if study.peak(job) <= limit:
         return []
     found: list[Alternative] = []
@@ -60,7 +60,7 @@ def recommended_cache(study: Study, job: Job, limit: int) -> int:
 
 
 def largest_batch(study: Study, job: Job, limit: int) -> int | None:
-    """The peak is nearly a straight line in the batch, so each guess lies on that through the last two."""
+    """The peak is nearly linear in the batch, so each guess lies on the line through the last two."""
     if not (size := study.batch_size):
         return None
     fits, too_large, last = 0, _MOST_SAMPLES + 1, None

@@ -1,4 +1,4 @@
-"""The figures of a plan, read off the steps of a puppet."""
+"""The figures of a plan, read off the steps of a replay model."""
 
 from dataclasses import dataclass
 
@@ -41,7 +41,7 @@ class Memory:
         optimizer: The optimizer's state.
         optimizer_temporaries: What the optimizer's step allocates and frees.
         module_buffers: The model's buffers, which are never sharded.
-        in_flight: Gathered and cached weights, whole gradients that await their reduction, and messages.
+        in_flight: Gathered and cached weights, full gradients that await their reduction, and messages.
         activations: The inputs, and all that forward and backward compute from them.
     """
 

@@ -23,7 +23,7 @@ class Kind(enum.Enum):
     READ = enum.auto()
     """A parameter is used outside its unit's forward."""
     GRADIENT = enum.auto()
-    """A whole gradient of one weight is there."""
+    """The full gradient of one weight is ready."""
     END = enum.auto()
 
 
@@ -44,7 +44,7 @@ class Event:
     param: int = 0
     """The number of a parameter of the skeleton."""
     strides: tuple[int, ...] | None = None
-    """Of a gradient. One that is not contiguous is copied before it is sent."""
+    """The strides of a gradient. One that is not contiguous is copied before it is sent."""
     task: int = 0
     """Which run of autograd's engine this is in. Reentrant checkpointing starts runs of its own."""
     peak: int = 0

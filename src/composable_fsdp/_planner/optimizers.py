@@ -70,7 +70,7 @@ def _form_or_factory(factory: Factory | StateForm) -> Factory | StateForm:
 
 
 def _low_bit_bytes(form: StateForm, cuts: Sequence[Cut], fused_kernels: bool) -> tuple[int, int]:
-    """Unless it is fused, a step holds one part's moments in float32, and about as many temporaries."""
+    """An unfused step holds one local shard's moments in float32, and about as many temporaries."""
     sizes, state = [math.prod(cut.shard_shape(0)) for cut in cuts], 0
     for cut, size in zip(cuts, sizes, strict=True):
         is_quantized = cut.numel >= LEAST_QUANTIZED and form.bits < 32

@@ -13,7 +13,7 @@ from .._torch.modules import parameters_of
 
 class _Style(NamedTuple):
     dim: int
-    """Of a weight. A bias follows only a cut of the outputs."""
+    """The dimension along which a weight is cut. A bias follows only a cut of the outputs."""
     whole_activations: bool = False
     by_heads: bool = False
     """Whether ranks keep copies of a head rather than cut it."""

@@ -129,7 +129,7 @@ def plan(
         device: The kind of device to plan for, `"cuda"`, `"xpu"` or `"cpu"`. It need not be present.
         tensor_parallel: How many of the ranks share each batch, and divide the layers as the model's
             `tp_plan` says. What they have is sharded over the rest.
-        lora_rank: Freeze the model, and train adapters of this rank on its linear layers.
+        lora_rank: Freeze the model, and train LoRA adapters of this rank on its linear layers.
         quantize: Store the linear layers frozen, in bitsandbytes' `"nf4"`, `"fp4"` or `"int8"`.
 
     Raises:

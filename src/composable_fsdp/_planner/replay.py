@@ -1,4 +1,4 @@
-"""A sharded model that computes nothing, and does with its weights what a recording says."""
+"""The replay model: a sharded model that computes nothing, and uses its weights as a recording says."""
 
 import contextlib
 import functools

@@ -28,7 +28,7 @@ from .wire import DryCommContext, Sent
 
 
 class Skeleton:
-    """Owns the copy, and numbers its modules and parameters so that a puppet can stand in for them."""
+    """Owns the copy, and numbers its modules and parameters so that a replay model can mirror them."""
 
     def __init__(self, model: nn.Module, policy: Policy, recompute: Policy, job: Job) -> None:
         _check(model)
@@ -65,7 +65,7 @@ class Skeleton:
         return {name: self.number_of(entry) for name, entry in entries.items() if entry is not None}
 
     def shard(self, modules: Sequence[nn.Module], job: Job, comm: DryCommContext) -> Unit:
-        """What `fully_shard` does, for this skeleton's modules or a puppet's. Returns the root unit."""
+        """What `fully_shard` does, for this skeleton's modules or a replay model's. Returns the root unit."""
         state = _FSDPState(job.settings(), Runtime(comm), build.CALLBACKS)
         units = {id(modules[at]): state._new_unit(modules[at]) for at in dict.fromkeys(self._units)}
         build.install([root := units[id(modules[0])]], Claims(units))

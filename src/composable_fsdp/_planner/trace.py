@@ -95,8 +95,8 @@ _tap: Callable[..., Tensor] = _Tap.apply
 class _Recorder(Meter, Observer):
     """Counts the activations, and watches what the model does with the weights that the runtime gives it.
 
-    Each weight is swapped for a blank that has a storage of its own, by which its uses are told, and that
-    keeps its gradient from the runtime.
+    Each weight is swapped for a placeholder, which keeps its gradient from the runtime. The placeholder has a
+    storage of its own, by which its uses are recognized.
     """
 
     def __init__(self, skeleton: Skeleton) -> None:
@@ -105,7 +105,7 @@ class _Recorder(Meter, Observer):
         self.notes: dict[str, None] = {}
         self._skeleton, self._task = skeleton, -1
         self._weights: dict[int, tuple[Call, int, object]] = {}
-        """By the identity of its storage: a blank's call, its parameter, and what reports its end."""
+        """By the identity of its storage: a placeholder's call, its parameter, and what reports its end."""
         self._anchor = torch.empty((), device=META, requires_grad=True)
 
     def install(self, stack: contextlib.ExitStack) -> None:
@@ -213,7 +213,7 @@ class _Recorder(Meter, Observer):
 
     def _gradient(self, call: Call | None, param: int, grad: Tensor | None) -> None:
         if grad is not None:
-            # From here on the puppet counts it, since the strategy decides how long it lives.
+            # From here on the replay model counts it, since the strategy decides how long it lives.
             full = grad.untyped_storage().nbytes() == grad.nbytes
             if full:
                 self.forget(storage_id(grad))

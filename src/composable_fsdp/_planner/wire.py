@@ -1,4 +1,7 @@
-"""A network on the meta device. It allocates what a real one does, and counts what that would send."""
+"""A communication context on the meta device.
+
+It allocates what a real one does, and counts the bytes that a real one would send.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Reads the state of 8-bit and 4-bit optimizers, which each rank saves for its own part, as it is."""
+"""Reads the state of 8-bit and 4-bit optimizers, which each rank saves unchanged for its own local shard."""
 
 import functools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from .state_ranges import Place, recut
 
 
 def read_state(label: str, name: str, param: Tensor, optimizer: Optimizer, view: View) -> State:
-    """For this rank's part if `optimizer` steps that, and else for the whole."""
+    """The state for this rank's local shard if `optimizer` steps that, and else for the full parameter."""
     checkpoint = cast(Checkpoint, view.source)
     stepping = optimizer.inner if isinstance(optimizer, DistributedOptimizer) else optimizer
     if (library := library_of(stepping)) is None:

@@ -1,6 +1,6 @@
-"""Between a sharded quantized weight, which is a vector of bytes, and its library's entries in a state dict.
+"""Converts between a sharded quantized weight, a vector of bytes, and its library's state dict entries.
 
-`save_checkpoint` writes the vector, with a description. Whole state dicts and safetensors have the entries.
+`save_checkpoint` writes the vector, with a description. Full state dicts and safetensors have the entries.
 """
 
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ def _beside(key: str, name: str) -> str:
 
 
 def keys_beside(key: str, state: Mapping[str, Any]) -> list[str]:
-    """Those of a quantized weight's scales and settings."""
+    """The keys of a quantized weight's scales and settings."""
     known = _beside(key, _SCALES), _beside(key, _FORMAT)
     return [other for other in state if other in known or other.startswith(f"{key}.")]
 

@@ -1,8 +1,9 @@
 """A trainable subclass around one plain weight, which says how it wants to be gathered.
 
 It does so with FSDP2's `fsdp_pre_all_gather` and `fsdp_post_all_gather`. The plain weight is what is sharded
-and stepped. Where a gather sends a message, the subclass encodes each part first, as float8 training does in
-one byte an element. Anywhere else the module gets the subclass around the whole, as in one process.
+and stepped. Where a gather sends a message, the subclass encodes each local shard first, as float8 training
+does in one byte an element. Anywhere else the module gets the subclass around the full weight, as in one
+process.
 """
 
 import inspect
@@ -29,7 +30,7 @@ def speaks_protocol(param: Tensor) -> bool:
 
 @dataclass(eq=False)
 class Wrapping:
-    """The adapter of such a parameter, where nothing is encoded. It holds none of its values."""
+    """The `Adapter` of such a parameter where nothing is encoded. It holds none of the parameter's values."""
 
     kind: Any
     name: str
@@ -62,7 +63,7 @@ class Wrapping:
         built: Tensor = self.around(plain)
         return built
 
-    # The adapter
+    # The `Adapter` protocol
 
     def assemble(self, plain: Tensor) -> Tensor:
         built: Tensor = _Assemble.apply(plain, self)
@@ -99,7 +100,10 @@ def _byte_offset(tensor: Tensor) -> int:
 
 
 def _without_memory(tensor: Any) -> tuple[Tensor, Callable[[Tensor], Tensor]] | None:
-    """The plain weight under a view of what was assembled, and what makes that view on another."""
+    """The plain weight under a view of an assembled subclass, and a function that rebuilds the view.
+
+    The function takes another plain weight, and does not keep this one's memory alive.
+    """
     base = tensor if tensor._base is None else tensor._base
     weight = vars(base)[ASSEMBLED]
     if not hasattr(tensor, "__tensor_flatten__") or weight.device.type == "xla":
@@ -129,7 +133,10 @@ def _without_memory(tensor: Any) -> tuple[Tensor, Callable[[Tensor], Tensor]] | 
 
 
 class Encoding(Wrapping):
-    """The adapter where parts are encoded. Its plain weight has no values, and only leads to the bytes."""
+    """The `Adapter` where local shards are encoded.
+
+    Its plain weight has no values of its own: it only points to the gathered bytes.
+    """
 
     def __init__(
         self, like: Wrapping, cut: Cut, mesh: Any, module: nn.Module, precision: MixedPrecision
@@ -138,7 +145,7 @@ class Encoding(Wrapping):
         self._cut, self._mesh, self._module, self._precision = cut, mesh, weakref.ref(module), precision
         self._outputs: dict[int, tuple[torch.dtype, int, tuple[int, ...]]] = {}
         self._metadata: Any = None
-        """Of the latest gather. An earlier whole is used only if the weight has not changed since."""
+        """From the latest gather. An earlier gather is reused only if the weight has not changed since."""
 
     def encode(self, shards: Shards, device: torch.device) -> Shards:
         """Collective, if the subclass makes it so. What this rank sends in place of `shards`."""

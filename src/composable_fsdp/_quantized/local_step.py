@@ -1,11 +1,12 @@
-"""Has the 8-bit and 4-bit optimizers step plain tensors on this rank's parts.
+"""Has the 8-bit and 4-bit optimizers step this rank's local shards as plain tensors.
 
-Their kernels take no subclass, and their state is not shaped like the parameter. So the step is run on a
-twin of the optimizer, which shares each parameter's state. See Note [The twin].
+Their kernels take no subclass, and their state is not shaped like the parameter. So the step runs on a twin:
+a shallow copy of the optimizer that shares each parameter's state. See Note [The twin].
 
-Note [State names its place]: such state is plain, and fits any part of the same size. So it says whose it
-is, under `PLACE`. In a state dict that is a key around the rest, since `torch.distributed.checkpoint` keeps
-only one rank's plain tensor under each key.
+Note [State names its place]: such state is plain, and would fit any local shard of the same size. So it
+records which elements of the parameter it is for, its `Place`, under the key `PLACE`. In a state dict the
+place is a key around the rest, since `torch.distributed.checkpoint` keeps only one rank's plain tensor under
+each key.
 """
 
 import functools
@@ -38,7 +39,7 @@ def steps_on_local_shard(optimizer: Optimizer, param: Tensor) -> bool:
 
 
 def stepped_shape(param: ShardedTensor) -> Shape:
-    """A rank that has nothing of a parameter steps one spare element, so that all count the steps."""
+    """The local shard's shape. For an empty one a spare element is stepped, so that all ranks count steps."""
     return tuple(param._local.shape) if param._local.numel() else (1,)
 
 
@@ -67,7 +68,10 @@ def _plain(tensor: ShardedTensor) -> Tensor:
 
 
 def _as_own(library: Library, optimizer: Optimizer, param: ShardedParameter, state: State) -> State:
-    """Make what a load has left into this rank's state, in place. Both libraries fill only an empty one."""
+    """Turn loaded state into this rank's own, in place.
+
+    Both libraries initialize only state that is empty.
+    """
     own = Place.of(param)
     if not state or (len(state) > 1 and state.get(PLACE) == str(own)):
         return state
@@ -91,14 +95,14 @@ def foreign_state(optimizer: Optimizer, param: Tensor, place: Place | None) -> s
 
 
 def _gathered(param: ShardedParameter, value: Tensor) -> Tensor:
-    """Whole state may come in shards, from a run whose steps gathered it."""
+    """State for the full parameter may come sharded, from a run whose steps gathered it."""
     if isinstance(value, SavedPart):
         value = wrap(value.shard_for(param._sharding).to(param._local.device), param._sharding)
     return value.full_tensor() if hasattr(value, "full_tensor") else value
 
 
 def name_places(optimizer: Optimizer) -> None:
-    """After a step. See Note [State names its place]."""
+    """After a step, record each new state's `Place`. See Note [State names its place]."""
     for param, state in optimizer.state.items():
         is_new = isinstance(param, ShardedParameter) and param.grad is not None and PLACE not in state
         if is_new and state and steps_on_local_shard(optimizer, param):
@@ -128,7 +132,10 @@ def as_full(library: Library, optimizer: Optimizer, param: ShardedParameter, sta
 
 
 def unnested(state: State) -> tuple[Place | None, State]:
-    """Of live state, or of that in a state dict. Without a place it is the whole parameter's."""
+    """Splits live state, or a state dict's, into its `Place` and the rest.
+
+    State without a `Place` is for the full parameter.
+    """
     for key, value in state.items():
         if key == PLACE:
             rest = {name: item for name, item in state.items() if name != PLACE}

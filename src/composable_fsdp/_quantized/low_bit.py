@@ -1,7 +1,7 @@
 """What the optimizers of bitsandbytes and torchao keep as state: moments that are quantized in blocks.
 
-Each library does its own quantizing. Whether a moment is quantized is decided by the size of the whole
-parameter, as in one process, and not by that of a rank's part.
+Each library does its own quantizing. Whether a moment is quantized is decided by the size of the full
+parameter, as in one process, and not by that of a local shard.
 """
 
 import copy
@@ -35,24 +35,27 @@ class Library(Protocol):
     def form(self, optimizer: Any) -> StateForm: ...
 
     def is_elementwise(self, optimizer: Any, param: Tensor) -> bool:
-        """Whether a part of `param` can be stepped without the rest."""
+        """Whether a local shard of `param` can be stepped without the rest."""
 
     def adapt(self, twin: Any, optimizer: Any) -> None:
-        """Let `twin`, which shares the attributes of `optimizer`, be given other groups and state."""
+        """Let `twin`, a shallow copy of `optimizer`, be given other groups and state."""
 
     def introduce(self, twin: Any, group: dict[str, Any], param: ShardedTensor, part: Tensor) -> None:
-        """Have `twin` treat `part` as it would `param`."""
+        """Have `twin` treat the local shard `part` as it would treat `param`."""
 
     def shape_of(self, state: State) -> Shape:
-        """That of the tensor which the state was made for."""
+        """The shape of the tensor that `state` was made for."""
 
     def moments(self, state: State) -> dict[str, Tensor]:
-        """As plain floats, each a stack of one or more flat rows."""
+        """The moments as plain floats, each a stack of one or more flat rows."""
 
     def with_moments(
         self, optimizer: Any, like: State, moments: dict[str, Tensor], param: Tensor, shape: Shape
     ) -> State:
-        """The state of a part of `param` that has this `shape`. Its counters are those of `like`."""
+        """The state for a tensor of `shape`, which is `param` or a local shard of it.
+
+        Its counters are those of `like`.
+        """
 
 
 class _BitsAndBytes:
@@ -118,7 +121,7 @@ class _BitsAndBytes:
         return state
 
     def _unwrapped(self, state: State) -> State:
-        """Its state dicts hold the tensors one level further down."""
+        """bitsandbytes' state dicts hold the tensors one level further down."""
         state = dict(state)
         return {**state.pop("__bnb_optimizer_quant_state__", {}), **state}
 
@@ -139,7 +142,7 @@ class _TorchAo:
         pass
 
     def _zeros(self, optimizer: Any, key: str, param: Tensor, part: Tensor) -> Tensor:
-        """Its types take only whole blocks."""
+        """A new moment. torchao's quantized types need a whole number of blocks, so any other stays plain."""
         block = optimizer.block_size
         if param.numel() < LEAST_QUANTIZED or param.numel() % block or part.numel() % block:
             return torch.zeros_like(part)

@@ -1,7 +1,7 @@
 """A frozen quantized weight as one vector of bytes, which is sharded and gathered like any other.
 
 The vector has the codes, the scales and the tables side by side. Blocks need not divide by the ranks, since
-no rank computes with less than the whole.
+no rank computes with less than the full weight.
 """
 
 import copy
@@ -23,7 +23,7 @@ from .._torch.tensors import is_dense
 from .._tree import leaves
 
 ASSEMBLED = "_fsdp_weight"
-"""The attribute in which what an adapter has assembled keeps the plain weight."""
+"""The attribute in which a tensor that an `Adapter` has assembled keeps the plain weight."""
 _ALIGNMENT = 64
 _SETTINGS = int, str, enum.Enum, torch.dtype
 _OF_THE_RESULT = "dtype", "kernel_preference"
@@ -57,7 +57,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Packing:
-    """The adapter of a quantized parameter. It holds none of its values."""
+    """The `Adapter` of a quantized parameter. It holds none of the parameter's values."""
 
     kind: str
     meaning: str
@@ -122,7 +122,10 @@ class Packing:
         return [(piece.dtype, piece.shape, piece.strides, at // piece.dtype.itemsize) for piece, at in pairs]
 
     def _views(self, vector: Tensor) -> list[Tensor]:
-        """Each forward and backward makes them anew, so it takes few operations."""
+        """The pieces, as views of `vector`.
+
+        Each forward and backward calls this, so it uses few operations.
+        """
         typed = {dtype: vector.view(dtype) for dtype in {piece.dtype for piece in self.pieces}}
         return [
             typed[dtype].as_strided(shape, strides, typed[dtype].storage_offset() + at)
@@ -148,7 +151,7 @@ class Packing:
         for tensor, view in zip(found[0], self._views(vector), strict=True):
             tensor.copy_(view)
 
-    # The adapter. The weight is frozen, so it has no gradient to convert.
+    # The `Adapter` protocol. The weight is frozen, so it has no gradient to convert.
 
     def assemble(self, plain: Tensor, *, apart: bool = False) -> Tensor:
         """With `apart` each piece gets memory of its own, as it must have to be saved."""
@@ -202,7 +205,7 @@ def is_from_bitsandbytes(value: object, *names: str) -> bool:
 
 def _meaning(weight: Any) -> str:
     if is_from_bitsandbytes(weight, "Params4bit"):
-        state = weight.quant_state  # Its dtype is only that of the result, which a merge of adapters widens.
+        state = weight.quant_state  # Its dtype is only that of the result, which a LoRA merge widens.
         return str([tuple(state.shape), state.quant_type, state.blocksize])
     context = leaves(weight.__tensor_flatten__()[1]) if hasattr(weight, "__tensor_flatten__") else ()
     settings = [leaf for leaf in context if isinstance(leaf, _SETTINGS)]

@@ -78,7 +78,7 @@ def keep_descriptions(scope: Scope) -> None:
 
 
 def pack(param: Tensor, packing: Packing) -> None:
-    """It stays the same object."""
+    """Turns `param` into its vector of bytes. It stays the same object."""
     vector = packing.pack(param)
     assert vector is not None
     drop_values(param)
@@ -92,8 +92,10 @@ def unwrap(param: Tensor, wrapping: Wrapping) -> None:
 
 
 def adapter_for(wrapping: Wrapping, param: Tensor, bucket: Bucket, unit: Unit, scope: Scope) -> Wrapping:
-    """Only equal parts are encoded, since padding would go into a scale such as a mean. Nor is a weight that
-    layers of two kinds hold: an embedding can't use what was encoded for the head.
+    """The `Adapter` for `param`: an `Encoding` if its local shards can be encoded, and else `wrapping`.
+
+    Only local shards of equal size are encoded, since padding would go into a scale such as a mean. A weight
+    that layers of two kinds hold is not: an embedding can't use what was encoded for the head.
     """
     cut, modules = bucket.spec.layout.cuts[0], (module for _, module in scope.modules)
     users = [module for module in modules if any(held is param for held in parameters_of(module).values())]

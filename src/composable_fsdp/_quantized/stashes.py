@@ -24,7 +24,7 @@ def is_stashing(module: nn.Module) -> bool:
 
 
 def show_weight(module: Any) -> None:
-    """The 8-bit layer moves its weight's tensors into its state, in its first forward."""
+    """Gives the weight back its tensors, which the 8-bit layer moves into its state in its first forward."""
     state = getattr(module, "state", None)
     if state is not None and state.CB is not None and getattr(module.weight, "CB", True) is None:
         module.weight.CB, module.weight.SCB = state.CB, state.SCB
@@ -75,7 +75,10 @@ def _after(module: Any, args: Any, output: Any) -> None:
 
 
 def _lend_in_backward(node: Any, saved: SavedAssembly, *, four_bits: bool) -> None:
-    """The hooks find the node as the running one. To hold it would keep it alive."""
+    """Gives `node` its weight only while it runs.
+
+    The hooks ask for the running node, since holding it would keep it alive.
+    """
 
     def put(context: Any, weight: Any) -> None:
         if four_bits:

@@ -18,7 +18,11 @@ from .low_bit import Library, State
 
 @dataclass(frozen=True)
 class Place:
-    """A run of the elements of a region of a parameter."""
+    """The elements of a parameter that some state is for: those from `start` to `stop` within `region`.
+
+    The region is the full parameter, unless `ShardSpec.region` names a smaller one, such as a tensor-parallel
+    shard.
+    """
 
     start: int
     stop: int
@@ -72,7 +76,7 @@ def recut(
     places = [wanted] if wanted in sources else [place for place in sources if place.overlap(wanted)]
     moments: dict[str, Tensor] = {}
     covered = 0
-    for place in places or list(sources)[:1]:  # A part without elements still counts the steps.
+    for place in places or list(sources)[:1]:  # An empty local shard still counts the steps.
         state = sources[place]()
         if not state or (place == wanted and library.shape_of(state) == shape):
             return state

@@ -15,7 +15,7 @@ from .tensors import NO_TORCH_FUNCTION, Unobserved, make_wrapper
 
 
 def is_dtensor(value: object) -> bool:
-    """Whether it is a real one, and not one of ours that is presented as one."""
+    """Whether it is a real DTensor, and not one of our tensors with the DTensor facade."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and issubclass(type(value), module.DTensor)
 

@@ -106,7 +106,7 @@ def grad_scaler_would_refuse_float16() -> bool:
 def dcp_wants_full_tensors() -> bool:
     """Whether torch's `get_state_dict` is running with `full_state_dict=True`, and so on all ranks.
 
-    It gathers only DTensors, and would pass off one rank's part of any other type as the whole.
+    It gathers only DTensors, and would pass off a local shard of any other type as the full tensor.
     """
     module: Any = sys.modules.get("torch.distributed.checkpoint.state_dict")
     if module is None:
@@ -123,7 +123,7 @@ def dcp_wants_full_tensors() -> bool:
 def dcp_optimizer_load() -> Any:
     """The options of torch's `set_state_dict`, while it asks for the present state to load a full one.
 
-    It switches `full_state_dict` off for the call, and fills the keys that it finds with whole values. It
+    It switches `full_state_dict` off for the call, and fills the keys that it finds with full tensors. It
     asks at no other time, and on all ranks.
     """
     module: Any = sys.modules.get("torch.distributed.checkpoint.state_dict")

@@ -51,7 +51,7 @@ def is_compiler_looking() -> bool:
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """Whether a part, which is otherwise a plain tensor, is one of the compiler's stand-ins."""
+    """Whether a local shard, otherwise a plain tensor, is a fake one that the compiler is tracing."""
     return type(tensor) is not Tensor
 
 
@@ -211,7 +211,7 @@ _ROW = 1021
 
 
 def fingerprint(tensor: Tensor) -> Tensor:
-    """One integer on the tensor's device, which depends on each element's bits and on its place."""
+    """One integer on the tensor's device, which depends on each element's bits and on its position."""
     with Unobserved():
         values = tensor.detach().to_dense().resolve_conj().resolve_neg().contiguous().view(-1)
         bits = values.view(_BITS.get(values.dtype.itemsize, torch.int64))

@@ -17,7 +17,7 @@ _log = logging.getLogger("composable_fsdp.fsdp2")
 
 
 def _stand_in(function: Callable[..., Any]) -> Callable[..., Any]:
-    """An object of its own, so that `uninstall` leaves alone what a program has imported from us."""
+    """Wraps `function` in a new object, so that `uninstall` leaves alone what a program imported from us."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -27,7 +27,7 @@ def _stand_in(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Names:
-    """torch's functions and their stand-ins. In a module's own globals they would be replaced too."""
+    """torch's functions and their replacements. As globals of this module they would be replaced too."""
 
     def __init__(self) -> None:
         ours = _sharding.fully_shard, _module.register_fsdp_forward_method, _module.share_comm_ctx

@@ -25,7 +25,7 @@ from .._torch.fsdp import show_state
 from ._state import ArgumentError, CallState, state_of
 
 GradientReductionHandle: Any = getattr(fsdp, "GradientReductionHandle", fsdp.UnshardHandle)
-"""Like `UnshardHandle`, which stands in for it in an older torch, it has a `wait` that does nothing."""
+"""torch's class, or `UnshardHandle` in an older torch. Either has a `wait` that does nothing."""
 
 
 def strategy_for(reshard_after_forward: bool) -> ShardingStrategy:
@@ -51,7 +51,10 @@ class FSDPModule(fsdp.FSDPModule):
     # Weights
 
     def unshard(self, async_op: bool = False) -> fsdp.UnshardHandle | None:
-        """The weights are plain until `reshard`, this module's forward, a backward's end or a step."""
+        """Gathers the weights.
+
+        They stay plain tensors until `reshard`, this module's forward, the end of a backward, or a step.
+        """
         for unit in _units(self):
             runtime = unit.runtime
             if unit.is_open or unit.summoned or unit.handle in runtime.residents.swapped_in:
@@ -80,7 +83,7 @@ class FSDPModule(fsdp.FSDPModule):
                 unit.request_setup()
 
     def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
-        """Weights that are kept are still let go by a step, which changes them."""
+        """Weights that stay unsharded are still resharded by an optimizer's step, which changes them."""
         for unit in _units(self, recurse):
             unit.handle.held = not reshard_after_backward
 
@@ -149,7 +152,7 @@ class FSDPModule(fsdp.FSDPModule):
         state.edit_gradients()
 
     def set_post_optim_event(self, event: torch.Event | None) -> None:
-        """Gathers wait for the current stream, so that one waits for the event. A CPU's stream gives None."""
+        """Has the current stream, for which gathers wait, wait for `event`. A CPU's stream gives None."""
         if event is not None:
             event.wait()
 
@@ -224,7 +227,7 @@ class FSDPModule(fsdp.FSDPModule):
         """The transport chooses how to average."""
 
     def set_separate_reduce_scatter_group(self, enable: bool = True, *, recurse: bool = True) -> None:
-        """COMPOSABLE_FSDP_COMMUNICATORS chooses that."""
+        """COMPOSABLE_FSDP_COMMUNICATORS chooses whether reductions have a communicator of their own."""
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
         """Backward gathers only the weights that it reads."""
@@ -309,7 +312,7 @@ def adopt(module: nn.Module, state: CallState) -> None:
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
-    """Have the weights gathered for another method than `forward`. A module that is not sharded is left."""
+    """Have the weights gathered for a method other than `forward`. An unsharded module is left alone."""
     if not isinstance(module, FSDPModule):
         return
     if not hasattr(module, method_name):

@@ -48,7 +48,7 @@ def fully_shard(
     The arguments are torch's. The module becomes an `FSDPModule`, and keeps its `Parameter` objects.
 
     Raises:
-        ShardingError: With the module as it was. For a wrong argument it is a `ValueError` too.
+        ShardingError: The module is left as it was. For a wrong argument it is a `ValueError` too.
     """
     roots = _outermost(module)
     with naming("fully_shard", roots[0]):
@@ -127,7 +127,7 @@ def _checked(mesh: object) -> DeviceMesh:
 
 
 def _strategy(reshard_after_forward: object, ranks: int) -> ShardingStrategy:
-    """A smaller group changes only where backward gathers from, so it is all the ranks here."""
+    """An integer above 1 counts as True: a smaller group would change only where backward gathers from."""
     if reshard_after_forward is None or isinstance(reshard_after_forward, bool):
         return strategy_for(reshard_after_forward is not False)
     if (

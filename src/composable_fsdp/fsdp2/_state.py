@@ -1,4 +1,4 @@
-"""What one call of the adapter's `fully_shard` leaves on its modules."""
+"""What one call of `fsdp2.fully_shard` leaves on its modules."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -55,9 +55,10 @@ class CallState(_FSDPState, PipelinedState):
                 unit.runtime.backward.listeners.add(self)
 
     def delivered(self, buckets: list[Bucket]) -> None:
-        """A backward of another model on the same ranks leaves this one alone.
+        """Gives zeros to unused parameters after a backward, unless that was another model's on these ranks.
 
-        FSDP2 passes over a unit that has never run. What the ranks all know is whether it has had a gradient.
+        FSDP2 passes over a unit that has never run. Here the test is whether it has ever had a gradient,
+        since all ranks know that.
         """
         for unit in self._units if self.zeros_for_unused else ():
             is_reduced = unit.sync and unit.root() in map(_root_of, buckets)

@@ -1,4 +1,5 @@
-"""Support for `transformers`, `peft` and `lightning`, each in the submodule of its name.
+"""Support for other libraries, each in the submodule of its name.
 
-None of them is required, and none is imported until its submodule is.
+They are `transformers`, `peft`, `accelerate`, `lightning` and torch's `pipelining`. None of the first four is
+required, and none of those is imported until a submodule needs it.
 """

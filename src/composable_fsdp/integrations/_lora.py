@@ -1,7 +1,7 @@
-"""Gives PEFT's LoRA a quantized layer whole, for as long as it adapts or merges that one.
+"""Gives PEFT's LoRA a quantized layer's full weight, for as long as it adapts or merges that layer.
 
-It goes by the weight's type and reads its scales, and a sharded one is only bytes. Its own hook for sharded
-weights serves DeepSpeed alone, so its methods are wrapped. For any other layer they do as before.
+PEFT goes by the weight's type and reads its scales, and a sharded weight is only bytes. Its own hook for
+sharded weights works only with DeepSpeed, so its methods are wrapped. For any other layer they do as before.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from ._support import tables_with_addresses
 
 @contextlib.contextmanager
 def _whole(layer: Any) -> Iterator[None]:
-    """Collective for a quantized layer. All ranks make the same change, so each keeps its own part of it."""
+    """Collective for a quantized layer. All ranks make the same change, so each keeps its own local shard."""
     base = layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
     holder = parameters_of(base)
     param = holder.get("weight")

@@ -106,7 +106,7 @@ def move_files(draft: Path, folder: Path) -> None:
 
 
 def gathered(tensors: Mapping[str, Tensor], *, keep: bool) -> dict[str, Tensor]:
-    """Whole CPU copies, fetched one at a time. A rank that only serves the others keeps none."""
+    """Full CPU copies, fetched one at a time. A rank that only takes part in the gathers keeps none."""
     full_tensors = {}
     for key, tensor in tensors.items():
         tensor = tensor.detach()

@@ -89,7 +89,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return nn.utils.clip_grad_norm_(params, max_norm, norm_type)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        """Whole weights on the first rank, and `{}` on the others, as under accelerate's FSDP."""
+        """Full weights on the first rank, and `{}` on the others, as under accelerate's FSDP."""
         return full_state_dict(model) if _is_ours(model) else super().get_state_dict(model, unwrap)
 
     def save_model(self, model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> None:

@@ -40,7 +40,7 @@ class ShardedStrategy(DDPStrategy):
 
     Args:
         single_file: Gather each checkpoint on the first rank, into a file that `load_from_checkpoint`
-            reads. Otherwise it is a folder, to which each rank writes its part.
+            reads. Otherwise it is a folder, to which each rank writes its shards.
         process_group_backend: As for `DDPStrategy`.
         timeout: As for `DDPStrategy`.
         options: Keywords of `fully_shard`. The defaults are `policy="auto"`, Lightning's device, and the

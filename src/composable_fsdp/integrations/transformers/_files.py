@@ -32,7 +32,10 @@ class Files:
         self._source = Source(paths)
         tensors = list_tensors(self._source, places)
         self.direct: dict[str, Saved] = {}
-        """What needs only a new name, by that name. Each rank reads just its part of these."""
+        """The tensors that need only a new name, by that name.
+
+        Each rank reads just its local shard of these.
+        """
         self._converters: dict[str, Any] = {}
         self.quantized: dict[str, Any] = {}
         """By key, the conversion for each weight that `quantizer` makes. They are not among the others."""
@@ -68,7 +71,7 @@ class Files:
         return self.prepare(saved.full()) if is_quantized else saved.full()
 
     def converted(self) -> Iterator[tuple[str, Tensor]]:
-        """The other tensors, whole, and so one at a time."""
+        """The other tensors, in full, and so one at a time."""
         for first, converter in self._converters.items():
             for key, value in converter.convert(first, model=self._model, config=self._model.config).items():
                 yield key, value[0] if isinstance(value, list) else value

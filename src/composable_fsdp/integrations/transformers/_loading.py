@@ -109,7 +109,7 @@ def from_pretrained(
 
 
 def initialize(model: Any) -> None:
-    """Fill what has no values yet, such as rotary buffers.
+    """Materialize what has no values yet, such as rotary buffers.
 
     A `param_init_fn` could not do this, because many models initialise a layer from the block around it.
     """
