@@ -44,7 +44,7 @@ def clip_grad_norm_(
     grads = [grad for param in params if (grad := param.grad) is not None]
     if held := [grad for grad in grads if type(grad) is Unreduced]:
         raise held[0].refusal()
-    buffers = _whole_buckets(units, grads) if order >= 0 else {}  # Padding would count for a negative order.
+    buffers = _full_buckets(units, grads) if order >= 0 else {}  # Padding would count for a negative order.
     norm = _global_norm(params, units, buffers, order)
     if has_stages and (stages := stages_in(model)):
         devices = (bucket.topologies[0].device for unit in units for bucket in unit.handle.own)
@@ -89,7 +89,7 @@ Buffers = dict[int, tuple[Tensor, ...]]
 """By a gradient's `id`: its bucket's buffer if it is the bucket's first gradient, and else nothing."""
 
 
-def _whole_buckets(units: list[Unit], grads: list[Tensor]) -> Buffers:
+def _full_buckets(units: list[Unit], grads: list[Tensor]) -> Buffers:
     """The sharded gradients that fill a buffer together, so that one tensor can stand for them all."""
     given, found = set(map(id, grads)), Buffers()
     for unit in units:

@@ -139,7 +139,7 @@ def _defer_error(unit: Unit, problem: str) -> None:
     """
     if not unit.runtime.schedule.checks.deferred_error:
         unit.runtime.schedule.checks.deferred_error = problem
-        warnings.warn(f"{problem} All ranks will raise this when they next meet.", stacklevel=3)
+        warnings.warn(f"{problem} All ranks will raise this at their next collective call.", stacklevel=3)
 
 
 def _packing_of(tensor: object) -> Packing | None:

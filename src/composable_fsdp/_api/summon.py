@@ -241,7 +241,7 @@ def _write_back(summoned: list[_Summoned], with_grads: bool) -> None:
                 f"{managed.name} changed its shape or its kind under summon_full_params, which can't be kept."
             )
         if (part := _merged_part(param, values, exchange)) is not None:
-            before_write([param], full=True)
+            before_write([param], overwrites=True)
             param._local.copy_(part)
             torch.autograd.graph.increment_version(param)
         if with_grads:

@@ -45,7 +45,7 @@ def _write_items(tensor: ShardedTensor, name: str, _: object) -> list[Any]:
 
 
 def _chunks_to_load(tensor: ShardedTensor) -> list[Any]:
-    before_write([tensor], full=True)
+    before_write([tensor], overwrites=True)
     return _chunks(tensor)
 
 

@@ -177,14 +177,14 @@ class History:
         """The `Run` that a save of `model` as `step` belongs to, by the entries of the last update."""
         line, run, _ = self._last_run()
         found = self._checkpoints()
-        full = [entry for entry in line if entry.has_all_files and entry.identity not in damaged]
+        intact = [entry for entry in line if entry.has_all_files and entry.identity not in damaged]
         origin = self.origin_of(model)
         if origin is None:  # Nothing of this folder was loaded, so only the step can tell.
-            goes_back = any(entry.step >= step for entry in full)
-            earlier = [] if goes_back else full
+            goes_back = any(entry.step >= step for entry in intact)
+            earlier = [] if goes_back else intact
         elif start := next((entry for entry in line if origin in entry.identities), None):
             earlier = [entry for entry in line if entry.step <= start.step]
-            goes_back = any(entry.step > min(start.step, step) for entry in full)
+            goes_back = any(entry.step > min(start.step, step) for entry in intact)
         elif start := next((entry for entry in found if entry.identity == origin), None):
             earlier, goes_back = self._leading_to(start, self._run_of(start)), True
         else:

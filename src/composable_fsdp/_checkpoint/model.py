@@ -238,7 +238,7 @@ class ModelState:
             elif tensor is not None:
                 note_loaded(tensor)
         for tensors in targets.values():
-            before_write(tensors, full=True)
+            before_write(tensors, overwrites=True)
 
     def finish(self, written: Iterable[str], others: Mapping[str, Any]) -> None:
         """Let the modules take `others`, and run their hooks. What is written is copied onto itself."""

@@ -19,7 +19,7 @@ Changes = dict[str, Any]
 _NOT_OPTIONS = "params", "param_names"
 
 
-def _blank(param: Tensor) -> Tensor:
+def _placeholder(param: Tensor) -> Tensor:
     """A placeholder with `param`'s shape and no memory. Its NaNs give away whatever is computed from it."""
     value = math.nan if param.is_floating_point() or param.is_complex() else 0
     return torch.full((), value, dtype=param.dtype, device=param.device).expand(param.shape)
@@ -75,7 +75,7 @@ class Stepper:
     """
 
     def __init__(self, outer: Optimizer, kind: Callable[..., Optimizer], defaults: dict[str, Any]) -> None:
-        self._stepper: dict[Tensor, nn.Parameter] = {}
+        self._placeholders: dict[Tensor, nn.Parameter] = {}
         self._before: Changes = {}
         self._attributes: dict[str, Any] = {}
         self._changes: Changes = {}
@@ -94,11 +94,11 @@ class Stepper:
         outer.state.update(_by_name(self.inner.state))
 
     def _stand_in(self, param: Tensor) -> nn.Parameter:
-        if param not in self._stepper:
+        if param not in self._placeholders:
             if param.device.type == "xla":
                 raise ShardingError("distribute_optimizer is not available on XLA. Use the plain optimizer.")
-            self._stepper[param] = nn.Parameter(_blank(param), param.requires_grad)
-        stand_in = self._stepper[param]
+            self._placeholders[param] = nn.Parameter(_placeholder(param), param.requires_grad)
+        stand_in = self._placeholders[param]
         vars(stand_in).update(own_attributes(param))
         return stand_in
 
@@ -130,7 +130,7 @@ class Stepper:
 
         Some optimizers make state as they are built.
         """
-        self.inner.state.pop(self._stepper[param], None)
+        self.inner.state.pop(self._placeholders[param], None)
 
     def _follow(self, outer: Optimizer) -> None:
         if len(outer.param_groups) != len(self.inner.param_groups):
@@ -178,7 +178,7 @@ class Stepper:
                 holder[key] = self._attributes[key]  # It was no number yet, but None or the like.
             else:
                 del holder[key]
-        stand_ins, self.was_called = [self._stepper[param] for param in params], True
+        stand_ins, self.was_called = [self._placeholders[param] for param in params], True
         try:
             for stand_in, (full, grad), state in zip(stand_ins, full_tensors, states, strict=True):
                 stand_in.data, stand_in.grad = full, grad
@@ -192,7 +192,7 @@ class Stepper:
             return [(stand_in.detach(), self.inner.state.pop(stand_in, {})) for stand_in in stand_ins]
         finally:
             for param, stand_in in zip(params, stand_ins, strict=True):
-                stand_in.grad, stand_in.data = None, _blank(param)
+                stand_in.grad, stand_in.data = None, _placeholder(param)
 
     def changed_numbers(self) -> Changes:
         """The numbers that this step changed.

@@ -193,27 +193,27 @@ class _Owners:
 
     def resume(self, earlier: Any) -> None:
         """As on other ranks, where all get the first one's additions."""
-        first, stand_ins = next(iter(earlier._ranks.items()))
-        packed, self._states = stand_ins.with_additions(first, first.state_dict()), earlier._states
-        for outer, stand_ins in self._ranks.items():
+        first, stepper = next(iter(earlier._ranks.items()))
+        packed, self._states = stepper.with_additions(first, first.state_dict()), earlier._states
+        for outer, stepper in self._ranks.items():
             outer.load_state_dict(own := copy.deepcopy(packed))
-            stand_ins.load_additions(outer, own)
+            stepper.load_additions(outer, own)
 
     def step(self) -> dict[str, list[float]]:
         count, seen = len(self._ranks), defaultdict[str, list[float]](list)
-        for rank, (outer, stand_ins) in enumerate(self._ranks.items()):
+        for rank, (outer, stepper) in enumerate(self._ranks.items()):
             mine = [param for group in outer.param_groups for param in group["params"]][rank::count]
-            stand_ins.begin(outer)
+            stepper.begin(outer)
             for batch in [mine[::2], mine[1::2]] if count > 1 and len(mine) > 1 else [mine]:
                 full_tensors = [(param.detach().clone(), param.grad) for param in batch]
-                stepped = stand_ins.call(batch, full_tensors, list(map(self._states.get, batch)))
-                _note_common(stand_ins.inner, seen)
+                stepped = stepper.call(batch, full_tensors, list(map(self._states.get, batch)))
+                _note_common(stepper.inner, seen)
                 for param, (full, state) in zip(batch, stepped, strict=True):
                     param.copy_(full)
                     self._states[param] = state
-        told = [stand_ins.changed_numbers() for stand_ins in self._ranks.values()]
-        for outer, stand_ins in self._ranks.items():
-            stand_ins.finish(outer, told)
+        told = [stepper.changed_numbers() for stepper in self._ranks.values()]
+        for outer, stepper in self._ranks.items():
+            stepper.finish(outer, told)
         return seen
 
 

@@ -60,7 +60,7 @@ def _flatten(tensor: ShardedTensor) -> tuple[list[str], _Context]:
     return ["_compiled_part"], context
 
 
-def _compiled_part(tensor: ShardedTensor) -> Tensor:
+def _compiled_shard(tensor: ShardedTensor) -> Tensor:
     """The local shard, for a compiled graph that may write to it. In a step, that write is announced."""
     if tensor._owner is not None and tensor._sharding.runtime.state.updating:
         before_write([tensor.data], counted=False)  # type: ignore[list-item]
@@ -145,7 +145,7 @@ def install() -> None:
     members = {
         "__tensor_flatten__": _flatten,
         "__tensor_unflatten__": _OnlyInAStep(),
-        "_compiled_part": property(_compiled_part),
+        "_compiled_part": property(_compiled_shard),
     }
     for name, member in members.items():
         setattr(ShardedTensor, name, member)

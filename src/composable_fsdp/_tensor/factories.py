@@ -44,7 +44,7 @@ def random_fill(func: Operator, args: Any, kwargs: Any) -> Any:
     if isinstance(tensor, ShardedView) or len(tensors_in(args, kwargs)) > 1:
         return on_full_tensors(func, args, kwargs)
     local_shard = _draw(func, tensor, rest, kwargs)
-    before_write([tensor], rest, full=True)
+    before_write([tensor], rest, overwrites=True)
     tensor._local.copy_(local_shard)
     return tensor
 

@@ -240,7 +240,9 @@ class ShardedTensor(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         group = self._sharding.topology.shards
-        local = "unfilled" if self._owner is not None and self._owner.uninitialized else repr(self._local)
+        local = (
+            "uninitialized" if self._owner is not None and self._owner.uninitialized else repr(self._local)
+        )
         return (
             f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, "
             f"requires_grad={self.requires_grad}, rank {group.rank} of {group.size}: {local})"

@@ -33,12 +33,12 @@ def before_write(
     targets: Sequence[ShardedTensor],
     arguments: Iterable[Any] | None = None,
     *,
-    full: bool = False,
+    overwrites: bool = False,
     counted: bool = True,
 ) -> None:
     """Announce a write to `targets`.
 
-    `full` says that it overwrites every element, so the old values don't matter. With `counted=False`, the
+    `overwrites` says that it overwrites every element, so the old values don't matter. With `counted=False`, the
     ranks need not announce it equally often.
 
     `arguments` are those of the operation that writes, if one does. The ranks compare the numbers and plain
@@ -57,7 +57,7 @@ def before_write(
                 "optimizer steps outside summon_full_params, or pass writeback=False."
             )
         if owner.uninitialized:
-            if full:
+            if overwrites:
                 owner.uninitialized = False
             else:
                 owner.materialize()

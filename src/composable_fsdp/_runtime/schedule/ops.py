@@ -52,7 +52,7 @@ class SyncPoint(NamedTuple):
     """Whether ranks that have reached the end of `join` take part, by doing what the others do."""
     history: int = 0
     """The history of the sharded tensor that is about to be gathered. It must be equal on all ranks."""
-    kind: str = "meet"
+    kind: str = "sync point"
 
 
 class Signal(NamedTuple):

@@ -24,14 +24,14 @@ def split_of(param: Tensor) -> MeshSplit | None:
     return MeshSplit.of(param) if is_dtensor(param) else None
 
 
-def columns_of(param: Tensor, settings: Settings) -> ShardDim | None:
+def shard_dim_of(param: Tensor, settings: Settings) -> ShardDim | None:
     if isinstance(param, ShardedTensor):
         return param._sharding.shard_dim
     dim = settings.facade.dims.get(param) if settings.facade else None
     return ShardDim(dim, len(settings.shard_group.ranks)) if dim else None
 
 
-def check_columns(columns: ShardDim, param: Tensor, name: str) -> None:
+def check_shard_dim(columns: ShardDim, param: Tensor, name: str) -> None:
     split = split_of(param)
     size = (split.region.shape if split else param.shape)[columns.dim]
     if size % columns.ranks:
@@ -41,7 +41,7 @@ def check_columns(columns: ShardDim, param: Tensor, name: str) -> None:
         )
 
 
-def form_for(mesh: Any, split: MeshSplit | None, dim: int) -> FacadeSpec:
+def facade_for(mesh: Any, split: MeshSplit | None, dim: int) -> FacadeSpec:
     """The DTensor facade's spec: the data-parallel mesh dimensions, then any of the parameter's own."""
     from torch.distributed.tensor import Replicate
 

@@ -27,7 +27,7 @@ from ..units.param import managed_of
 from ..units.refs import TensorRef
 from ..units.unit import Unit
 from . import materialize
-from .meshes import check_columns, check_split, columns_of, split_of
+from .meshes import check_shard_dim, check_split, shard_dim_of, split_of
 from .scope import Scope, join_names
 
 
@@ -99,10 +99,10 @@ def check(scans: Sequence[UnitScan]) -> None:
         for ref in scan.own:
             if split := split_of(ref.tensor):
                 check_split(split, scan.name_of(ref), scan.unit, scan.device)
-            if columns := columns_of(ref.tensor, scan.unit.settings):
+            if columns := shard_dim_of(ref.tensor, scan.unit.settings):
                 if packing_of(ref.tensor) or wrapping_of(ref.tensor):
                     raise ShardingError(f"{scan.name_of(ref)} is quantized, so it can be cut only by rows.")
-                check_columns(columns, ref.tensor, scan.name_of(ref))
+                check_shard_dim(columns, ref.tensor, scan.name_of(ref))
         if scan.is_repeated and (waiting := scan.waiting):
             raise ShardingError(
                 f"{scan.name_of(waiting[0])} is still on the meta device. Call to_empty and initialize the "
@@ -202,7 +202,7 @@ def _signature(scans: Sequence[UnitScan]) -> dict[str, str]:
             traits = [f"{tensor.dtype} {tuple(tensor.shape)} in {unit}"]
             if isinstance(tensor, nn.Parameter):
                 form = split_of(tensor) or packing_of(tensor) or wrapping_of(tensor)
-                traits += map(str, filter(None, (form, columns_of(tensor, settings))))
+                traits += map(str, filter(None, (form, shard_dim_of(tensor, settings))))
                 traits += ["frozen"] * (not tensor.requires_grad) + ["tied"] * (id(ref) not in own)
                 traits += ["exempt from param_dtype"] * ref.exempt
                 traits += ["with a gradient"] * (tensor.grad is not None)

@@ -30,7 +30,7 @@ from ..buckets.bucket import Bucket
 from ..units.param import managed_of
 from ..units.refs import TensorRef
 from ..units.settings import Settings
-from .meshes import columns_of, form_for, split_of
+from .meshes import facade_for, shard_dim_of, split_of
 from .scan import UnitScan
 
 
@@ -57,7 +57,7 @@ def specs_for(
         kinds.append(kind := (stored, *dtypes_of(stored, ref.keeps_dtype, settings.precision)))
         shape = (packing.nbytes,) if packing else split.largest if split else tuple(ref.tensor.shape)
         own = split.region.shape if split else shape
-        if shard_dim := columns_of(ref.tensor, settings):
+        if shard_dim := shard_dim_of(ref.tensor, settings):
             shape, own = shard_dim.stored_shape(shape), shard_dim.stored_shape(own)
         flat = not (settings.flatten or settings.facade)
         flat = flat and is_short_stack(shape, stored.itemsize, ranks, of_experts=bool(split))
@@ -140,7 +140,7 @@ def allocate(scans: Sequence[UnitScan]) -> list[Allocation]:
         if settings.plain or waits:
             transport = comm.transport(settings.shard_group, device)
             storage = [
-                Shards(spec, _loose_parts(refs, spec, transport) if waits else [])
+                Shards(spec, _loose_shards(refs, spec, transport) if waits else [])
                 for _, refs, spec in buckets
             ]
         else:
@@ -161,7 +161,7 @@ def allocate(scans: Sequence[UnitScan]) -> list[Allocation]:
     return allocations
 
 
-def _loose_parts(tensor_refs: list[TensorRef], spec: BucketSpec, transport: Transport) -> list[Tensor]:
+def _loose_shards(tensor_refs: list[TensorRef], spec: BucketSpec, transport: Transport) -> list[Tensor]:
     """Separate local shards for a unit that waits on the meta device. It is set up again before it runs."""
     device = torch.device("cpu") if spec.offload else transport.device
     return [
@@ -209,9 +209,9 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
         if not settings.plain:
             sharding = ShardSpec(spec.layout.cuts[index], topology, unit.runtime, name, settings.mean)
             sharding.packing, sharding.wrapping = packing, wrapping
-            sharding.shard_dim = shard_dim = columns_of(param, settings)
+            sharding.shard_dim = shard_dim = shard_dim_of(param, settings)
             if settings.facade and not packing:
-                sharding.facade = form_for(settings.facade.mesh, split, shard_dim.dim if shard_dim else 0)
+                sharding.facade = facade_for(settings.facade.mesh, split, shard_dim.dim if shard_dim else 0)
             if split:
                 sharding.split = split
                 sharding.with_peers = unit.runtime.connect(
@@ -246,7 +246,7 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
     bucket.after_reduce = unit.after_reduce
     bucket.number = unit.runtime.executor.add_route(unit.name, [bucket])
     for index, (param, split) in enumerate(zip(params, splits, strict=True)):
-        if shard_dim := columns_of(param, settings):
+        if shard_dim := shard_dim_of(param, settings):
             bucket.shard_dims[index] = shard_dim
         if packing := packing_of(param):
             bucket.adapters[index] = packing
