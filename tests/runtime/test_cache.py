@@ -1,5 +1,7 @@
 """`weight_cache` saves gathers, and changes no result."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support.device import on_accelerator, peak_bytes
@@ -13,6 +15,7 @@ from composable_fsdp import (
     RankMismatchError,
     ShardingError,
     fully_shard,
+    join,
     load_checkpoint,
     load_full_state_dict,
     no_sync,
@@ -274,3 +277,36 @@ def test_a_bad_size_is_refused(size):
 )
 def test_sizes_as_they_are_typed(size, want):
     assert next(units_in(fully_shard(linear(), weight_cache=size))).settings.cache.bytes == want
+
+
+@on_wire
+def test_a_rank_that_only_took_part_in_a_gather_takes_it_from_the_cache_too():
+    """Otherwise it would wait at a sync point, and the other rank in the model's own collective."""
+
+    def flow(self, x):
+        x = self.second(self.first(x))
+        if self.training:
+            torch.distributed.all_reduce(torch.zeros(1, device="cpu"))
+        return self.third(x)
+
+    def build():
+        return Flow(flow, first=linear(), second=linear(), third=linear())
+
+    twins = Twins(build, by_name("first", "second", "third", weight_cache=1 << 20))
+    with join(twins.model.eval()), torch.no_grad():
+        if torch.distributed.get_rank() == 0:
+            twins.model(batch())
+    twins.model.train()
+    twins.train(backward, steps=1)
+
+
+@on_wire
+def test_a_cached_unit_asks_the_schedule_nothing():
+    model = by_block(weight_cache=1 << 20)(Stack(4))
+    with torch.no_grad():
+        for _ in range(4):
+            model(batch())
+        schedule = runtime_of(model).schedule
+        with mock.patch.object(schedule, "ask", wraps=schedule.ask) as ask:
+            model(batch())
+    assert [call.args[0].kind for call in ask.call_args_list] == ["gather", "signal"]

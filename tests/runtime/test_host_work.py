@@ -1,5 +1,7 @@
 """What a settled step costs the host, counted in Python calls, and what it prepares only once."""
 
+import copy
+import functools
 import sys
 
 import pytest
@@ -10,7 +12,7 @@ from support.models import WIDTH, Stack, backward, batch, by_block, loss_of
 from support.ranks import on_ranks, on_simulator, on_wire, shrunk_tuning
 from torch import nn
 
-from composable_fsdp import MixedPrecision, clip_grad_norm_, fsdp2, fully_shard
+from composable_fsdp import MixedPrecision, clip_grad_norm_, fsdp2, fully_shard, replicate
 from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp._tensor import dispatch
 from composable_fsdp.testing import Twins, whole
@@ -100,3 +102,50 @@ def test_clipping_and_an_elementwise_optimizer_dispatch_nothing_after_the_first_
         first, seen = seen, []
     assert not first
     assert all(state["step"] == 2 for state in optimizer.state.values())
+
+
+@pytest.mark.parametrize("shard", [fully_shard, replicate])
+@on_ranks
+def test_a_gradient_that_was_taken_off_its_buffer_is_not_used_again(shard):
+    twins, kept = Twins(Stack, shard), {}
+    for _ in range(3):
+        twins.zero_grad()
+        twins.run(backward)
+        for model in twins:
+            kept[model] = model.head.weight.grad.data
+            model.head.weight.grad.data = kept[model].clamp(-0.01, 0.01)
+        twins.step()
+        twins.assert_same()
+
+
+@on_ranks
+def test_a_step_uses_the_state_that_its_closure_has_loaded():
+    twins = Twins(Stack, by_block())
+    twins.train(backward, steps=1)
+    saved = [copy.deepcopy(optimizer.state_dict()) for optimizer in twins.optimizers]
+    twins.train(backward, steps=2)
+    for optimizer, state in zip(twins.optimizers, saved, strict=True):
+        optimizer.step(functools.partial(optimizer.load_state_dict, state))
+    twins.assert_same()
+
+
+@on_ranks
+def test_a_step_hook_may_give_the_closure():
+    twins, calls = Twins(Stack, by_block()), []
+    closure = functools.partial(calls.append, None)
+    twins.optimizers[1].register_step_pre_hook(lambda _, args, kwargs: (args, {**kwargs, "closure": closure}))
+    twins.train(backward)
+    assert len(calls) == 3
+
+
+@on_ranks
+def test_an_ignored_parameter_may_get_its_first_gradient_at_another_step_on_each_rank():
+    model = Stack()
+    model.own = own = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.AdamW(fully_shard(model, ignored_params=[own]).parameters())
+    for step in range(4):
+        backward(model)
+        own.grad = torch.ones(2) if step > dist.get_rank() else None
+        optimizer.step()
+    backward(model)
+    assert optimizer.state[own]["step"] == 3 - dist.get_rank()

@@ -1,10 +1,12 @@
 """Ranks that treat gradients, options or averages differently are named, with no wait for the device."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
-from support.device import host_waits
-from support.models import WIDTH, Stack, backward, by_block
+from support.device import here, host_waits
+from support.models import WIDTH, Stack, backward, batch, by_block, loss_of
 from support.ranks import on_accelerators, on_ranks
 from support.spy import spy
 
@@ -39,6 +41,10 @@ OF_SHARDS = {
     "divided through .data": lambda m, _: setattr(m.head.bias.grad, "data", m.head.bias.grad.data / own()),
     "divided by integers": lambda m, _: torch._foreach_div_([m.head.bias.grad], [3 + dist.get_rank()]),
     "scaled after a draw": lambda m, _: [torch.rand(1), m.head.bias.grad.mul_(own().view(1))],
+    "scaled by -1 and by -2": lambda model, _: model.head.bias.data.mul_(-1.0 - dist.get_rank()),
+    "another operation": lambda m, _: (torch.Tensor.mul_, torch.Tensor.add_)[dist.get_rank()](
+        m.head.bias.data, 2
+    ),
     "weight scaled": lambda model, _: model.head.bias.data.mul_(own()),
 }
 OF_ANY = {
@@ -171,3 +177,72 @@ def test_a_norm_that_one_rank_logs_is_named_as_a_call():
             model.head.bias.grad.norm()
         optimizer.step()
         backward(model)
+
+
+def settled(optimizer=torch.optim.AdamW, **options):
+    model = by_block()(Stack(1))
+    optimizer = optimizer(model.parameters(), lr=0.01, **options)
+    backward(model)
+    optimizer.step()
+    return model, optimizer
+
+
+@on_ranks
+def test_an_option_that_a_closure_sets_is_compared_even_if_it_is_set_back():
+    model, optimizer = settled()
+    with pytest.raises(RankMismatchError, match="not made the same changes"):
+        optimizer.step(lambda: optimizer.param_groups[0].update(lr=0.1 + dist.get_rank()))
+        optimizer.param_groups[0]["lr"] = 0.01
+        backward(model)
+
+
+@on_ranks
+def test_one_rank_that_goes_back_to_earlier_momentum_is_named():
+    model, optimizer = settled(torch.optim.SGD, momentum=0.9)
+    state = optimizer.state[model.head.bias]
+    earlier = copy.deepcopy(state)
+    optimizer.step()
+    with pytest.raises(RankMismatchError, match="not made the same changes"):
+        if dist.get_rank():
+            state.update(earlier)
+        optimizer.step()
+        backward(model)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@on_ranks
+def test_scalers_with_different_scales_are_named(fused, tmp_path):
+    model, optimizer = settled(fused=fused)
+    scaler = torch.amp.GradScaler(here().type, 2.0 + 2 * dist.get_rank())
+    scaler.scale(loss_of(model(batch()))).backward()
+    with pytest.raises(RankMismatchError, match="scale"):
+        scaler.step(optimizer)
+        save_checkpoint(tmp_path / "run", model)
+
+
+@on_ranks
+def test_a_write_is_compared_also_after_different_numbers_of_forwards(tmp_path):
+    model = by_block()(Stack(1))
+    with torch.no_grad(), pytest.raises(RankMismatchError, match="rank 1 used another tensor"):
+        for _ in range(1 + dist.get_rank()):
+            model(batch())
+        model.head.bias.add_(own().expand(WIDTH))
+        save_checkpoint(tmp_path / "run", model)
+
+
+EDITS_OF_A_COPY = {
+    "a view by a number": lambda copied: copied.view(-1).mul_(1.0 + dist.get_rank()),
+    "a view by a tensor": lambda copied: copied[:3].mul_(own()),
+    "other rows": lambda copied: copied[dist.get_rank()].zero_(),
+    "a product": lambda copied: copied.addmm_(*[torch.ones(WIDTH, WIDTH)] * 2, alpha=1 + dist.get_rank()),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS_OF_A_COPY)
+@on_ranks
+def test_a_copy_that_the_ranks_edit_differently_cannot_go_into_a_weight(edit, tmp_path):
+    model = by_block()(Stack(1))
+    with torch.no_grad(), pytest.raises(RankMismatchError, match="not made the same changes"):
+        EDITS_OF_A_COPY[edit](copied := model.head.weight.clone())
+        model.head.weight.copy_(copied)
+        save_checkpoint(tmp_path / "run", model)

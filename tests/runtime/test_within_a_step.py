@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from support.models import Flow, Stack, backward, batch, by_block, linear, loss_of
+from support.models import Flow, Stack, backward, batch, by_block, by_name, linear, loss_of
 from support.parity import assert_same_on_equal_batches
 from support.ranks import on_ranks
 
@@ -161,3 +161,27 @@ def test_a_write_that_torch_does_not_count_is_refused_if_it_starts_later():
         for _ in range(PERIOD):
             backward(model)
         full_state_dict(model)
+
+
+@pytest.mark.transports("collectives")
+@on_ranks
+def test_an_audit_does_not_mind_a_counted_write_by_a_tied_unit():
+    forwards = itertools.count()
+
+    def decaying(self, x):
+        if next(forwards) >= 5:
+            self.layer.weight.data.mul_(0.5)
+        return self.layer(x)
+
+    model = Flow(
+        lambda self, x: self.child(self.layer(x)), layer=linear(), child=Flow(decaying, layer=linear())
+    )
+    model.child.layer.weight = model.layer.weight
+    want = model.layer.weight.detach().cpu() * 0.5 ** (PERIOD - 5)
+    by_name("child")(model)
+    with torch.no_grad():
+        for _ in range(PERIOD):
+            model(batch())
+    torch.testing.assert_close(
+        full_state_dict(model, rank0_only=False)["layer.weight"], want, atol=0, rtol=1e-5
+    )

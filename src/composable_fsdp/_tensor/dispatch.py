@@ -206,7 +206,7 @@ def _dispatch(cls: type, func: Operator, types: Any, args: Any = (), kwargs: Any
     try:
         rule = _rule_for_facades(func, types, args, kwargs) if _dtensor_type else rule_for(func)
         result = rule(func, args, kwargs)
-        if rule in _ON_LOCAL_SHARDS:
+        if rule in _ON_LOCAL_SHARDS or rule is on_full_tensors:
             record_history(func, args, kwargs, result)
         if _dtensor_type and type(result[0] if type(result) in _SEQUENCES and result else result) is Tensor:
             facade.give_facade_to_result(result, func, args, kwargs)

@@ -56,7 +56,7 @@ def elementwise(func: Operator, args: Any, kwargs: Any) -> Any:
     lead = args[0]
     if type(lead) in SHARD_HOLDERS and (local_shards := _local_arguments(args, kwargs, lead._sharding)):
         if writes_first_argument(func):
-            before_write((lead,), (*args, *kwargs.values()))
+            before_write((lead,), (func, *args, *kwargs.values()))
             func(*local_shards, **kwargs)
             return lead
         tensors = [value for value in args if isinstance(value, Tensor)]
@@ -105,7 +105,7 @@ def _mixed(func: Operator, args: Any, kwargs: Any) -> Any:
     sharded = [target for target in targets if isinstance(target, ShardedTensor)]
     if targets:
         args = with_reduced_terms(func, args, lead)
-    before_write(sharded, (*args, *kwargs.values()), overwrites=name_of(func) in OVERWRITES)
+    before_write(sharded, (func, *args, *kwargs.values()), overwrites=name_of(func) in OVERWRITES)
     local_shards = {
         id(t): lead._beside(t if _is_number(t) else local_shard_of(t, sharding))
         for t in tensors_in(args, kwargs)
@@ -205,7 +205,7 @@ def _on_local_shards(
     name, local = name_of(func), list(args)
     if in_place := name.endswith("_"):
         operands = [args[index] for index in columns] if _is_step(func) else args  # without the step counts
-        before_write(args[0], (*operands, *kwargs.values()), overwrites=name in OVERWRITES)
+        before_write(args[0], (func, *operands, *kwargs.values()), overwrites=name in OVERWRITES)
     for index in columns:
         if index or not in_place:
             for tensor in args[index]:

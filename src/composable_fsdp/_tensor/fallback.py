@@ -66,7 +66,7 @@ def on_full_tensors(func: Operator, args: Any, kwargs: Any) -> Any:
         return _compute(func, func, args, kwargs, [])[0]
     lead = source_of(targets[0])
     args = with_reduced_terms(func, args, lead)
-    operands = list(leaves((args, kwargs)))
+    operands = [func, *leaves((args, kwargs))]
     if not computes_own_gradient(func, tensors_in(args, kwargs), lead):
         result, written = _compute(func, func, args, kwargs, targets)
         _store([(source, _as_on_first_replica(full, source)) for source, full in written], operands)

@@ -5,10 +5,13 @@ with a temporary, though. So the ranks compare histories only when they gather t
 it into a weight or a gradient. An optimizer's state is compared at each step.
 """
 
+import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from .._torch.tensors import Operator, name_of
 
 HISTORY = "_fsdp_history"
 """The attribute that holds the history. It is on the local shard, which all aliases share."""
@@ -24,11 +27,17 @@ class History(NamedTuple):
 NO_HISTORY = History()
 
 
-def numbers_in(arguments: Iterable[Any]) -> list[float]:
-    found: list[float] = []
+def digest_of(arguments: Iterable[Any]) -> int:
+    """Of the numbers and the operators among them. Python's `hash` takes -1 for -2, and NaN by address."""
+    found: list[object] = []
     for value in arguments:
-        if type(value) is float or type(value) is int:
-            found.append(value)
-        elif type(value) is list and value and type(value[0]) in (float, int):
-            found += value
-    return [number for number in found if number == number]  # NaN hashes by its address
+        if type(value) in _NUMBERS:
+            found.append(float(value))
+        elif type(value) is list and value and type(value[0]) in _NUMBERS:
+            found += map(float, value)
+        elif isinstance(value, Operator):
+            found.append(name_of(value))
+    return zlib.crc32(repr(found).encode())
+
+
+_NUMBERS = float, int

@@ -1,4 +1,4 @@
-"""Records the `History` of each sharded result of an operation that ran on local shards."""
+"""Records the `History` of each sharded result of an operation."""
 
 import functools
 from collections.abc import Sequence
@@ -11,8 +11,9 @@ from .._torch.tensors import Operator, fingerprint, name_of
 from .agreement import is_plain
 from .elementwise import OVERWRITES
 from .fallback import targets_of
-from .history import History, numbers_in
+from .history import History, digest_of
 from .sharded import ShardedTensor
+from .views import ShardedView, source_of
 
 _COPIES = {"copy_", "_foreach_copy_", "_to_copy", "clone"}
 
@@ -23,16 +24,21 @@ def record_history(func: Operator, args: Any, kwargs: Any, result: Any) -> None:
     arguments = [*args[name in OVERWRITES :], *kwargs.values()]
     if name.startswith("_fused_"):  # Each step count would cost a fingerprint.
         arguments = [args[0], args[1], *kwargs.values()]
-    numbers = [] if name in _COPIES else [len(name), *numbers_in(arguments)]
+    numbers = [] if name in _COPIES else [digest_of([func, *arguments])]
     for row, tensor in enumerate(results):
-        if isinstance(tensor, ShardedTensor) and tensor._owner is None and not tensor._is_gradient:
-            operands = [v[row] if type(v) is list and len(v) > row else v for v in arguments]
-            tensor._history = _derived(tensor, operands, numbers)
+        if not isinstance(tensor, ShardedTensor) or (source := source_of(tensor))._is_watched:
+            continue
+        operands = [v[row] if type(v) is list and len(v) > row else v for v in arguments]
+        if isinstance(tensor, ShardedView):  # The other elements stay, and it matters which are written.
+            where = digest_of([*tensor.shape, *tensor.stride(), tensor.storage_offset()])
+            source._history = _derived(source, [source, *operands], [*numbers, where])
+        else:
+            source._history = _derived(source, operands, numbers)
 
 
-def _derived(result: ShardedTensor, operands: Sequence[Any], numbers: Sequence[float]) -> History:
+def _derived(result: ShardedTensor, operands: Sequence[Any], numbers: Sequence[int]) -> History:
     """The history of `result`. Without `numbers` it is a copy, and has the history of its source."""
-    sources = [operand._history_of_copy() for operand in operands if isinstance(operand, ShardedTensor)]
+    sources = [source_of(t)._history_of_copy() for t in operands if isinstance(t, ShardedTensor)]
     digests = [source.digest for source in sources]
     tallies = [source.tally for source in sources if source.tally is not None]
     if result.device.type != "xla":

@@ -65,6 +65,8 @@ def unscale(func: Operator, args: Any, kwargs: Any) -> None:
         grad._await_scaling()
         if (scaler := unscaling_scaler()) is not None:
             first_uses.setdefault(scaler, [grad._sharding.runtime.clock, grad._sharding.name])
+    for runtime in dict.fromkeys(grad._sharding.runtime for grad in sharded):
+        runtime.require_equal("the gradients by GradScaler's scale", inverse_scale)
     func(
         [grad._local if isinstance(grad, ShardedTensor) else grad for grad in grads], found_inf, inverse_scale
     )

@@ -335,7 +335,10 @@ class _ToLocal(torch.autograd.Function):
             sharding.split.region.put(full, region)
         else:
             sharding.shard_of(full).copy_(grad)
-        return full.mul_(shards.size)
+        topology = sharding.topology
+        return (
+            full.mul_((topology.divisor or topology.size) / topology.replicas.size) if sharding.mean else full
+        )
 
 
 class _FullTensor(torch.autograd.Function):

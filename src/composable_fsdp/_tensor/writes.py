@@ -13,7 +13,7 @@ from .._layout import Cut
 from .._torch.dtensor import is_dtensor, local_of
 from .._torch.tensors import Unobserved, become, bump_versions, memory_format_of, native_data
 from .agreement import is_plain, reduced, require_equal
-from .history import numbers_in
+from .history import digest_of
 from .pickled import SavedPart
 from .sharded import ShardedTensor, Upcast, wrap
 from .spec import Owner, ShardSpec
@@ -38,7 +38,7 @@ def before_write(
 ) -> None:
     """Announce a write to `targets`.
 
-    `overwrites` says that it overwrites every element, so the old values don't matter. With `counted=False`, the
+    `overwrites` says that it sets every element, so the old values don't matter. With `counted=False`, the
     ranks need not announce it equally often.
 
     `arguments` are those of the operation that writes, if one does. The ranks compare the numbers and plain
@@ -71,10 +71,10 @@ def before_write(
     if not owners:
         if targets[0]._is_gradient:
             sharding = targets[0]._sharding
-            sharding.runtime.note_change(f"{sharding.name}.grad", hash((len(targets), *numbers_in(operands))))
+            sharding.runtime.note_change(f"{sharding.name}.grad", digest_of([len(targets), *operands]))
         return
     sharding = next(target for target in targets if target._owner is not None)._sharding
-    digest = counted * hash((len(targets), *numbers_in(operands)))
+    digest = counted * digest_of([len(targets), *operands])
     sharding.runtime.before_write(sharding.name, digest, owners, versioned)
     if arguments is not None and not sharding.runtime.state.stepping:
         written.owners = [*written.owners, *owners]

@@ -86,6 +86,8 @@ class Unsharded:
         """Whether this is the stored weights' own memory, which costs nothing to keep."""
         self.refillable = refillable
         """Whether it has a storage to itself, and no keeper but the handle that gathered it."""
+        self.has_arrived = False
+        """For the weight cache: whether the gather has been waited for. All ranks set it at the same op."""
         self.filling = object()
         """A token that changes with each refill, to tell one gather from the next."""
         self.reused: list[weakref.ref[ReusedTensors]] = []

@@ -313,6 +313,7 @@ class GradientSet:
         local_shards = local_shards_of(flat, layout, rank)
         if type(params[0]) is torch.nn.Parameter:
             self.local_shards = self.grads = ReusedTensors(local_shard.data for local_shard in local_shards)
+            self._addresses = list(map(Tensor.data_ptr, self.grads))
         else:
             self.local_shards = ReusedTensors(
                 (local_shard.data for local_shard in local_shards), references=1
@@ -326,7 +327,9 @@ class GradientSet:
 
     def is_free(self) -> bool:
         alone = storage_holders(self.flat.untyped_storage()) == 1 + len(self.local_shards)
-        return alone and not self.grads.is_shared() and not self.local_shards.is_shared()
+        return (
+            alone and self._is_in_place() and not self.grads.is_shared() and not self.local_shards.is_shared()
+        )
 
     def claim(self) -> Tensor:
         """The buffer, with memory. The set is not free while the result is held."""
@@ -356,11 +359,13 @@ class GradientSet:
 
     def is_all_of(self, grads: Sequence[Any]) -> bool:
         """Whether `grads` are this set's tensors, so that reading or scaling the buffer covers them all."""
-        if not all(map(operator.is_, grads, self.grads)):
-            return False
-        return self.grads is self.local_shards or all(
-            map(operator.is_, map(_local, grads), self.local_shards)
-        )
+        return all(map(operator.is_, grads, self.grads)) and self._is_in_place()
+
+    def _is_in_place(self) -> bool:
+        """Whether all are still on the buffer, from which `grad.data = ...` takes one."""
+        if self.grads is self.local_shards:
+            return list(map(Tensor.data_ptr, self.grads)) == self._addresses
+        return all(map(operator.is_, map(_local, self.grads), self.local_shards))
 
 
 _local = operator.attrgetter("_local")

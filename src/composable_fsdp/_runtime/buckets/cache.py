@@ -104,7 +104,7 @@ class WeightCache:
         if number in self._chosen:
             self._held.add(number)
             if bucket := self._find(number):
-                bucket.cached, full.refillable = full, False
+                bucket.cached, full.refillable, full.has_arrived = full, False, False
 
     def _choose_if_room(self, number: int) -> None:
         if self._used + self._sizes[number] <= self._budget:

@@ -2,8 +2,8 @@
 
 Note [The twin]: torch's elementwise optimizers step plain local shards, which spares the dispatch of each
 operation. The step runs on a twin: a shallow copy of the optimizer whose parameters, gradients and state are
-the plain tensors inside the real one's. The real optimizer is never changed, so a step that raises leaves
-nothing to undo. In any step that is out of the ordinary, such as the first, the twin keeps the real tensors.
+the plain tensors inside the real one's. The real optimizer keeps its own, so a step that raises leaves
+nothing to undo. For a parameter that is out of the ordinary, as in its first step, it has the real ones.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import functools
 import inspect
 import sys
 import weakref
+import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ..._errors import ShardingError
 from ..._quantized import local_step
 from ..._quantized.low_bit import Library, library_of
-from ..._tensor.history import HISTORY, NO_HISTORY
+from ..._tensor.history import HISTORY, NO_HISTORY, History
 from ..._tensor.parameter import ShardedParameter, parameter_type
 from ..._tensor.sharded import ShardedTensor, wrap
 from ..._tensor.writes import local_shard_of
@@ -197,7 +198,10 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
     # The compiler, `join` and XLA each need to see the operations on the real tensors.
     is_watched = is_compiled or any(r.observer or r.comm.lockstep for r in known.managed_params)
     if type(optimizer) in ELEMENTWISE and known.has_sharded and not is_watched:
-        return with_twin(twin_of(optimizer), fill_with_local_shards, wrapped), {}
+        twin, wrapped = with_twin(
+            twin_of(optimizer), functools.partial(_fill_with_local_shards, optimizer), wrapped
+        )
+        args = twin, *args[1:]
     if wrapped is None:
         return None
     if len(args) > place:
@@ -218,17 +222,8 @@ def _place_of_closure(step: Callable[..., Any]) -> int:
 
 def _note_settings(runtime: Runtime, optimizer: Optimizer, known: _Known) -> None:
     """All ranks must step with the same options and state, and have gradients for the same parameters."""
-    name, numbers = type(optimizer).__name__, list[float]()
-    for group in map(optimizer.param_groups.__getitem__, known.common_groups):
-        for key in sorted(optimizer.defaults.keys() - _KERNEL_CHOICES):
-            option = group.get(key)
-            for value in option if isinstance(option, tuple | list) else [option]:
-                if type(value) is Tensor:
-                    runtime.require_equal(f"the weights by {name}'s {key}", value)
-                elif isinstance(value, Real) and value == value:
-                    numbers.append(float(value))
     params = known.common_params.get(runtime, ())
-    numbers += [(p._grad_value if isinstance(p, ShardedParameter) else p.grad) is None for p in params]
+    absent = [(p._grad_value if isinstance(p, ShardedParameter) else p.grad) is None for p in params]
     histories = [
         getattr(value._local, HISTORY, NO_HISTORY).digest
         for state in optimizer.state.values()
@@ -237,9 +232,21 @@ def _note_settings(runtime: Runtime, optimizer: Optimizer, known: _Known) -> Non
         if type(value) is ShardedTensor and value._sharding.runtime is runtime
     ]
     has_state = any(optimizer.state.get(param) for param in params)
-    runtime.schedule.count_write(
-        f"a step of {name}", hash((*numbers, sum(histories), has_state and known.age))
-    )
+    _note_options(runtime, optimizer, known, hash((*absent, sum(histories), has_state and known.age)))
+
+
+def _note_options(runtime: Runtime, optimizer: Optimizer, known: _Known, digest: int = 0) -> None:
+    name, numbers = type(optimizer).__name__, list[float]()
+    options = [("grad_scale", getattr(optimizer, "grad_scale", None))] if known.common_groups else []
+    for group in map(optimizer.param_groups.__getitem__, known.common_groups):
+        options += [(key, group.get(key)) for key in sorted(optimizer.defaults.keys() - _KERNEL_CHOICES)]
+    for key, option in options:
+        for value in option if isinstance(option, tuple | list) else [option]:
+            if type(value) is Tensor:
+                runtime.require_equal(f"the weights by {name}'s {key}", value)
+            elif isinstance(value, Real):
+                numbers.append(float(value))
+    runtime.schedule.count_write(f"a step of {name}", digest + zlib.crc32(repr(numbers).encode()))
 
 
 def _show_native_grads(known: _Known, show: bool) -> None:
@@ -350,52 +357,64 @@ def with_twin(
     return twin, run_closure_and_fill
 
 
-def fill_with_local_shards(twin: Optimizer) -> None:
-    states = {id(param): state for param, state in twin.state.items()}
-    groups: list[dict[str, Any]] = []
-    local_states: dict[Tensor, Any] = {}
+def _fill_with_local_shards(optimizer: Optimizer, twin: Optimizer) -> None:
+    """Each group becomes two: one of local shards, and one of the parameters that must stay as they are."""
+    vars(twin).update(vars(optimizer))  # A hook or the closure may have loaded a state dict,
+    known = _look_at(optimizer)
+    for runtime in known.managed_params:
+        _note_options(runtime, optimizer, known)  # or changed an option.
+    states = {id(param): state for param, state in optimizer.state.items()}
+    twin.param_groups, twin.state = [], defaultdict(dict)
     stepped: defaultdict[Any, list[ShardedTensor]] = defaultdict(list)
+    moments: defaultdict[Any, list[Tensor]] = defaultdict(list)
     counters: defaultdict[tuple[Any, torch.device], list[Tensor]] = defaultdict(list)
-    for group in twin.param_groups:
-        is_sgd = type(twin) is optim.SGD
-        groups.append({**group, "params": (local_params := [])})
+    for group in optimizer.param_groups:
+        local_shards, others = [], []
+        has_state = type(optimizer) is not optim.SGD or bool(group["momentum"])
         for param in group["params"]:
             if (grad := param.grad) is None:
                 continue
             state = states.get(id(param), {})
-            is_new = group["momentum"] and state.get("momentum_buffer") is None if is_sgd else not state
-            if is_new or group.get("differentiable"):
-                return
-            if type(param) in _ORDINARY:
-                sharding, local_shard, owner = param._sharding, param._local, param._owner
-                if owner is None or owner.summoned or owner.uninitialized:
-                    return
-                if type(grad) is not ShardedTensor or grad._sharding is not sharding:
-                    return
-                if (grad._local.dtype, grad._local.device) != (local_shard.dtype, local_shard.device):
-                    return
-                state = dict(state)
-                for key, value in state.items():
-                    if type(value) is Tensor and key in _COUNTERS:
-                        counters[sharding.runtime, value.device].append(value)
-                    elif type(value) is not ShardedTensor:
-                        return
-                    elif value._sharding is sharding or value._sharding == sharding:
-                        state[key] = value._local
-                    else:
-                        return
-                stepped[sharding.runtime].append(param)
-                param = local_shard.detach()
-                param.grad = grad._local
-            elif isinstance(param, ShardedTensor):
-                return
-            local_params.append(param)
-            local_states[param] = state
+            is_usual = type(param) in _ORDINARY and type(grad) is ShardedTensor
+            is_usual = is_usual and bool(state or not has_state) and not group.get("differentiable")
+            if is_usual and (local_state := _local_state(param, grad, state)) is not None:
+                runtime, local_shard = param._sharding.runtime, param._local.detach()
+                local_shard.grad, twin.state[local_shard] = grad._local, local_state
+                local_shards.append(local_shard)
+                stepped[runtime].append(param)
+                for key, value in local_state.items():
+                    (counters[runtime, value.device] if key in _COUNTERS else moments[runtime]).append(value)
+            else:
+                others.append(param)
+                if has_state:
+                    twin.state[param] = optimizer.state[param]
+        twin.param_groups += [{**group, "params": params} for params in (local_shards, others) if params]
     for runtime, params in stepped.items():
-        owners = [param._owner for param in params]
-        runtime.before_write(params[0]._sharding.name, hash((len(params),)), owners, owners)
+        owners, history = [param._owner for param in params], History(runtime.clock + 1)
+        runtime.before_write(params[0]._sharding.name, len(params), owners, owners)
         bump_versions(params)
+        for moment in moments[runtime]:  # Their histories have been compared, and an old copy must differ.
+            if getattr(moment, HISTORY, NO_HISTORY).tally is None:
+                setattr(moment, HISTORY, history)
     for (runtime, _), values in counters.items():
         runtime.require_equal(f"the weights by the step counts of {type(twin).__name__}", torch.stack(values))
-    twin.param_groups, twin.state = groups, defaultdict(dict)
-    twin.state.update(local_states)
+
+
+def _local_state(param: Any, grad: ShardedTensor, state: dict[str, Any]) -> dict[str, Tensor] | None:
+    """The state as plain tensors. None unless the weight, its gradient and its state are sharded alike."""
+    sharding, owner, own, theirs = param._sharding, param._owner, param._local, grad._local
+    if owner is None or owner.summoned or owner.uninitialized or grad._sharding is not sharding:
+        return None
+    if own.dtype != theirs.dtype or own.device != theirs.device:
+        return None
+    local_state = {}
+    for key, value in state.items():
+        if key in _COUNTERS:
+            if type(value) is not Tensor:
+                return None
+            local_state[key] = value
+        elif type(value) is ShardedTensor and (value._sharding is sharding or value._sharding == sharding):
+            local_state[key] = value._local
+        else:
+            return None
+    return local_state

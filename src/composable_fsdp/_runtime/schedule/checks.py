@@ -1,8 +1,8 @@
 """Checks that the ranks make at a later sync point, because making them at once would block the host."""
 
-import hashlib
 import itertools
 import time
+import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +15,10 @@ from ..._torch.tensors import fingerprint
 from ..._transport.context import CommContext
 from ..._transport.streams import streams_of
 
-REPORT_BYTES = 9
-"""The size of a rank's report: flags, a digest of the fingerprints, and the digest's complement."""
-_UNDER_WAY, _OBJECTS = 1, 2
-_NOTHING = bytes(REPORT_BYTES)
+REPORT_BYTES = 17
+"""The size of a rank's report: flags, and two digests of fingerprints, each with its complement."""
+_HAS_ERROR, _ALL_UNDER_WAY, _SEALED_UNDER_WAY = 1, 2, 4
+_NO_DIGEST = bytes(8)
 _REMEDY = (
     "A plain tensor that goes into a sharded one must be equal on all ranks. If it is a rank's own gradient, "
     "assign it to .grad, which averages it. If it is random, seed the ranks alike, or draw it with "
@@ -55,11 +55,24 @@ class _Batch:
         return [found[index] for index in range(len(self.names))]
 
 
+def _values(batches: list[_Batch]) -> list[int]:
+    return [value for batch in batches for value in batch.values()]
+
+
+def _digest(batches: list[_Batch]) -> bytes | None:
+    """Four bytes and their complement, whose OR over ranks shows a difference. None if any is under way."""
+    if not all(map(_Batch.has_arrived, batches)):
+        return None
+    digest = zlib.crc32(repr(_values(batches)).encode())
+    return (digest | (digest ^ 0xFFFFFFFF) << 32).to_bytes(8, "little")
+
+
 class LateChecks:
     """Owns the fingerprints of tensors that must be equal on all ranks, and this rank's deferred error.
 
-    A fingerprint is noted, leaves for the host with the next sync point, and is compared at the first sync
-    point by which it has arrived on all ranks. Only one batch is under way at a time.
+    Fingerprints are compared only at a sync point that all ranks have asked for, since only then have all
+    made the same writes. They leave for the host at the first such point. If they have not arrived on all
+    ranks, they are sealed, and compared at a later one.
 
     Reading a lazy tensor would cut the step's graph in two, so the fingerprints of lazy tensors add up on the
     device until `hurry`.
@@ -72,6 +85,8 @@ class LateChecks:
         self._noted: list[tuple[str, Tensor]] = []
         self._lazy: dict[str, Tensor] = {}
         self._batches: list[_Batch] = []
+        self._sealed = 0
+        """How many of the batches are sealed."""
         self._forbidden: list[_Batch] = []
 
     def forbid(self, flag: Tensor, problem: str) -> None:
@@ -102,40 +117,39 @@ class LateChecks:
 
     def forget(self) -> None:
         self.deferred_error, self._noted, self._lazy, self._batches = None, [], {}, []
-        self._forbidden = []
+        self._sealed, self._forbidden = 0, []
 
-    def report(self) -> bytes:
+    def report(self, *, may_compare: bool) -> bytes:
         while self._forbidden and self._forbidden[0].has_arrived():
             if (batch := self._forbidden.pop(0)).values()[0]:
                 self.deferred_error = self.deferred_error or batch.names[0]
-        if self._noted and not self._batches:
-            self._batches, self._noted = [_Batch(self._noted)], []
-        if not self._batches and not self.deferred_error:
-            return _NOTHING
-        if self.deferred_error or not all(batch.has_arrived() for batch in self._batches):
-            return bytes([_OBJECTS if self.deferred_error else _UNDER_WAY]) + _NOTHING[1:]
-        digest = hashlib.blake2b(repr(self._values()).encode(), digest_size=4).digest()
-        return b"\0" + digest + bytes(byte ^ 0xFF for byte in digest)
+        if self.deferred_error or not may_compare:
+            return bytes([_HAS_ERROR * bool(self.deferred_error)]) + 2 * _NO_DIGEST
+        if self._noted:
+            self._batches.append(_Batch(self._noted))
+            self._noted = []
+        of_all = _digest(self._batches)
+        of_sealed = _digest(self._batches[: self._sealed])
+        flags = _ALL_UNDER_WAY * (of_all is None) | _SEALED_UNDER_WAY * (of_sealed is None)
+        return bytes([flags]) + (of_all or _NO_DIGEST) + (of_sealed or _NO_DIGEST)
 
-    def _values(self) -> list[int]:
-        return [value for batch in self._batches for value in batch.values()]
-
-    def verdict(self, answer: bytes) -> str | None:
+    def verdict(self, answer: bytes, *, compare: bool) -> str | None:
         """The error, if any, that the OR of all ranks' reports shows. Collective if it shows one."""
-        if answer == _NOTHING or answer[0] == _UNDER_WAY:
+        exchange, flags = self._comm.control.exchange, answer[0]
+        if flags & _HAS_ERROR:
+            said = zip(self._comm.ranks, exchange(self.deferred_error), strict=True)
+            return next(f"On rank {rank}: {error}" for rank, error in said if error)
+        if not compare or flags & _SEALED_UNDER_WAY:
             return None
-        exchange, ranks = self._comm.control.exchange, self._comm.ranks
-        if answer[0]:
-            return next(
-                f"On rank {r}: {said}"
-                for r, said in zip(ranks, exchange(self.deferred_error), strict=True)
-                if said
-            )
-        names, values = [name for batch in self._batches for name in batch.names], self._values()
-        self._batches = []
-        if not any(bits & complement for bits, complement in zip(answer[1:5], answer[5:], strict=True)):
+        count, heard = (
+            (self._sealed, answer[9:]) if flags & _ALL_UNDER_WAY else (len(self._batches), answer[1:9])
+        )
+        compared, self._batches = self._batches[:count], self._batches[count:]
+        self._sealed = len(self._batches)
+        if not int.from_bytes(heard[:4], "little") & int.from_bytes(heard[4:], "little"):
             return None
-        return self._first_difference(exchange([names, values]))
+        names = [name for batch in compared for name in batch.names]
+        return self._first_difference(exchange([names, _values(compared)]))
 
     def _first_difference(self, everyone: list[Any]) -> str:
         ranks = self._comm.ranks

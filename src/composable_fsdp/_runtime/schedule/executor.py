@@ -315,6 +315,9 @@ class Executor:
             labelled("wait for gather", [route], pending.wait) if profiling() else pending.wait()
         unsharded = pending.value[: len(route.specs)]
         del pending.value[: len(route.specs)]
+        if self.cache.is_on:
+            for full in filter(None, unsharded):
+                full.has_arrived = True
         return unsharded
 
     def _read(self, ops: Sequence[Any], routes: list[Route], _: object) -> list[Callable[[], Any]]:

@@ -297,7 +297,9 @@ class Schedule:
         self._comm.watchdog.doing = self._executor.describe(request)
         digest = hashlib.blake2b(repr((*request, self.writes)).encode(), digest_size=8).digest()
         head, roles = digest + bytes(byte ^ 0xFF for byte in digest), self._mine[len(self._anyone) :]
-        answer = self._comm.control.bitwise_or(head + roles + report + self.checks.report())
+        is_asked_for = isinstance(request, SyncPoint)
+        checks = self.checks.report(may_compare=is_asked_for)
+        answer = self._comm.control.bitwise_or(head + roles + report + checks)
         answer, checked = answer[:-REPORT_BYTES], answer[-REPORT_BYTES:]
         start = len(self._anyone)
         self._anyone += answer[16 : 16 + len(roles)]
@@ -306,7 +308,7 @@ class Schedule:
         if max(self._anyone[start:], default=0) >= _FAKED:
             self._check_faked(start)
         requests = [request] if answer[:16] == head else self._compare_requests(request)
-        if problem := self.checks.verdict(checked):
+        if problem := self.checks.verdict(checked, compare=is_asked_for and answer[:16] == head):
             raise self._start_over(problem)
         return requests
 

@@ -68,8 +68,6 @@ class Handle:
         """How many forwards there have been, with and without gradients. See Note [Audits]."""
         self._gathers: dict[str, AllGather] = {}
         self._reductions: dict[tuple[int, int], Reduce] = {}
-        self._cached: list[weakref.ref[Unsharded]] = []
-        """The unsharded buckets of the last gather, if the weight cache has kept them all."""
 
     def __repr__(self) -> str:
         return f"Handle({self.name}, {sum(bucket.spec.layout.numel for bucket in self.own)} elements)"
@@ -79,7 +77,9 @@ class Handle:
         if self.unsharded is None:
             residents = self.residents
             residents.evict(spare=self.ancestors)
-            unsharded = (self._cached and self._from_cache(purpose)) or self._all_gather(purpose)
+            unsharded = (residents.executor.cache.is_on and self._from_cache(purpose)) or self._all_gather(
+                purpose
+            )
             streams = self.buckets[0].topologies[0].shards.streams
             if isinstance(streams, DeviceStreams):
                 self.loan = Loan(streams, streams.home, [w.flat for w in unsharded if not w.lasting])
@@ -101,8 +101,8 @@ class Handle:
         cache, unsharded = self.residents.executor.cache, []
         if cache.must_agree or (cache.forward_has_ended and purpose != "backward"):
             return []
-        for bucket, ref in zip(self.buckets, self._cached, strict=True):
-            if bucket.cached is None or bucket.cached is not ref():
+        for bucket in self.buckets:
+            if bucket.cached is None or not bucket.cached.has_arrived:
                 return []
             unsharded.append(bucket.cached)
         for bucket in self.buckets:
@@ -126,9 +126,6 @@ class Handle:
         if purpose not in self._gathers:
             self._gathers[purpose] = AllGather(self.number, purpose)
         unsharded: list[Unsharded] = residents.schedule.ask(self._gathers[purpose])
-        if residents.executor.cache.is_on:
-            is_cached = all(b.cached is full for b, full in zip(self.buckets, unsharded, strict=True))
-            self._cached = list(map(weakref.ref, unsharded)) if is_cached else []
         return unsharded
 
     def reshard(self) -> None:

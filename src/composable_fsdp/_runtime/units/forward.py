@@ -65,7 +65,7 @@ class Forward:
         forwards = unit.handle.forwards
         forwards[self.recorded] += 1
         count = forwards[False] + forwards[True]
-        self._is_early, self._is_audited = count <= FIRST_FORWARDS, count % PERIOD == 0
+        self._is_early, self._is_audited = forwards[self.recorded] <= FIRST_FORWARDS, count % PERIOD == 0
         self._swapped: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
         self._watched: list[tuple[WeightBinding, Unsharded | None, list[int]]] = []
         self._checksums: dict[WeightOrigin, Tensor] = {}
@@ -98,7 +98,7 @@ class Forward:
         self.enter(WrappingRecomputations(functools.partial(with_weights, unit) if reopens else None))
         if unit.cast_buffers:
             self._buffers = CastBuffers(unit.cast_buffers)
-        is_due = self._is_audited or self._handle.forwards[self.recorded] <= FIRST_FORWARDS
+        is_due = self._is_audited or self._is_early
         if unit.streams and (is_due or runtime.residents.has_side_streams):
             self._watch_streams(unit.streams)
         if runtime.observer:
@@ -272,7 +272,8 @@ class Forward:
                 if self._is_early or binding.writes_unseen:
                     if differs:
                         edited, binding.writes_unseen = set(binding.indices), True
-                elif schedule.writes == self._writes:  # A write to the parameter itself would show too.
+                elif schedule.writes == self._writes and binding.bucket.edited is None:
+                    # Otherwise the parameter itself, or a unit that is tied to it, may have been written to.
                     schedule.checks.forbid(differs, lost_writes(binding.bucket.names[0]))
         return edited
 
