@@ -75,6 +75,12 @@ def _stop_idle_pools(pools):
     pools.finish_test()
 
 
+@pytest.fixture
+def current_device(monkeypatch):
+    """For DTensors, pipelines and FSDP2, which need the rank's device to be the current one."""
+    monkeypatch.setenv("TEST_ON_CURRENT_DEVICE", "1")
+
+
 def _ranks_on(variant, pools):
     if variant.transport == SIMULATED:
         require_simulator()

@@ -111,6 +111,7 @@ def test_buffers_that_differ_take_the_first_ranks_values(wire, tmp_path):
     assert main(["consolidate", str(tmp_path / "run"), str(tmp_path / "whole.pt")]) == 0
 
 
+@pytest.mark.usefixtures("current_device")
 @pytest.mark.parametrize("found_equal", [True, False])
 def test_copies_on_tensor_parallel_ranks_may_drift_once_they_were_equal(wire, tmp_path, found_equal):
     def run():

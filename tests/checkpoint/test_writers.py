@@ -109,6 +109,7 @@ def test_of_two_groups_that_have_both_found_the_folder_free_one_is_refused(tmp_p
     assert saved == [True, False] and value_at(tmp_path / "run") == 0
 
 
+@pytest.mark.usefixtures("current_device")
 @pytest.mark.parametrize("shard", [fully_shard, fsdp2.fully_shard])
 @on_wire
 def test_ranks_along_a_pp_dimension_save_one_checkpoint_before_their_stages_are_made(shard, tmp_path):

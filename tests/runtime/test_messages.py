@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from support.device import here
+from support.device import here, on_accelerator
 from support.models import Block, Stack, backward, batch, by_block, by_name, loss_of
 from support.ranks import on_ranks, on_wire, pooling_from, shrunk_tuning
 from support.spy import runtime_of, spy
@@ -246,7 +246,7 @@ def test_at_most_two_large_reductions_are_in_flight():
         for block in model.blocks:
             block.register_full_backward_hook(lambda *_: counts.append(len(in_flight)))
         steady(model)
-    assert max(counts) == 2
+    assert max(counts) == (1 if on_accelerator() else 2)  # There a unit's take the room of two.
 
 
 def test_a_message_never_holds_one_unit_twice():
