@@ -328,6 +328,6 @@ def test_an_average_that_one_rank_updates_in_a_step_hook_is_refused():
 @pytest.mark.parametrize("options", [{}, {"reduce_op": "sum"}, {"gradient_divisor": 8}], ids=str)
 @on_ranks
 def test_the_gradient_of_a_local_shard_is_not_divided_among_the_ranks(options):
-    weight = fully_shard(linear(), **options).weight
-    weight.to_local().sum().backward()
-    torch.testing.assert_close(whole(weight.grad), torch.ones(WIDTH, WIDTH))
+    model = fully_shard(linear(), **options)
+    model.weight.to_local().sum().backward()
+    torch.testing.assert_close(whole(model.weight.grad), torch.ones(WIDTH, WIDTH))
