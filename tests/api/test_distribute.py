@@ -72,6 +72,7 @@ def make_twins(kind, shard, choose=matrices):
     return twins
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [name if name in ("muon", "adagrad") else pytest.param(name, marks=PUBLIC) for name in OPTIMIZERS]
 )
@@ -97,6 +98,8 @@ WAYS = {
 }
 
 
+@pytest.mark.transports("collectives")
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @on_ranks(world=4)
 def test_with_other_ways_to_shard(way):
@@ -387,6 +390,8 @@ def resume(path, name, *, distributed=True, save=False):
     return list(map(whole, matrices(model)))
 
 
+@pytest.mark.transports("collectives")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["muon", pytest.param("soap", marks=PUBLIC)])
 def test_its_state_resumes_at_any_world_size(ranks, tmp_path, name):
     want = ranks(functools.partial(resume, tmp_path, name, save=True), world=3)[0]

@@ -38,6 +38,8 @@ def inputs(step, rank):
     return torch.randn(4, 6, generator=torch.Generator().manual_seed(10 * step + rank))
 
 
+@pytest.mark.transports("collectives")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("counts", "clip", "set_to_none"),
     [((6, 8, 5), "ours", True), ((0, 1, 3), "torch", False), ((2, 2, 1), "by value", True)],
@@ -232,6 +234,8 @@ def unused_twins(model):
     return lambda step: optimizers[step > 2]
 
 
+@pytest.mark.transports("collectives")
+@pytest.mark.slow
 @pytest.mark.parametrize("choose", [made_anew, cleared, twins_in_turn, unused_twins])
 @on_ranks
 def test_a_finished_rank_steps_with_the_state_that_the_others_have(choose):

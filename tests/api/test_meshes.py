@@ -120,6 +120,7 @@ def test_replicate_mixes_in_any_nesting_also_across_a_tie(shard):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.tuning("default")
 @on_ranks
 def test_replicate_reduces_in_buckets_during_backward():

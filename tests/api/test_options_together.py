@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -79,6 +80,7 @@ def train(tree, ways, precision, loop, world):
     twins.assert_same()
 
 
+@pytest.mark.slow
 @given(
     module_trees(3),
     st.lists(unit_ways, min_size=1, max_size=3),

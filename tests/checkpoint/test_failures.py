@@ -95,6 +95,7 @@ STAGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_killed_rank_leaves_a_whole_checkpoint(tmp_path, stage):
     def killed():

@@ -40,6 +40,8 @@ def on_first_rank(work):
     dist.barrier()
 
 
+@pytest.mark.transports("collectives")
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", [by_block(), by_block(cpu_offload=True), replicate])
 @on_ranks
 def test_a_resumed_run_goes_on_as_an_unbroken_one(shard, tmp_path):

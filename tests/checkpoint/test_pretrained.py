@@ -82,6 +82,7 @@ def test_bad_files_are_refused_by_name(tmp_path):
     assert_close(full_state_dict(model), before)
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.slow
 def test_a_hugging_face_model_on_meta_gets_its_ties_and_rotary_buffers(wire, tmp_path):
     transformers = pytest.importorskip("transformers")

@@ -57,6 +57,8 @@ def load_tree(path, tree, options, meta):
 sharded_or_plain = st.one_of(sharding_options(), sharding_options(), st.none())
 
 
+@pytest.mark.transports("collectives")
+@pytest.mark.slow
 @given(
     tree=module_trees(3),
     worlds=st.tuples(st.integers(1, 4), st.integers(1, 4)),

@@ -118,6 +118,7 @@ def round_trips(way):
         assert way == "plain" or all(a is b for a, b in zip(params, target.stack.parameters(), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_every_state_dict_is_the_plain_models_and_loads_back(ranks, way):
     ranks(round_trips, way, world=WAYS[way][0])
@@ -288,6 +289,7 @@ def through_dcp(path, sharder, saving):
     return weights, moments["state"]
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.slow
 @pytest.mark.parametrize("ours", ["rows", "flat"])
 def test_checkpoints_interchange_with_fsdp2_optimizer_included(wire, tmp_path, ours):

@@ -57,6 +57,7 @@ def fit(distributed, name, folder, resume):
     return module.losses, weights_of(module, name)
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("distributed", [True, False])
 @on_ranks
 def test_lightnings_model_parallel_strategy(distributed, tmp_path):
@@ -138,6 +139,7 @@ def start_alike(model):
         param.copy_(torch.distributed.tensor.distribute_tensor(whole, param.device_mesh, param.placements))
 
 
+@pytest.mark.transports("collectives")
 @on_ranks
 def test_torchtitans_debug_llama(tmp_path):
     assert_same_runs(functools.partial(titan, "--activation_checkpoint.mode full"), tmp_path)

@@ -60,6 +60,7 @@ PLUGINS = {
 }
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("plugin", PLUGINS)
 @on_ranks
 def test_a_loop_with_accelerates_fsdp2_plugin(plugin, tmp_path):
@@ -164,6 +165,7 @@ def train(make, name, folder, resume):
         return log, weights_of(trainer.model, name)
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("make", [plain, sft, dpo, grpo])
 @on_ranks
 def test_a_trainer_with_an_fsdp_configuration(make, tmp_path):

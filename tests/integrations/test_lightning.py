@@ -96,6 +96,7 @@ def fit_and_resume(folder, kind):
     return want
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("kind", [LanguageModel, TwoOptimizers])
 def test_fits_saves_and_resumes_as_ddp_does(ranks, tmp_path, kind):
     want = ranks(fit_and_resume, tmp_path, kind)[0]

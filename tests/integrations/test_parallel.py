@@ -58,6 +58,7 @@ def train(source, target, meshes):
     assert_equal(model, hf.AutoModelForCausalLM.from_pretrained(target))
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("name", CASES)
 def test_loads_trains_and_saves_as_one_process(ranks, name, tmp_path):
     ranks(train, tmp_path / "in", tmp_path / "out", save(name, tmp_path / "in"), world=4)

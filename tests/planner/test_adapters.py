@@ -37,6 +37,7 @@ def test_layers_that_a_model_keeps_in_float32_are_not_quantized():
     assert any(note.startswith("1 linear") for note in plan(model, world_size=2, quantize="nf4").notes)
 
 
+@pytest.mark.slow
 def test_the_largest_batch_fits_and_the_next_does_not():
     limit = stack(rows=700).peak_bytes
     assert stack(rows=4).largest_batch(limit) == stack(rows=2000).largest_batch(limit) == 700

@@ -154,6 +154,7 @@ def test_state_and_traffic_are_exact_and_the_peak_is_within_a_tenth(wire, case):
     compare(wire, case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["full shard", "shard grad op", "prefetch", "recomputed"])
 def test_so_they_are_when_buffers_are_freed_at_once_as_on_an_accelerator(wire, monkeypatch, case):
     hardware = dataclasses.replace(Hardware.of("cpu"), keeps_buffers=False)

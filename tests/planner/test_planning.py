@@ -214,6 +214,7 @@ def test_a_model_that_can_not_be_planned_is_refused(build, message):
         plan(build(), world_size=2)
 
 
+@pytest.mark.slow
 def test_the_recommended_cache_fits_and_saves_gathers():
     options = {"world_size": 4, "example_inputs": torch.randn(4, 256)}
     model = Stack(depth=8, width=256, hidden=512)

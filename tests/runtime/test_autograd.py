@@ -172,6 +172,7 @@ def test_an_optimizer_steps_in_post_accumulate_hooks(shard):
         twins.assert_same()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["forward", "backward", "interrupt"])
 @each_way
 @on_ranks

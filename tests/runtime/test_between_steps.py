@@ -66,6 +66,8 @@ EDITS = [
 ]
 
 
+@pytest.mark.transports("collectives")
+@pytest.mark.slow
 @each_way
 @on_ranks(world=3)
 def test_edits_in_place_reach_the_shards(shard):
@@ -97,6 +99,7 @@ def test_parameters_are_frozen_and_thawed(shard):
                 param.requires_grad_((index + step) % 3 != 0)
 
 
+@pytest.mark.slow
 @each_way
 @on_ranks
 def test_a_model_is_cast_after_sharding(shard):
@@ -129,6 +132,8 @@ def test_a_deep_copy_trains_by_itself(shard):
     torch.testing.assert_close(whole(original.stem.weight), before, rtol=0, atol=0)
 
 
+@pytest.mark.transports("collectives")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "average", [None, torch.optim.swa_utils.get_ema_multi_avg_fn(0.9)], ids=["swa", "ema"]
 )
@@ -203,6 +208,8 @@ def test_a_model_and_an_optimizer_that_have_trained_are_sharded():
     assert twins.optimizers[1].state[twins.model.stem.weight]["exp_avg"].to_local().shape == (3, WIDTH)
 
 
+@pytest.mark.transports("collectives")
+@pytest.mark.slow
 @each_way
 @pytest.mark.parametrize(
     "change", [lambda model: model.double().float(), copy.deepcopy], ids=["cast", "copy"]

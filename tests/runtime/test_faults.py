@@ -51,6 +51,7 @@ def one_rank_is_late(folder):
         backward(model)
 
 
+@pytest.mark.transports("collectives")
 def test_a_late_rank_is_no_error_and_both_sides_say_so(fresh, tmp_path):
     fresh(one_rank_is_late, tmp_path)
     assert "for rank 1 while gathering Stack for forward" in (tmp_path / "0").read_text()
@@ -72,6 +73,7 @@ def one_rank_is_in_a_barrier(folder):
             raise SystemExit("seen enough")
 
 
+@pytest.mark.transports("collectives")
 def test_a_rank_that_is_blocked_outside_our_code_prints_what_it_is_awaited_for(fresh, tmp_path):
     with pytest.raises(RankError, match="seen enough"):
         fresh(one_rank_is_in_a_barrier, tmp_path)
@@ -95,6 +97,7 @@ def ranks_first_differ_around_a_barrier(folder):
         dist.barrier()
 
 
+@pytest.mark.transports("collectives")
 def test_the_documented_stall_at_a_collective_before_backward_gives_notice(fresh, tmp_path):
     with pytest.raises(RankError, match="seen enough"):
         fresh(ranks_first_differ_around_a_barrier, tmp_path)

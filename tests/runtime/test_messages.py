@@ -65,6 +65,8 @@ def test_units_of_one_model_have_their_own_strategies():
     assert [gathers.count(f"blocks.{index}") for index in range(3)] == [1, 0, 2]
 
 
+@pytest.mark.transports("collectives")
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"prefetch": 2}, {"flatten_parameters": True}], ids=str)
 @on_ranks
 def test_sharding_by_hand_and_by_policy_send_the_same(options):
@@ -149,6 +151,8 @@ def test_few_units_are_gathered_at_any_point_of_backward():
     assert all(handle.unsharded is None for handle in handles)
 
 
+@pytest.mark.transports("collectives")
+@pytest.mark.slow
 @pytest.mark.tuning("default")
 @on_ranks(world=4)  # On two ranks, libraries keep models of their tests alive, and aliases of their weights.
 def test_the_checks_cost_one_message_a_step():

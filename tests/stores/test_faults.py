@@ -70,6 +70,7 @@ STAGES = {
 }
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.cpu_only("kills ranks")
 @pytest.mark.parametrize("blocking", [True, pytest.param(False, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("stage", STAGES)
@@ -109,6 +110,7 @@ def test_a_killed_rank_leaves_a_whole_checkpoint_and_an_error_on_the_other(
         assert (tmp_path / "survivor").read_text().startswith("composable_fsdp")
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("fault", ["500", "cut", "lost", pytest.param("silence", marks=pytest.mark.soak)])
 def test_a_fault_in_every_request_is_got_over_by_the_library(wire, server, bucket, fault):
     def run():
@@ -135,6 +137,7 @@ OUTAGES = [
 ]
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("blocking", [True, False])
 @pytest.mark.parametrize(("fault", "pattern", "expected"), OUTAGES)
 def test_a_lasting_fault_is_an_error_on_all_ranks(wire, server, bucket, fault, pattern, expected, blocking):

@@ -47,6 +47,7 @@ def trained(seed, steps=2):
     return model, optimizer
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize(("world", "blocking"), [(2, True), (3, False), (1, True)])
 def test_a_checkpoint_in_a_bucket_loads_at_any_world_size(ranks, server, bucket, world, blocking):
     def write():

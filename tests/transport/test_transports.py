@@ -20,6 +20,7 @@ def transport_of(model):
     return fully_shard.state(model)._handles[0].own[0].topologies[0].shards.name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shard",
     [

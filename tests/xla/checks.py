@@ -214,7 +214,7 @@ def check_a_tpu_gets_pinned_layouts_unless_the_user_unpins_them():
 def check_ranks_that_are_threads_connect_through_one_tcp_store():
     """As on a TPU with two cores for each process. A client that waits for a key is locked."""
     if everyone.wait() == 0:
-        xla_comm._stores[:] = [torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)]
+        xla_comm._stores["shared"] = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
     everyone.wait()
     time.sleep(0.5 * xr.global_ordinal())
     network = xla_comm.XlaCommContext(range(xr.world_size()), None, "connecting")
