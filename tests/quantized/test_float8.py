@@ -173,14 +173,18 @@ def test_another_subclass_and_a_write_to_what_it_sent():
             loss_of(model(x)).backward()
 
 
-@on_wire
-def test_inputs_of_a_gather_that_are_no_tensors_are_refused():
+def test_inputs_of_a_gather_that_are_no_tensors_are_refused(wire):
     """torch 2.16 lets a subclass describe each with an `AllGatherInput`."""
-    model = build()
-    model[1][0].weight = nn.Parameter(Halved(model[1][0].weight.detach()))
-    describing = mock.patch.object(Halved, "fsdp_pre_all_gather", lambda self, mesh: ([{"dim": 1}], None))
-    with describing, pytest.raises(ShardingError, match="fsdp_pre_all_gather returned a dict"):
-        by_layer(model)(batch())
+
+    def program():
+        model = build()
+        model[1][0].weight = nn.Parameter(Halved(model[1][0].weight.detach()))
+        describing = mock.patch.object(Halved, "fsdp_pre_all_gather", lambda self, mesh: ([{"dim": 1}], None))
+        with describing, pytest.raises(ShardingError, match="fsdp_pre_all_gather returned a dict"):
+            by_layer(model)(batch())
+
+    with wire.fresh(2) as run:  # An error in the middle of a gather ends the ranks' connection.
+        run(program)
 
 
 @on_wire
