@@ -68,7 +68,7 @@ class Tuning:
     @staticmethod
     def of(device_type: str) -> "Tuning":
         if device_type == "cpu":
-            return Tuning(MIB // 2, 4 * MIB, bucket_bytes=4 * MIB, slack_bytes=8 * MIB)
+            return Tuning(MIB // 2, 4 * MIB, bucket_bytes=32 * MIB, slack_bytes=8 * MIB)
         return Tuning(4 * MIB, 32 * MIB, bucket_bytes=512 * MIB, unit_bytes=512 * MIB)
 
 

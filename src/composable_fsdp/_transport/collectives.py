@@ -253,7 +253,7 @@ class CollectivesTransport(Transport):
         return self._launch(self.gathers, all_gather_single, as_bytes(out), as_bytes(local_shard))
 
     def _all_gather_many(self, outs: Sequence[Tensor], local_shards: Sequence[Tensor]) -> Wait:
-        if len(outs) == 1 or not self._coalesces:
+        if not self._coalesces:
             return super()._all_gather_many(outs, local_shards)
         dtypes = set(map(_dtype, outs))
         if len(dtypes) > 1 or not dtypes <= _KNOWN_DTYPES:
@@ -270,7 +270,7 @@ class CollectivesTransport(Transport):
         return wait if scale == 1 or averages else functools.partial(_then_scale, wait, [out], scale)
 
     def _reduce_scatter_many(self, outs: Sequence[Tensor], sources: Sequence[Tensor], scale: float) -> Wait:
-        if len(outs) == 1 or not self._coalesces:
+        if not self._coalesces:
             return super()._reduce_scatter_many(outs, sources, scale)
         if outs[0].is_complex():
             outs, sources = list(map(as_real, outs)), list(map(as_real, sources))

@@ -9,6 +9,8 @@ nothing to undo. For a parameter that is out of the ordinary, as in its first st
 import contextlib
 import functools
 import inspect
+import itertools
+import operator
 import sys
 import weakref
 import zlib
@@ -358,63 +360,90 @@ def with_twin(
 
 
 def _fill_with_local_shards(optimizer: Optimizer, twin: Optimizer) -> None:
-    """Each group becomes two: one of local shards, and one of the parameters that must stay as they are."""
+    """A group is split into its local shards, and the parameters that must stay as they are."""
     vars(twin).update(vars(optimizer))  # A hook or the closure may have loaded a state dict,
     known = _look_at(optimizer)
     for runtime in known.managed_params:
         _note_options(runtime, optimizer, known)  # or changed an option.
-    states = {id(param): state for param, state in optimizer.state.items()}
+    states = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
     twin.param_groups, twin.state = [], defaultdict(dict)
-    stepped: defaultdict[Any, list[ShardedTensor]] = defaultdict(list)
-    moments: defaultdict[Any, list[Tensor]] = defaultdict(list)
-    counters: defaultdict[tuple[Any, torch.device], list[Tensor]] = defaultdict(list)
     for group in optimizer.param_groups:
-        local_shards, others = [], []
         has_state = type(optimizer) is not optim.SGD or bool(group["momentum"])
+        usual: defaultdict[Any, list[Any]] = defaultdict(list)
+        others = []
         for param in group["params"]:
             if (grad := param.grad) is None:
                 continue
-            state = states.get(id(param), {})
-            is_usual = type(param) in _ORDINARY and type(grad) is ShardedTensor
-            is_usual = is_usual and bool(state or not has_state) and not group.get("differentiable")
-            if is_usual and (local_state := _local_state(param, grad, state)) is not None:
-                runtime, local_shard = param._sharding.runtime, param._local.detach()
-                local_shard.grad, twin.state[local_shard] = grad._local, local_state
-                local_shards.append(local_shard)
-                stepped[runtime].append(param)
-                for key, value in local_state.items():
-                    (counters[runtime, value.device] if key in _COUNTERS else moments[runtime]).append(value)
+            if (
+                type(param) in _ORDINARY
+                and type(grad) is ShardedTensor
+                and (states.get(id(param)) or not has_state)
+            ):
+                usual[param._sharding.runtime].append(param)
             else:
                 others.append(param)
-                if has_state:
-                    twin.state[param] = optimizer.state[param]
-        twin.param_groups += [{**group, "params": params} for params in (local_shards, others) if params]
-    for runtime, params in stepped.items():
-        owners, history = [param._owner for param in params], History(runtime.clock + 1)
-        runtime.before_write(params[0]._sharding.name, len(params), owners, owners)
-        bump_versions(params)
-        for moment in moments[runtime]:  # Their histories have been compared, and an old copy must differ.
-            if getattr(moment, HISTORY, NO_HISTORY).tally is None:
-                setattr(moment, HISTORY, history)
-    for (runtime, _), values in counters.items():
-        runtime.require_equal(f"the weights by the step counts of {type(twin).__name__}", torch.stack(values))
+        for runtime, params in usual.items():
+            own_states = list(map(states.get, map(id, params), itertools.repeat({})))
+            if not group.get("differentiable") and _are_sharded_alike(params, own_states):
+                twin.param_groups.append(
+                    {**group, "params": _take_local_shards(runtime, twin, params, own_states)}
+                )
+            else:
+                others += params
+        if others:
+            twin.param_groups.append({**group, "params": others})
+            twin.state.update((param, optimizer.state[param]) for param in others if has_state)
 
 
-def _local_state(param: Any, grad: ShardedTensor, state: dict[str, Any]) -> dict[str, Tensor] | None:
-    """The state as plain tensors. None unless the weight, its gradient and its state are sharded alike."""
-    sharding, owner, own, theirs = param._sharding, param._owner, param._local, grad._local
-    if owner is None or owner.summoned or owner.uninitialized or grad._sharding is not sharding:
-        return None
-    if own.dtype != theirs.dtype or own.device != theirs.device:
-        return None
-    local_state = {}
-    for key, value in state.items():
-        if key in _COUNTERS:
-            if type(value) is not Tensor:
-                return None
-            local_state[key] = value
-        elif type(value) is ShardedTensor and (value._sharding is sharding or value._sharding == sharding):
-            local_state[key] = value._local
+# These two go through many parameters in each step, and so leave their loops to `map`.
+_sharding, _local, _owner = map(operator.attrgetter, ("_sharding", "_local", "_owner"))
+_grad = operator.attrgetter("_grad_value")
+_storage = operator.attrgetter("_local.dtype", "_local.device")
+_is_away = operator.attrgetter("summoned", "uninitialized")
+
+
+def _are_sharded_alike(params: list[Any], states: list[dict[str, Any]]) -> bool:
+    """Whether each weight is in its bucket, and its gradient and its state are sharded as it is."""
+    shardings, grads, owners = (list(map(getter, params)) for getter in (_sharding, _grad, _owner))
+    if not all(owners) or any(map(any, map(_is_away, owners))) or len(set(map(tuple, states))) > 1:
+        return False
+    if list(map(_sharding, grads)) != shardings or list(map(_storage, grads)) != list(map(_storage, params)):
+        return False
+    for key in states[0]:
+        values = list(map(operator.itemgetter(key), states))
+        if set(map(type, values)) != {Tensor if key in _COUNTERS else ShardedTensor}:
+            return False
+        if key not in _COUNTERS and list(map(_sharding, values)) != shardings:
+            return False
+    return True
+
+
+def _take_local_shards(
+    runtime: Runtime, twin: Optimizer, params: list[Any], states: list[dict[str, Any]]
+) -> list[Tensor]:
+    """Announce the write, and give `twin` plain tensors for the state. Returns those for `params`."""
+    owners, columns = list(map(_owner, params)), []
+    runtime.before_write(params[0]._sharding.name, len(params), owners, owners)
+    bump_versions(params)
+    for key in states[0]:
+        values = list(map(operator.itemgetter(key), states))
+        if key not in _COUNTERS:
+            values = list(map(_local, values))
+            history = History(
+                runtime.clock + 1
+            )  # The old one has been compared, and an old copy must differ.
+            for value in values:
+                if getattr(value, HISTORY, NO_HISTORY).tally is None:
+                    setattr(value, HISTORY, history)
+        elif len(set(map(Tensor.get_device, values))) == 1:
+            runtime.require_equal(f"the weights by {type(twin).__name__}'s {key}", torch.stack(values))
         else:
-            return None
-    return local_state
+            for value in values:
+                runtime.require_equal(f"the weights by {type(twin).__name__}'s {key}", value)
+        columns.append(values)
+    local_shards = list(map(Tensor.detach, map(_local, params)))
+    for local_shard, grad in zip(local_shards, map(_local, map(_grad, params)), strict=True):
+        local_shard.grad = grad
+    rows = map(zip, itertools.repeat(list(states[0])), zip(*columns, strict=True))
+    twin.state.update(zip(local_shards, map(dict, rows), strict=False))
+    return local_shards

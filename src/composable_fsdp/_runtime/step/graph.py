@@ -136,7 +136,7 @@ class SavedWeight:
     def __init__(self, tensor: Tensor, base: Tensor, origin: WeightOrigin, index: int) -> None:
         self.origin, self.index, self.dtype = origin, index, tensor.dtype
         self.geometry: Any = None
-        if tensor is not base and tensor.device.type == "xla":
+        if tensor is not base and tensor.is_xla:
             self.geometry = tensor  # It has no true strides, and to hold it costs no memory.
         elif tensor is not base:
             self.geometry = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
