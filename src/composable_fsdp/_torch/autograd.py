@@ -87,6 +87,17 @@ def is_checkpoints_hook(hook: Callable[..., Any]) -> bool:
     return getattr(inspect.unwrap(hook), "__code__", None) in _HOOK_CODE
 
 
+class PassingHook:
+    """A hook on saved tensors that hands activations on to the `outer` hooks, and so is not the user's.
+
+    From torch 2.16, selective checkpointing refuses to run under the user's hooks without a keyword.
+    """
+
+    outer: Any
+    _checkpoint_internal = True
+    _user_hooks = property(attrgetter("outer"))
+
+
 class WrappingRecomputations:
     """In this context, each `checkpoint` that this thread starts will run `wrap(function)` in backward.
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..._quantized.packing import ASSEMBLED
 from ..._torch.autograd import (
     CastNode,
+    PassingHook,
     base_of,
     gradient_hooks,
     in_functorch,
@@ -216,11 +217,11 @@ def as_saved_weight(tensor: Tensor) -> SavedWeight | SavedAssembly | None:
     return None
 
 
-class _Packer:
+class _Packer(PassingHook):
     """Turns each saved tensor into a function that gives it back. All but weights go to the `outer` hooks."""
 
     def __init__(self, outer: Hooks | None) -> None:
-        self._outer = outer
+        self.outer = outer
 
     @untraced
     def __call__(self, tensor: Tensor) -> Callable[[], Tensor]:
@@ -237,8 +238,8 @@ class _Packer:
             may_be_weight = True
         if may_be_weight and (saved := as_saved_weight(tensor)):
             return saved.unpack
-        if self._outer:
-            return functools.partial(self._outer[1], self._outer[0](tensor))
+        if self.outer:
+            return functools.partial(self.outer[1], self.outer[0](tensor))
         # An output that held itself would leak.
         version = 0 if tensor.is_inference() else version_of(tensor)
         return functools.partial(_unchanged, tensor.detach(), version)
