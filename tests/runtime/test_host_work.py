@@ -10,9 +10,10 @@ import torch.distributed as dist
 from support.device import here
 from support.models import WIDTH, Stack, backward, batch, by_block, loss_of
 from support.ranks import on_ranks, on_simulator, on_wire, shrunk_tuning
+from support.spy import spy
 from torch import nn
 
-from composable_fsdp import MixedPrecision, clip_grad_norm_, fsdp2, fully_shard, replicate
+from composable_fsdp import MixedPrecision, ShardingStrategy, clip_grad_norm_, fsdp2, fully_shard, replicate
 from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp._tensor import dispatch
 from composable_fsdp.testing import Twins, whole
@@ -149,3 +150,13 @@ def test_an_ignored_parameter_may_get_its_first_gradient_at_another_step_on_each
         optimizer.step()
     backward(model)
     assert optimizer.state[own]["step"] == 3 - dist.get_rank()
+
+
+@on_wire
+def test_writes_to_unsharded_parameters_after_a_backward_need_no_sync_point_each():
+    model = by_block(strategy=ShardingStrategy.NO_SHARD)(Stack(4))
+    backward(model)
+    with spy(model) as sent, torch.no_grad():
+        for param in model.parameters():
+            param.mul_(0.5)
+    assert sent.checks <= 1

@@ -280,7 +280,8 @@ class Runtime:
     def after_write(self, owners: Sequence[StoredParam]) -> None:
         if self.state.materializing or in_backward():
             return
-        buckets = [owner.bucket for owner in owners if owner.bucket and owner.bucket.aliased]
+        written = (owner.bucket for owner in owners if owner.bucket)
+        buckets = [bucket for bucket in written if not all(full.is_own for full in bucket.aliased)]
         if self.active:
             self._outdated += buckets
         elif self.weights_are_aliased or (buckets and self.comm.size == 1):

@@ -50,6 +50,7 @@ class SoloTransport(VisibleTransport):
         shards = super().private_shards(spec)
         assert shards.flat is not None
         shards.visible = Unsharded(shards.flat, spec.layout, lasting=True)
+        shards.visible.is_own = True
         return shards
 
     def _reduce_messages(self, messages: Sequence[ReduceMessage], scale: float) -> Wait:

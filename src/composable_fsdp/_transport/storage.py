@@ -86,6 +86,8 @@ class Unsharded:
         """Whether this is the stored weights' own memory, which costs nothing to keep."""
         self.refillable = refillable
         """Whether it has a storage to itself, and no keeper but the handle that gathered it."""
+        self.is_own = False
+        """Whether this is the memory of this rank's own shard, where an alias sees each write by itself."""
         self.has_arrived = False
         """For the weight cache: whether the gather has been waited for. All ranks set it at the same op."""
         self.filling = object()

@@ -258,7 +258,7 @@ class Residents:
         handles = [*(ref() for ref in self.gathered), *self._waiting]
         current = (full for handle in handles if handle for full in handle.unsharded or ())
         earlier = (full for bucket in self.aliased for full in bucket.aliased)
-        return any(full.is_aliased() for full in itertools.chain(current, earlier))
+        return any(not full.is_own and full.is_aliased() for full in itertools.chain(current, earlier))
 
     def note_sync(self, *, aliased: bool, gathered: bool) -> None:
         """All ranks have synced. An alias matters only if it was gathered after the last write."""
