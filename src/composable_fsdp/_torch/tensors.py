@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -21,6 +22,7 @@ NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 make_subclass: Callable[..., Any] = Tensor._make_subclass
 use_count: Callable[[Tensor], int] = _C.TensorBase._use_count
 class_slot: Any = vars(object)["__class__"]
+is_xla: Callable[[Tensor], bool] = attrgetter("is_xla")
 native_data: Any = _C.TensorBase.data
 native_grad: Any = _C.TensorBase.grad
 native_grad_dtype: Any = getattr(_C.TensorBase, "grad_dtype", None)  # from torch 2.10 on

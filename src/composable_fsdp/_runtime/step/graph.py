@@ -29,7 +29,7 @@ from ..._torch.autograd import (
     version_of,
 )
 from ..._torch.modules import untraced
-from ..._torch.tensors import make_subclass, native_grad_fn, replay_view
+from ..._torch.tensors import is_xla, make_subclass, native_grad_fn, replay_view
 from ..._transport.storage import Unsharded
 from .weights import CastWeight, FrozenWeight, Weight, WeightOrigin, as_computed
 
@@ -137,7 +137,7 @@ class SavedWeight:
     def __init__(self, tensor: Tensor, base: Tensor, origin: WeightOrigin, index: int) -> None:
         self.origin, self.index, self.dtype = origin, index, tensor.dtype
         self.geometry: Any = None
-        if tensor is not base and tensor.is_xla:
+        if tensor is not base and is_xla(tensor):
             self.geometry = tensor  # It has no true strides, and to hold it costs no memory.
         elif tensor is not base:
             self.geometry = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
