@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.models import Stack, backward, batch, by_block, loss_of
-from support.ranks import on_ranks, prepare_rank
+from support.ranks import on_ranks, on_wire, prepare_rank
 
 from composable_fsdp import MixedPrecision, ShardingError, fully_shard, replicate
 from composable_fsdp._transport import host
@@ -86,3 +86,16 @@ def test_a_buffer_is_used_again_only_when_no_view_of_it_is_left():
     assert other.data_ptr() != address
     del view
     assert pool.take(2 * 10**6, torch.bfloat16).data_ptr() == address
+
+
+@pytest.mark.cpu_only("It is about gloo's buffers.")
+@on_wire
+def test_a_message_that_a_rank_never_waits_for_does_not_block_later_ones():
+    transport = fully_shard(Stack(1)).head.bias._sharding.topology.shards
+    if dist.get_rank():
+        dist.barrier()
+        transport.start_stack(torch.ones(4)).wait()
+    else:
+        transport.start_stack(torch.ones(4))
+        dist.barrier()
+    assert transport.stack(torch.tensor([dist.get_rank()])).tolist() == [[0], [1]]

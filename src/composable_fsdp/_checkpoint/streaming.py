@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._api import arguments
-from .._errors import CheckpointError, listing
+from .._errors import CheckpointError, RankMismatchError, listing
 from .._quantized.checkpoint_weights import entries_of
 from .._tensor.sharded import ShardedTensor
 from .._tensor.views import ShardedView
@@ -190,7 +190,7 @@ def full_tensors(
                 if steps != [runtime.clock for runtime in group.runtimes]:
                     raise CheckpointError(f"An optimizer has stepped while {group.api} handed out weights.")
                 yield takes.pop()
-    except (GeneratorExit, CheckpointError):
+    except (GeneratorExit, CheckpointError, RankMismatchError):
         if coming:
             coming.wait()
         raise

@@ -35,6 +35,8 @@ class Links:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> None:
         self.rank, self.size, self.direct = rank, size, size <= MOST_DIRECT
         self.backend = gloo_backend(store, rank, size, timeout, lazy=not self.direct)
+        self._unwaited: dict[int, list[dist.Work]] = {}
+        """If an error drops a receive before its data is read, gloo reads nothing more from that peer."""
         distances = range(1, size) if self.direct else [s * d for d, _ in rounds(size) for s in (1, -1)]
         self.peers = list(dict.fromkeys((rank + distance) % size for distance in distances))
         if not self.direct:  # Connect now: a rank that died before that would be awaited, not missed.
@@ -44,10 +46,12 @@ class Links:
         # A send starts once its receive is posted, so the receives go first.
         works = [self.backend.recv([tensor], peer, tag) for peer, tensor in inbox if tensor.numel()]
         works += [self.backend.send([tensor], peer, tag) for peer, tensor in outbox if tensor.numel()]
+        self._unwaited[id(works)] = works
 
         def wait() -> None:
             while works:
                 works.pop().wait()
+            self._unwaited.pop(id(works), None)
 
         return wait
 
