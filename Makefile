@@ -19,7 +19,7 @@ OWN_TESTS := $(addprefix --ignore ,$(OUTER_TESTS) tests/fsdp2 tests/parallel tes
 QUICK := not (matrix or slow or soak)
 
 # The longest go first, so that parallel jobs end at about the same time.
-SUITES := test-simulated test-integrations test-matrix test-parallel test-xla test-quantized test-fsdp2 test-pretrained
+SUITES := test-integrations test-simulated test-matrix test-parallel test-xla test-quantized test-fsdp2 test-pretrained
 
 .PHONY: demo test test-all lint $(SUITES) test-torch test-gpu gpu-check gpu-one-rank soak bench bench-gpu
 
@@ -62,8 +62,8 @@ lint: $(READY)
 
 # torch_xla needs torch 2.9, which is also the oldest that we support, so the core tests run here too.
 test-xla: $(XLA_READY)
-	$(XLA_VENV)/bin/python -m pytest tests/xla tests/test_reach_into_torch.py $(CORE_TESTS) tests/parallel \
-		-m "$(QUICK) and not hypothesis" $(ARGS)
+	$(XLA_VENV)/bin/python -m pytest tests/xla tests/test_reach_into_torch.py $(CORE_TESTS) \
+		tests/parallel/test_pipelines.py tests/parallel/test_tensor_parallel.py -m "$(QUICK) and not hypothesis" $(ARGS)
 
 # `make test-torch VERSION=2.11` runs the quick tests on another torch, in an environment of its own.
 VERSION ?= 2.16

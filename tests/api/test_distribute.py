@@ -72,6 +72,7 @@ def make_twins(kind, shard, choose=matrices):
     return twins
 
 
+@pytest.mark.transports("collectives", "simulated")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [name if name in ("muon", "adagrad") else pytest.param(name, marks=PUBLIC) for name in OPTIMIZERS]

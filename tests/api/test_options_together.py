@@ -80,6 +80,7 @@ def train(tree, ways, precision, loop, world):
     twins.assert_same()
 
 
+@pytest.mark.transports("collectives", "simulated")
 @pytest.mark.slow
 @given(
     module_trees(3),

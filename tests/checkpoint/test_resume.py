@@ -174,6 +174,7 @@ def resume(path, way, kind, device=None):
     same(everything(model, optimizer), expected)
 
 
+@pytest.mark.transports("collectives", "simulated")
 @pytest.mark.parametrize("way", WAYS)
 def test_a_resumed_run_continues_bit_for_bit(ranks, tmp_path, way):
     ranks(resume, tmp_path / "run", way, "adamw", world=WAYS[way][0])

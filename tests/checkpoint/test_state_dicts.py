@@ -118,6 +118,7 @@ def round_trips(way):
         assert way == "plain" or all(a is b for a, b in zip(params, target.stack.parameters(), strict=True))
 
 
+@pytest.mark.transports("collectives", "simulated")
 @pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_every_state_dict_is_the_plain_models_and_loads_back(ranks, way):

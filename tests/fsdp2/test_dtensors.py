@@ -262,6 +262,7 @@ def test_a_model_may_go_back_to_the_meta_device():
     twins.assert_same()
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.cpu_only("compiles")
 @on_ranks
 def test_a_step_and_the_clipping_before_it_may_be_compiled():

@@ -89,6 +89,7 @@ def test_tensors_are_assigned_a_few_at_a_time_with_their_dtype(options):
     assert {param.dtype for param in model.parameters()} == {torch.float64}
 
 
+@pytest.mark.transports("collectives", "simulated")
 @pytest.mark.parametrize("options", OPTIONS[:2], ids=["rows", "columns"])
 @pytest.mark.parametrize("kind", ["sharded", "background", "full", "broadcast", "flat"])
 @on_ranks

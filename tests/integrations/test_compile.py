@@ -161,6 +161,7 @@ def step_compiled(update, fullgraph):
     assert compiles.frame_count > 0
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize(("update", "fullgraph"), [(bounded, True), (normalised, False)])
 def test_a_step_compiles_as_one_graph_unless_it_needs_the_other_ranks(ranks, update, fullgraph):
     ranks(step_compiled, update, fullgraph)

@@ -67,6 +67,7 @@ def test_a_loop_with_accelerates_fsdp2_plugin(plugin, tmp_path):
     assert_same_runs(functools.partial(loop, PLUGINS[plugin]), tmp_path)
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("tied", [True, False])
 @on_ranks
 def test_transformers_own_sharded_loading_trains_as_one_process(tied, tmp_path):

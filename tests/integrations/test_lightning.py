@@ -141,6 +141,7 @@ def validate(folder, single_file):
     assert len(fully_shard.state(model)._handles) == 3
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("single_file", [False, True])
 def test_validates_a_checkpoint_loaded_from_the_meta_device(ranks, tmp_path, single_file):
     ranks(validate, tmp_path, single_file)

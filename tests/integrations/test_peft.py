@@ -46,6 +46,7 @@ def train_and_save(method, folder):
         twins.reference.save_pretrained(folder / "plain")
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("method", CONFIGS)
 def test_an_adapter_trains_and_saves_as_in_one_process(ranks, method, tmp_path):
     ranks(train_and_save, method, tmp_path)
@@ -80,6 +81,7 @@ def adapt_after_sharding(folder, wrapped):
     torch.testing.assert_close(hf.AutoModelForCausalLM.from_pretrained(folder / "merged")(ids).logits, want)
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("wrapped", [True, False])
 def test_adapters_are_added_loaded_and_merged_after_sharding(ranks, tmp_path, wrapped):
     LLAMA.build().save_pretrained(tmp_path / "base")
@@ -131,6 +133,7 @@ MERGED = {
 }
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("method", MERGED)
 @on_ranks
 def test_weights_stream_out_merged_and_the_model_stays_as_it_is(method):

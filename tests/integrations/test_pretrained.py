@@ -40,6 +40,7 @@ def round_trip(name, source, target):
     assert_equal(model, kind.from_pretrained(target))
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_loads_and_saves_as_transformers_does(ranks, name, tmp_path):
     ARCHITECTURES[name].build().save_pretrained(tmp_path / "in", max_shard_size=8000)

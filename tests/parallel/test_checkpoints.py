@@ -69,6 +69,7 @@ def resumed(source, target, shard):
     save_checkpoint(target, model, optimizer, extra=number + 1, blocking=False).result()
 
 
+@pytest.mark.transports("collectives")
 def test_a_run_passes_through_every_mesh_and_ends_in_one_plain_process(ranks, tmp_path):
     torch.manual_seed(0)
     reference, model = Stack(1), Stack(1)
@@ -134,6 +135,7 @@ def through_dcp(path, shard, saving):
     return weights, moments["state"]
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("ours", ["2 x 2", "2 x 2, flat", "1 x 4"])
 def test_checkpoints_interchange_with_fsdp2s_on_two_dimensions(wire, tmp_path, ours):
     for path, writer, reader in (("a", with_fsdp2, MESHES[ours][1]), ("b", MESHES[ours][1], with_fsdp2)):

@@ -94,6 +94,7 @@ def train(drawn, meshes, options, recompute, path):
         assert_close(*(whole(state["momentum_buffer"]) for state in momenta))
 
 
+@pytest.mark.transports("collectives", "simulated")
 @pytest.mark.hypothesis
 @pytest.mark.parametrize("world", [4, *(pytest.param(size, marks=pytest.mark.soak) for size in (6, 8))])
 @given(data=st.data(), drawn=layers, options=sharding_options(), wider=st.booleans(), recompute=st.booleans())

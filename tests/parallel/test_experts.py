@@ -43,6 +43,7 @@ def routed(route):
     return work
 
 
+@pytest.mark.transports("collectives", "simulated")
 @pytest.mark.parametrize("way", WAYS)
 @on_ranks(world=4)
 def test_ranks_whose_experts_get_no_token_keep_in_step(way):

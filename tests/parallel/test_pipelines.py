@@ -165,6 +165,7 @@ WAYS = {
 }
 
 
+@pytest.mark.transports("collectives", "simulated")
 @pytest.mark.parametrize("way", WAYS)
 @on_ranks(world=4)
 def test_with_other_features(way):

@@ -47,6 +47,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.transports("collectives", "simulated")
 @pytest.mark.parametrize("name", OPTIONS)
 @on_ranks(world=4)
 def test_sizes_that_divide_by_neither_mesh_train_as_in_one_process(name):

@@ -135,6 +135,7 @@ def fine_tune(base, kind, dora, folder):
     assert_close(*(each.generate(tokens(each)[:1], max_new_tokens=3, do_sample=False) for each in merged))
 
 
+@pytest.mark.transports("collectives", "simulated")
 @pytest.mark.parametrize(
     ("kind", "dora"), [("nf4", False), ("nf4", True), ("int8", False), ("torchao", False)]
 )

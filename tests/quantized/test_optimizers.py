@@ -185,6 +185,7 @@ def resume(name, folder, shard, with_state=True):
     return train(*run, range(2, 4))
 
 
+@pytest.mark.transports("collectives", "simulated")
 @pytest.mark.parametrize("name", ["bnb adamw", "ao 4", "bnb ademamix", "ao fp8"])
 def test_a_checkpoint_resumes_exactly_and_at_other_sizes_closely(ranks, tmp_path, name):
     unbroken = ranks(save_halfway, name, tmp_path / "two", by_layer)[0]

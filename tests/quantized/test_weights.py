@@ -107,6 +107,7 @@ WAYS = {
 }
 
 
+@pytest.mark.transports("collectives", "simulated")
 @pytest.mark.parametrize("way", WAYS)
 @on_ranks
 def test_with_other_features(way):

@@ -182,6 +182,7 @@ def test_a_hundred_models_leave_nothing_behind():
     assert more_objects - objects < 100
 
 
+@pytest.mark.transports("collectives", "shared-memory")
 @on_ranks
 def test_memory_is_flat_over_many_steps():
     model = by_block()(Stack(1))

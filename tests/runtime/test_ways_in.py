@@ -45,6 +45,7 @@ def test_the_training_loop_reads_a_weight():
         twins.train(lambda model, rank, read=read: loss_of(read(model, model(batch()))).backward(), steps=2)
 
 
+@pytest.mark.transports("collectives")
 @on_ranks(world=3)
 def test_a_penalty_on_all_weights():
     def work(model, rank):

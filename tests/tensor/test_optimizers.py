@@ -61,6 +61,7 @@ def test_the_list_of_optimizers_is_complete():
     assert kinds == {*ELEMENTWISE, "Adafactor", "LBFGS", "Muon", "Optimizer", "SparseAdam"}
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("name", ELEMENTWISE)
 @on_ranks(world=3)
 def test_elementwise_optimizers_send_nothing(name):

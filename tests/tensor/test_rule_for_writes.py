@@ -116,6 +116,7 @@ def test_what_goes_into_a_gradient_is_averaged_wherever_it_comes_from(place):
         torch.testing.assert_close(whole(twins.model.head.weight.grad), sum(results) / 2, msg=name)
 
 
+@pytest.mark.transports("collectives", "simulated")
 @pytest.mark.parametrize("place", PLACES)
 @on_ranks
 def test_anywhere_else_it_is_written_if_equal_and_refused_if_not(place):
