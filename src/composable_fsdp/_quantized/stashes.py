@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._runtime.step.graph import SavedAssembly, as_saved_weight
+from .._runtime.step.graph import SavedAssembly, as_saved_weight, unpack
 from .._tensor.sharded import ShardedTensor
 from .._torch.autograd import running_node
 from .._torch.modules import never_compiled
@@ -88,5 +88,5 @@ def _lend_in_backward(node: Any, saved: SavedAssembly, *, four_bits: bool) -> No
             context.state.CB, context.state.SCB = (None, None) if weight is None else (weight.CB, weight.SCB)
 
     put(node, None)
-    node.register_prehook(lambda _: put(running_node(), saved.unpack()))
+    node.register_prehook(lambda _: put(running_node(), unpack(saved)))
     node.register_hook(lambda *_: put(running_node(), None))

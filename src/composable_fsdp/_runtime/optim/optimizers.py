@@ -407,7 +407,9 @@ def _are_sharded_alike(params: list[Any], states: list[dict[str, Any]]) -> bool:
     shardings, grads, owners = (list(map(getter, params)) for getter in (_sharding, _grad, _owner))
     if not all(owners) or any(map(any, map(_is_away, owners))) or len(set(map(tuple, states))) > 1:
         return False
-    if list(map(_sharding, grads)) != shardings or list(map(_storage, grads)) != list(map(_storage, params)):
+    if list(map(_sharding, grads)) != shardings or any(
+        map(operator.ne, map(_storage, grads), map(_storage, params))
+    ):
         return False
     for key in states[0]:
         values = list(map(operator.itemgetter(key), states))

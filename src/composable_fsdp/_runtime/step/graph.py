@@ -5,7 +5,6 @@ Autograd saves only where a weight came from, and backward gathers it again.
 
 import contextlib
 import functools
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -152,39 +151,12 @@ class SavedWeight:
             loan.extend()
             origin.handle.residents.has_side_streams = True
 
-    @untraced
-    def unpack(self) -> Tensor:
-        origin, param = self.origin, self.param()
-        unsharded, loan = origin.handle.unsharded, origin.handle.loan
-        if unsharded is None or (loan and loan.current() not in loan.borrowers):
-            unsharded = origin.handle.unshard("backward")
-        full = unsharded[origin.position]
-        weight = full.tensors[self.index]
-        edited = self.filling is full.filling and version_of(weight) != self.edits
-        if edited or (param is not None and version_of(param) != self.version):
-            name = origin.bucket.names[self.index]
-            raise _modified(f"{name} was changed between the forward and its backward.")
-        if self.index in origin.reordered:
-            weight = as_computed(weight, param)
-        if weight.dtype != self.dtype:
-            weight = weight.to(self.dtype)
-        if self.geometry is None:
-            return weight
-        if type(self.geometry) is not tuple:
-            return replay_view(self.geometry, weight)
-        shape, strides, offset = self.geometry
-        return weight.as_strided(shape, strides, weight.storage_offset() + offset)
-
 
 class SavedAssembly(NamedTuple):
     """As `SavedWeight`, for a view of what an adapter has assembled."""
 
     plain: SavedWeight
     wrap: Callable[[Tensor], Tensor]
-
-    @untraced
-    def unpack(self) -> Tensor:
-        return self.wrap(self.plain.unpack())
 
 
 def _as_saved_assembly(tensor: Tensor, weight: Weight) -> SavedAssembly | None:
@@ -218,13 +190,13 @@ def as_saved_weight(tensor: Tensor) -> SavedWeight | SavedAssembly | None:
 
 
 class _Packer(PassingHook):
-    """Turns each saved tensor into a function that gives it back. All but weights go to the `outer` hooks."""
+    """Turns a saved tensor into what `unpack` takes. All but weights go to the `outer` hooks."""
 
     def __init__(self, outer: Hooks | None) -> None:
         self.outer = outer
 
     @untraced
-    def __call__(self, tensor: Tensor) -> Callable[[], Tensor]:
+    def __call__(self, tensor: Tensor) -> Any:
         base: Any = base_of(tensor)
         base = tensor if base is None else base
         if type(base) is Tensor:  # an activation, unless it is a cast of a weight
@@ -232,31 +204,52 @@ class _Packer(PassingHook):
             may_be_weight = type(node) is CastNode and hasattr(node.next_functions[0][0], "origins")
         elif type(base) is Weight and tensor.dtype == base.dtype and not base.origin.assigned:
             if base.origin.reshards:
-                return SavedWeight(tensor, base, base.origin, base.bucket_index).unpack
+                return SavedWeight(tensor, base, base.origin, base.bucket_index)
             may_be_weight = False
         else:
             may_be_weight = True
         if may_be_weight and (saved := as_saved_weight(tensor)):
-            return saved.unpack
+            return saved
         if self.outer:
             return functools.partial(self.outer[1], self.outer[0](tensor))
         # An output that held itself would leak.
-        version = 0 if tensor.is_inference() else version_of(tensor)
-        return functools.partial(_unchanged, tensor.detach(), version)
+        return tensor.detach(), 0 if tensor.is_inference() else version_of(tensor)
 
 
 @untraced
-def _unchanged(tensor: Tensor, version: int) -> Tensor:
-    """Hooks turn off autograd's own check of the version."""
-    if version_of(tensor) != version:
-        raise _modified(
-            f"[{tensor.dtype} {list(tensor.shape)}] is at version {version_of(tensor)}; "
-            f"expected version {version} instead."
-        )
-    return tensor
-
-
-_unpack = operator.methodcaller("__call__")
+def unpack(saved: Any) -> Tensor:
+    """The tensor for what `_Packer` has returned. A weight's unit is unsharded again if need be."""
+    if type(saved) is tuple:
+        tensor, version = saved
+        if version_of(tensor) != version:  # Hooks turn off autograd's own check.
+            raise _modified(
+                f"[{tensor.dtype} {list(tensor.shape)}] is at version {version_of(tensor)}; "
+                f"expected version {version} instead."
+            )
+        return tensor  # type: ignore[no-any-return]
+    if type(saved) is not SavedWeight:
+        again: Tensor = saved.wrap(unpack(saved.plain)) if type(saved) is SavedAssembly else saved()
+        return again
+    origin, param = saved.origin, saved.param()
+    unsharded, loan = origin.handle.unsharded, origin.handle.loan
+    if unsharded is None or (loan and loan.current() not in loan.borrowers):
+        unsharded = origin.handle.unshard("backward")
+    full = unsharded[origin.position]
+    weight = full.tensors[saved.index]
+    edited = saved.filling is full.filling and version_of(weight) != saved.edits
+    if edited or (param is not None and version_of(param) != saved.version):
+        name = origin.bucket.names[saved.index]
+        raise _modified(f"{name} was changed between the forward and its backward.")
+    if saved.index in origin.reordered:
+        weight = as_computed(weight, param)
+    if weight.dtype != saved.dtype:
+        weight = weight.to(saved.dtype)
+    if saved.geometry is None:
+        return weight
+    if type(saved.geometry) is not tuple:
+        return replay_view(saved.geometry, weight)
+    shape, strides, offset = saved.geometry
+    return weight.as_strided(shape, strides, weight.storage_offset() + offset)
 
 
 def push_hooks() -> bool:
@@ -267,5 +260,5 @@ def push_hooks() -> bool:
     # Under `checkpoint` nothing is saved, and its recomputation must see the same calls of its hook.
     if outer and (isinstance(outer[0], _Packer) or is_checkpoints_hook(outer[0])):
         return False
-    push_saved_tensor_hooks(_Packer(outer), _unpack)
+    push_saved_tensor_hooks(_Packer(outer), unpack)
     return True
