@@ -1,6 +1,7 @@
 """How the library uses NCCL: on which communicators, in which order, and when it gives up."""
 
 import os
+import re
 import signal
 import time
 from unittest import mock
@@ -31,13 +32,18 @@ def steady_trace(model):
     return trace
 
 
+def nccls_name(launch):
+    """To NCCL, torch's call for one tensor and its coalesced call are the same collective."""
+    return re.search("allgather|reduce_scatter|allreduce|broadcast", launch)[0]
+
+
 def warm_and_private(hybrid):
     mesh = square_mesh() if hybrid else None
     with accelerator.trace() as set_up:
         model = by_block(mesh=mesh)(Stack())
     step = steady_trace(model)
     assert len(step.groups()) == 2 + hybrid and not step.groups("gather") & step.groups("reduce")
-    used, warmed = ({(name.split()[0], group) for name, group, _ in t.launches} for t in (step, set_up))
+    used, warmed = ({(nccls_name(name), group) for name, group, _ in t.launches} for t in (step, set_up))
     assert used <= warmed
     users = [dist.group.WORLD, *(mesh.get_all_groups() if mesh else ())]
     assert not set_up.groups() & {group.group_name for group in users}
@@ -150,7 +156,7 @@ def start_again(backend, store):
 def averages(backend, store):
     start_again(backend, store)
     assert dist.get_backend() == (backend or "undefined")
-    for shard, name in ((by_block(), "_reduce_scatter_base_ AVG"), (replicate, "allreduce_")):
+    for shard, name in ((by_block(), "reduce_scatter_tensor_coalesced_ AVG"), (replicate, "allreduce_")):
         twins = Twins(Stack, shard)
         with accelerator.trace() as trace:
             twins.train(backward, steps=1)
