@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import name_ranks
-from ..._torch.tensors import fingerprint
+from ..._torch.tensors import Unobserved, fingerprint
 from ..._transport.context import CommContext
 from ..._transport.streams import streams_of
 
@@ -53,6 +53,13 @@ class _Batch:
             for i, value in zip(indices, copy.tolist(), strict=True)
         }
         return [found[index] for index in range(len(self.names))]
+
+
+def _lazy_fingerprint(tensor: Tensor) -> Tensor:
+    """A sum of the values, weighted by position. Inside a dispatch, `fingerprint` crashes torch_xla."""
+    with Unobserved():
+        values = tensor.float().flatten()
+        return (values * (torch.arange(values.numel(), device=values.device) % 1021 + 1)).sum()
 
 
 def _values(batches: list[_Batch]) -> list[int]:
@@ -98,7 +105,7 @@ class LateChecks:
         if tensor.device.type != "xla":
             self._noted.append((name, fingerprint(tensor)))
         elif tensor.ndim:  # Optimizers and schedulers have many numbers, and each would grow the graph.
-            self._lazy[name] = self._lazy.get(name, 0) + fingerprint(tensor)
+            self._lazy[name] = self._lazy.get(name, 0) + _lazy_fingerprint(tensor)
 
     def hurry(self, *, also_lazy: bool = False) -> None:
         """Have the next sync point compare all that is noted. This call waits for the devices.
@@ -106,7 +113,7 @@ class LateChecks:
         Reading a lazy tensor may run collectives, so the ranks must sync before they pass `also_lazy`.
         """
         if also_lazy:
-            self._noted += self._lazy.items()
+            self._noted += [(name, fingerprint(total.cpu())) for name, total in self._lazy.items()]
             self._lazy = {}
         if self._noted:
             self._batches.append(_Batch(self._noted))
