@@ -18,7 +18,7 @@ from .._tensor.views import ShardedView
 from .._torch.dtensor import is_dtensor
 from .._torch.tensors import Unobserved, is_dense
 from .._transport.base import Pending
-from .._transport.topology import Topology
+from .._transport.topology import Topology, unpadded
 from .group import CheckpointGroup
 from .manifest import digest
 from .model import ModelState
@@ -133,10 +133,7 @@ class _Bucket:
         """It has memory of its own, so that a consumer that keeps it keeps no bucket."""
         cut = value._sharding.cut
         if cut.flat or rows.numel() != cut.numel:
-            lengths = (stop - start for start, stop in map(cut.bounds, range(cut.ranks)))
-            return torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)]).view(
-                cut.shape
-            )
+            return unpadded(rows, cut)
         is_alone = rows.untyped_storage().nbytes() == rows.nbytes
         return (rows if is_alone else rows.clone(memory_format=torch.contiguous_format)).view(cut.shape)
 

@@ -36,11 +36,10 @@ class Topology:
         """A new full tensor from all ranks' local shards. `in_step` lets a lazy device trace the gather."""
         if cut.ranks == 1:
             return local_shard.clone(memory_format=torch.contiguous_format)
-        lengths = [stop - start for start, stop in map(cut.bounds, range(cut.ranks))] if cut.flat else []
         stack = self.shards.stack if in_step else self.shards.stack_now
         rows = stack(padded(local_shard, cut.longest))
         if cut.flat:
-            full = torch.cat([row[:n] for row, n in zip(rows, lengths, strict=True)])
+            full = unpadded(rows, cut)
         else:
             full = rows.view(-1) if rows.numel() == cut.numel else rows.view(-1)[: cut.numel].clone()
         return full.view(cut.shape).to(local_shard.device)
@@ -65,6 +64,12 @@ class Topology:
         """The mean or the sum of all ranks' own full gradients, which no backward has reduced."""
         total = self.sum(grad.detach().to_dense())
         return total / (self.divisor or self.size) if mean else total
+
+
+def unpadded(rows: Tensor, cut: Cut) -> Tensor:
+    """A new full tensor, from a row for each rank that holds its padded local shard."""
+    lengths = (stop - start for start, stop in map(cut.bounds, range(cut.ranks)))
+    return torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)]).view(cut.shape)
 
 
 def padded(local_shard: Tensor, numel: int) -> Tensor:

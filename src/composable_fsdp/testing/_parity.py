@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .._api.sharding import fully_shard
 from .._tensor.parameter import SHARD_HOLDERS
 from .._tensor.sharded import ShardedTensor
-from .._transport.topology import padded
+from .._transport.topology import padded, unpadded
 from .._tree import leaves
 from ._pool import RankPool
 
@@ -49,8 +49,7 @@ def _gather_together(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         sharding.runtime.sync_ranks(f"gathering {len(group)} tensors to compare them", hash(tuple(widths)))
         stacked = sharding.topology.shards.stack_now(own).cpu()
         for name, cut, rows in zip(group, cuts, stacked.split(widths, dim=1), strict=True):
-            pieces = [row[: len(range(*cut.bounds(rank)))] for rank, row in enumerate(rows)]
-            found[name] = torch.cat(pieces).view(cut.shape)
+            found[name] = unpadded(rows, cut)
     return found
 
 

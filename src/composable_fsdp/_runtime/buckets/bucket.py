@@ -89,8 +89,6 @@ class Bucket:
         """The backward pass after which it was first gathered only to refresh an alias."""
         self.fresh: list[Tensor | None] = [None] * len(params)
         """This rank's full gradients, until they are reduced."""
-        self.holds = False
-        """Whether `.grad` may have unreduced full gradients from under `no_sync`."""
         self.differentiable = False
         self.used = 0
         """A bit for each parameter that some rank had a gradient for."""

@@ -427,13 +427,12 @@ def _take_local_shards(
     owners, columns = list(map(_owner, params)), []
     runtime.before_write(params[0]._sharding.name, len(params), owners, owners)
     bump_versions(params)
+    # The state's histories have been compared. A new one tells it from a copy of an earlier step's.
+    history = History(runtime.clock + 1)
     for key in states[0]:
         values = list(map(operator.itemgetter(key), states))
         if key not in _COUNTERS:
             values = list(map(_local, values))
-            history = History(
-                runtime.clock + 1
-            )  # The old one has been compared, and an old copy must differ.
             for value in values:
                 if getattr(value, HISTORY, NO_HISTORY).tally is None:
                     setattr(value, HISTORY, history)

@@ -140,9 +140,9 @@ class Backward:
         if not bucket.sync:
             with Unobserved():
                 bucket.hold()
-            self.note_held(bucket)
+            self.holding.add(bucket)
             return
-        if bucket.holds:
+        if bucket in self.holding:
             with Unobserved():
                 grads = self.take_held(bucket)
         else:
@@ -198,13 +198,8 @@ class Backward:
         self._executor.accumulating = True
         self._finish()
 
-    def note_held(self, bucket: Bucket) -> None:
-        self.holding.add(bucket)
-        bucket.holds = True
-
     def take_held(self, bucket: Bucket) -> list[Tensor | None]:
         self.holding.discard(bucket)
-        bucket.holds = False
         return bucket.take_gradients()
 
     def deliver(self, *, call_hooks: bool = True) -> None:

@@ -96,7 +96,7 @@ class ManagedParam:
         """Let the gradient follow its parameter, which a set-up may have moved back, as under offload."""
         grad = stored_gradient(param)
         if isinstance(grad, Unreduced):
-            self.runtime.backward.note_held(bucket)
+            self.runtime.backward.holding.add(bucket)
             grad = grad.reduced
         if isinstance(param, ShardedParameter) and grad is not None and grad.device != param._local.device:
             grad.data = grad.to(param._local.device)
@@ -168,7 +168,7 @@ class ManagedParam:
         param.grad = None
         bucket.add(self.index, full.detach().clone())
         bucket.hold()
-        self.runtime.backward.note_held(bucket)
+        self.runtime.backward.holding.add(bucket)
         return True
 
     def lend(self) -> None:
