@@ -15,6 +15,8 @@ Policy = Collection[type[nn.Module]] | type[nn.Module] | Callable[[nn.Module], b
 
 _EXPECTED = 'a set of module classes, a function of a module, a ModuleWrapPolicy or "auto"'
 _UNITS_BY_SIZE = 8
+LARGE_LAYER = 1 << 23
+"""In elements. A smaller layer saves too little memory to be worth messages of its own."""
 
 
 def choose(root: nn.Module, policy: Policy) -> list[nn.Module]:
@@ -31,6 +33,25 @@ def choose(root: nn.Module, policy: Policy) -> list[nn.Module]:
         classes = ", ".join(sorted({type(module).__name__ for module in list(root.modules())[1:]})[:12])
         raise ShardingError(f"policy matches no submodule. The classes there are: {classes or 'none'}.")
     return chosen
+
+
+def large_layers(root: nn.Module, policy: Policy, chosen: Iterable[nn.Module]) -> list[nn.Module]:
+    """What `"auto"` makes units of beside the `chosen` blocks: large embeddings and heads that are not tied.
+
+    In the root they would be gathered, and their full gradients kept, for the whole step.
+    """
+    if policy != "auto":
+        return []
+    taken = {id(sub) for block in chosen for sub in block.modules()}
+    uses = Counter(id(param) for _, param in root.named_parameters(remove_duplicate=False))
+    return [
+        layer
+        for layer in list(root.modules())[1:]
+        if id(layer) not in taken
+        and not (list(layer.children()) or _is_container(layer))
+        and _size(layer) >= LARGE_LAYER
+        and all(uses[id(param)] == 1 for param in layer.parameters())
+    ]
 
 
 def _predicate(policy: Any) -> Callable[[nn.Module], bool]:
@@ -78,10 +99,7 @@ def _matrices(module: nn.Module) -> int:
 
 
 def _repeated_blocks(parent: nn.Module, *, in_stage: bool = False) -> Iterator[nn.Module]:
-    """The outermost blocks that repeat, and the like layers of plain stacks.
-
-    Embeddings and heads stay with the parent, whose forward often reads their weights or their dtype.
-    """
+    """The outermost blocks that repeat, and the like layers of plain stacks."""
     children = [child for child in parent.children() if _size(child)]
     classes = Counter(map(type, children))
     layouts = Counter(tuple(_shapes(child)) for child in children)

@@ -14,6 +14,8 @@ from .._runtime.setup.build import CALLBACKS
 from .._runtime.setup.meshes import ranks_with_dtensors
 from .._runtime.setup.runtimes import runtime_for
 from .._runtime.setup.scope import ignored_parameters
+from .._runtime.units.lending import lending
+from .._runtime.units.lookup import unit_around
 from .._runtime.units.settings import Settings
 from .._runtime.units.state import _FSDPState, _ReplicateState, _State, state_at
 from .._torch.dtensor import pipeline_ranks
@@ -22,7 +24,7 @@ from .._transport.host import host_identity
 from .._transport.nccl import communicator_choice
 from . import arguments
 from .install import compute_device, ignored_in, install, naming, refuse_second_call
-from .policy import Policy, choose
+from .policy import Policy, choose, large_layers
 
 M = TypeVar("M", bound=nn.Module)
 P = ParamSpec("P")
@@ -134,7 +136,9 @@ def fully_shard(
             **groups,
             **options,
         )
-        install([module], _FSDPState(settings, runtime, CALLBACKS), chosen, ignored)
+        layers = [layer for layer in large_layers(module, policy, chosen) if not unit_around(layer)]
+        with lending(layers):
+            install([module], _FSDPState(settings, runtime, CALLBACKS), [*chosen, *layers], ignored)
     return module
 
 

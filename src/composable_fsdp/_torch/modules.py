@@ -29,6 +29,10 @@ buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 initial_scale_of: Callable[[torch.amp.GradScaler], float] = attrgetter("_init_scale")
 
 
+def set_parameters_of(module: nn.Module, table: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = table
+
+
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 """The attributes under which `torch.compile` and torch's checkpoint wrapper hold a module."""
 STATE_DICT_METADATA = "_metadata"

@@ -134,12 +134,6 @@ def become(tensor: Tensor, other: Tensor) -> None:
         tensor._post_accumulate_grad_hooks = post_hooks
 
 
-def allow_any_grad_dtype(tensor: Tensor) -> None:
-    """Spare autograd's cast of each gradient to the parameter's dtype. torch 2.9 always casts."""
-    if hasattr(Tensor, "grad_dtype"):
-        cast(Any, tensor).grad_dtype = None
-
-
 def allow_foreach(*types: type) -> None:
     """Let optimizers and `clip_grad_norm_` choose their foreach kernels for these tensor types."""
     for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):

@@ -146,8 +146,9 @@ class Bucket:
             grad = grad.to_dense()
         if self.shard_dims:
             grad = self.as_stored(index, grad)
-        earlier = self.fresh[index]
-        self.fresh[index] = grad if earlier is None else earlier + grad
+        if (earlier := self.fresh[index]) is not None:
+            grad = earlier.to(torch.promote_types(earlier.dtype, self.spec.reduce_dtype)) + grad
+        self.fresh[index] = grad
 
     def hold(self) -> None:
         """Keep the fresh gradients on this rank, in `.grad`."""

@@ -7,7 +7,7 @@ parameters it will reach; when the last of them arrives, the bucket is reduced.
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -101,12 +101,18 @@ class Backward:
             self._complete(bucket)
         return (None,)
 
-    def arrive_early(self, bucket: Bucket, index: int, grad: Tensor) -> None:
-        """Take a plain gradient that autograd can't carry on, since the parameter has another shape."""
-        self._begin()
+    def arrive_early(self, bucket: Bucket, indices: Sequence[int], grads: Sequence[Tensor | None]) -> None:
+        """Take gradients that autograd is not to carry on. It still calls `catch` for each, with none."""
+        if self._callback is None or self._callback() is None:
+            self._begin()
         if (key := (bucket, graph_task())) not in self._awaited:
             self._awaited[key] = self._expected(bucket)
-        bucket.add(index, grad)
+        for index, grad in zip(indices, grads, strict=True):
+            is_ordinary = type(grad) is Tensor and not (grad.requires_grad or grad.is_sparse)
+            if is_ordinary and not bucket.shard_dims and bucket.fresh[index] is None:
+                bucket.fresh[index] = grad
+            elif grad is not None:
+                bucket.add(index, grad.full_tensor() if is_dtensor(grad) else grad)  # type: ignore[attr-defined]
 
     def watch(self, output: Any, syncs: Callable[[], bool]) -> None:
         """Sync the ranks after a backward through `output`, even if it reaches none of our parameters."""

@@ -5,8 +5,10 @@ Autograd saves only where a weight came from, and backward gathers it again.
 
 import contextlib
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +18,7 @@ from ..._quantized.packing import ASSEMBLED
 from ..._torch.autograd import (
     CastNode,
     PassingHook,
+    accumulates_all,
     base_of,
     gradient_hooks,
     in_functorch,
@@ -36,13 +39,19 @@ Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 
 class Gather(torch.autograd.Function):
-    """Ties weights to their parameters. Full gradients pass through; see Note [No hooks on outputs]."""
+    """Ties weights to their parameters. Full gradients pass through; see Note [No hooks on outputs].
+
+    Autograd would cast each gradient to its parameter's dtype. So one that only our hook on the accumulator
+    would see goes straight to its bucket, in the dtype that it was computed in.
+    """
 
     @staticmethod
     def forward(ctx: Any, weights: list[Weight], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.origins = weights[0].origin, [weight.bucket_index for weight in weights]
         ctx.weights = list(map(weakref.ref, weights))
+        spares_casts = weights[0].dtype != params[0].dtype and all(map(_is_leaf, params))
+        ctx.params = list(map(weakref.ref, params)) if spares_casts else None
         return tuple(weights)
 
     @staticmethod
@@ -51,7 +60,20 @@ class Gather(torch.autograd.Function):
         origin, indices = ctx.origins
         if origin.bucket.adapters:
             grads = tuple(map(origin.for_autograd, indices, grads))
+        elif ctx.params and accumulates_all() and not origin.bucket.retired:
+            params = list(map(weakref.ref.__call__, ctx.params))
+            if NoneType not in map(type, params) and _only_accumulate(params):
+                origin.on_plain_gradients(origin.bucket, indices, grads)
+                return (None,) * (1 + len(grads))
         return None, *grads
+
+
+_is_leaf, _requires_grad = operator.attrgetter("is_leaf"), operator.attrgetter("requires_grad")
+
+
+def _only_accumulate(params: list[Any]) -> bool:
+    """Whether none has been frozen, or given a hook, since the forward."""
+    return all(map(_requires_grad, params)) and not any(map(gradient_hooks, params))
 
 
 def expose(

@@ -34,8 +34,8 @@ class WeightOrigin:
     position: int
     reshards: bool
     """Whether the unsharded bucket is dropped after forward, so that autograd must not hold it."""
-    on_plain_gradient: Callable[[Bucket, int, Tensor], None]
-    """Takes the gradient of a parameter that has an adapter."""
+    on_plain_gradients: Callable[[Bucket, Sequence[int], Sequence[Tensor | None]], None]
+    """Takes gradients that don't go through their parameters' accumulators."""
     fixed: bool = False
     """See Note [Fixed places]."""
     reordered: set[int] = field(default_factory=set)
@@ -65,7 +65,7 @@ class WeightOrigin:
             return None
         if gradient_hooks(param) or not accumulates_all():
             return self.bucket.trainable_adapter(index).full_gradient(grad)
-        self.on_plain_gradient(self.bucket, index, grad)
+        self.on_plain_gradients(self.bucket, [index], [grad])
         return None
 
 

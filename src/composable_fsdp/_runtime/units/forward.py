@@ -32,6 +32,7 @@ from ..step.audits import FIRST_FORWARDS, PERIOD, WatchingStreams, lost_writes
 from ..step.casting import CastBuffers
 from ..step.fixed_order import reaching
 from ..step.graph import expose, inputs_of_running_node, push_hooks
+from ..step.handle import Handle
 from ..step.unseen import lasting_cast, store_indirect_edits
 from ..step.weights import STORED_ORDER, Weight, WeightBinding, WeightOrigin, assemble, order_of
 from .recomputation import with_weights
@@ -61,6 +62,8 @@ class Forward:
         """After `unwind`: a weight that the forward has cast, and whose parameter keeps its dtype."""
         self.mismatches = unit.runtime.schedule.mismatches
         """How many mismatches the ranks had found before this forward."""
+        self.borrowed: list[Handle] = []
+        """The child units whose weights this forward has looked at. See `lending.py`."""
         self._handle, self._writes = unit.handle, unit.runtime.schedule.writes
         forwards = unit.handle.forwards
         forwards[self.recorded] += 1
@@ -228,6 +231,8 @@ class Forward:
             self._buffers.restore()
         if self._pushed:
             pop_saved_tensor_hooks()
+        if self.borrowed:
+            self.unit.runtime.residents.swap_back(self.borrowed)
         self.swap_back()
         for ref in self.unit.recurrent:
             if rnn := ref():

@@ -12,7 +12,7 @@ from ..._errors import ShardingError
 from ..._tensor.parameter import ShardedParameter
 from ..._tensor.unreduced import Unreduced
 from ..._torch.autograd import Node, accumulator
-from ..._torch.tensors import allow_any_grad_dtype, bump_versions
+from ..._torch.tensors import bump_versions
 from ..buckets.bucket import Bucket, stored_gradient
 from ..runtime import Runtime
 
@@ -86,11 +86,8 @@ class ManagedParam:
         self.bucket, self.index, self.compute_dtype = bucket, index, bucket.spec.compute_dtype
         self.mirror = bucket.shards.visible.tensors[index] if bucket.shards.visible else None
         bucket.names[index] = self.name
-        param, spec = self.param(), bucket.spec
-        if param is not None:
+        if (param := self.param()) is not None:
             self._bring_gradient(param, bucket)
-        if isinstance(param, ShardedParameter) and spec.dtype != spec.compute_dtype == spec.reduce_dtype:
-            allow_any_grad_dtype(param)
 
     def _bring_gradient(self, param: Tensor, bucket: Bucket) -> None:
         """Let the gradient follow its parameter, which a set-up may have moved back, as under offload."""
