@@ -97,7 +97,8 @@ class Layout:
     A shard is a row of columns, `widths`. The unsharded bucket holds each column of all ranks side by side,
     so that every parameter is contiguous in it. A flattened bucket has a single column.
 
-    The first `large` parameters are each a run of their own, and start at an aligned offset.
+    The first `large` parameters are each a run of their own, and start at an aligned offset. With `apart` the
+    small ones are gathered one by one too, which spares the copy that would sort them.
     """
 
     def __init__(
@@ -108,8 +109,10 @@ class Layout:
         flatten: bool = False,
         multiple: int | None = None,
         large: int = 0,
+        apart: bool = False,
     ) -> None:
         self.ranks = ranks
+        self.apart = apart and not flatten
         self.flat = flatten and ranks > 1
         self.runs: list[Run] = []
         """Empty if the bucket is a single run."""
@@ -155,6 +158,22 @@ class Layout:
             self.widths += layout.widths
             self.full_offsets += [self.ranks * start + offset for offset in layout.full_offsets]
             self.shard_numel = start + layout.shard_numel
+
+    @cached_property
+    def gathered(self) -> list[Run]:
+        """The runs of a gather."""
+        if not self.apart:
+            return self.runs or [Run(0, slice(None), self)]
+        return [
+            Run(offset // self.ranks, slice(index, index + 1), Layout([cut.shape], self.ranks))
+            for index, (cut, offset) in enumerate(zip(self.cuts, self.full_offsets, strict=True))
+        ]
+
+    @cached_property
+    def gaps(self) -> list[int]:
+        """The width of the padding that follows each parameter's column."""
+        stretches = itertools.pairwise([*self.full_offsets, self.full_numel])
+        return [(b - a) // self.ranks - cut.step for cut, (a, b) in zip(self.cuts, stretches, strict=True)]
 
     @cached_property
     def pieces(self) -> tuple[list[int], list[tuple[int, Shape]]]:

@@ -1,8 +1,8 @@
 """The interface that the runtime sees, built on four primitives that each back end supplies."""
 
 import functools
-import itertools
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,6 +26,9 @@ Gradients = Sequence[Tensor | None]
 
 ReduceMessage = tuple[Tensor, Sequence[Layout], Sequence[Gradients]]
 """Where the reduced shards go, and the runs and full gradients that make them."""
+
+_Dtypes = tuple[torch.dtype, torch.dtype]
+"""The one in which gradients are sent, and the one in which they are summed."""
 
 
 @dataclass
@@ -64,12 +67,14 @@ class Tuning:
     """A unit's gradients are reduced in one launch up to this many bytes, however large each is."""
     slack_bytes: int = 0
     """Small reductions may be in flight up to this many bytes, so that the host need not wait for each."""
+    most_apart: int = 0
+    """Up to this many parameters of a large bucket are each gathered in place, in one launch."""
 
     @staticmethod
     def of(device_type: str) -> "Tuning":
         if device_type == "cpu":
             return Tuning(MIB // 2, 4 * MIB, bucket_bytes=32 * MIB, slack_bytes=8 * MIB)
-        return Tuning(4 * MIB, 32 * MIB, bucket_bytes=512 * MIB, unit_bytes=512 * MIB)
+        return Tuning(4 * MIB, 32 * MIB, bucket_bytes=512 * MIB, unit_bytes=512 * MIB, most_apart=16)
 
 
 class Transport(ABC):
@@ -80,6 +85,8 @@ class Transport(ABC):
     """Whether work is traced and compiled, not run as it is called."""
     takes_short_rows = False
     """Whether `_reduce_scatter` accepts a source that lacks its trailing padding."""
+    widens = False
+    """Whether `_reduce_scatter` accepts a source of a narrower dtype, and sums it in that of `out`."""
     host = torch.device("cpu")
     """Where offloaded shards are."""
 
@@ -155,7 +162,7 @@ class Transport(ABC):
         for shards, full in zip(buckets, unsharded, strict=True):
             spec = shards.spec
             message.uploads |= spec.offload
-            least = self.tuning.alone_bytes / spec.compute_dtype.itemsize
+            least = 1 if spec.layout.apart else self.tuning.alone_bytes / spec.compute_dtype.itemsize
             for run, shard in zip(full.runs or full.make_runs(self.rank), shards.runs, strict=True):
                 if run.layout.in_rank_order and run.layout.shard_numel >= least:
                     direct.append((run, shard))
@@ -205,29 +212,33 @@ class Transport(ABC):
         pool = self.results if lasting else self.scratch
         shards: list[Any] = list(into) or [None] * len(specs)
         buffers: list[Tensor] = []
-        by_dtype: dict[torch.dtype, list[ReduceMessage]] = {}
-        small: dict[torch.dtype, list[int]] = {}
+        by_dtypes: dict[_Dtypes, list[ReduceMessage]] = {}
+        small: dict[_Dtypes, list[int]] = {}
         for index, spec in enumerate(specs):
-            layout, grads = spec.layout, gradients[index]
+            layout, grads, dtypes = spec.layout, gradients[index], (spec.sent_dtype, spec.reduce_dtype)
             if len(specs) > 1 and not self.travels_apart(spec):
-                small.setdefault(spec.reduce_dtype, []).append(index)
+                small.setdefault(dtypes, []).append(index)
                 continue
             if shards[index] is None:
                 shards[index] = pool.take(layout.shard_numel, spec.reduce_dtype)
             buffers.append(out := shards[index])
-            messages = by_dtype.setdefault(spec.reduce_dtype, [])
+            messages = by_dtypes.setdefault(dtypes, [])
+            # Gradients that need a cast are copied anyway, and one kernel can copy them all.
+            if not layout.runs or (self.streams.asynchronous and spec.compute_dtype != spec.sent_dtype):
+                messages.append((out, [layout], [grads]))
+                continue
             for start, members, run in layout.runs:
                 messages.append((out[start : start + run.shard_numel], [run], [grads[members]]))
-            if not layout.runs:
-                messages.append((out, [layout], [grads]))
-        for dtype, indices in small.items():
+        for dtypes, indices in small.items():
             layouts = [specs[index].layout for index in indices]
             sizes = [layout.shard_numel for layout in layouts]
-            buffers.append(out := pool.take(sum(sizes), dtype))
-            by_dtype.setdefault(dtype, []).append((out, layouts, [gradients[index] for index in indices]))
+            buffers.append(out := pool.take(sum(sizes), dtypes[1]))
+            by_dtypes.setdefault(dtypes, []).append((out, layouts, [gradients[index] for index in indices]))
             for index, shard in zip(indices, out.split_with_sizes(sizes), strict=True):
                 shards[index] = shard
-        waits = list(map(self._reduce_messages, by_dtype.values(), itertools.repeat(scale)))
+        waits = []
+        for (sent_dtype, _), messages in by_dtypes.items():
+            waits.append(self._reduce_messages(messages, sent_dtype, scale))
         return Pending(Reduced(shards, buffers), waits)
 
     def travels_apart(self, spec: BucketSpec) -> bool:
@@ -262,43 +273,48 @@ class Transport(ABC):
 
     # Messages
 
-    def _reduce_messages(self, messages: Sequence[ReduceMessage], scale: float) -> Wait:
-        """Pack and reduce-scatter `messages`, which all have one dtype."""
+    def _reduce_messages(self, messages: Sequence[ReduceMessage], dtype: torch.dtype, scale: float) -> Wait:
+        """Pack `messages` in `dtype`, and reduce-scatter them."""
         outs, sources = [], []
         for out, layouts, gradients in messages:
-            if not out.numel():
-                continue
-            layout, grad = layouts[0], gradients[0][0]
-            if len(layouts) > 1 or len(layout.cuts) > 1 or not layout.in_rank_order:
-                source = self.scratch.take(self.size * out.numel(), out.dtype)
-                pack_gradients(source, layouts, gradients)
-            elif (
-                grad is not None
-                and grad.dtype == out.dtype
-                and (self.takes_short_rows or layout.numel == layout.full_numel)
-                and grad.is_contiguous()
-            ):
-                source = grad.resolve_conj().resolve_neg().view(-1)  # It is in rank order as it lies.
-            else:
-                source = self._as_message(grad, layout.numel, out)
-            outs.append(out)
-            sources.append(source)
+            if out.numel():
+                outs.append(out)
+                sources.append(self._source(layouts, gradients, dtype))
         if not outs:
             return done
-        if outs[0].dtype == torch.float16 and scale != 1:
-            # The sum could overflow where the mean does not.
-            sources = [torch.mul(s, scale, out=self.scratch.take(s.numel(), s.dtype)) for s in sources]
-            scale = 1.0
+        sources, scale = self._against_overflow(sources, outs[0].dtype, scale)
         return self._reduce_scatter_many(outs, sources, scale)
 
-    def _as_message(self, grad: Tensor | None, numel: int, out: Tensor) -> Tensor:
-        """One parameter's gradient, cast and padded."""
-        message = self.scratch.take(numel if self.takes_short_rows else self.size * out.numel(), out.dtype)
+    def _source(
+        self, layouts: Sequence[Layout], gradients: Sequence[Gradients], dtype: torch.dtype
+    ) -> Tensor:
+        """Full gradients as one message, with a row for each rank."""
+        layout, grad = layouts[0], gradients[0][0]
+        if len(layouts) > 1 or len(layout.cuts) > 1 or not layout.in_rank_order:
+            message = self.scratch.take(sum(map(_full_numel, layouts)), dtype)
+            pack_gradients(message, layouts, gradients)
+            return message
+        numel = layout.numel if self.takes_short_rows else layout.full_numel
+        if grad is not None and grad.dtype == dtype and numel == layout.numel and grad.is_contiguous():
+            return grad.resolve_conj().resolve_neg().view(-1)  # It is in rank order as it lies.
+        message = self.scratch.take(numel, dtype)
         if grad is None:
             return message.zero_()
-        message[:numel].view(grad.shape).copy_(grad)
-        message[numel:].zero_()
+        message[: layout.numel].view(grad.shape).copy_(grad)
+        if numel > layout.numel:
+            message[layout.numel :].zero_()
         return message
+
+    def _against_overflow(
+        self, sources: list[Tensor], dtype: torch.dtype, scale: float
+    ) -> tuple[list[Tensor], float]:
+        """A sum in float16 could overflow where the mean does not, so its terms are scaled first."""
+        if dtype != torch.float16 or scale == 1:
+            return sources, scale
+        return [torch.mul(s, scale, out=self.scratch.take(s.numel(), s.dtype)) for s in sources], 1.0
+
+
+_full_numel = operator.attrgetter("full_numel")
 
 
 class _Gather:
@@ -341,8 +357,8 @@ class _Gather:
 
 
 def add_up(out: Tensor, terms: Sequence[Tensor], scale: float) -> None:
-    """`out = scale * sum(terms)`, in their order. `out` may be one of the first two terms."""
-    torch.add(terms[0], terms[1], out=out)
+    """`out = scale * sum(terms)`, in their order and in `out`'s dtype. `out` may be one of the first two."""
+    torch.add(terms[0] if terms[0].dtype == out.dtype else out.copy_(terms[0]), terms[1], out=out)
     for term in terms[2:]:
         out.add_(term)
     if scale != 1:
@@ -386,27 +402,31 @@ def unpack_weights(message: Tensor, runs: Sequence[UnshardedRun]) -> None:
 
 def pack_gradients(message: Tensor, layouts: Sequence[Layout], gradients: Sequence[Gradients]) -> None:
     """Fill `message` so that row `r` holds what belongs to rank `r`'s shards."""
-    ranks, zero = layouts[0].ranks, message.new_zeros(())
-    pieces = []
+    ranks, pieces = layouts[0].ranks, []
+    dtypes = {grad.dtype for grads in gradients for grad in grads if grad is not None}
+    dtype = dtypes.pop() if len(dtypes) == 1 else message.dtype  # The copy casts, but only from one dtype.
+
+    def zeros(*shape: int) -> Tensor:
+        return message.new_zeros((), dtype=dtype).expand(shape)
+
     for layout, grads in zip(layouts, gradients, strict=True):
         filled = [
-            zero.expand(cut.shape)
-            if grad is None
-            else grad
-            if grad.dtype == zero.dtype
-            else grad.to(zero.dtype)
+            zeros(*cut.shape) if grad is None else grad.to(dtype)
             for cut, grad in zip(layout.cuts, grads, strict=True)
         ]
         if layout.flat:
-            vectors = [*(grad.reshape(-1) for grad in filled), zero.expand(layout.full_numel - layout.numel)]
+            vectors = [*(grad.reshape(-1) for grad in filled), zeros(layout.full_numel - layout.numel)]
             if len(layouts) == 1:
                 torch.cat(vectors, out=message)
                 return
-            filled = [torch.cat(vectors)]
-        elif len(layout.widths) > len(layout.cuts):
-            filled.append(zero.expand(ranks, layout.widths[-1]))
-        pieces += [piece if piece.ndim else piece.view(1) for piece in filled if piece.numel()]
-    if message.device.type not in ("cpu", "meta"):  # CUDA's fused kernel needs all inputs contiguous.
-        pieces = [piece.contiguous() for piece in pieces]
+            pieces += [torch.cat(vectors)] if layout.full_numel else []
+            continue
+        for grad, gap in zip(filled, layout.gaps, strict=True):
+            if grad.numel():
+                pieces.append(grad if grad.ndim else grad.view(1))
+            if gap:
+                pieces.append(zeros(ranks, gap))
+    if not (message.is_cpu or message.is_meta):  # CUDA's fused kernel needs all inputs contiguous.
+        pieces = list(map(Tensor.contiguous, pieces))
     if pieces:
         chunk_cat(pieces, 0, ranks, out=message.view(ranks, -1))

@@ -24,6 +24,7 @@ from torch import Tensor
 
 from .._torch.groups import (
     all_gather_single,
+    all_to_all_each,
     asynchronous_options,
     checks_each_collective,
     coalesced_methods,
@@ -113,7 +114,7 @@ class Communicators:
         """The number of launches that the watchdog has seen to be done."""
 
     def open(
-        self, ranks: Sequence[int], like: dist.ProcessGroup | None, device: torch.device
+        self, ranks: Sequence[int], like: dist.ProcessGroup | None, device: torch.device, on_one_host: bool
     ) -> Communicator:
         """Collective for `ranks`. It has the back end of `like`, and is ready for use."""
         backend = backend_for(like, device)
@@ -125,10 +126,10 @@ class Communicators:
             group = private_group(self._store_for(ranks), ranks, config, device, self._timeout)
         self._opened.append(communicator := Communicator(group, backend, device))
         self._watchdog.device = self
-        self._warm_up(communicator, device)
+        self._warm_up(communicator, device, on_one_host)
         return communicator
 
-    def _warm_up(self, communicator: Communicator, device: torch.device) -> None:
+    def _warm_up(self, communicator: Communicator, device: torch.device, on_one_host: bool) -> None:
         """Run each collective at a small and a large size, so that NCCL takes its memory now.
 
         NCCL connects, and takes its memory, when it first uses an algorithm, which it chooses by the
@@ -143,6 +144,8 @@ class Communicators:
             self.launch(communicator, reduce_scatter_single, local_shard, full)()
             self.launch(communicator, dist.all_reduce, full)()
             self.launch(communicator, dist.broadcast, local_shard, group_src=0)()
+            if on_one_host:
+                self.launch(communicator, dist.all_to_all_single, torch.empty_like(full), full)()
 
     def expect_others(self) -> None:
         """Say that the model runs collectives of its own. See Note [Several communicators]."""
@@ -223,13 +226,19 @@ class CollectivesTransport(Transport):
     name = "collectives"
 
     def __init__(
-        self, communicators: Communicators, connect: Callable[[], Communicator], device: torch.device
+        self,
+        communicators: Communicators,
+        connect: Callable[[], Communicator],
+        device: torch.device,
+        *,
+        on_one_host: bool = False,
     ) -> None:
         self.gathers = self.reductions = connect()
         super().__init__(self.gathers.group.rank(), self.gathers.group.size(), device)
         self._communicators, self._launch = communicators, communicators.launch
         self._connect: Callable[[], Communicator] | None = connect
-        self._can_average = "nccl" in (self.reductions.backend or "")
+        self.widens = on_one_host  # Across hosts an all-to-all is far slower than a ring.
+        self._can_average = any(name in (self.reductions.backend or "") for name in ("nccl", "fake"))
         is_known = any(name in (self.reductions.backend or "fake") for name in _COALESCING)
         self._coalesces = is_known and not checks_each_collective()
         self._coalesced: dict[bool | None, tuple[Callable[..., Any], Any]] = {}
@@ -270,6 +279,8 @@ class CollectivesTransport(Transport):
         return wait if scale == 1 or averages else functools.partial(_then_scale, wait, [out], scale)
 
     def _reduce_scatter_many(self, outs: Sequence[Tensor], sources: Sequence[Tensor], scale: float) -> Wait:
+        if sources[0].dtype != outs[0].dtype:
+            return self._exchange_and_sum(outs, sources, scale)
         if not self._coalesces:
             return super()._reduce_scatter_many(outs, sources, scale)
         if outs[0].is_complex():
@@ -281,6 +292,17 @@ class CollectivesTransport(Transport):
         method, options = self._coalesced[averages]
         wait = self._communicators.start(self.reductions, functools.partial(method, outs, sources, options))
         return wait if scale == 1 or averages else functools.partial(_then_scale, wait, outs, scale)
+
+    def _exchange_and_sum(self, outs: Sequence[Tensor], sources: Sequence[Tensor], scale: float) -> Wait:
+        """Send each rank its rows in their narrow dtype, and sum those that arrive in that of `outs`.
+
+        It is as exact as a reduce-scatter of wide gradients, in half the bytes and with no cast.
+        """
+        sizes = list(map(Tensor.numel, sources))
+        inboxes = self.scratch.take(sum(sizes), sources[0].dtype).split_with_sizes(sizes)
+        run = functools.partial(all_to_all_each, self.reductions.group, inboxes, sources)
+        wait = self._communicators.start(self.reductions, run)
+        return functools.partial(_then_sum, wait, outs, inboxes, self.size, scale)
 
     def all_reduce(self, tensor: Tensor, scale: float = 1.0) -> Wait:
         # NVSwitch can only add (NVLS), which is worth most to an all-reduce. So it never averages.
@@ -298,3 +320,25 @@ class CollectivesTransport(Transport):
 def _then_scale(wait: Wait, outs: Sequence[Tensor], scale: float) -> None:
     wait()
     foreach_mul(outs, scale)
+
+
+def _then_sum(
+    wait: Wait, outs: Sequence[Tensor], inboxes: Sequence[Tensor], ranks: int, scale: float
+) -> None:
+    """Neighbours of one size are summed by one kernel."""
+    wait()
+    add, first = torch.mean if scale == 1 / ranks else torch.sum, 0
+    while first < len(outs):
+        out, width, count = outs[first], outs[first].numel(), 1
+        for other in outs[first + 1 :]:
+            is_next = (
+                other.numel() == width and other.storage_offset() == out.storage_offset() + count * width
+            )
+            if not (is_next and other.untyped_storage() is out.untyped_storage()):
+                break
+            count += 1
+        terms = inboxes[first].as_strided((count, ranks, width), (ranks * width, width, 1))
+        add(terms, 1, dtype=out.dtype, out=out.as_strided((count, width), (width, 1)))
+        first += count
+    if scale not in (1, 1 / ranks):
+        foreach_mul(outs, scale)

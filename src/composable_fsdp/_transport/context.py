@@ -20,7 +20,9 @@ from .base import Transport
 from .collectives import CollectivesTransport, Communicator, Communicators
 from .control import ControlPlane, GlooControlPlane
 from .gloo import gloo_transport
-from .nccl import ask_for_launch_order, backend_for
+from .host import host_identity
+from .levels import MOST_HOSTS, TwoLevelTransport, ranks_per_host
+from .nccl import ask_for_launch_order, backend_for, may_overlap
 from .shared_memory import SharedMemoryTransport, UnavailableError
 from .solo import SoloTransport
 from .storage import BucketSpec, Shards
@@ -98,6 +100,12 @@ def _attempt() -> str:
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
 
 
+def _launchers_node(rank: int) -> object:
+    """Ranks that different launchers have started count as different hosts, even on one machine."""
+    size = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
+    return rank // int(size) if size.isdecimal() and int(size) else 0
+
+
 def transport_choice() -> str:
     choice = os.environ.get(VARIABLE, "").strip().lower().replace("_", "-") or "auto"
     if choice not in TRANSPORTS:
@@ -129,6 +137,7 @@ class CommContext:
         if self.simulated:
             self._timeout = datetime.timedelta(0)
             self.watchdog, self.control = Watchdog(self.global_rank, (), 0), ControlPlane(self.size)
+            hosts = [_launchers_node(rank) for rank in self.ranks]
         else:
             self._timeout = self._timeout_of(timeout_from)
             # The watch needs a connection of its own: a store's client is locked while it waits for a key.
@@ -142,6 +151,9 @@ class CommContext:
                 GlooControlPlane(everyone, self.watchdog),
                 everyone.is_broken,
             )
+            hosts = self.control.exchange(f"{host_identity()} {_launchers_node(self.global_rank)}")
+        self.hosts: dict[int, object] = dict(zip(self.ranks, hosts, strict=True))
+        """By global rank: a value that is equal for the ranks of one host."""
         self.communicators = Communicators(
             self.watchdog, self._timeout, functools.partial(self._store, "device")
         )
@@ -185,6 +197,32 @@ class CommContext:
             transport = self.fall_back(group, device, error)
             return transport, transport.allocate(specs)
 
+    def ranks_per_host(self, group: Group) -> int:
+        return ranks_per_host([self.hosts.get(rank, rank) for rank in group.ranks])
+
+    def two_levels(self, group: Group, device: torch.device, size: int) -> TwoLevelTransport:
+        """A transport whose first level is each `size` neighbours of `group`."""
+        key = group.ranks, device, size
+        if key not in self._transports:
+            host, place = divmod(group.ranks.index(self.global_rank), size)
+            levels = group.ranks, group.ranks[host * size : (host + 1) * size], group.ranks[place::size]
+            self._transports[key] = TwoLevelTransport(
+                *(self.one_level(Group(ranks, group.handle), device) for ranks in levels)
+            )
+        return cast(TwoLevelTransport, self._transports[key])
+
+    def one_level(self, group: Group, device: torch.device) -> Transport:
+        if (key := (group.ranks, device)) not in self._transports:
+            self._transports[key] = self._connect(group, device)
+        return self._transports[key]
+
+    def _connect(self, group: Group, device: torch.device) -> Transport:
+        if device.type == "cpu" and not self.simulated:
+            return gloo_transport(self.link(group.ranks), self.watchdog)
+        on_one_host = self.ranks_per_host(group) == len(group.ranks) and transport_choice() != "ring"
+        connect = functools.partial(self._communicator, group, device, on_one_host)
+        return CollectivesTransport(self.communicators, connect, device, on_one_host=on_one_host)
+
     def fall_back(self, group: Group, device: torch.device, error: UnavailableError) -> Transport:
         if transport_choice() != "auto":
             raise ShardingError(f"{VARIABLE}=shared-memory can't be honoured: {error}.")
@@ -200,12 +238,15 @@ class CommContext:
         self.watchdog.on_close(made.hang_up)
         return made
 
-    def communicator(self, group: Group, device: torch.device) -> Communicator:
-        if self.simulated and group.handle is not None:
-            return Communicator(group.handle, backend_for(group.handle, device), device)
+    def _communicator(self, group: Group, device: torch.device, on_one_host: bool) -> Communicator:
+        if self.simulated and (handle := group.handle) is not None:
+            if handle.size() != len(group.ranks):  # One level of it. There are no other ranks to ask too.
+                handle = dist.new_group(list(group.ranks))
+                self.communicators.overlap = may_overlap("fake")
+            return Communicator(handle, backend_for(handle, device), device)
         if self._ranks_are_threads():
             raise ShardingError(f"torch's threaded process group is supported on the CPU, not on {device}.")
-        return self.communicators.open(group.ranks, group.handle, device)
+        return self.communicators.open(group.ranks, group.handle, device, on_one_host)
 
     def run_traced_work(self) -> None:
         """Collective. Call it before the ranks read different tensors from a lazy device."""
@@ -227,9 +268,10 @@ class CommContext:
 
 
 def _collectives(comm: CommContext, group: Group, device: torch.device) -> Transport:
-    if device.type == "cpu" and not comm.simulated:
-        return gloo_transport(comm.link(group.ranks), comm.watchdog)
-    return CollectivesTransport(comm.communicators, lambda: comm.communicator(group, device), device)
+    size = comm.ranks_per_host(group)
+    if size > 1 and 1 < len(group.ranks) // size <= MOST_HOSTS:
+        return comm.two_levels(group, device, size)
+    return comm.one_level(group, device)
 
 
 def _shared_memory(comm: CommContext, group: Group, device: torch.device) -> Transport:
@@ -250,5 +292,6 @@ def _shared_memory(comm: CommContext, group: Group, device: torch.device) -> Tra
 TRANSPORTS: dict[str, Callable[[CommContext, Group, torch.device], Transport]] = {
     "auto": _shared_memory,
     "collectives": _collectives,
+    "ring": CommContext.one_level,
     "shared-memory": _shared_memory,
 }

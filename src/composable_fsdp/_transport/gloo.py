@@ -25,7 +25,7 @@ class GlooTransport(Transport):
     """
 
     name = "collectives"
-    takes_short_rows = True
+    takes_short_rows = widens = True
 
     def __init__(self, links: Links, watchdog: Watchdog) -> None:
         super().__init__(links.rank, links.size, torch.device("cpu"))
@@ -44,7 +44,8 @@ class GlooTransport(Transport):
         rows = [source[rank * width : (rank + 1) * width] for rank in range(self.size)]
         own = rows[self.rank]
         out = out[: own.numel()]
-        inbox = [out, *(self.scratch.take(own.numel(), out.dtype) for _ in peers[1:])]
+        inbox = [out] if source.dtype == out.dtype else []
+        inbox += [self.scratch.take(own.numel(), source.dtype) for _ in peers[len(inbox) :]]
         wait = self._exchange([(peer, rows[peer]) for peer in peers], list(zip(peers, inbox, strict=True)))
 
         def finish() -> None:
@@ -95,7 +96,7 @@ class RelayedGlooTransport(GlooTransport):
     messages through their rounds, in the order of the calls, while the program computes.
     """
 
-    takes_short_rows = False
+    takes_short_rows = widens = False
 
     def __init__(self, links: Links, watchdog: Watchdog) -> None:
         super().__init__(links, watchdog)

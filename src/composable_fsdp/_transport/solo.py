@@ -53,7 +53,7 @@ class SoloTransport(VisibleTransport):
         shards.visible.is_own = True
         return shards
 
-    def _reduce_messages(self, messages: Sequence[ReduceMessage], scale: float) -> Wait:
+    def _reduce_messages(self, messages: Sequence[ReduceMessage], dtype: torch.dtype, scale: float) -> Wait:
         for out, layouts, gradients in messages:
             first = gradients[0][0]
             if first is not None and first.dtype == out.dtype and first.numel() == out.numel():

@@ -4,14 +4,14 @@ import sys
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._layout import Cut, Layout, Run
+from .._layout import Cut, Layout
 from .._torch.autograd import base_of, version_of
 from .._torch.tensors import Unobserved, bump_versions, storage_holders, use_count
 
@@ -46,6 +46,16 @@ class BucketSpec:
     pin: bool = False
     nominal_numel: int = 0
     """The unsharded size on the first tensor-parallel rank. Ranks whose sizes differ all decide by this."""
+    is_narrow: bool = False
+    """Whether gradients travel as they were computed, and become `reduce_dtype` only as they are summed."""
+
+    @cached_property
+    def sent_dtype(self) -> torch.dtype:
+        return self.compute_dtype if self.is_narrow else self.reduce_dtype
+
+    @cached_property
+    def narrow(self) -> "BucketSpec":
+        return replace(self, is_narrow=True)
 
 
 def shard_of(full: Tensor, cut: Cut, rank: int) -> Tensor:
@@ -70,7 +80,31 @@ class UnshardedRun(NamedTuple):
     """A matrix for each column, with a row for each rank."""
 
 
-class Unsharded:
+class Kept:
+    """Memory that the cache keeps on the device. A rank that runs short parks it on the host meanwhile."""
+
+    flat: Tensor
+    parked: Tensor | None = None
+    has_arrived = False
+    """Whether the message that fills it has been waited for. All ranks set it at the same op."""
+
+    @property
+    def is_empty(self) -> bool:
+        return "flat" not in vars(self)
+
+    def park(self) -> None:
+        if self.parked is None and self.has_arrived and not (self.flat.is_cpu or self.flat.is_meta):
+            self.parked = self.flat.cpu()
+            self.flat.untyped_storage().resize_(0)
+
+    def fetch(self) -> None:
+        if self.parked is not None:
+            self.flat.untyped_storage().resize_(self.flat.nbytes)
+            self.flat.copy_(self.parked)
+            self.parked = None
+
+
+class Unsharded(Kept):
     """A bucket's gathered weights, in the dtype and on the device that compute with them.
 
     Note [Emptied wholes]: making a tensor and an autograd edge for each parameter costs the host more than
@@ -88,8 +122,6 @@ class Unsharded:
         """Whether it has a storage to itself, and no keeper but the handle that gathered it."""
         self.is_own = False
         """Whether this is the memory of this rank's own shard, where an alias sees each write by itself."""
-        self.has_arrived = False
-        """For the weight cache: whether the gather has been waited for. All ranks set it at the same op."""
         self.filling = object()
         """A token that changes with each refill, to tell one gather from the next."""
         self.reused: list[weakref.ref[ReusedTensors]] = []
@@ -101,7 +133,7 @@ class Unsharded:
 
     def make_runs(self, rank: int) -> list[UnshardedRun]:
         ranks = self.layout.ranks
-        for start, _, layout in self.layout.runs or [Run(0, slice(None), self.layout)]:
+        for start, _, layout in self.layout.gathered:
             flat, width = self.flat[ranks * start : ranks * start + layout.full_numel], layout.shard_numel
             columns, offset = [], int(flat.storage_offset())
             for column in layout.widths:
@@ -180,10 +212,9 @@ class Shards:
 
     @cached_property
     def runs(self) -> list[Tensor]:
-        """`flat`, by the runs of its layout."""
+        """`flat`, by the runs of a gather."""
         assert self.flat is not None
-        views = [self.flat[start : start + layout.shard_numel] for start, _, layout in self.spec.layout.runs]
-        return views or [self.flat[:]]
+        return [self.flat[start : start + run.shard_numel] for start, _, run in self.spec.layout.gathered]
 
     def is_aliased(self) -> bool:
         """Whether a tensor outside this object uses the memory of a local shard."""

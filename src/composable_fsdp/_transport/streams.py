@@ -22,8 +22,9 @@ T = TypeVar("T")
 Wait = Callable[[], None]
 """Call it once. Afterwards the result may be read, and the input may be changed."""
 
-Side = Literal["upload", "download", "relay", "order"]
-"""Copies to the device, copies to the host, one collective that follows another, and serialised launches."""
+Side = Literal["upload", "download", "gather", "reduce", "relay", "order"]
+"""Copies to and from the device, the second level of a gather and of a reduction, the sum across replicas,
+and serialised launches."""
 
 
 _HIGH_PRIORITY = -1

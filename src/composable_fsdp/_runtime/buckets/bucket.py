@@ -95,6 +95,9 @@ class Bucket:
         self._incoming: list[Tensor] = []
         self.gradients: GradientSet | None = None
         transport, is_sharded = topologies[0].shards, isinstance(params[0], ShardedTensor)
+        computed, summed = self.spec.compute_dtype, self.spec.reduce_dtype
+        self.narrow_dtypes = {computed} if transport.widens and computed.itemsize < summed.itemsize else set()
+        """Has the dtype of the computation, if gradients can travel in it and still be summed in a wider one."""
         self._attribute = "_grad_value" if is_sharded else "grad"
         if isinstance(transport.streams, DeviceStreams):
             self.reuses_gradients = is_sharded  # A plain parameter does not say when its memory may go.

@@ -362,7 +362,7 @@ class Executor:
         for op, route, grads in zip(ops, routes, payloads, strict=True):
             spec, bucket, place = route.specs[0], route.buckets[0](), None
             if self.offer:
-                grads = self.offer(bucket) if bucket else None
+                grads = self.offer(bucket) if bucket and not op.narrow else None
             grads = grads or [None] * len(spec.layout.cuts)
             used = sum([1 << index for index, grad in enumerate(grads) if grad is not None])
             self._unreported[op.route] = self._unreported.get(op.route, 0) | used
@@ -372,7 +372,7 @@ class Executor:
                     lasting = True
                 elif len(ops) == 1 or transport.travels_apart(spec):
                     place = bucket.claim_gradients()
-            specs.append(spec)
+            specs.append(spec.narrow if op.narrow else spec)
             gradients.append(grads)
             into.append(place)
             if transport.size > 1 or not (lasting or place is not None):  # or else the message is `.grad`

@@ -30,6 +30,8 @@ class Reduce(NamedTuple):
     route: int
     stage: int
     """Which of the route's topologies reduces."""
+    narrow: bool = False
+    """Whether all gradients are still in the dtype that they were computed in, and so travel in it."""
     kind: str = "reduce"
 
 

@@ -1,6 +1,7 @@
 """Forms a unit's buckets and moves its parameters into them."""
 
 import functools
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -74,12 +75,15 @@ def specs_for(
         bucket_bytes=0 if settings.plain else tuning.bucket_bytes,  # A replica is often the whole model.
         most_bytes=most_bytes,
     ):
+        # Small buckets are better packed together, and many tensors are dear to launch.
+        size = sum(math.prod(members[i].shape) * members[i].itemsize for i in indices)
         arrange = functools.partial(
             Layout,
             ranks=ranks,
             flatten=(settings.flatten and not members[indices[0]].alone) or members[indices[0]].flat,
             multiple=settings.multiple or tuning.shard_size_multiple,
             large=large,
+            apart=len(indices) <= tuning.most_apart and 2 * size > tuning.message_bytes,
         )
         layout = arrange([shapes[i] for i in indices])
         nominal = arrange([members[i].shape for i in indices]).full_numel if any(splits) else 0

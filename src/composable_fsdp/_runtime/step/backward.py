@@ -52,7 +52,8 @@ class Backward:
     def __init__(self, residents: Residents) -> None:
         self.passes = 0
         self.in_join = False
-        """Inside `join`, where a rank without data drops its gradients one sync point after the others."""
+        """Inside `join`, where a rank without data drops its gradients one sync point after the others, and
+        adds what it holds from `no_sync` to the others' reductions."""
         self.delivering = False
         self.holding: weakref.WeakSet[Bucket] = weakref.WeakSet()
         """The buckets that may hold gradients from under `no_sync`."""
@@ -153,7 +154,7 @@ class Backward:
                 grads = self.take_held(bucket)
         else:
             grads, bucket.fresh = bucket.fresh, [None] * len(bucket.params)
-        (bucket.handle() or self._no_handle).reduce(bucket, grads)
+        (bucket.handle() or self._no_handle).reduce(bucket, grads, may_be_narrow=not self.in_join)
 
     def _begin(self) -> None:
         if self._callback is not None and self._callback() is not None:

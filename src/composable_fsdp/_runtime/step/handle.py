@@ -4,7 +4,6 @@ import enum
 import itertools
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
-from types import NoneType
 
 from torch import Tensor
 
@@ -67,7 +66,7 @@ class Handle:
         self.forwards = {False: 0, True: 0}
         """How many forwards there have been, with and without gradients. See Note [Audits]."""
         self._gathers: dict[str, AllGather] = {}
-        self._reductions: dict[tuple[int, int], Reduce] = {}
+        self._reductions: dict[tuple[int, int, bool], Reduce] = {}
 
     def __repr__(self) -> str:
         return f"Handle({self.name}, {sum(bucket.spec.layout.numel for bucket in self.own)} elements)"
@@ -140,12 +139,18 @@ class Handle:
             elif full.refillable and not self.users and full.empty():
                 bucket.shards.emptied = full
 
-    def reduce(self, bucket: Bucket, grads: list[Tensor | None]) -> None:
-        """Start to reduce this rank's full gradients. The result goes to the bucket."""
+    def reduce(self, bucket: Bucket, grads: list[Tensor | None], *, may_be_narrow: bool) -> None:
+        """Start to reduce this rank's full gradients. The result goes to the bucket.
+
+        Sums of gradients and the results of hooks are wider than the computation. To send them narrow would
+        round them, so they take an op of their own.
+        """
         if self.awaits_backward:
             self.residents.backward_is_done(self)
-        if bucket.always_reduced or set(map(type, grads)) != {NoneType}:
-            key = bucket.number, bucket.stage
+        dtypes = {grad.dtype for grad in grads if grad is not None}
+        if dtypes or bucket.always_reduced:
+            narrow = may_be_narrow and dtypes == bucket.narrow_dtypes and not bucket.always_reduced
+            key = bucket.number, bucket.stage, narrow
             if key not in self._reductions:
                 self._reductions[key] = Reduce(*key)
             self.residents.schedule.ask(self._reductions[key], grads)
