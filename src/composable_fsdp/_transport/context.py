@@ -26,6 +26,7 @@ from .nccl import ask_for_launch_order, backend_for, may_overlap
 from .shared_memory import SharedMemoryTransport, UnavailableError
 from .solo import SoloTransport
 from .storage import BucketSpec, Shards
+from .traffic import Traffic
 from .watchdog import Watchdog
 
 VARIABLE = "COMPOSABLE_FSDP_TRANSPORT"
@@ -133,6 +134,7 @@ class CommContext:
         self.rank, self.size = self.ranks.index(self.global_rank), len(self.ranks)
         self.simulated = self._is_simulated()
         self._transports: dict[object, Transport] = {}
+        self._traffic: Traffic | None = None
         self._warned = False
         if self.simulated:
             self._timeout = datetime.timedelta(0)
@@ -182,6 +184,8 @@ class CommContext:
                 SoloTransport(device) if alone else TRANSPORTS[choice](self, group, device)
             )
         transport = self._transports[key]
+        if self._traffic:
+            self._traffic.watch(transport)
         if len(group.ranks) == self.size and choice == transport_choice():
             shares_memory = isinstance(transport, SharedMemoryTransport)
             self.control.shortcut = cast(Any, transport).bitwise_or if shares_memory else None
@@ -247,6 +251,21 @@ class CommContext:
         if self._ranks_are_threads():
             raise ShardingError(f"torch's threaded process group is supported on the CPU, not on {device}.")
         return self.communicators.open(group.ranks, group.handle, device, on_one_host)
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[Traffic]:
+        """Count what this rank sends in the block. Nested blocks share one count. Not collective."""
+        if self._traffic:
+            yield self._traffic
+            return
+        traffic = self._traffic = Traffic()
+        try:
+            for transport in self._transports.values():
+                traffic.watch(transport)
+            yield traffic
+        finally:
+            self._traffic = None
+            traffic.stop()
 
     def run_traced_work(self) -> None:
         """Collective. Call it before the ranks read different tensors from a lazy device."""

@@ -1,6 +1,5 @@
 """Turns ops into calls of a transport, and keeps the reductions that are in flight."""
 
-import contextlib
 import functools
 import itertools
 import operator
@@ -8,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,6 +23,7 @@ from ..buckets.bucket import Bucket
 from ..buckets.cache import CacheSize, WeightCache
 from .ops import AllGather, ModelOp, Op, Read, Reduce, SmallGather
 from .plan import Cost
+from .spans import Tracer, traced
 
 _IN_FLIGHT = 2
 """How many reductions may be in flight, unless together they are within `Tuning.slack_bytes`."""
@@ -82,6 +82,7 @@ class _Reduction:
     ) -> None:
         shards, replicas = topology.shards, topology.replicas
         self.routes, self.size = routes, size
+        self.message = 0
         has_many = len(specs) > 1 or bool(specs[0].layout.runs)
         self.is_unit = has_many and size > shards.tuning.message_bytes
         """Whether it has a whole unit's large gradients. Such a reduction uses up the in-flight limit."""
@@ -162,6 +163,9 @@ class Executor:
         """Whether any route has an `encode`."""
         self.offer: Callable[[Bucket], list[Tensor | None]] | None = None
         """Gives the gradients that this rank adds to a reduction that only other ranks need."""
+        self.tracers: list[Tracer] = []
+        self.messages = 0
+        """Counts messages and sync points, so that a span can name one."""
         self._watchdog = comm.watchdog
         self._descriptions: dict[Op, str] = {}
         self._numbers = itertools.count()
@@ -228,9 +232,13 @@ class Executor:
     def send(self, ops: Sequence[Any], payloads: Sequence[Any]) -> list[Callable[[], Any]]:
         """Start one message, of ops of one type. Returns a wait function for each op that has a result."""
         op = ops[0]
+        self.messages += 1
         if isinstance(op, SmallGather):
             self._watchdog.doing = op.doing
-            return [self._small_gather(op, payloads[0])]
+            if not (self.tracers or profiling()):
+                return [self._small_gather(op, payloads[0])]
+            with traced(self.tracers, op.kind, (), self.messages):
+                return [self._small_gather(op, payloads[0])]
         if op not in self._descriptions:
             self._descriptions[op] = self.describe(op)
         self._watchdog.doing = self._descriptions[op]
@@ -242,9 +250,9 @@ class Executor:
             if isinstance(op, Read)
             else self._reduce
         )
-        if not profiling():
+        if not (self.tracers or profiling()):
             return start(ops, routes, payloads)
-        with phase(op.kind, routes):
+        with traced(self.tracers, op.kind, routes, self.messages):
             return start(ops, routes, payloads)
 
     # Weights
@@ -271,7 +279,7 @@ class Executor:
         for route in routes:
             wanted += zip(route.buckets, route.numbers, route.specs, strict=True)
         pending = (self._gather_uncached if self.cache.is_on else self._start)(transport, wanted)
-        return [functools.partial(self._arrived, pending, route, doing) for route in routes]
+        return [functools.partial(self._arrived, pending, route, doing, self.messages) for route in routes]
 
     def _start(self, transport: Transport, wanted: Sequence[_Wanted]) -> Pending[list[Unsharded]]:
         shards = []
@@ -308,11 +316,17 @@ class Executor:
         ]
         return Pending(cast("list[Unsharded]", found), pending.waits)
 
-    def _arrived(self, pending: Pending[list[Unsharded]], route: Route, doing: str) -> list[Unsharded]:
+    def _arrived(
+        self, pending: Pending[list[Unsharded]], route: Route, doing: str, message: int
+    ) -> list[Unsharded]:
         """Take a route's unsharded buckets off the front of a message, so that it no longer holds them."""
         if pending.waits:
             self._watchdog.doing = doing
-            labelled("wait for gather", [route], pending.wait) if profiling() else pending.wait()
+            if self.tracers or profiling():
+                with traced(self.tracers, "wait for gather", [route], message):
+                    pending.wait()
+            else:
+                pending.wait()
         unsharded = pending.value[: len(route.specs)]
         del pending.value[: len(route.specs)]
         if self.cache.is_on:
@@ -378,6 +392,7 @@ class Executor:
             if transport.size > 1 or not (lasting or place is not None):  # or else the message is `.grad`
                 size += spec.layout.full_numel * spec.reduce_dtype.itemsize
         in_flight.append(_Reduction(topology, routes, specs, gradients, into, lasting=lasting, size=size))
+        in_flight[-1].message = self.messages
         while len(in_flight) > _IN_FLIGHT and sum(map(_size, in_flight)) > transport.tuning.slack_bytes:
             self._finish_oldest()
         return []
@@ -385,9 +400,11 @@ class Executor:
     def _finish_oldest(self) -> None:
         reduction = self._in_flight.popleft()
         self._watchdog.doing = f"reducing the gradients of {reduction.routes[0].name}"
-        shards = (
-            labelled("wait for reduce", reduction.routes, reduction.wait) if profiling() else reduction.wait()
-        )
+        if self.tracers or profiling():
+            with traced(self.tracers, "wait for reduce", reduction.routes, reduction.message):
+                shards = reduction.wait()
+        else:
+            shards = reduction.wait()
         for route, shard in zip(reduction.routes, shards, strict=True):
             if bucket := route.buckets[0]():
                 bucket.receive(shard, now=self.accumulating)
@@ -428,21 +445,3 @@ class Executor:
 
 def _reduced_bytes(route: Route) -> int:
     return route.specs[0].layout.full_numel * route.specs[0].reduce_dtype.itemsize
-
-
-T = TypeVar("T")
-
-
-class Named(Protocol):
-    name: str
-
-
-def phase(what: str, subjects: Sequence[Named]) -> contextlib.AbstractContextManager[Any]:
-    """A label for `torch.profiler`."""
-    names = ", ".join(dict.fromkeys(subject.name for subject in subjects))
-    return torch.profiler.record_function(f"fsdp::{what} ({names})" if names else f"fsdp::{what}")
-
-
-def labelled(what: str, subjects: Sequence[Named], function: Callable[[], T]) -> T:
-    with phase(what, subjects):
-        return function()

@@ -29,8 +29,8 @@ from ..._torch.tensors import Unobserved
 from ..._transport.streams import at_home
 from ..._tree import leaves
 from ..buckets.bucket import Bucket
-from ..schedule.executor import labelled
 from ..schedule.ops import SyncPoint
+from ..schedule.spans import traced
 from .handle import Handle, Residents
 from .protocols import StoredParam
 
@@ -168,7 +168,11 @@ class Backward:
     def _engine_is_done(self) -> None:
         outer = running_node()
         if outer is None:
-            labelled("finish backward", (), self._finish) if profiling() else self._finish()
+            if self._executor.tracers or profiling():
+                with traced(self._executor.tracers, "finish backward"):
+                    self._finish()
+            else:
+                self._finish()
             return
         # This was a backward inside another, as reentrant checkpointing makes. Wait for the outer one.
         assert self._callback is not None

@@ -27,7 +27,7 @@ from ..._torch.modules import HOOK_KEY, any_compiled, forget_cached_weights, hoo
 from ..._torch.tensors import Unobserved, checksum
 from ..._transport.storage import EncodedUnsharded, ReusedTensors, Unsharded
 from ..._transport.streams import DeviceStreams
-from ..schedule.executor import phase
+from ..schedule.spans import traced
 from ..step.audits import FIRST_FORWARDS, PERIOD, WatchingStreams, lost_writes
 from ..step.casting import CastBuffers
 from ..step.fixed_order import reaching
@@ -84,8 +84,8 @@ class Forward:
         unit, settings, runtime = self.unit, self.unit.settings, self.unit.runtime
         unit.is_open, self.opener.forward = True, self
         runtime.active.append(self)
-        if profiling():
-            self.enter(phase("forward", [self._handle]))
+        if runtime.executor.tracers or profiling():
+            self.enter(traced(runtime.executor.tracers, "forward", [self._handle]))
         if not unit.foreign_dtypes and self.opener.module() is unit.module():
             # The inner hooks have nothing to do now, and a module with no hooks is called faster.
             for ref in unit.inner_modules:
