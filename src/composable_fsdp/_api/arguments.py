@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import re
 import warnings
 from collections.abc import Iterable
@@ -70,6 +71,32 @@ def cache_size_of(value: object) -> CacheSize:
         return CacheSize(parse_size(int(text) if text.isdecimal() else value))
     except ShardingError as error:
         raise wrong("weight_cache", value, 'a number of bytes, a size such as "8GiB", or "auto"') from error
+
+
+MEMORY_VARIABLE = "COMPOSABLE_FSDP_MEMORY"
+
+
+def memory_of(value: object, keyword: str = "memory") -> CacheSize:
+    if value is None:
+        return CacheSize()
+    if (text := str(value).strip().lower()) == "auto":
+        return CacheSize(memory=math.inf)
+    try:
+        return CacheSize(memory=parse_size(int(text) if text.isdecimal() else value))
+    except ShardingError as error:
+        raise wrong(keyword, value, 'a number of bytes, a size such as "70GiB", or "auto"') from error
+
+
+def default_memory() -> CacheSize:
+    return memory_of(os.environ.get(MEMORY_VARIABLE, "").strip() or None, MEMORY_VARIABLE)
+
+
+def cache_of(weight_cache: object, memory: object, device: torch.device) -> CacheSize:
+    """The environment's budget is a default, so it gives way to either keyword, and to XLA."""
+    cache, budget = cache_size_of(weight_cache), memory_of(memory)
+    if cache and budget:
+        raise ShardingError("memory decides what is cached too. Give memory or weight_cache, not both.")
+    return cache or budget or (CacheSize() if device.type == "xla" else default_memory())
 
 
 def is_mean(reduce_op: object) -> bool:

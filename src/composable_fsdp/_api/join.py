@@ -47,7 +47,9 @@ def join(model: nn.Module) -> Iterator[None]:
         if root.needs_setup:
             root.prepare()
     runtime = runtimes[0]
+    runtime.look_at_gradients()
     runtime.sync_ranks("entering join")
+    runtime.executor.cache.may_hold_back = False  # A joined rank repeats the others' work on `.grad`.
     runtime.observer = recorder = JoinRecorder(runtime)
     runtime.schedule.note, runtime.backward.in_join = recorder.note, True
     dispatch.observers.append(recorder.observe)
@@ -62,7 +64,7 @@ def join(model: nn.Module) -> Iterator[None]:
     finally:
         dispatch.observers.remove(recorder.observe)
         runtime.observer = runtime.schedule.note = runtime.schedule.leader = None
-        runtime.backward.in_join = False
+        runtime.backward.in_join, runtime.executor.cache.may_hold_back = False, True
 
 
 def _release_followers(runtime: Runtime, error: Exception) -> None:

@@ -11,6 +11,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 from .._errors import ShardingError
+from .._runtime.units.activations import is_spared, measured
 from .._runtime.units.lookup import HOOKS
 from .._xla.barriers import checkpoint_lazily, lazy_tensors
 from . import arguments
@@ -24,7 +25,8 @@ ContextFn = Callable[[], tuple[Any, Any]]
 def checkpoint_module(module: M, *, policy: Policy = None, context_fn: ContextFn | None = None) -> M:
     """Recompute `module`'s activations in backward instead of keeping them, in place.
 
-    It may be called before or after `fully_shard`, or without it.
+    It may be called before or after `fully_shard`, or without it. With `memory`, a module is recomputed only
+    if its activations do not fit.
 
     Args:
         module: Keeps its class, its names and its state dict.
@@ -71,7 +73,12 @@ class Recomputed:
             return self.__wrapped__(*args, **kwargs)
         module = self._module()
         assert module is not None
-        run = functools.partial(_run, module, self.__wrapped__, list(kwargs))
+        forward, hooks = self.__wrapped__, vars(module).get(HOOKS)
+        if hooks and not torch.compiler.is_compiling() and hooks.unit.runtime.executor.cache.budget:
+            if is_spared(hooks.unit, module):
+                return forward(*args, **kwargs)
+            forward = measured(hooks.unit, module, forward)
+        run = functools.partial(_run, module, forward, list(kwargs))
         options: dict[str, Any] = {"context_fn": self._context_fn} if self._context_fn else {}
         # Tensors among the keyword arguments must be positional, for their device's random state to be kept.
         values = (*args, *kwargs.values())

@@ -74,6 +74,7 @@ def fully_shard(
     reduce_op: Literal["mean", "sum"] = "mean",
     weight_cache: int | str = 0,
     gradient_divisor: float | None = None,
+    memory: int | str | None = None,
 ) -> M:
     """Shard `module`'s parameters, gradients and optimizer state over the ranks, in place.
 
@@ -101,6 +102,8 @@ def fully_shard(
             a size such as `"8GiB"`, or `"auto"` for what the device has left after the first steps.
         gradient_divisor: What a mean divides the sum of the gradients by, if not by the number of ranks.
             Experts that get tokens from other ranks need the number of all ranks' batches.
+        memory: What all tensors on the device may take together: bytes, a size such as `"70GiB"`, or `"auto"`
+            for nine tenths of the device. What the job leaves free is spent on making the step shorter.
 
     Raises:
         ShardingError: The module is left as it was.
@@ -120,13 +123,14 @@ def fully_shard(
             "multiple": arguments.count("shard_size_multiple", shard_size_multiple, 1),
             "prefetch": arguments.count("prefetch", prefetch, 0),
             "mean": arguments.is_mean(reduce_op),
-            "cache": arguments.cache_size_of(weight_cache),
             "divisor": arguments.divisor_of(gradient_divisor, reduce_op),
         }
         chosen, ignored = choose(module, policy), ignored_in(module, ignored_modules, ignored_params)
         shard = strategy is not ShardingStrategy.NO_SHARD
-        refused = {"cpu_offload": offload, "weight_cache": bool(options["cache"])}
-        runtime, groups = _connect(module, options["device"], mesh, process_group, refused, ignored[1], shard)
+        device = compute_device(module, options["device"])
+        cache = options["cache"] = arguments.cache_of(weight_cache, memory, device)
+        refused = {"cpu_offload": offload, "memory": bool(cache.memory), "weight_cache": bool(cache)}
+        runtime, groups = _connect(module, device, mesh, process_group, refused, ignored[1], shard)
         settings = Settings(
             api="fully_shard",
             strategy=strategy,
@@ -172,7 +176,8 @@ def replicate(
         }
         ignored = ignored_in(module, ignored_modules, ignored_params)
         refused = {"post_local_sgd": post_local_sgd is not None}
-        runtime, groups = _connect(module, options["device"], mesh, process_group, refused, ignored[1], False)
+        device = compute_device(module, options["device"])
+        runtime, groups = _connect(module, device, mesh, process_group, refused, ignored[1], False)
         if post_local_sgd:
             options.update(
                 local_from=post_local_sgd.start_step, local_group=_local_group(post_local_sgd, runtime)
@@ -184,14 +189,13 @@ def replicate(
 
 def _connect(
     module: nn.Module,
-    device: torch.device | None,
+    device: torch.device,
     mesh: Any,
     process_group: Any,
     not_on_xla: dict[str, bool],
     ignored: Iterable[torch.Tensor],
     shard: bool,
 ) -> tuple[Runtime, dict[str, Any]]:
-    device = compute_device(module, device)
     for keyword, given in not_on_xla.items():
         if given and device.type == "xla":
             raise ShardingError(f"{keyword} is not available on XLA.")

@@ -10,17 +10,21 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from .._errors import ShardingError
+from .._tensor.parameter import watch_gradients
 from .._torch.autograd import in_backward
 from .._torch.frames import RunningCall
 from .._torch.tensors import bump_versions
 from .._transport.base import Transport
 from .._transport.context import CommContext, Group
-from .._transport.memory import spare_bytes
+from .._transport.memory import Gauge, spare_bytes
 from .._transport.streams import DeviceStreams
+from .._transport.timing import Stopwatch
 from .._transport.topology import Topology
 from .._xla.lockstep import LockstepSchedule
 from .buckets.aliases import warn_of_aliases
 from .buckets.bucket import Bucket
+from .buckets.budget import Budget, Progress
 from .schedule.executor import Executor
 from .schedule.ops import IDLE, Read, SmallGather, SyncPoint
 from .schedule.schedule import Schedule
@@ -313,7 +317,21 @@ class Runtime:
         if self.observer:
             self.observer.observe_assignment(name)
 
+    def look_at_gradients(self) -> None:
+        """The program is about to read or set a `.grad`, which must have all backward passes so far."""
+        executor, is_in_backward = self.executor, in_backward() and not self.backward.delivering
+        executor.cache.gradients_were_read |= bool(executor.cache.passes) or is_in_backward
+        if not executor.overdue:
+            return
+        if is_in_backward:
+            raise ShardingError(
+                "A .grad is read in the middle of backward, and memory= has held back the gradients of earlier "
+                "micro-batches. Read it after backward, or in every step, so that none are held back."
+            )
+        self.backward.complete_gradients()
+
     def count_step(self) -> None:
+        self.look_at_gradients()
         self.schedule.steps += 1
         self.schedule.clock += 1
 
@@ -343,8 +361,23 @@ class Runtime:
 
     def units_were_set_up(self) -> None:
         self._at_set_up = self.schedule.steps, self.backward.passes, 0
-        self.executor.cache.forget_measurement()
-        self.executor.reset_cache()
+        cache, executor = self.executor.cache, self.executor
+        cache.start_measuring(None)
+        executor.reset_cache()
+        if memory := cache.size.memory:
+            cache.start_measuring(Budget(memory, self._instruments, self._progress, executor.tracers))
+        watch_gradients(self, bool(memory or executor.overdue))
+
+    def _instruments(self) -> tuple[Gauge, Stopwatch | None]:
+        specs = [
+            route.specs[0] for number, route in self.executor.routes.items() if route.numbers == [number]
+        ]
+        stored = sum(spec.layout.shard_numel * spec.dtype.itemsize for spec in specs)
+        devices = [streams.device for streams in self.executor.devices] or [torch.device("cpu")]
+        return self.comm.instruments(devices[0], stored)
+
+    def _progress(self) -> Progress:
+        return Progress(self.schedule.steps, self.executor.cache.updates, self.backward.passes)
 
     # What the schedule asks
 

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import weakref
 from typing import Any, cast
 
 import torch
@@ -36,6 +37,8 @@ class ShardedParameter(ShardedTensor):
     _grad_value: Tensor | None = None
 
     def _set_grad(self, value: Tensor | None = None) -> None:
+        if _watchers is not None:
+            self._sharding.runtime.look_at_gradients()
         if type(value) is Tensor and self._is_held_back(value):
             return
         if value is not None and value is not self._grad_value:
@@ -114,11 +117,31 @@ class ShardedParameter(ShardedTensor):
         return twin
 
 
+_watchers: weakref.WeakSet[object] | None = None
+_UNWATCHED = vars(ShardedParameter)["grad"]
+
+
+def _watched_gradient(param: ShardedParameter) -> Tensor | None:
+    param._sharding.runtime.look_at_gradients()
+    return param._grad_value
+
+
+def watch_gradients(runtime: object, watch: bool) -> None:
+    """While any runtime may hold gradients back, each use of a `.grad` is reported. Others pay nothing."""
+    global _watchers
+    watchers = _watchers or weakref.WeakSet()
+    watchers.add(runtime) if watch else watchers.discard(runtime)
+    _watchers = watchers or None
+    wanted = _UNWATCHED.getter(_watched_gradient) if _watchers else _UNWATCHED
+    if vars(ShardedParameter)["grad"].fget is not wanted.fget:
+        ShardedParameter.grad = wanted
+
+
 class LowPrecisionParameter(ShardedParameter):
     """Keeps `.grad` in a low dtype. torch's optimizers refuse that, so they are shown a cast of it."""
 
     def _get_grad(self) -> Tensor | None:
-        grad = self._grad_value
+        grad = _watched_gradient(self) if _watchers is not None else self._grad_value
         if grad is not None and grad.dtype == torch.float16 and grad_scaler_would_refuse_float16():
             raise ShardingError(
                 f"GradScaler can't unscale the float16 gradient of {self._sharding.name}. "

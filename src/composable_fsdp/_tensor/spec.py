@@ -76,6 +76,9 @@ class RuntimeHooks(Protocol):
     def note_change(self, name: str, digest: int) -> None:
         """Note a change outside an optimizer's step, as to a gradient, which all ranks must make."""
 
+    def look_at_gradients(self) -> None:
+        """Reduce what a memory budget has held back, since a `.grad` is about to be read or set."""
+
     def note_assignment(self, name: str) -> None:
         """Note an assignment to a sharded tensor. It is not dispatched, so no observer sees it."""
 

@@ -38,25 +38,11 @@ def asynchronous_options(reduce_op: Any = None) -> Any:
     return options
 
 
-class Works(list[Any]):
-    """Several collectives of one group, which are waited for as one."""
-
-    def wait(self) -> None:
-        for work in self:
-            work.wait()
-
-    def is_completed(self) -> bool:
-        return bool(self[-1].is_completed())
-
-
-def all_to_all_each(group: Any, outs: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> Works:
-    """`all_to_all_single` for each pair, at a fraction of its cost to the host."""
-    options, works = _c10d.AllToAllOptions(), Works()
+def direct_all_to_all(group: Any) -> tuple[Callable[..., Any], Any]:
+    """Its `all_to_all_single`, which takes an output, an input, their splits and options. And the options."""
+    options = _c10d.AllToAllOptions()
     options.asyncOp = True
-    method = getattr(group, "all_to_all_single", None) or group.alltoall_base
-    for out, source in zip(outs, sources, strict=True):
-        works.append(method(out, source, [], [], options))
-    return works
+    return getattr(group, "all_to_all_single", None) or group.alltoall_base, options
 
 
 def default_store() -> dist.Store:

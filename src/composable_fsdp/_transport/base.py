@@ -282,7 +282,8 @@ class Transport(ABC):
                 sources.append(self._source(layouts, gradients, dtype))
         if not outs:
             return done
-        sources, scale = self._against_overflow(sources, outs[0].dtype, scale)
+        if outs[0].dtype == torch.float16 and scale != 1:
+            sources, scale = [self._scaled(source, scale) for source in sources], 1.0
         return self._reduce_scatter_many(outs, sources, scale)
 
     def _source(
@@ -305,13 +306,9 @@ class Transport(ABC):
             message[layout.numel :].zero_()
         return message
 
-    def _against_overflow(
-        self, sources: list[Tensor], dtype: torch.dtype, scale: float
-    ) -> tuple[list[Tensor], float]:
+    def _scaled(self, source: Tensor, scale: float) -> Tensor:
         """A sum in float16 could overflow where the mean does not, so its terms are scaled first."""
-        if dtype != torch.float16 or scale == 1:
-            return sources, scale
-        return [torch.mul(s, scale, out=self.scratch.take(s.numel(), s.dtype)) for s in sources], 1.0
+        return torch.mul(source, scale, out=self.scratch.take(source.numel(), source.dtype))
 
 
 _full_numel = operator.attrgetter("full_numel")

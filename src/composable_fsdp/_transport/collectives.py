@@ -24,10 +24,10 @@ from torch import Tensor
 
 from .._torch.groups import (
     all_gather_single,
-    all_to_all_each,
     asynchronous_options,
     checks_each_collective,
     coalesced_methods,
+    direct_all_to_all,
     private_group,
     reduce_scatter_single,
 )
@@ -239,6 +239,7 @@ class CollectivesTransport(Transport):
         self._connect: Callable[[], Communicator] | None = connect
         self.widens = on_one_host  # Across hosts an all-to-all is far slower than a ring.
         self._can_average = any(name in (self.reductions.backend or "") for name in ("nccl", "fake"))
+        self._all_to_all = direct_all_to_all(self.reductions.group)
         is_known = any(name in (self.reductions.backend or "fake") for name in _COALESCING)
         self._coalesces = is_known and not checks_each_collective()
         self._coalesced: dict[bool | None, tuple[Callable[..., Any], Any]] = {}
@@ -300,7 +301,7 @@ class CollectivesTransport(Transport):
         """
         sizes = list(map(Tensor.numel, sources))
         inboxes = self.scratch.take(sum(sizes), sources[0].dtype).split_with_sizes(sizes)
-        run = functools.partial(all_to_all_each, self.reductions.group, inboxes, sources)
+        run = functools.partial(_AllToAlls, *self._all_to_all, inboxes, sources)
         wait = self._communicators.start(self.reductions, run)
         return functools.partial(_then_sum, wait, outs, inboxes, self.size, scale)
 
@@ -315,6 +316,22 @@ class CollectivesTransport(Transport):
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         self._launch(self.gathers, dist.broadcast, as_bytes(tensor), group_src=source)()
+
+
+class _AllToAlls:
+    """Starts one for each pair of tensors, on one group. It is waited for like one of torch's `Work`s."""
+
+    def __init__(
+        self, method: Callable[..., Any], options: Any, outs: Sequence[Tensor], sources: Sequence[Tensor]
+    ) -> None:
+        self._works = []
+        for out, source in zip(outs, sources, strict=True):
+            self._works.append(method(out, source, [], [], options))
+        self.is_completed = self._works[-1].is_completed
+
+    def wait(self) -> None:
+        for work in self._works:
+            work.wait()
 
 
 def _then_scale(wait: Wait, outs: Sequence[Tensor], scale: float) -> None:

@@ -22,10 +22,13 @@ from .control import ControlPlane, GlooControlPlane
 from .gloo import gloo_transport
 from .host import host_identity
 from .levels import MOST_HOSTS, TwoLevelTransport, ranks_per_host
+from .memory import Gauge, HostGauge
 from .nccl import ask_for_launch_order, backend_for, may_overlap
 from .shared_memory import SharedMemoryTransport, UnavailableError
 from .solo import SoloTransport
 from .storage import BucketSpec, Shards
+from .streams import streams_of
+from .timing import Stopwatch, stopwatch_of
 from .traffic import Traffic
 from .watchdog import Watchdog
 
@@ -218,6 +221,8 @@ class CommContext:
     def one_level(self, group: Group, device: torch.device) -> Transport:
         if (key := (group.ranks, device)) not in self._transports:
             self._transports[key] = self._connect(group, device)
+            if self._traffic:
+                self._traffic.watch(self._transports[key])
         return self._transports[key]
 
     def _connect(self, group: Group, device: torch.device) -> Transport:
@@ -266,6 +271,11 @@ class CommContext:
         finally:
             self._traffic = None
             traffic.stop()
+
+    def instruments(self, device: torch.device, stored: int) -> tuple[Gauge, Stopwatch | None]:
+        """For a device's memory and time. `stored` is what this rank's shards take."""
+        gauge = HostGauge(self.size, stored) if device.type == "cpu" else Gauge(device)
+        return gauge, None if self.simulated else stopwatch_of(streams_of(device))
 
     def run_traced_work(self) -> None:
         """Collective. Call it before the ranks read different tensors from a lazy device."""

@@ -69,9 +69,10 @@ class TwoLevelTransport(Transport):
                 continue
             if share.is_empty:
                 share.flat = self.scratch.take(hosts * layout.shard_numel, shards.spec.compute_dtype)
-                shares.append(share.flat)
+                shares.append(share.flat[:])
                 own_rows.append(share.flat.view(hosts, -1)[self.across.rank])
                 sources.append(shards.flat)
+            share.fetch()
             rows = share.flat.view(hosts, -1)
             for stretch, run in zip(layout.gathered, full.runs or full.make_runs(self.rank), strict=True):
                 if not (width := run.layout.shard_numel):
@@ -112,15 +113,13 @@ class TwoLevelTransport(Transport):
         pool, nothing = self.results if lasting else self.scratch, [None] * len(specs)
         shards, waits = [], []
         for spec, grads, out, held in zip(specs, gradients, into or nothing, earlier or nothing, strict=True):
-            shards.append(
-                out := pool.take(spec.layout.shard_numel, spec.reduce_dtype) if out is None else out
-            )
+            out = pool.take(spec.layout.shard_numel, spec.reduce_dtype) if out is None else out
+            shards.append(out)
             if not out.numel():
                 continue
             share = self.reduce_within(spec, grads, scale, held)
-            across = functools.partial(
-                self.across._reduce_scatter, out, share.value, self._scales(spec, scale)[1]
-            )
+            source, rest = share.value.shards[0], self._scales(spec, scale)[1]
+            across = functools.partial(self.across._reduce_scatter, out, source, rest)
             if self.streams.asynchronous:
                 waits.append(self._then(share.waits[0], across, "reduce"))
             else:  # The host waits for its neighbours now, so that the network works while it computes.
@@ -133,18 +132,19 @@ class TwoLevelTransport(Transport):
 
     def reduce_within(
         self, spec: BucketSpec, grads: Gradients, scale: float, earlier: Tensor | None
-    ) -> Pending[Tensor]:
+    ) -> Pending[Reduced]:
         """The first level alone. Its result is this rank's share of the host's sum, plus `earlier`."""
         hosts, scale = self.across.size, self._scales(spec, scale)[0]
         share = self.scratch.take(hosts * spec.layout.shard_numel, spec.reduce_dtype)
         source = self._source([spec.layout], [grads], spec.sent_dtype)
-        (source,), scale = self._against_overflow([source], share.dtype, scale)
+        if share.dtype == torch.float16 and scale != 1:
+            source, scale = self._scaled(source, scale), 1.0
         wait = self.within._reduce_scatter_many(
             share.view(hosts, -1).unbind(), source.view(hosts, -1).unbind(), scale
         )
-        return Pending(
-            share, [wait if earlier is None else functools.partial(_then_add, wait, share, earlier)]
-        )
+        if earlier is not None:
+            wait = functools.partial(_then_add, wait, share, earlier)
+        return Pending(Reduced([share], [share]), [wait])
 
     def _scales(self, spec: BucketSpec, scale: float) -> tuple[float, float]:
         """For each level. A mean is two means, which NCCL takes for nothing. float16 is divided first."""

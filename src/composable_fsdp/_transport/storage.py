@@ -85,15 +85,17 @@ class Kept:
 
     flat: Tensor
     parked: Tensor | None = None
-    has_arrived = False
-    """Whether the message that fills it has been waited for. All ranks set it at the same op."""
 
     @property
     def is_empty(self) -> bool:
         return "flat" not in vars(self)
 
+    def is_aliased(self) -> bool:
+        """Whether a tensor outside this object still uses its memory, as a message in flight does."""
+        return storage_holders(self.flat.untyped_storage()) > 1
+
     def park(self) -> None:
-        if self.parked is None and self.has_arrived and not (self.flat.is_cpu or self.flat.is_meta):
+        if self.parked is None and not (self.is_empty or self.flat.is_cpu or self.is_aliased()):
             self.parked = self.flat.cpu()
             self.flat.untyped_storage().resize_(0)
 
@@ -122,6 +124,8 @@ class Unsharded(Kept):
         """Whether it has a storage to itself, and no keeper but the handle that gathered it."""
         self.is_own = False
         """Whether this is the memory of this rank's own shard, where an alias sees each write by itself."""
+        self.has_arrived = False
+        """For the weight cache: whether the gather has been waited for. All ranks set it at the same op."""
         self.filling = object()
         """A token that changes with each refill, to tell one gather from the next."""
         self.reused: list[weakref.ref[ReusedTensors]] = []
@@ -183,6 +187,10 @@ class Unsharded(Kept):
                     return True
                 own += len(weights)
         return storage_holders(self.flat.untyped_storage()) > own
+
+    def park(self) -> None:
+        if self.has_arrived:
+            super().park()
 
     def forget_edits(self) -> None:
         """Show the stored weights again, after this rank wrote to a `lasting` bucket."""

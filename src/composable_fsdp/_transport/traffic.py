@@ -13,8 +13,10 @@ from .base import Transport
 _SENT: dict[str, Callable[..., int]] = {
     "_all_gather": lambda t, out, local_shard: local_shard.nbytes * (t.size - 1),
     "_all_gather_many": lambda t, outs, local_shards: sum(s.nbytes for s in local_shards) * (t.size - 1),
-    "_reduce_scatter": lambda t, out, source, scale: out.nbytes * (t.size - 1),
-    "_reduce_scatter_many": lambda t, outs, sources, scale: sum(o.nbytes for o in outs) * (t.size - 1),
+    "_reduce_scatter": lambda t, out, source, scale: out.numel() * source.itemsize * (t.size - 1),
+    "_reduce_scatter_many": lambda t, outs, sources, scale: (
+        sum(out.numel() for out in outs) * sources[0].itemsize * (t.size - 1)
+    ),
     "all_reduce": lambda t, tensor, scale=1.0: 2 * tensor.nbytes * (t.size - 1) // t.size,
     "all_to_all": lambda t, out, source, out_sizes, source_sizes: (
         (sum(source_sizes) - source_sizes[t.rank]) * source.itemsize

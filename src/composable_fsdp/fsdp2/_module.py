@@ -77,8 +77,8 @@ class FSDPModule(fsdp.FSDPModule):
             raise ArgumentError(f"reshard_after_forward must be a bool, not {reshard_after_forward!r}.")
         strategy = strategy_for(reshard_after_forward)
         for unit in _units(self, recurse):
-            if unit.settings.strategy is not strategy:
-                unit.settings = dataclasses.replace(unit.settings, strategy=strategy)
+            if unit.settings.strategy is not strategy or unit.settings.share_size:
+                unit.settings = dataclasses.replace(unit.settings, strategy=strategy, share_size=None)
                 unit.handle.strategy, unit.handle.held = strategy, False
                 unit.request_setup()
 

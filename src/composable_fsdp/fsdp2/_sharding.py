@@ -64,6 +64,8 @@ def fully_shard(
         offload, pin = arguments.offload_of(offload_policy)
         options: dict[str, Any] = {
             "strategy": _strategy(reshard_after_forward, mesh.size(mesh.ndim - 1)),
+            "share_size": reshard_after_forward if type(reshard_after_forward) is int else None,
+            "cache": arguments.default_memory(),
             "precision": precision_of(mp_policy),
             "offload": offload,
             "pin": pin,
@@ -127,7 +129,6 @@ def _checked(mesh: object) -> DeviceMesh:
 
 
 def _strategy(reshard_after_forward: object, ranks: int) -> ShardingStrategy:
-    """An integer above 1 counts as True: a smaller group would change only where backward gathers from."""
     if reshard_after_forward is None or isinstance(reshard_after_forward, bool):
         return strategy_for(reshard_after_forward is not False)
     if (

@@ -16,9 +16,9 @@ from ..._tensor.parameter import ShardedParameter
 from ..._tensor.shard_dim import ShardDim
 from ..._tensor.sharded import Lease, ShardedTensor, wrap_gradient
 from ..._tensor.unreduced import Unreduced
-from ..._torch.autograd import Node, base_of
+from ..._torch.autograd import Node, base_of, post_accumulate_hooks
 from ..._torch.tensors import foreach_add, storage_holders
-from ..._transport.storage import ReusedTensors, Shards, Unsharded, local_shards_of
+from ..._transport.storage import Kept, ReusedTensors, Shards, Unsharded, local_shards_of
 from ..._transport.streams import DeviceStreams
 from ..._transport.topology import Topology
 from .adapter import Adapter, TrainableAdapter
@@ -79,7 +79,11 @@ class Bucket:
         self.aliased: list[Unsharded] = []
         """Earlier unsharded buckets that user code still refers to. Each gather brings them up to date."""
         self.cached: Unsharded | None = None
-        """See Note [One cache]."""
+        self.share: Kept | None = None
+        """The bucket's weights, sharded only within the host. See Note [One cache] for both."""
+        self.held_back: Kept | None = None
+        """The sum of earlier micro-batches' gradients, full or as a share. See Note [Held back]."""
+        self._refills = False
         self.hits = 0
         """How often the unit has taken `cached` since the ranks last agreed on the cache."""
         self.is_lent = False
@@ -120,12 +124,25 @@ class Bucket:
         self.retired, self._residents = True, self._residents - 1
         if may_vacate and not self._residents and self.shards.local_shards:
             self.is_vacant, self.shards = True, Shards(self.spec, [])
-            self.cached, self.aliased, self.gradients = None, [], None
+            self.cached, self.share, self.aliased, self.gradients = None, None, [], None
 
     # Changes, for the cache
 
+    def cache(self, full: Unsharded) -> None:
+        self._refills, full.refillable = full.refillable, False
+        self.cached, full.has_arrived = full, False
+
     def note_change(self) -> None:
-        self._changed, self.cached = True, None
+        """No unit has the bucket gathered now, so a stale copy can be emptied for the next gather."""
+        full, self._changed, self.cached, self.share = self.cached, True, None, None
+        if full and self._refills and not (full is self.edited or full.is_aliased()) and full.empty():
+            self.shards.emptied, full.refillable, full.parked = full, True, None
+
+    def may_hold_back(self) -> bool:
+        """Whether nothing could tell that a backward's gradients are not in `.grad`, except by reading that."""
+        params = [param for ref in self.params if (param := ref()) is not None]
+        is_watched = self.after_reduce or any(map(post_accumulate_hooks, params))
+        return not (is_watched or self.retired) and all(stored_gradient(param) is None for param in params)
 
     def take_change(self) -> bool:
         """Whether the shard may have changed since the last call."""

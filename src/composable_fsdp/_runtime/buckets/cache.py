@@ -1,123 +1,231 @@
-"""`weight_cache`: gathered buckets that stay until their weights change.
+"""Decides what stays on the device, for `memory`, `weight_cache` and FSDP2's `reshard_after_forward=n`.
 
-Note [One cache]: a rank skips the gather of a cached bucket, so all ranks must hold the same ones. They do,
-because all ranks take part in every gather, and decide only from those gathers and from one message on the
-control plane. That message comes before the first gather of each iteration, and says which buckets any rank
-has changed. No write that the library sees can follow it in the same iteration: see
-Note [Writes wait for readers]. A write through `to_local()` can, so the message is sent again before each
-further forward. After the message, a unit whose buckets are all cached takes them without an op, and the next
-message says how often it did.
+Note [One cache]: a rank skips the gather of a cached bucket, and the reduction of a held one, so all ranks
+must keep the same ones. They do, because all ranks take part in every gather and reduction, and decide only
+from those and from one message on the control plane. That message comes before the first of them in each
+iteration, and says which buckets any rank has changed. No write that the library sees can follow it in the
+same
+iteration: see Note [Writes wait for readers]. A write through `to_local()` can, so the message is sent again
+before each further forward. After the message, a unit whose buckets are all cached takes them without an op,
+and the next message says how often it did.
+
+A rank that runs short of memory between two messages parks what it keeps on the host, which changes no
+message.
 """
 
-from collections import Counter
-from collections.abc import Callable, Mapping
+import enum
+import logging
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..._transport.control import ControlPlane
-from ..._transport.storage import BucketSpec, Unsharded
+import torch
+
+from ..._text import format_size
+from ..._transport.context import CommContext
+from ..._transport.storage import BucketSpec, Kept, Unsharded
 from .bucket import Bucket
+from .budget import Budget, Measurement
+from .choice import Choice, Option, Use, choose
+
+_log = logging.getLogger("composable_fsdp")
 
 _PERIOD = 16
-"""The choice of buckets is made again after this many iterations, and at first after 2, 4 and 8."""
+"""The choice is made again after this many iterations, and at first after 2, 4 and 8."""
 _MOST_HITS = 3
-_BITS = 1 + _MOST_HITS
-"""Bits per bucket in a message: whether it has changed, then its hits in unary, so that OR gives the most."""
+_CHANGED, _MUST_REDUCE, _HITS = 1, 2, 2
+_BITS = _HITS + _MOST_HITS
+"""Bits per bucket in a message: those two flags, then its hits in unary, so that OR gives the most."""
+
+
+class _News(enum.IntFlag):
+    """The first byte of the message."""
+
+    NOT_MEASURED = enum.auto()
+    SHORT = enum.auto()
+    GRADIENTS_READ = enum.auto()
 
 
 @dataclass(frozen=True)
 class CacheSize:
-    """The `weight_cache` that a call of `fully_shard` asked for."""
+    """The `weight_cache` and the `memory` that a call of `fully_shard` asked for."""
 
     bytes: int = 0
     auto: bool = False
+    memory: float = 0
+    """Infinite for `"auto"`. Any `memory` takes the place of the other two."""
+    keeps_shares: bool = False
+    """For `reshard_after_forward=n`: each bucket's share stays from forward to backward, whatever it costs."""
 
     def __bool__(self) -> bool:
-        return bool(self.bytes or self.auto)
+        return bool(self.bytes or self.auto or self.memory or self.keeps_shares)
 
     def __or__(self, other: "CacheSize") -> "CacheSize":
-        return CacheSize(max(self.bytes, other.bytes), self.auto or other.auto)
+        memory = min(filter(None, (self.memory, other.memory)), default=0)
+        keeps_shares = self.keeps_shares or other.keeps_shares
+        return CacheSize(max(self.bytes, other.bytes), self.auto or other.auto, memory, keeps_shares)
 
 
-def gathered_bytes(spec: BucketSpec) -> int:
-    return (spec.nominal_numel or spec.layout.full_numel) * spec.compute_dtype.itemsize
+class Known(NamedTuple):
+    """What all ranks know of a bucket that has been gathered or reduced lately."""
+
+    spec: BucketSpec
+    device: torch.device
+    sharers: int
+    """How many ranks have a share each. It is 1 where there are no two levels."""
+    can_hold_back: bool = False
+
+    def size(self, dtype: torch.dtype) -> int:
+        return (self.spec.nominal_numel or self.spec.layout.full_numel) * dtype.itemsize
 
 
 class WeightCache:
-    """Chooses the buckets to cache, by number. The unsharded bucket itself is kept in `Bucket.cached`.
+    """Chooses by the buckets' numbers. What is kept is in `Bucket.cached`, `.share` and `.held_back`.
 
-    The cache could save any gather of a bucket that has not changed since its previous gather. The traffic
-    saved per cached byte is the number of such gathers, so the buckets with the most are chosen. Until the
-    next choice, a bucket that has not been seen before is taken if there is room.
+    The cache could save any gather of a bucket that has not changed since its previous gather, and any
+    reduction but the last of a step. It counts both, and `choose` ranks them. For `weight_cache`, a bucket
+    that has not been seen before is taken if there is room.
     """
 
     def __init__(
-        self, control: ControlPlane, find: Callable[[int], Bucket | None], spare: Callable[[], int | None]
+        self, comm: CommContext, find: Callable[[int], Bucket | None], spare: Callable[[], int | None]
     ) -> None:
         """`spare` gives the bytes that this rank's device has left, or `None` if it is too early to tell."""
         self.size, self.is_on = CacheSize(), False
+        self.budget: Budget | None = None
         self.must_agree, self.forward_has_ended = True, False
         """Whether the ranks have yet to agree in this iteration, and before a further forward."""
-        self._control, self._find, self._spare = control, find, spare
-        self._measured: int | None = None
+        self.measurement: Measurement | None = None
+        """That of the rank with the least room."""
+        self.may_hold_back = True
+        self.updates = 0
+        """How often the weights have changed after a backward."""
+        self._comm, self._find, self._spare = comm, find, spare
+        self._has_announced = False
         self._forget()
 
     def _forget(self) -> None:
-        self._sizes: dict[int, int] = {}
-        """The unsharded size in bytes of each bucket that has been gathered lately."""
+        self._gathered: dict[int, Known] = {}
+        self._reduced: dict[int, Known] = {}
         self._current: set[int] = set()
         """The buckets that have not changed since their last gather."""
-        self._chosen: set[int] = set()
-        self._held: set[int] = set()
-        self._gathers, self._savings = Counter[int](), Counter[int]()
-        self._iterations = self._used = 0
+        self._whole: set[int] = set()
+        self._shared: set[int] = set()
+        self._seen, self._savings = Counter[int](), Counter[int]()
+        self._iterations = self._chosen_at = self._steps = 0
+        self._runs: deque[int] = deque(maxlen=3)
+        """How many backward passes each of the last steps had before anything looked at its gradients."""
+        self.passes, self._has_counted, self.gradients_were_read = 0, False, False
+        self.ends_step = False
+        """Whether the last backward was, by `_runs`, the last of its step."""
+        self.holding: dict[int, Use] = {}
+        """The buckets whose gradients this backward is to hold back, and in which form."""
+        self._adopt(Choice({}))
 
     def resize(self, size: CacheSize) -> None:
         """Start afresh. All ranks must do so at the same sync point."""
-        self._drop(set(self._held))
+        self._drop({*self._whole, *self._shared})
         self._forget()
-        self.size, self._measured = size, self._measured if size.auto else None
-        self.is_on = bool(size)
+        if self.budget:
+            self.budget.measure_again()
+        self.size, self.is_on = size, bool(size)
+        self.measurement = self.measurement if size.auto and not size.memory else None
 
-    def forget_measurement(self) -> None:
-        self._measured = None
+    def start_measuring(self, budget: Budget | None) -> None:
+        """Units have been set up, so what was measured says nothing any more."""
+        if self.budget:
+            self.budget.stop()
+        self.budget, self.measurement, self._has_announced = budget, None, False
 
     @property
-    def _budget(self) -> int:
-        return max(self.size.bytes, self._measured or 0)
+    def _room(self) -> int:
+        measured = self.measurement.room if self.measurement else 0
+        return measured if self.budget else max(self.size.bytes, measured)
 
     # Gathers
 
     def holds(self, number: int) -> bool:
         """Whether the bucket is cached. It also counts the gather, so call it exactly once for each."""
-        self._gathers[number] += 1
+        self._seen[number] += 1
         self._savings[number] += number in self._current
-        return number in self._held
+        return number in self._whole
 
-    def offer(self, number: int, spec: BucketSpec, full: Unsharded) -> None:
+    def share_for(self, number: int, known: Known, *, is_wanted: bool, is_last_use: bool) -> Kept | None:
+        """The share from which to gather the bucket, an empty one to fill, or None.
+
+        A share that `is_wanted` is kept until `is_last_use`, even if it was not chosen.
+        """
+        bucket, is_chosen = self._find(number), (Use.WEIGHT_SHARE, number) in self.choice.sizes
+        if number in self._shared:
+            share = bucket.share if bucket else None
+            if is_last_use and not is_chosen:
+                self._drop({number})
+            if share is None:  # This rank has dropped the model, and only takes part.
+                share, numel = Kept(), known.spec.layout.full_numel // known.sharers
+                share.flat = torch.zeros(numel, dtype=known.spec.compute_dtype, device=known.device)
+            return share
+        if not (is_wanted or is_chosen):
+            return None
+        self._shared.add(number)
+        share = Kept()
+        if bucket:
+            bucket.share = share
+        return share
+
+    def offer(self, number: int, known: Known, full: Unsharded) -> None:
         """The bucket is being gathered into `full`."""
         if full.lasting:
             return
         self._current.add(number)
-        if number not in self._sizes:
-            self._sizes[number] = gathered_bytes(spec)
-            self._choose_if_room(number)
-        if number in self._chosen:
-            self._held.add(number)
+        if number not in self._gathered:
+            self._gathered[number], size = known, known.size(known.spec.compute_dtype)
+            if not self.budget and sum(self.choice.sizes.values()) + size <= self._room:
+                self.choice.sizes[Use.WEIGHTS, number] = size
+        if (Use.WEIGHTS, number) in self.choice.sizes:
+            self._whole.add(number)
             if bucket := self._find(number):
-                bucket.cached, full.refillable, full.has_arrived = full, False, False
-
-    def _choose_if_room(self, number: int) -> None:
-        if self._used + self._sizes[number] <= self._budget:
-            self._chosen.add(number)
-            self._used += self._sizes[number]
+                bucket.cache(full)
 
     def _drop(self, numbers: set[int]) -> None:
-        for number in numbers & self._held:
+        for number in numbers & (self._whole | self._shared):
             if bucket := self._find(number):
-                bucket.cached = None
-        self._held -= numbers
+                bucket.cached = bucket.share = None
+        self._whole -= numbers
+        self._shared -= numbers
 
-    # Before the first gather of an iteration or a forward
+    # Reductions
+
+    def note_reduction(self, number: int, known: Known) -> None:
+        self._seen[number] += 1
+        self._reduced[number] = known
+
+    def count_pass(self) -> None:
+        """Some rank has had a gradient in this iteration."""
+        if not self._has_counted:
+            self.passes, self._has_counted = self.passes + 1, True
+            self.ends_step = self.passes >= min(self._runs, default=1)
+            if self.budget:
+                self.budget.backward_has_ended()
+
+    # Memory
+
+    def kept(self) -> Iterator[Kept]:
+        for number in {*self._whole, *self._shared, *self._reduced}:
+            if bucket := self._find(number):
+                yield from filter(None, (bucket.cached, bucket.share, bucket.held_back))
+
+    def kept_bytes(self) -> int:
+        """What weights and gradients take on the device now."""
+        return sum(each.flat.nbytes for each in self.kept() if not each.is_empty and each.parked is None)
+
+    def park(self, in_use: Container[Kept]) -> None:
+        for each in self.kept():
+            if each not in in_use:
+                each.park()
+
+    # Before the first message of an iteration or a forward
 
     def agree(self, purpose: str) -> None:
         """Collective if it is due. Drop what any rank has changed, and now and then choose anew."""
@@ -125,40 +233,156 @@ class WeightCache:
         if not opens_iteration and not (self.forward_has_ended and purpose != "backward"):
             return
         self.must_agree = self.forward_has_ended = False
-        numbers = list(self._sizes)
-        news = sum([self._news_of(number) << _BITS * place for place, number in enumerate(numbers)])
-        spare = self._spare() if opens_iteration and self.size.auto and self._measured is None else None
-        said = (news << 1 | (spare is None)).to_bytes(_BITS * len(numbers) // 8 + 1, "little")
-        heard, stale = int.from_bytes(self._control.bitwise_or(said), "little"), set()
-        for place, number in enumerate(numbers):
-            news = heard >> 1 + _BITS * place & (1 << _BITS) - 1
-            self._gathers[number] += (news >> 1).bit_count()
-            self._savings[number] += (news >> 1).bit_count()
-            if news & 1:
-                stale.add(number)
+        spare = self._spare() if opens_iteration and self._awaits_spare() else None
+        news, of_buckets = self._exchange(self._own_news(spare))
+        stale = {number for number, flags in of_buckets.items() if flags & _CHANGED}
         self._current -= stale
         self._drop(stale)
-        self._iterations += opens_iteration
-        if not heard & 1:
-            self._measured = min(self._control.exchange(spare))
-            self._choose(self._savings)
-        elif opens_iteration and (self._iterations in (2, 4, 8) or self._iterations % _PERIOD == 0):
-            self._choose(self._savings)
+        if self.passes and (stale or news & _News.GRADIENTS_READ):
+            self._runs.append(self.passes)
+            self.passes, self._steps, self.updates = 0, self._steps + 1, self.updates + bool(stale)
+        if opens_iteration:
+            self._iterations, self._has_counted = self._iterations + 1, False
+        if news & _News.SHORT:
+            self._give_back()
+        elif opens_iteration and not self.passes and not news & _News.NOT_MEASURED:
+            self._pool(self.budget.finish() if self.budget else Measurement(spare or 0, 0, True, {}))
+        elif opens_iteration and self._is_due():
+            self._choose()
+        if opens_iteration:
+            is_last = self.passes + 1 >= min(self._runs, default=1)
+            chosen = () if is_last else self.choice.sizes
+            self.holding = {
+                number: use
+                for use, number in chosen
+                if use in (Use.GRADIENTS, Use.GRADIENT_SHARE) and isinstance(number, int)
+                if not of_buckets[number] & _MUST_REDUCE
+            }
+
+    def _awaits_spare(self) -> bool:
+        return self.size.auto and not self.budget and self.measurement is None
+
+    def _own_news(self, spare: int | None) -> _News:
+        budget, was_read, self.gradients_were_read = self.budget, self.gradients_were_read, False
+        is_measured = budget.is_measuring and budget.is_ready() if budget else spare is not None
+        is_short = bool(budget and budget.is_short)
+        return _News(
+            _News.NOT_MEASURED * (not is_measured) | _News.SHORT * is_short | _News.GRADIENTS_READ * was_read
+        )
+
+    def _exchange(self, news: _News) -> tuple[_News, dict[int, int]]:
+        """The OR of all ranks' news, in general and of each bucket."""
+        numbers = list({**self._gathered, **self._reduced})
+        said = sum([self._news_of(number) << _BITS * place for place, number in enumerate(numbers)])
+        message = bytes([news]) + said.to_bytes(_BITS * len(numbers) // 8 + 1, "little")
+        message = self._comm.control.bitwise_or(message)
+        heard, of_buckets = int.from_bytes(message[1:], "little"), {}
+        for place, number in enumerate(numbers):
+            of_buckets[number] = flags = heard >> _BITS * place & (1 << _BITS) - 1
+            self._seen[number] += (flags >> _HITS).bit_count()
+            self._savings[number] += (flags >> _HITS).bit_count()
+        return _News(message[0]), of_buckets
 
     def _news_of(self, number: int) -> int:
         if (bucket := self._find(number)) is None:
-            return 1
+            return _CHANGED * (number in self._current) | _MUST_REDUCE
         hits, bucket.hits = min(bucket.hits, _MOST_HITS), 0
-        return ((1 << hits) - 1) << 1 | bucket.take_change()
+        must_reduce = number in self._reduced and not (self.may_hold_back and bucket.may_hold_back())
+        return ((1 << hits) - 1) << _HITS | _MUST_REDUCE * must_reduce | _CHANGED * bucket.take_change()
 
-    def _choose(self, savings: Mapping[int, int]) -> None:
-        """Choose by savings; cached buckets win ties. One that changes before each gather is left out."""
-        before, self._chosen, self._used = self._chosen, set(), 0
-        useful = (number for number in self._sizes if savings[number] or number in self._current)
-        for number in sorted(useful, key=lambda number: (-savings[number], number not in before, number)):
-            self._choose_if_room(number)
-        self._drop(before - self._chosen)
-        # A bucket that was neither gathered nor kept may be gone. If it comes back, it is new.
-        self._sizes = {n: size for n, size in self._sizes.items() if self._gathers[n] or n in self._chosen}
-        self._current &= self._sizes.keys()
-        self._gathers, self._savings = Counter(), Counter()
+    def _give_back(self) -> None:
+        assert self.budget is not None
+        self._adopt(Choice({}))
+        self._drop({*self._whole, *self._shared})
+        self.measurement, self.holding = None, {}
+        self.park(())  # The gradients that are held already.
+        self._comm.release_memory()
+        self.budget.measure_again()
+
+    # Choosing
+
+    def _is_due(self) -> bool:
+        if self.budget:  # Within a step the counts would be those of a part of it.
+            return (
+                not self.passes and self._iterations >= self._chosen_at + _PERIOD and bool(self.measurement)
+            )
+        return self._iterations in (2, 4, 8) or self._iterations % _PERIOD == 0
+
+    def _pool(self, own: Measurement) -> None:
+        """Collective. A late rank makes the others wait, so the step waits only if all ranks do."""
+        found = [Measurement(*each) for each in self._comm.control.exchange(own)]
+        names = sorted(set.intersection(*(set(each.activations) for each in found)), key=_naturally)
+        self.measurement = tightest = min(found, key=lambda each: each.room)._replace(
+            waits=all(each.waits for each in found),
+            activations={name: max(each.activations[name] for each in found) for name in names},
+        )
+        self._choose()
+        if self.budget and not self._has_announced:
+            self._has_announced = True
+            if tightest.room < 0:
+                warnings.warn(self.announcement(), stacklevel=1)
+            elif self._comm.rank == 0:
+                _log.warning(self.announcement())
+
+    def announcement(self) -> str:
+        assert self.measurement is not None
+        limit, need = map(format_size, self.measurement[:2])
+        if self.measurement.room < 0:
+            return f"A step needs {need}, which is more than memory={limit}. It runs as it would without a budget."
+        spent = f"it also gets {self.choice}" if self.choice.sizes else "nothing that would shorten it fits"
+        return f"A step needs {need} of memory={limit}, so {spent}."
+
+    def _choose(self) -> None:
+        waits = self.measurement.waits if self.measurement else True
+        options = [*self._weight_options(), *(self._budget_options(waits) if self.budget else ())]
+        before, self._chosen_at = self.choice, self._iterations
+        self._adopt(choose(options, self._room, waits=waits, before=before.sizes))
+        for use in (Use.WEIGHTS, Use.WEIGHT_SHARE):
+            self._drop(set(map(int, before.subjects(use) - self.choice.subjects(use))))
+        # A bucket that was neither used nor kept may be gone. If it comes back, it is new.
+        kept = {subject for _, subject in self.choice.sizes}
+        self._gathered = {n: known for n, known in self._gathered.items() if self._seen[n] or n in kept}
+        self._reduced = {n: known for n, known in self._reduced.items() if self._seen[n] or n in kept}
+        self._current &= self._gathered.keys()
+        self._drop((self._whole | self._shared) - self._gathered.keys())
+        self._seen, self._savings, self._steps = Counter(), Counter(), 0
+
+    def _adopt(self, choice: Choice) -> None:
+        self.choice = choice
+        self.unrecomputed = choice.subjects(Use.ACTIVATIONS)
+        self.ahead = 1 + bool(choice.subjects(Use.PREFETCH))
+        """How many messages are gathered ahead."""
+        if self.budget:
+            self.budget.is_spent = bool(choice.sizes)
+
+    def _weight_options(self) -> Iterator[Option]:
+        """A bucket that changes before each gather is left out."""
+        for number, known in self._gathered.items():
+            if self._savings[number] or number in self._current:
+                size, saves = known.size(known.spec.compute_dtype), self._savings[number]
+                share = size // known.sharers if self.budget and known.sharers > 1 else 0
+                saves = round(saves / max(self._steps, 1)) if self.budget else saves
+                if share:
+                    yield Option(Use.WEIGHT_SHARE, number, share, saves)
+                yield Option(Use.WEIGHTS, number, size - share, saves)
+
+    def _budget_options(self, waits: bool) -> Iterator[Option]:
+        assert self.measurement is not None
+        passes = min(self._runs, default=1)
+        if waits and passes > 1:  # To hold gradients costs an addition, so it is no use where they hide.
+            for number, known in self._reduced.items():
+                size = known.size(known.spec.reduce_dtype)
+                if not known.can_hold_back:
+                    continue
+                if known.sharers > 1:
+                    yield Option(Use.GRADIENT_SHARE, number, size // known.sharers, passes - 1)
+                elif (saves := passes * known.size(known.spec.sent_dtype) / max(size, 1) - 1) > 0:
+                    yield Option(Use.GRADIENTS, number, size, saves)
+        for name, size in self.measurement.activations.items():
+            yield Option(Use.ACTIVATIONS, name, size)
+        if sizes := [known.size(known.spec.compute_dtype) for known in self._gathered.values()]:
+            yield Option(Use.PREFETCH, "", max(sizes))
+
+
+def _naturally(name: str) -> tuple[int, str]:
+    return len(name), name

@@ -13,14 +13,17 @@ import torch
 from torch import Tensor
 
 from ..._torch.modules import profiling
+from ..._torch.tensors import foreach_add
 from ..._transport.base import Gradients, Pending, Reduced, Transport
 from ..._transport.context import CommContext
+from ..._transport.levels import TwoLevelTransport
 from ..._transport.solo import VisibleTransport
-from ..._transport.storage import BucketSpec, EncodedUnsharded, Shards, Unsharded
+from ..._transport.storage import BucketSpec, EncodedUnsharded, Kept, Shards, Unsharded
 from ..._transport.streams import DeviceStreams
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
-from ..buckets.cache import CacheSize, WeightCache
+from ..buckets.cache import CacheSize, Known, WeightCache
+from ..buckets.choice import Use
 from .ops import AllGather, ModelOp, Op, Read, Reduce, SmallGather
 from .plan import Cost
 from .spans import Tracer, traced
@@ -50,6 +53,18 @@ class Route:
     encode: Callable[[Shards, torch.device], Shards] | None = None
     """For a bucket with one parameter that is sent in another form: makes the shards to send."""
 
+    levels: TwoLevelTransport | None = None
+    """For a bucket that can be kept, and its gradients held, as a share."""
+    keeps_share: bool = False
+    """FSDP2's `reshard_after_forward=n`."""
+    can_hold_back: bool = False
+
+    def known(self, *, narrow: bool = False) -> Known:
+        spec, sharers = self.specs[0].narrow if narrow else self.specs[0], 1
+        if self.levels and not self.encode:
+            sharers = self.levels.within.size
+        return Known(spec, self.topologies[0].device, sharers, self.can_hold_back)
+
     def is_dead(self) -> bool:
         return any(bucket() is None for bucket in self.buckets)
 
@@ -74,14 +89,14 @@ class _Reduction:
         topology: Topology,
         routes: list[Route],
         specs: Sequence[BucketSpec],
-        gradients: Sequence[Gradients],
-        into: Sequence[Tensor | None],
-        *,
-        lasting: bool,
+        start: Callable[[float], Pending[Reduced]],
         size: int,
+        *,
+        is_held_back: bool = False,
     ) -> None:
+        """`start` takes the scale of the first stage. One that `is_held_back` has no other stage."""
         shards, replicas = topology.shards, topology.replicas
-        self.routes, self.size = routes, size
+        self.routes, self.size, self.is_held_back = routes, size, is_held_back
         self.message = 0
         has_many = len(specs) > 1 or bool(specs[0].layout.runs)
         self.is_unit = has_many and size > shards.tuning.message_bytes
@@ -95,10 +110,11 @@ class _Reduction:
             scale, self._scale = 1 / (topology.divisor or topology.size), 1.0
         else:
             scale, self._scale = 1 / shards.size, 1 / replicas.size
-        first = self._pending = shards.reduce(specs, gradients, scale, lasting=lasting, into=into)
-        self.replicas = replicas if replicas.size > 1 else None
+        first = self._pending = start(scale)
+        self.replicas = replicas if replicas.size > 1 and not is_held_back else None
         """Until the second stage has started."""
-        self._specs, self._streams, self._downloads = specs, shards.streams, any(map(_is_offloaded, specs))
+        self._specs, self._streams = specs, shards.streams
+        self._downloads = any(map(_is_offloaded, specs)) and not is_held_back
         # See Note [Memory belongs to a stream]. A wait holds the message that was sent.
         self._held = [*first.waits, first.value] if self._streams.asynchronous else []
         if self.replicas and (self._streams.asynchronous or shards.size == 1):
@@ -148,7 +164,7 @@ class Executor:
     """
 
     def __init__(self, comm: CommContext, spare: Callable[[], int | None]) -> None:
-        self.cache = WeightCache(comm.control, self._bucket, spare)
+        self.cache = WeightCache(comm, self._bucket, spare)
         self.routes: dict[int, Route] = {}
         self.topologies: dict[Topology, int] = {}
         self.devices: list[DeviceStreams] = []
@@ -163,6 +179,10 @@ class Executor:
         """Whether any route has an `encode`."""
         self.offer: Callable[[Bucket], list[Tensor | None]] | None = None
         """Gives the gradients that this rank adds to a reduction that only other ranks need."""
+        self.held_back: dict[int, tuple[Reduce, Use]] = {}
+        """The buckets whose gradients all ranks hold back, and in which form. See Note [Held back]."""
+        self.overdue: set[int] = set()
+        """The buckets whose `.grad` lacks gradients of backward passes that have ended."""
         self.tracers: list[Tracer] = []
         self.messages = 0
         """Counts messages and sync points, so that a span can name one."""
@@ -193,6 +213,9 @@ class Executor:
 
     def reset_cache(self) -> None:
         """Collective. Empty the weight cache, and size it for the routes that there are now."""
+        for number in (self.overdue | self.held_back.keys()) - self.routes.keys():
+            self.overdue.discard(number)
+            self.held_back.pop(number, None)
         self.cache.resize(
             functools.reduce(operator.or_, (r.cache for r in self.routes.values()), CacheSize())
         )
@@ -227,9 +250,11 @@ class Executor:
             return Cost(transport, op.route, size, 0, (route.prefetch or 0) * transport.lazy)
         if route.prefetch is not None:
             return Cost(transport, op.route, size, 0, route.prefetch)
-        return Cost(transport, op.route, size, 0 if alone else transport.tuning.message_bytes, 1)
+        return Cost(
+            transport, op.route, size, 0 if alone else transport.tuning.message_bytes, self.cache.ahead
+        )
 
-    def send(self, ops: Sequence[Any], payloads: Sequence[Any]) -> list[Callable[[], Any]]:
+    def send(self, ops: Sequence[Any], payloads: list[Any]) -> list[Callable[[], Any]]:
         """Start one message, of ops of one type. Returns a wait function for each op that has a result."""
         op = ops[0]
         self.messages += 1
@@ -278,16 +303,23 @@ class Executor:
         wanted: list[_Wanted] = []
         for route in routes:
             wanted += zip(route.buckets, route.numbers, route.specs, strict=True)
-        pending = (self._gather_uncached if self.cache.is_on else self._start)(transport, wanted)
+        if self.cache.is_on:
+            pending = self._gather_uncached(transport, wanted, ops[0].purpose)
+        else:
+            pending = self._start(transport, wanted)
         return [functools.partial(self._arrived, pending, route, doing, self.messages) for route in routes]
 
-    def _start(self, transport: Transport, wanted: Sequence[_Wanted]) -> Pending[list[Unsharded]]:
+    def _start(
+        self, transport: Transport, wanted: Sequence[_Wanted], shares: Sequence[Kept] = ()
+    ) -> Pending[list[Unsharded]]:
         shards = []
         for ref, _, spec in wanted:
             bucket = ref()
             shards.append(
                 bucket.shards if bucket and not bucket.is_vacant else transport.private_shards(spec)
             )
+        if shares:
+            return cast(TwoLevelTransport, transport).gather(shards, shares)
         if not self.encodes:
             return transport.gather(shards)
         encoders = [self.routes[number].encode for _, number, _ in wanted]
@@ -303,18 +335,33 @@ class Executor:
                 )
         return pending
 
-    def _gather_uncached(self, transport: Transport, wanted: list[_Wanted]) -> Pending[list[Unsharded]]:
+    def _gather_uncached(
+        self, transport: Transport, wanted: list[_Wanted], purpose: str
+    ) -> Pending[list[Unsharded]]:
         """Gather what the cache lacks. If a cached bucket is still arriving, an earlier op waits for it."""
         missing = {entry[1]: entry for entry in wanted if not self.cache.holds(entry[1])}
-        pending = self._start(transport, list(missing.values())) if missing else Pending([], [])
-        fresh = dict(zip(missing, pending.value, strict=True))
+        ways: dict[TwoLevelTransport | None, dict[int, Any]] = {}
+        for number in missing:
+            route, share = self.routes[number], None
+            if route.levels and not route.encode:
+                is_wanted, is_last_use = route.keeps_share and purpose == "forward", purpose == "backward"
+                share = self.cache.share_for(
+                    number, route.known(), is_wanted=is_wanted, is_last_use=is_last_use
+                )
+            ways.setdefault(route.levels if share else None, {})[number] = share
+        fresh, waits = dict[int, Unsharded](), []
+        for levels, shares in ways.items():
+            entries = list(map(missing.__getitem__, shares))
+            pending = self._start(levels or transport, entries, list(shares.values()) if levels else ())
+            fresh.update(zip(shares, pending.value, strict=True))
+            waits += pending.waits
         for number, full in fresh.items():
-            self.cache.offer(number, missing[number][2], full)
+            self.cache.offer(number, self.routes[number].known(), full)
         # A rank that has dropped the model only takes part, and never looks at the result.
         found = [
             fresh.get(number) or (bucket.cached if (bucket := ref()) else None) for ref, number, _ in wanted
         ]
-        return Pending(cast("list[Unsharded]", found), pending.waits)
+        return Pending(cast("list[Unsharded]", found), waits)
 
     def _arrived(
         self, pending: Pending[list[Unsharded]], route: Route, doing: str, message: int
@@ -361,25 +408,42 @@ class Executor:
     # Gradients
 
     def _reduce(
-        self, ops: Sequence[Any], routes: list[Route], payloads: Sequence[Any]
+        self, ops: Sequence[Any], routes: list[Route], payloads: list[Any]
     ) -> list[Callable[[], Any]]:
-        topology, in_flight = routes[0].topologies[ops[0].stage], self._in_flight
-        transport = topology.shards
-        if in_flight and (replicas := in_flight[-1].replicas):
-            in_flight[-1].sum_replicas(replicas)
-        # Where the host does not block on it, make room before the next message is packed.
-        while transport.streams.asynchronous and (
-            len(in_flight) >= _IN_FLIGHT or any(map(_is_unit, in_flight))
-        ):
-            self._finish_oldest()
-        specs, gradients, into, size, lasting = [], [], [], 0, False
-        for op, route, grads in zip(ops, routes, payloads, strict=True):
-            spec, bucket, place = route.specs[0], route.buckets[0](), None
+        for at, (op, route) in enumerate(zip(ops, routes, strict=True)):
+            grads = payloads[at]
             if self.offer:
-                grads = self.offer(bucket) if bucket and not op.narrow else None
-            grads = grads or [None] * len(spec.layout.cuts)
+                grads = self.offer(bucket) if (bucket := route.buckets[0]()) and not op.narrow else None
+            grads = payloads[at] = grads or [None] * len(route.specs[0].layout.cuts)
             used = sum([1 << index for index, grad in enumerate(grads) if grad is not None])
             self._unreported[op.route] = self._unreported.get(op.route, 0) | used
+        if self.cache.budget:
+            self.gathered = True  # No write may follow the cache's message without a sync point.
+            self.cache.agree("backward")
+            for op, route in zip(ops, routes, strict=True):
+                self.cache.note_reduction(op.route, route.known(narrow=op.narrow))
+        if (self.held_back or self.cache.holding) and any(
+            op.route in self.held_back or op.route in self.cache.holding for op in ops
+        ):
+            for op, grads in zip(ops, payloads, strict=True):
+                self._hold_back_or_reduce(op, grads, self.cache.holding.get(op.route))
+        else:
+            self._start_reduction(ops, routes, payloads)
+        return []
+
+    def _start_reduction(
+        self,
+        ops: Sequence[Reduce],
+        routes: list[Route],
+        gradients: Sequence[Gradients],
+        reduce: Callable[..., Pending[Reduced]] | None = None,
+    ) -> None:
+        topology, in_flight = routes[0].topologies[ops[0].stage], self._in_flight
+        transport = topology.shards
+        self._make_room(transport)
+        specs, into, size, lasting = [], [], 0, False
+        for op, route in zip(ops, routes, strict=True):
+            spec, bucket, place = route.specs[0], route.buckets[0](), None
             self.reduced[op.route] = route.buckets[0]
             if bucket and bucket.keeps_result():
                 if not bucket.reuses_gradients:
@@ -387,15 +451,82 @@ class Executor:
                 elif len(ops) == 1 or transport.travels_apart(spec):
                     place = bucket.claim_gradients()
             specs.append(spec.narrow if op.narrow else spec)
-            gradients.append(grads)
             into.append(place)
             if transport.size > 1 or not (lasting or place is not None):  # or else the message is `.grad`
                 size += spec.layout.full_numel * spec.reduce_dtype.itemsize
-        in_flight.append(_Reduction(topology, routes, specs, gradients, into, lasting=lasting, size=size))
+        start = functools.partial(reduce or transport.reduce, specs, gradients, lasting=lasting, into=into)
+        in_flight.append(_Reduction(topology, routes, specs, start, size))
         in_flight[-1].message = self.messages
         while len(in_flight) > _IN_FLIGHT and sum(map(_size, in_flight)) > transport.tuning.slack_bytes:
             self._finish_oldest()
-        return []
+
+    def _make_room(self, transport: Transport) -> None:
+        """Before the next message is packed. Where a wait would block the host, it is put off."""
+        in_flight = self._in_flight
+        if in_flight and (replicas := in_flight[-1].replicas):
+            in_flight[-1].sum_replicas(replicas)
+        while transport.streams.asynchronous and (
+            len(in_flight) >= _IN_FLIGHT or any(map(_is_unit, in_flight))
+        ):
+            self._finish_oldest()
+
+    # Note [Held back]: with `memory`, all but the last backward of a step may keep a bucket's gradients from
+    # the network: full on this rank, or summed within the host as a share. The ops stay the same, and the
+    # cache says on all ranks alike which of them only hold back. The next one that does not, reduces it all.
+    # Reading `.grad` before that calls `reduce_held_back`.
+
+    def _hold_back_or_reduce(self, op: Reduce, grads: Gradients, use: Use | None) -> None:
+        route, form = self.routes[op.route], self.held_back.get(op.route, (op, use))[1]
+        bucket, levels = route.buckets[0](), route.levels
+        while any(reduction.is_held_back and route in reduction.routes for reduction in self._in_flight):
+            self._finish_oldest()
+        earlier = bucket.held_back if bucket else None
+        if earlier:
+            earlier.fetch()
+        if use and use is form:
+            self.held_back[op.route] = op, use
+        elif self.held_back.pop(op.route, None) and bucket:
+            bucket.held_back = None
+        if form is Use.GRADIENTS:
+            total = _added_to(cast(Unsharded | None, earlier), grads, route)
+            if use is not form:
+                self._start_reduction(
+                    [op._replace(narrow=False)], [route], [total.tensors if total else grads]
+                )
+            elif bucket:
+                self._keep(bucket, total)
+        elif form is Use.GRADIENT_SHARE and levels:
+            op, share = op._replace(narrow=op.narrow and levels.widens), earlier.flat[:] if earlier else None
+            if use is not form:
+                self._start_reduction(
+                    [op], [route], [grads], functools.partial(levels.reduce, earlier=[share])
+                )
+                return
+            spec = route.known(narrow=op.narrow).spec
+            self._make_room(levels)
+            start = functools.partial(levels.reduce_within, spec, grads, earlier=share)
+            reduction = _Reduction(
+                route.topologies[0], [route], [spec], start, _reduced_bytes(route), is_held_back=True
+            )
+            reduction.message = self.messages
+            self._in_flight.append(reduction)
+            while len(self._in_flight) > _IN_FLIGHT:
+                self._finish_oldest()
+        else:
+            self._start_reduction([op], [route], [grads])
+
+    def _keep(self, bucket: Bucket, gradients: Kept | None) -> None:
+        bucket.held_back = gradients
+        if gradients and self.cache.budget and self.cache.budget.is_short:
+            gradients.park()
+
+    def reduce_held_back(self) -> None:
+        """Collective, right after a sync point. Afterwards the buckets in `reduced` have all gradients."""
+        for op, _ in list(self.held_back.values()):
+            self._watchdog.doing = self.describe(op)
+            self._hold_back_or_reduce(op, [None] * len(self.routes[op.route].specs[0].layout.cuts), None)
+        while self._in_flight:
+            self._finish_oldest()
 
     def _finish_oldest(self) -> None:
         reduction = self._in_flight.popleft()
@@ -406,17 +537,20 @@ class Executor:
         else:
             shards = reduction.wait()
         for route, shard in zip(reduction.routes, shards, strict=True):
-            if bucket := route.buckets[0]():
+            if (bucket := route.buckets[0]()) and reduction.is_held_back:
+                share = Kept()
+                share.flat = shard
+                self._keep(bucket, share)
+            elif bucket:
                 bucket.receive(shard, now=self.accumulating)
 
     def discard(self) -> None:
         """Drop a backward's results. All ranks do so at one sync point, so none owes the others another."""
         self.accumulating = False
         self.reset_cache()  # A gather may have been left unfinished.
-        for ref in self.reduced.values():
-            if bucket := ref():
+        for number in self.reduced.keys() - self.overdue:  # The others include earlier backward passes.
+            if bucket := self.reduced.pop(number)():
                 bucket.discard()
-        self.reduced.clear()
 
     # Sync points
 
@@ -435,12 +569,35 @@ class Executor:
         """Take in the OR of all ranks' reports."""
         start = 0
         for number, size in zip(self._unreported, self._mask_sizes, strict=True):
-            if bucket := self.routes[number].buckets[0]():
-                bucket.used |= int.from_bytes(report[start : start + size], "little")
+            used, bucket = (
+                int.from_bytes(report[start : start + size], "little"),
+                self.routes[number].buckets[0](),
+            )
+            if used and number in self.held_back:
+                self.overdue.add(number)
+            elif number in self.held_back and number not in self.overdue:  # All ranks only took part.
+                del self.held_back[number]
+            if bucket:
+                bucket.used |= used
                 if not bucket.used:
                     bucket.discard()
+                    bucket.held_back = None
             start += size
+        if self.cache.is_on and any(report):
+            self.cache.count_pass()
         self._unreported.clear()
+
+
+def _added_to(total: Unsharded | None, grads: Gradients, route: Route) -> Unsharded | None:
+    """Full gradients, added to a sum in `reduce_dtype`. It is None until there is any."""
+    spec, found = route.specs[0], [index for index, grad in enumerate(grads) if grad is not None]
+    if found and total is None:
+        flat = torch.zeros(spec.layout.full_numel, dtype=spec.reduce_dtype, device=route.topologies[0].device)
+        total = Unsharded(flat, spec.layout)
+        total.has_arrived = True
+    if found and total:
+        foreach_add([total.tensors[index] for index in found], [grads[index] for index in found])
+    return total
 
 
 def _reduced_bytes(route: Route) -> int:

@@ -179,9 +179,9 @@ class Forecast:
     """
 
     def __init__(self) -> None:
-        self._situation: tuple[Trace, int] = ((), 0)
-        """The last trace that had ops, and how many empty iterations have followed it."""
-        self._guesses: dict[tuple[Trace, int], _Guess] = {}
+        self._situation: tuple[Trace, bool, int] = ((), False, 0)
+        """The last trace that had ops, whether it ended a step, and how many empty iterations have followed."""
+        self._guesses: dict[tuple[Trace, bool, int], _Guess] = {}
         self._covers: dict[Op, _Cover] = {}
 
     def certain(self) -> Trace | None:
@@ -195,16 +195,17 @@ class Forecast:
             return guess.trace
         return cover.trace if cover else None
 
-    def record(self, trace: Trace, opening: Op | None) -> None:
+    def record(self, trace: Trace, opening: Op | None, *, ends_step: bool = False) -> None:
+        """With a cache a step's first micro-batch differs from the others, so `ends_step` tells what follows."""
         guess = self._guesses.get(self._situation)
         if guess and guess.trace != trace:
             if guess.repeats >= guess.required:
                 guess.required = min(4 * guess.required, _MOST_REPEATS)
             guess.trace, guess.repeats = trace or guess.trace, 0
         if not trace:
-            self._situation = self._situation[0], self._situation[1] + 1
+            self._situation = *self._situation[:2], self._situation[2] + 1
             return
         remember(self._guesses, self._situation, guess or _Guess(trace)).repeats += 1
         opening = opening or trace[0]
         remember(self._covers, opening, self._covers.get(opening) or _Cover()).add(trace)
-        self._situation = trace, 0
+        self._situation = trace, ends_step, 0

@@ -113,7 +113,7 @@ class Schedule:
     def forget(self) -> None:
         """Start afresh. All ranks must do so at the same sync point."""
         self._forecast = Forecast()
-        self._plans: dict[tuple[Trace, bool], MessagePlan] = {}
+        self._plans: dict[tuple[Trace, bool, int], MessagePlan] = {}
         self._wary = 0
         self._begin(None)
 
@@ -240,7 +240,7 @@ class Schedule:
         self._improvised = False
         self._cursor: Cursor | None = None
         if trace:
-            key = trace, self._wary > 0
+            key = trace, self._wary > 0, self._executor.cache.ahead
             plan = self._plans.get(key) or MessagePlan(trace, self._executor.cost_of, wary=key[1])
             self._cursor = Cursor(remember(self._plans, key, plan), self._executor)
 
@@ -284,7 +284,7 @@ class Schedule:
                     )
                     for roles in self._comm.control.exchange(self._mine.hex())
                 )
-        self._forecast.record(trace, self._opening)
+        self._forecast.record(trace, self._opening, ends_step=self._executor.cache.ends_step)
         self._begin(self._forecast.certain())
         if hard:
             self._forwards, self.has_read = 0, False

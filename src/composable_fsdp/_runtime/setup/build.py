@@ -96,6 +96,7 @@ def _has_new_parameters(scan: UnitScan) -> bool:
 
 def _set_up(scans: Sequence[UnitScan], doing: str) -> None:
     runtime = scans[0].unit.runtime
+    runtime.look_at_gradients()
     assign_owners(scans)
     notes = agree(scans, runtime, doing)
     runtime.residents.clear()

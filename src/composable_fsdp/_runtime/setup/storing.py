@@ -25,6 +25,9 @@ from ..._torch.autograd import accumulator
 from ..._torch.dtensor import DTensorSlots, is_dtensor
 from ..._torch.tensors import become, memory_format_of, native_data, tensor_holders
 from ..._transport.base import Transport, Tuning
+from ..._transport.context import CommContext
+from ..._transport.levels import TwoLevelTransport
+from ..._transport.solo import VisibleTransport
 from ..._transport.storage import BucketSpec, Shards
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
@@ -249,6 +252,10 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
     bucket.accumulators, bucket.sync = weakref.ref(unit.params.hold_accumulators(members)), unit.sync
     bucket.after_reduce = unit.after_reduce
     bucket.number = unit.runtime.executor.add_route(unit.name, [bucket])
+    route = unit.runtime.executor.routes[bucket.number]
+    route.levels = _levels(unit.runtime.comm, settings, topology.shards)
+    # A sum of micro-batches could overflow in float16.
+    route.can_hold_back = topology.size > 1 and not settings.plain and spec.reduce_dtype != torch.float16
     for index, (param, split) in enumerate(zip(params, splits, strict=True)):
         if shard_dim := shard_dim_of(param, settings):
             bucket.shard_dims[index] = shard_dim
@@ -259,8 +266,19 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
         elif split:
             bucket.adapters[index], peers = split, cast(Any, param)._sharding.with_peers
             complete = functools.partial(_full_from_region, split, shard_dim, peers)
-            unit.runtime.executor.routes[bucket.number].completions[index] = complete
+            route.completions[index] = complete
     return bucket
+
+
+def _levels(comm: CommContext, settings: Settings, transport: Transport) -> TwoLevelTransport | None:
+    """Collective at first. The transport for a bucket's shares, if it can have any."""
+    usual = transport if isinstance(transport, TwoLevelTransport) else None
+    size = settings.share_size or (comm.ranks_per_host(settings.shard_group) if settings.cache.memory else 0)
+    if not 1 < size < transport.size or isinstance(transport, VisibleTransport):
+        return usual
+    levels = comm.two_levels(settings.shard_group, transport.device, size)
+    levels.allocate([])
+    return levels
 
 
 def _full_from_region(

@@ -58,7 +58,9 @@ def _note_in_routes(unit: Unit) -> None:
     for above in (unit, *unit.ancestors()):
         size |= above.settings.cache
     for bucket in unit.handle.own:
-        routes[bucket.number].unit, routes[bucket.number].cache = unit.handle.number, size
+        route = routes[bucket.number]
+        route.keeps_share = bool(route.levels and route.levels.within.size == unit.settings.share_size)
+        route.unit, route.cache = unit.handle.number, size | CacheSize(keeps_shares=route.keeps_share)
 
 
 def _wire(scan: UnitScan, fixed: bool) -> None:

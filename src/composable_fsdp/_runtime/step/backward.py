@@ -35,6 +35,7 @@ from .handle import Handle, Residents
 from .protocols import StoredParam
 
 END = SyncPoint("finishing a backward pass", followed=True)
+_READING = SyncPoint("reading gradients that memory= has held back")
 
 
 class Listener(Protocol):
@@ -209,6 +210,16 @@ class Backward:
         self._executor.accumulating = True
         self._finish()
 
+    def complete_gradients(self) -> None:
+        """Collective if any are overdue. See Note [Held back]."""
+        self.recover()
+        if self._executor.overdue:
+            self._schedule.ask(_READING)
+            with Unobserved():
+                at_home(self._executor.devices, self._executor.reduce_held_back)
+            self._executor.cache.holding = {}
+            self.deliver(call_hooks=False)
+
     def take_held(self, bucket: Bucket) -> list[Tensor | None]:
         self.holding.discard(bucket)
         return bucket.take_gradients()
@@ -232,6 +243,7 @@ class Backward:
     def _set_gradients(self) -> list[Tensor]:
         reduced, self._executor.reduced = self._executor.reduced, {}
         buckets = [bucket for _, ref in sorted(reduced.items()) if (bucket := ref()) and bucket.used]
+        self._executor.overdue.intersection_update(self._executor.held_back)
         self._residents.swap_back()
         self.passes += 1
         # Ranks that add to different old gradients, as after a `zero_grad` on one, have no one average.

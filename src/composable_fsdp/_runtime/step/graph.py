@@ -61,19 +61,16 @@ class Gather(torch.autograd.Function):
         if origin.bucket.adapters:
             grads = tuple(map(origin.for_autograd, indices, grads))
         elif ctx.params and accumulates_all() and not origin.bucket.retired:
-            params = list(map(weakref.ref.__call__, ctx.params))
-            if NoneType not in map(type, params) and _only_accumulate(params):
+            params: list[Any] = list(map(weakref.ref.__call__, ctx.params))
+            # A parameter may have been dropped, frozen or given a hook since the forward.
+            are_trained = NoneType not in map(type, params) and all(map(_requires_grad, params))
+            if are_trained and not any(map(gradient_hooks, params)):
                 origin.on_plain_gradients(origin.bucket, indices, grads)
                 return (None,) * (1 + len(grads))
         return None, *grads
 
 
 _is_leaf, _requires_grad = operator.attrgetter("is_leaf"), operator.attrgetter("requires_grad")
-
-
-def _only_accumulate(params: list[Any]) -> bool:
-    """Whether none has been frozen, or given a hook, since the forward."""
-    return all(map(_requires_grad, params)) and not any(map(gradient_hooks, params))
 
 
 def expose(

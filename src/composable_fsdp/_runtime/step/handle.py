@@ -1,6 +1,7 @@
 """A unit's parameters through a step: `unshard`, `reshard`, `reduce`. And which units stay gathered."""
 
 import enum
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -79,6 +80,8 @@ class Handle:
             unsharded = (residents.executor.cache.is_on and self._from_cache(purpose)) or self._all_gather(
                 purpose
             )
+            if residents.executor.cache.is_on:
+                residents.keep_to_budget(unsharded)
             streams = self.buckets[0].topologies[0].shards.streams
             if isinstance(streams, DeviceStreams):
                 self.loan = Loan(streams, streams.home, [w.flat for w in unsharded if not w.lasting])
@@ -245,6 +248,20 @@ class Residents:
             bucket.aliased = [full for full in bucket.aliased if full.is_aliased()]
             if not bucket.aliased:
                 self.aliased.discard(bucket)
+
+    def keep_to_budget(self, needed: list[Unsharded]) -> None:
+        """A rank that is short of memory has on the device only the cached weights that are in use."""
+        cache = self.executor.cache
+        is_short = cache.budget and cache.budget.is_short
+        if not (is_short or any(full.parked is not None for full in needed)):
+            return
+        handles = [*(ref() for ref in self.gathered), *self._waiting]
+        in_use = [*needed, *(full for handle in handles if handle for full in handle.unsharded or ())]
+        with Unobserved():
+            if is_short:
+                at_home(self.executor.devices, functools.partial(cache.park, in_use))
+            for full in needed:
+                at_home(self.executor.devices, full.fetch)
 
     # Aliases
 

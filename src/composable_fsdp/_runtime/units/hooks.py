@@ -108,6 +108,10 @@ class UnitHooks:
         borrowed = unit.handle.borrowed
         if unit.needs_setup or (borrowed and any(bucket.retired for bucket in borrowed)):
             unit.root().prepare()
+        if (budget := unit.runtime.executor.cache.budget) and not in_backward():
+            if outer is None:
+                budget.forward_starts(unit.name, (args, kwargs), recorded=torch.is_grad_enabled())
+            budget.unit_starts(unit.name)
         if unit.fixed and outer is None and not recomputing:
             compare_copies(unit.root())
             unit.runtime.peer_draws.forward_starts(unit.settings.data_ranks)
@@ -153,6 +157,8 @@ class UnitHooks:
         if caller and caller.foreign_dtypes:
             args = cast_leading(args, caller.foreign_dtypes, dtype)
         if precision.param_dtype and isinstance(self.module(), PRODUCTS) and not in_autocast():
+            if _all_fit(args[:1], {}, dtype=dtype):
+                return args, kwargs
             # Outside its unit a weight has its stored dtype, which `x.to(layer.weight.dtype)` hands in.
             args = cast_leading(args, [binding.bucket.spec.dtype for binding in unit.bindings], dtype)
         return args, kwargs

@@ -14,7 +14,7 @@ from torch import nn
 from ..._tensor.parameter import ShardedParameter
 from ..._torch.modules import never_compiled, parameters_of, set_parameters_of
 from .forward import Forward
-from .lookup import HOOKS, unit_of
+from .lookup import HOOKS
 
 
 class LendingTable(dict[str, Any]):
@@ -34,7 +34,7 @@ class LendingTable(dict[str, Any]):
 
 @never_compiled
 def _lend(param: ShardedParameter) -> None:
-    unit = unit_of(cast(Any, param._owner))
+    unit: Any = param._owner and cast(Any, param._owner).unit()
     if unit is None or unit.is_open or unit.summoned or unit.needs_setup:
         return
     runtime, parent = unit.runtime, unit.parent and unit.parent()

@@ -47,6 +47,8 @@ class Settings:
     multiple: int | None = None
     prefetch: int | None = None
     cache: CacheSize = field(default_factory=CacheSize)
+    share_size: int | None = None
+    """FSDP2's `reshard_after_forward=n`: after forward the weights stay sharded over this many ranks."""
     mean: bool = True
     divisor: float | None = None
     local_group: Group | None = None
@@ -72,6 +74,8 @@ class Settings:
             "shard_size_multiple": repr(self.multiple),
             "prefetch": repr(self.prefetch),
             "weight_cache": "auto" if self.cache.auto else f"{self.cache.bytes} bytes",
+            "memory": repr(self.cache.memory),
+            "reshard_after_forward": repr(self.share_size),
             "reduce_op": "mean" if self.mean else "sum",
             "gradient_divisor": repr(self.divisor),
             "post_local_sgd start_step": repr(self.local_from),

@@ -1,0 +1,174 @@
+"""`memory`: measures what a step needs on this rank, and notices when it is about to need more.
+
+Nothing is spent while it measures. What the cache then keeps can at most add to the measured peak, so a step
+like the measured ones stays within the budget. A larger input, or more memory in use at a unit than that
+leaves room for, makes the rank `is_short`. The cache then gives everything back, and the measuring starts
+again.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..._transport.memory import Gauge
+from ..._transport.timing import Stamp, Stopwatch
+from ..._tree import leaves
+
+_FIRST_STEPS = 2
+"""The optimizer makes its state at the end of the first step, so only the second shows the peak."""
+_FORWARDS_FOR_A_STEP = 8
+"""This many forwards count as a step in a program that only evaluates, and so do as many updates by hand."""
+_LEAST_WAIT = 0.1
+"""A step that waits for its messages for this share of its time is held up by them."""
+_MOST_WAITS = 4096
+
+
+class Progress(NamedTuple):
+    """Counts what the program has done."""
+
+    steps: int
+    """Of optimizers."""
+    updates: int
+    """Changes of the weights that followed a backward."""
+    passes: int
+    """Backward passes."""
+
+
+class Measurement(NamedTuple):
+    limit: int
+    need: int
+    waits: bool
+    """Whether messages hold up the step. A device that can't tell time is taken to wait."""
+    activations: dict[str, int]
+    """For each recomputed module, the bytes that it would otherwise keep."""
+
+    @property
+    def room(self) -> int:
+        return self.limit - self.need
+
+
+class Budget:
+    """One rank's measurements, from a set-up to the next. While it measures it is one of the `tracers`."""
+
+    def __init__(
+        self,
+        memory: float,
+        instruments: Callable[[], tuple[Gauge, Stopwatch | None]],
+        progress: Callable[[], Progress],
+        tracers: list[Any],
+    ) -> None:
+        self.is_measuring, self.is_short, self.is_spent = True, False, False
+        self._memory, self._instruments, self._progress, self._tracers = (
+            memory,
+            instruments,
+            progress,
+            tracers,
+        )
+        self._gauge: Gauge | None = None
+        self._stopwatch: Stopwatch | None = None
+        self._limit = self._need = self._overshoot = 0
+        self._levels: dict[str, int] = {}
+        """The most memory in use as each unit was entered."""
+        self._inputs: dict[tuple[str, bool], tuple[int, int]] = {}
+        """The most elements and the longest dimension that each outermost unit was given."""
+        self._activations: dict[str, int] = {}
+        self._unrecomputed = Counter[str]()
+        self._at_set_up = self._since = progress()
+        self._forwards = 0
+        """Without gradients, since the last forward with them or the last larger input."""
+        self._waits: list[tuple[Stamp, Stamp]] = []
+
+    def measure_again(self) -> None:
+        """All that was spent has been given back."""
+        if not self.is_measuring:
+            self.is_measuring, self.is_short, self.is_spent = True, False, False
+            self._start()
+
+    def _start(self) -> None:
+        assert self._gauge is not None
+        self._gauge.restart()
+        self._since, self._forwards, self._waits = self._progress(), 0, []
+        self._tracers.append(self)
+
+    def stop(self) -> None:
+        if self in self._tracers:
+            self._tracers.remove(self)
+
+    # What a forward reports
+
+    def forward_starts(self, unit: str, inputs: Any, *, recorded: bool) -> None:
+        """For an outermost unit, before `unit_starts`."""
+        if self._gauge is None:
+            self._gauge, self._stopwatch = self._instruments()
+            self._limit = self._gauge.limit(self._memory)
+            self._start()
+        tensors = [leaf for leaf in leaves(inputs) if isinstance(leaf, Tensor) and not leaf.is_nested]
+        numel = sum(map(Tensor.numel, tensors))
+        longest = max((length for tensor in tensors for length in tensor.shape), default=0)
+        known = self._inputs.get((unit, recorded), (-1, -1))
+        self._forwards = 0 if recorded else self._forwards + 1
+        if numel > known[0] or longest > known[1]:
+            self._inputs[unit, recorded] = max(numel, known[0]), max(longest, known[1])
+            self._since, self._forwards = self._progress(), 0
+            self.is_short |= self.is_spent
+        elif self.is_spent and (excess := self._gauge.peak() - self._limit) > 0:
+            self._overshoot, self.is_short = max(self._overshoot, excess), True
+
+    def unit_starts(self, unit: str) -> None:
+        if self._gauge is None:
+            return
+        if self.is_measuring:
+            self._levels[unit] = max(self._levels.get(unit, 0), self._gauge.used())
+        elif self.is_spent and unit in self._levels:
+            still_to_come = self._need - self._levels[unit]
+            self.is_short |= self._gauge.used() + still_to_come > self._limit
+
+    def will_recompute(self, module: str, size: float) -> None:
+        """A forward of `module` has dropped `size` bytes. Infinity says that it must always be recomputed."""
+        self._unrecomputed[module] += 1
+        size = min(size * self._unrecomputed[module], 2**62)
+        self._activations[module] = max(self._activations.get(module, 0), int(size))
+
+    def backward_has_ended(self) -> None:
+        self._unrecomputed.clear()
+
+    @contextlib.contextmanager
+    def span(self, span: tuple[str, str, int]) -> Iterator[None]:
+        """Reads the peak often, since the program may reset it. The first step is slow for other reasons."""
+        assert self._gauge is not None
+        is_timed = span[0].startswith("wait") and self._progress().steps > self._at_set_up.steps
+        watch = self._stopwatch if is_timed and len(self._waits) < _MOST_WAITS else None
+        start = watch.stamp() if watch else None
+        yield
+        if watch and start is not None:
+            self._waits.append((start, watch.stamp()))
+        self._need = max(self._need, self._gauge.peak())
+
+    # What the cache asks
+
+    def is_ready(self) -> bool:
+        """Whether a whole step has been measured with the largest input so far."""
+        now, first, since = self._progress(), self._at_set_up, self._since
+        if self._gauge is None:
+            return False
+        if now.steps > first.steps:
+            has_trained = now.steps > since.steps and now.passes > since.passes
+            has_trained &= now.steps >= first.steps + _FIRST_STEPS
+        else:
+            has_trained = now.updates >= since.updates + _FORWARDS_FOR_A_STEP
+        return has_trained or self._forwards >= _FORWARDS_FOR_A_STEP
+
+    def finish(self) -> Measurement:
+        assert self._gauge is not None
+        self.is_measuring, self._need = False, max(self._need, self._gauge.peak())
+        self.stop()
+        return Measurement(self._limit, self._need + self._overshoot, self._has_waited(), self._activations)
+
+    def _has_waited(self) -> bool:
+        if not (watch := self._stopwatch) or not self._waits:
+            return True
+        waited = sum(watch.seconds(start, end) for start, end in self._waits)
+        return waited >= _LEAST_WAIT * watch.seconds(self._waits[0][0], self._waits[-1][1])

@@ -1,0 +1,78 @@
+"""What to spend free memory on. Pure arithmetic: ranks with the same options make the same choice."""
+
+import enum
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..._text import format_size
+
+
+class Use(enum.Enum):
+    """What memory can be spent on, in the words of the announcement."""
+
+    WEIGHT_SHARE = "weights sharded only within the host"
+    WEIGHTS = "weights kept gathered"
+    GRADIENT_SHARE = "gradients held within the host across micro-batches"
+    GRADIENTS = "full gradients held across micro-batches"
+    ACTIVATIONS = "activations kept in place of recomputation"
+    PREFETCH = "one more unit gathered ahead"
+
+
+Key = tuple[Use, int | str]
+"""A use, and the bucket's number or the recomputed module's name."""
+
+_SHARES = Use.WEIGHT_SHARE, Use.GRADIENT_SHARE
+_GOLDEN = 0.618034
+
+
+class Option(NamedTuple):
+    use: Use
+    subject: int | str
+    size: int
+    """For weights that also have the option of a share, only the bytes beyond that."""
+    saves: float = 0
+    """How often in a step it saves a transfer of what it keeps."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    sizes: dict[Key, int]
+
+    def subjects(self, use: Use) -> set[int | str]:
+        return {subject for kind, subject in self.sizes if kind is use}
+
+    def by_use(self) -> dict[Use, int]:
+        """The bytes of each use that was chosen."""
+        totals = {use: sum(size for (kind, _), size in self.sizes.items() if kind is use) for use in Use}
+        return {use: size for use, size in totals.items() if size}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{format_size(size)} of {use.value}" for use, size in self.by_use().items())
+
+
+def choose(options: Iterable[Option], room: int, *, waits: bool, before: Container[Key] = ()) -> Choice:
+    """Fill `room`, in this order.
+
+    1. If the step `waits` for its messages: all that saves at least two transfers a step.
+    2. Activations, since recomputation never hides behind anything.
+    3. What saves one transfer, and then prefetch.
+
+    Shares go before whole buckets: they save the network's time, for a fraction of the memory. What was
+    chosen `before` wins a tie. Other ties are spread over the model, so that the messages that remain can
+    hide behind the units that need none.
+    """
+
+    def rank(numbered: tuple[int, Option]) -> tuple[object, ...]:
+        place, (use, subject, _, saves) = numbered
+        is_urgent = waits and saves >= 2
+        tier = 1 if is_urgent else 2 if use is Use.ACTIVATIONS else 4 if use is Use.PREFETCH else 3
+        return tier, use not in _SHARES, -saves, (use, subject) not in before, place * _GOLDEN % 1
+
+    sizes: dict[Key, int] = {}
+    for _, (use, subject, size, _) in sorted(enumerate(options), key=rank):
+        if size <= room:
+            room -= size
+            replaced = sizes.pop((Use.WEIGHT_SHARE, subject), 0) if use is Use.WEIGHTS else 0
+            sizes[use, subject] = size + replaced
+    return Choice(sizes)

@@ -1,0 +1,114 @@
+"""With `memory`, a module of `checkpoint_module` is recomputed only if its activations do not fit."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..._torch.autograd import (
+    base_of,
+    in_backward,
+    is_checkpoints_hook,
+    pop_saved_tensor_hooks,
+    push_saved_tensor_hooks,
+    saved_tensor_hooks,
+    version_of,
+)
+from ..._torch.dtensor import is_dtensor, local_of
+from ..._torch.modules import untraced
+from ..._torch.tensors import is_dense
+from ..._tree import leaves
+from ..step.weights import Weight
+from .unit import Unit
+
+
+def _name_of(unit: Unit, module: nn.Module) -> str:
+    """Equal on all ranks, and different for the modules of different models."""
+    if module is unit.module() and unit.handle.number >= 0:
+        return str(unit.handle.number)
+    numbers = [below.handle.number for below in unit.root().tree()]
+    place = next((at for at, ref in enumerate(unit.root().subtree.modules) if ref() is module), -1)
+    return f"{max(numbers)}.{place}"
+
+
+def is_spared(unit: Unit, module: nn.Module) -> bool:
+    """Whether this call keeps its activations.
+
+    A rank that is short of memory recomputes by itself, unless that would repeat collectives of the model's
+    own. In backward the call is part of an outer recomputation, which must save what its forward saved.
+    """
+    cache = unit.runtime.executor.cache
+    if not cache.unrecomputed or (cache.budget and cache.budget.is_short and not unit.fixed):
+        return False
+    return not _is_nested() and _name_of(unit, module) in cache.unrecomputed
+
+
+def _is_nested() -> bool:
+    hooks = saved_tensor_hooks()
+    while hooks and hasattr(hooks[0], "outer"):
+        hooks = hooks[0].outer
+    return in_backward() or bool(hooks and is_checkpoints_hook(hooks[0]))
+
+
+def measured(unit: Unit, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`forward`, for `checkpoint` to run. It tells the budget how many bytes autograd would have kept."""
+    budget = unit.runtime.executor.cache.budget
+    if budget is None or not budget.is_measuring or _is_nested():
+        return forward
+    is_first = [True]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not (is_first and is_first.pop() and (hooks := saved_tensor_hooks())):
+            return forward(*args, **kwargs)
+        counter, buffers = _Counter(), _versions_of_buffers(module)
+        for leaf in leaves((args, kwargs)):
+            if isinstance(leaf, Tensor):
+                counter.count(leaf)
+        inputs = counter.size
+        push_saved_tensor_hooks(counter.around(hooks[0]), hooks[1])
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            pop_saved_tensor_hooks()
+        # A recomputation updates buffers a second time, so to leave it out would change them.
+        size = counter.size - inputs if buffers == _versions_of_buffers(module) else math.inf
+        budget.will_recompute(_name_of(unit, module), size)
+        return output
+
+    return run
+
+
+def _versions_of_buffers(module: nn.Module) -> list[tuple[int, int]]:
+    return [(id(buffer), 0 if buffer.is_inference() else version_of(buffer)) for buffer in module.buffers()]
+
+
+class _Counter:
+    """Adds up the memory behind tensors, each block once. Gathered weights are not kept, and don't count."""
+
+    def __init__(self) -> None:
+        self.size, self._seen = 0, WeakIdKeyDictionary()
+
+    def count(self, tensor: Tensor) -> None:
+        base = base_of(tensor)
+        if isinstance(tensor if base is None else base, Weight | nn.Parameter):
+            return
+        tensor = local_of(tensor) if is_dtensor(tensor) else tensor
+        if not is_dense(tensor):
+            self.size += tensor.numel() * tensor.element_size()
+        elif (storage := tensor.untyped_storage()) not in self._seen:
+            self._seen[storage] = None
+            self.size += storage.nbytes()
+
+    def around(self, pack: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+        """It passes for `pack`, so that units inside still know that they are being checkpointed."""
+
+        @functools.wraps(pack)
+        @untraced
+        def count_and_pack(tensor: Tensor) -> Any:
+            self.count(tensor)
+            return pack(tensor)
+
+        return count_and_pack
