@@ -44,8 +44,9 @@ def stepped_shape(param: ShardedTensor) -> Shape:
 
 
 def fill(library: Library, optimizer: Optimizer, twin: Any) -> None:
+    """Each local shard takes its parameter's place, by which bitsandbytes looks up its options."""
+    library.adapt(twin, optimizer)
     twin.param_groups = [{**group, "params": list(group["params"])} for group in optimizer.param_groups]
-    twin.state = defaultdict(dict)
     stepped: defaultdict[object, list[ShardedTensor]] = defaultdict(list)
     for group in twin.param_groups:
         for index, param in enumerate(group["params"]):

@@ -193,17 +193,12 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
     if not known.managed_params:
         return None
     wrapped = closure and functools.partial(_run_closure, optimizer, closure)
-    if library := known.library:
-        fill = functools.partial(local_step.fill, library, optimizer)
-        library.adapt(twin := twin_of(optimizer), optimizer)
-        return with_twin(twin, fill, wrapped), {}
-    # The compiler, `join` and XLA each need to see the operations on the real tensors.
+    # The compiler, `join` and a lazy device each need to see the operations on the real tensors.
     is_watched = is_compiled or any(r.observer or r.comm.lockstep for r in known.managed_params)
-    if type(optimizer) in ELEMENTWISE and known.has_sharded and not is_watched:
-        twin, wrapped = with_twin(
-            twin_of(optimizer), functools.partial(_fill_with_local_shards, optimizer), wrapped
-        )
-        args = twin, *args[1:]
+    if known.library or (type(optimizer) in ELEMENTWISE and known.has_sharded and not is_watched):
+        twin = object.__new__(type(optimizer))
+        vars(twin).update(vars(optimizer))
+        args, wrapped = (twin, *args[1:]), functools.partial(_fill_twin, optimizer, twin, wrapped)
     if wrapped is None:
         return None
     if len(args) > place:
@@ -338,35 +333,25 @@ _ORDINARY = {
 }
 
 
-def twin_of(optimizer: Optimizer) -> Any:
-    """A shallow copy, which shares all attributes until it is given groups and state of its own."""
-    twin = object.__new__(type(optimizer))
+def _fill_twin(optimizer: Optimizer, twin: Optimizer, closure: Callable[[], Any] | None) -> Any:
+    """The twin's closure. It runs after all hooks, which may load a state dict or change an option."""
+    loss = closure() if closure else None
     vars(twin).update(vars(optimizer))
-    return twin
-
-
-def with_twin(
-    twin: Optimizer, fill: Callable[[Optimizer], None], closure: Callable[[], Any] | None
-) -> tuple[Optimizer, Callable[[], Any]]:
-    """The arguments for `step`. The closure fills the twin, once hooks and the program's closure have run."""
-
-    def run_closure_and_fill() -> Any:
-        loss = closure() if closure else None
-        with torch.no_grad():
-            fill(twin)
-        return loss
-
-    return twin, run_closure_and_fill
+    twin.param_groups, twin.state = [], defaultdict(dict)
+    known = _look_at(optimizer)
+    with torch.no_grad():
+        if known.library:
+            local_step.fill(known.library, optimizer, twin)
+        else:
+            for runtime in known.managed_params:
+                _note_options(runtime, optimizer, known)
+            _fill_with_local_shards(optimizer, twin)
+    return loss
 
 
 def _fill_with_local_shards(optimizer: Optimizer, twin: Optimizer) -> None:
     """A group is split into its local shards, and the parameters that must stay as they are."""
-    vars(twin).update(vars(optimizer))  # A hook or the closure may have loaded a state dict,
-    known = _look_at(optimizer)
-    for runtime in known.managed_params:
-        _note_options(runtime, optimizer, known)  # or changed an option.
     states = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
-    twin.param_groups, twin.state = [], defaultdict(dict)
     for group in optimizer.param_groups:
         has_state = type(optimizer) is not optim.SGD or bool(group["momentum"])
         usual: defaultdict[Any, list[Any]] = defaultdict(list)
