@@ -3,6 +3,7 @@
 import ast
 import importlib
 import multiprocessing
+import os
 import pkgutil
 import subprocess
 import sys
@@ -183,6 +184,27 @@ print(snapshot() != before)
 def test_importing_the_package_only_lets_torch_load_a_saved_part():
     done = subprocess.run([sys.executable, "-c", SNAPSHOT], capture_output=True, text=True, check=True)
     assert done.stdout.split("\n") == ["['SavedPart']", "[]", "True", ""]
+
+
+LATE_PIPELINES = """
+import sys, torch, torch.distributed as dist, composable_fsdp
+from composable_fsdp._api.stages import stages_in
+
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+model = composable_fsdp.fully_shard(torch.nn.Linear(1, 1))
+print("torch.distributed.pipelining" in sys.modules)
+from torch.distributed.pipelining import PipelineStage
+
+PipelineStage(model, 0, 1, torch.device("cpu"))
+print(len(stages_in(model)))
+"""
+
+
+@pytest.mark.slow
+def test_pipelines_are_imported_only_by_the_program_and_then_watched():
+    command, loopback = [sys.executable, "-c", LATE_PIPELINES], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, env=loopback, capture_output=True, text=True, check=True)
+    assert done.stdout.split()[-2:] == ["False", "1"]
 
 
 def checkpoints_methods():

@@ -40,8 +40,7 @@ class Stage(NamedTuple):
 
 def watch_pipelines() -> None:
     """From now on the module of each of torch's stages, and so of ours, gets its mark."""
-    if dist.is_available():
-        watch_stages(_mark_stage, _may_split_backward)
+    watch_stages(_mark_stage, _may_split_backward)
 
 
 def _mark_stage(stage: Any) -> None:

@@ -1,8 +1,10 @@
 """Gives torch's pipeline stages and `GradScaler` the hooks that they lack."""
 
 import functools
-import importlib
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,6 +15,27 @@ SPLIT_BACKWARD_IS_SOUND = torch.__version__ >= "2.13"
 """Earlier, a stage's backward for the weights adds up the gradients of all outputs of an autograd node."""
 _REDUCES_IN_LAST_BACKWARD = torch.__version__ < "2.10"
 """Later, a schedule asks for the reduction in a call of its own."""
+_STAGES = "torch.distributed.pipelining.stage"
+
+
+class _AfterImport:
+    """An entry for `sys.meta_path`. It has `_STAGES` imported as usual, and then passes it to `callback`."""
+
+    def __init__(self, callback: Callable[[ModuleType], None]) -> None:
+        self._callback = callback
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if name != _STAGES or (spec := PathFinder.find_spec(name, path)) is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            execute(module)
+            self._callback(module)
+
+        loader.exec_module = exec_module
+        return spec
 
 
 @functools.cache
@@ -21,8 +44,18 @@ def watch_stages(on_stage: Callable[[Any], None], may_split: Callable[[Any], boo
 
     A zero-bubble schedule asks for the inputs' gradients first, and later for the weights'. Unless the stage
     `may_split` its backward, the first request computes both and the second does nothing.
+
+    torch's pipelines take time and memory to import, so this waits until the program imports them.
     """
-    base = importlib.import_module("torch.distributed.pipelining.stage")._PipelineStageBase
+    wrap = functools.partial(_wrap_stages, on_stage, may_split)
+    if _STAGES in sys.modules:
+        wrap(sys.modules[_STAGES])
+    else:
+        sys.meta_path.insert(0, _AfterImport(wrap))
+
+
+def _wrap_stages(on_stage: Callable[[Any], None], may_split: Callable[[Any], bool], module: Any) -> None:
+    base = module._PipelineStageBase
     backward, backward_weight = base.backward_one_chunk, base.backward_weight_one_chunk
 
     def followed_by_hook(method: Callable[..., None]) -> Callable[..., None]:
