@@ -29,7 +29,7 @@ from .._tensor.pickled import SavedPart
 from .._tensor.sharded import HOW_TO_SAVE, ShardedTensor, wrap
 from .._tensor.split import MeshSplit
 from .._tensor.views import ShardedView
-from .._torch.dtensor import cut_placement, is_dtensor, is_own_shard
+from .._torch.dtensor import cut_placement, dtensor_from, is_dtensor, is_own_shard
 from .._torch.frames import dcp_optimizer_load, dcp_wants_full_tensors, transformers_is_saving
 from .._torch.modules import buffers_of, parameters_of
 from .._torch.tensors import is_dense, on_own_storage
@@ -292,21 +292,18 @@ def as_dtensor(tensor: ShardedTensor, param: Tensor, *, recut: bool = False) -> 
     ):
         if not dcp_wants_full_tensors():
             return tensor
-        return sharding.split.assemble(sharding.split.region.take(tensor.full_tensor()).contiguous())
+        return sharding.split.distribute(tensor.full_tensor())
     if (uninitialized or not (by_rows or recut)) and not dcp_wants_full_tensors():
         return tensor
     mesh, placements = _arrangement(unit, tensor)
     if mesh is None:
         return on_own_storage(tensor.to_local()) if cut.ranks == 1 else tensor
-    from torch.distributed.tensor import DTensor
-
     local_shard = on_own_storage(tensor.to_local()) if by_rows else tensor.full_tensor()
     if cut.shape and not by_rows:
         local_shard = shard_of(
             local_shard, Cut.by_rows(cut.shape, cut.ranks), sharding.topology.shards.rank
         ).clone()
-    strides = Cut.by_rows(sharding.shape, 1).strides
-    dtensor = DTensor.from_local(local_shard, mesh, placements, shape=tensor.shape, stride=strides)
+    dtensor = dtensor_from(local_shard, mesh, tuple(placements), tensor.shape)
     vars(dtensor.untyped_storage())["data_ptr"] = functools.partial(_refuse_pointer, sharding.name)
     return dtensor
 

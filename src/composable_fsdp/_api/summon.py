@@ -151,8 +151,8 @@ def _as_dtensors_in_forward(module: nn.Module, summoned: list[_Summoned]) -> lis
 
     def before(*_: Any) -> None:
         full_tensors.append({key: holder[key] for key in splits})
-        for key, split in splits.items() if len(full_tensors) == 1 else ():
-            holder[key] = split.assemble(split.region.take(holder[key]).contiguous())
+        if len(full_tensors) == 1:  # A call within this module's own finds the DTensors in place.
+            holder.update({key: split.distribute(holder[key]) for key, split in splits.items()})
 
     def after(*_: Any) -> None:
         holder.update(full_tensors.pop())

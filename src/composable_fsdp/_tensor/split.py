@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._layout import Shape
 from .._region import Region
-from .._torch.dtensor import local_of, sharded_along, wrapper_like
+from .._torch.dtensor import dtensor_from, local_of, sharded_along, wrapper_like
 from .._transport.context import Group
 from .._transport.topology import Topology, padded
 
@@ -89,10 +89,6 @@ class MeshSplit:
         sizes = {region.shape[dim : dim + 1] for region in self.regions}
         return len(sizes) == 1 and all(len(region.boxes) <= 1 for region in self.regions)
 
-    @cached_property
-    def _strides(self) -> Shape:
-        return torch.empty(self.shape, device="meta").stride()
-
     def full_from(self, local: Tensor, topology: Topology) -> Tensor:
         """Collective. The full tensor, from each peer's `local`. The replicas of `topology` are the peers."""
         rows = topology.replicas.stack(padded(local, math.prod(self.largest)))
@@ -102,6 +98,10 @@ class MeshSplit:
             region.put(full, rows[peer, : math.prod(region.shape)].view(region.shape))
         return full
 
+    def distribute(self, full: Tensor) -> Tensor:
+        """The DTensor with the values of `full`, on the mesh's device. It sends nothing."""
+        return self.assemble(self.region.take(full).contiguous().to(self.mesh.device_type))
+
     # The `Adapter` protocol
 
     def take_apart(self, tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
@@ -109,10 +109,7 @@ class MeshSplit:
 
     def assemble(self, plain: Tensor) -> Tensor:
         """A DTensor around the gathered region. Its backward sums a partial gradient over the peers."""
-        from torch.distributed.tensor import DTensor
-
-        shape = torch.Size(self.shape)
-        return DTensor.from_local(plain, self.mesh, self.placements, shape=shape, stride=self._strides)
+        return dtensor_from(plain, self.mesh, self.placements, torch.Size(self.shape))
 
     def plain_gradient(self, full: Tensor) -> Tensor:
         return self.region.take(full.to_dense())
