@@ -282,7 +282,7 @@ def as_dtensor(tensor: ShardedTensor, param: Tensor, *, recut: bool = False) -> 
     cut = sharding.cut
     by_rows = cut.ranks == 1 or (not cut.flat and bool(cut.shape))
     uninitialized = tensor._owner is not None and tensor._owner.uninitialized
-    if unit is None or sharding.topology.device.type == "xla" or sharding.packing:
+    if unit is None or sharding.topology.shards.lazy or sharding.packing:
         return tensor
     if sharding.facade:
         is_cut_so = tensor.ndim and sharding.fits_placements and not isinstance(tensor, ShardedView)

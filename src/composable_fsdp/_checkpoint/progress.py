@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._runtime.units.param import managed_of
+from .._xla.devices import generator_of
 from .group import CheckpointGroup
 from .model import ModelState
 
@@ -15,12 +16,6 @@ def _device(model: ModelState, group: CheckpointGroup) -> torch.device | None:
     devices = [bucket.topologies[0].device for unit in group.units for bucket in unit.handle.own]
     devices += [param.device for param in model.parameters.values()]
     return next((device for device in devices if device.type != "cpu"), None)
-
-
-def _generator_of(device: torch.device) -> Any:
-    if device.type == "xla":
-        return sys.modules["torch_xla.core.xla_model"]
-    return torch.get_device_module(device)
 
 
 def random_state(model: ModelState, group: CheckpointGroup) -> dict[str, Any]:
@@ -35,7 +30,7 @@ def random_state(model: ModelState, group: CheckpointGroup) -> dict[str, Any]:
         if state["numpy"]["bit_generator"] != "MT19937":
             del state["numpy"]
     if device := _device(model, group):
-        state[device.type] = _generator_of(device).get_rng_state(device=str(device))
+        state[device.type] = generator_of(device).get_rng_state(device=str(device))
     return state
 
 
@@ -45,7 +40,7 @@ def set_random_state(state: dict[str, Any], model: ModelState, group: Checkpoint
     if "numpy" in state and (numpy := sys.modules.get("numpy")):
         numpy.random.set_state(state["numpy"])
     if (device := _device(model, group)) and device.type in state:
-        _generator_of(device).set_rng_state(state[device.type], device=str(device))
+        generator_of(device).set_rng_state(state[device.type], device=str(device))
 
 
 def backward_passes(model: ModelState) -> dict[str, int]:

@@ -15,6 +15,7 @@ from .._errors import DamagedError
 from .._layout import Cut, Shape
 from .._region import Region
 from .._tensor.sharded import ShardedTensor, wrap
+from .._xla.devices import is_lazy
 from . import manifest, values
 from .locations import Location, is_file, location_of
 from .manifest import Stored
@@ -157,7 +158,7 @@ class Saved:
 
     def read_into(self, start: int, out: Tensor) -> None:
         """`out` may have any dtype, device and strides."""
-        if out.device.type == "xla" or not out.is_contiguous() or out.is_conj() or out.is_neg():
+        if is_lazy(out.device) or not out.is_contiguous() or out.is_conj() or out.is_neg():
             out.copy_(self.read(start, tuple(out.shape)))
         elif not self._is_one_run:
             for read in self._reads(start, out):

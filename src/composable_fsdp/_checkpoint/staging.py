@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._xla.devices import is_lazy
+
 _ALIGNMENT = 64
 _SMALLEST_BLOCK = 1 << 16
 
@@ -25,7 +27,7 @@ class Staging:
     @torch.inference_mode(False)
     def copy(self, parts: dict[str, Tensor]) -> dict[str, Tensor]:
         """The last save from this must have ended."""
-        copies = {name: part.cpu() for name, part in parts.items() if part.device.type == "xla"}
+        copies = {name: part.cpu() for name, part in parts.items() if is_lazy(part.device)}
         parts = {name: part for name, part in parts.items() if name not in copies}
         pin = self._lasting and not all(part.is_cpu for part in parts.values())
         sizes = [part.nbytes + -part.nbytes % _ALIGNMENT for part in parts.values()]

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from .._errors import CheckpointError, DamagedError
 from .._layout import Shape
+from .._xla.devices import is_lazy
 from .locations import Location, creating, size_of
 from .ranges import Range, ranges_of
 
@@ -59,8 +60,7 @@ def bytes_of(tensor: Tensor) -> memoryview:
 def chunks_of(tensor: Tensor) -> Iterator[memoryview]:
     """A tensor's bytes in row-major order, from any device."""
     tensor = tensor.detach()
-    # On XLA each slice would be a program to compile.
-    flat = (tensor.cpu() if tensor.device.type == "xla" else tensor).reshape(-1)
+    flat = (tensor.cpu() if is_lazy(tensor.device) else tensor).reshape(-1)
     step = CHUNK // flat.dtype.itemsize
     for start in range(0, flat.numel(), step):
         yield bytes_of(flat[start : start + step].cpu().resolve_conj().resolve_neg().contiguous())

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from .._errors import ShardingError
 from .._tensor.parameter import OWN_ATTRIBUTES
 from .._tree import leaves
+from .._xla.devices import is_lazy
 
 Group = dict[str, Any]
 Changes = dict[str, Any]
@@ -95,7 +96,7 @@ class Stepper:
 
     def _stand_in(self, param: Tensor) -> nn.Parameter:
         if param not in self._placeholders:
-            if param.device.type == "xla":
+            if is_lazy(param.device):
                 raise ShardingError("distribute_optimizer is not available on XLA. Use the plain optimizer.")
             self._placeholders[param] = nn.Parameter(_placeholder(param), param.requires_grad)
         stand_in = self._placeholders[param]

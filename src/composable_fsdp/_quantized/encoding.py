@@ -21,6 +21,7 @@ from .._options import MixedPrecision
 from .._torch.dtensor import is_dtensor
 from .._torch.tensors import is_dense
 from .._transport.storage import BucketSpec, Shards
+from .._xla.devices import is_lazy
 from .packing import ASSEMBLED
 
 
@@ -106,7 +107,7 @@ def _without_memory(tensor: Any) -> tuple[Tensor, Callable[[Tensor], Tensor]] | 
     """
     base = tensor if tensor._base is None else tensor._base
     weight = vars(base)[ASSEMBLED]
-    if not hasattr(tensor, "__tensor_flatten__") or weight.device.type == "xla":
+    if not hasattr(tensor, "__tensor_flatten__") or is_lazy(weight.device):
         return None
     names, context = tensor.__tensor_flatten__()
     inner, places = {name: getattr(tensor, name) for name in names}, {}

@@ -26,6 +26,7 @@ from .._tensor.sharded import ShardedTensor, wrap
 from .._tensor.writes import before_write
 from .._torch.tensors import bump_versions
 from .._tree import map_instances
+from .._xla.devices import is_lazy
 from .low_bit import Library, State, library_of
 from .state_ranges import Place, recut
 
@@ -35,7 +36,7 @@ _AROUND = f"{PLACE} "
 
 def steps_on_local_shard(optimizer: Optimizer, param: Tensor) -> bool:
     library = library_of(optimizer) if isinstance(param, ShardedParameter) else None
-    return library is not None and param.device.type != "xla" and library.is_elementwise(optimizer, param)
+    return library is not None and not is_lazy(param.device) and library.is_elementwise(optimizer, param)
 
 
 def stepped_shape(param: ShardedTensor) -> Shape:

@@ -13,6 +13,7 @@ from .._runtime.units.unit import Unit
 from .._tensor.sharded import ShardedTensor
 from .._torch.modules import parameters_of
 from .._torch.tensors import become
+from .._xla.devices import is_lazy
 from . import stashes
 from .encoding import Encoding, Wrapping, speaks_protocol
 from .packing import ASSEMBLED, Packing, drop_values, is_from_bitsandbytes
@@ -64,7 +65,7 @@ def check_quantized(param: Tensor, name: str, *, replicated: bool) -> bool:
     if param.requires_grad:
         why = ", since it does not hold one plain weight to train" * speaks_protocol(param)
         raise ShardingError(f"{name} is a {kind}, which can be sharded only if it is frozen{why}.")
-    if replicated or param.device.type in ("meta", "xla"):
+    if replicated or param.is_meta or is_lazy(param.device):
         what = "replicated" if replicated else f"sharded on {param.device.type}"
         raise ShardingError(f"{name} is a {kind}, which can't be {what}. Pass it in ignored_params.")
     return True

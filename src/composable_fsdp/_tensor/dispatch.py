@@ -14,6 +14,7 @@ from .._torch.dtensor import dtensor_type
 from .._torch.frames import in_module_cast
 from .._torch.modules import never_compiled, untraced
 from .._torch.tensors import CHANNELS_LAST, COMPOSITE, Operator, is_traced, mutated_arguments, name_of
+from .._xla.devices import is_lazy
 from . import clipping, compiled, factories, reductions
 from .elementwise import elementwise, foreach, is_model_code
 from .fallback import on_full_tensors, users_collective
@@ -70,7 +71,7 @@ def _convert(func: Operator, args: Any, kwargs: Any) -> Any:
     uninitialized = tensor._owner is not None and tensor._owner.uninitialized and in_module_cast()
     result = wrap(func(tensor._local if uninitialized else tensor._values(), **kwargs), tensor._sharding)
     result._uninitialized = uninitialized
-    if memory_format in CHANNELS_LAST.values() and tensor.device.type != "xla":
+    if memory_format in CHANNELS_LAST.values() and not is_lazy(tensor.device):
         result._memory_format = memory_format
     return result
 

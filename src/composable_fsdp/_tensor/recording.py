@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._torch.tensors import Operator, fingerprint, name_of
+from .._xla.devices import is_lazy
 from .agreement import is_plain
 from .elementwise import OVERWRITES
 from .fallback import targets_of
@@ -41,7 +42,7 @@ def _derived(result: ShardedTensor, operands: Sequence[Any], numbers: Sequence[i
     sources = [source_of(t)._history_of_copy() for t in operands if isinstance(t, ShardedTensor)]
     digests = [source.digest for source in sources]
     tallies = [source.tally for source in sources if source.tally is not None]
-    if result.device.type != "xla":
+    if not is_lazy(result.device):
         tallies += [fingerprint(t) for t in operands if type(t) is Tensor and not t.ndim and is_plain(t)]
     return History(
         digest=hash((*digests, *numbers)) if numbers else sum(digests),

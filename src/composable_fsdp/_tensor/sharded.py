@@ -21,6 +21,7 @@ from .._torch.tensors import (
     make_wrapper,
     on_own_storage,
 )
+from .._xla.devices import is_lazy
 from .history import HISTORY, NO_HISTORY, History
 from .pickled import SavedPart
 from .spec import Owner, ShardSpec
@@ -197,7 +198,12 @@ class ShardedTensor(Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         """The local shard's storage. Hooks tell a weight from an activation by its address."""
         local_shard = vars(self).get("_local")
-        if local_shard is None or is_traced(local_shard) or local_shard.device.type in ("meta", "xla"):
+        if (
+            local_shard is None
+            or is_traced(local_shard)
+            or local_shard.is_meta
+            or is_lazy(local_shard.device)
+        ):
             return super().untyped_storage()
         with Unobserved():  # To the compiler, an empty storage is one that was freed.
             return (

@@ -12,6 +12,7 @@ from .._errors import ShardingError
 from .._layout import Cut
 from .._torch.dtensor import is_dtensor, local_of
 from .._torch.tensors import Unobserved, become, bump_versions, memory_format_of, native_data
+from .._transport.streams import streams_of
 from .agreement import is_plain, reduced, require_equal
 from .history import digest_of
 from .pickled import SavedPart
@@ -120,12 +121,9 @@ def _await_download(value: Tensor, devices: set[torch.device]) -> None:
 
     torch's own `.data = value` reads nothing, so a program has no reason to wait before it.
     """
-    accelerators = [device for device in devices if device.type not in ("cpu", "meta", "xla")]
-    if accelerators and _is_pinned(
-        local_of(value) if is_dtensor(value) else vars(value).get("_local", value)
-    ):
-        for device in accelerators:
-            torch.accelerator.current_stream(device).synchronize()
+    if _is_pinned(local_of(value) if is_dtensor(value) else vars(value).get("_local", value)):
+        for device in devices:
+            streams_of(device).synchronize()
 
 
 def _copy_of(local_shard: Tensor) -> Tensor:

@@ -18,13 +18,14 @@ from .._tensor.sharded import ShardedTensor
 from .._torch.autograd import in_backward
 from .._transport.base import Transport
 from .._tree import leaves, map_instances
+from .devices import is_lazy
 
 
 def lazy_tensors(tree: Any) -> list[Tensor]:
     tensors = (
         leaf for leaf in leaves(tree) if isinstance(leaf, Tensor) and not isinstance(leaf, ShardedTensor)
     )
-    return list({id(tensor): tensor for tensor in tensors if tensor.device.type == "xla"}.values())
+    return list({id(tensor): tensor for tensor in tensors if is_lazy(tensor.device)}.values())
 
 
 @contextlib.contextmanager
