@@ -13,6 +13,7 @@ from .._runtime.setup.scope import IGNORED, IGNORED_PARAMS, Claims
 from .._runtime.units.lookup import unit_around, unit_at
 from .._runtime.units.param import managed_of
 from .._runtime.units.state import _State
+from .._runtime.units.unit import Unit
 from .._torch.modules import parameters_of
 from . import arguments
 from .global_hooks import hook_into_torch
@@ -99,6 +100,13 @@ def install(
     for sub in (*roots, *below) if identities else ():
         if keys := {key for key, param in parameters_of(sub).items() if id(param) in identities}:
             vars(sub)[IGNORED_PARAMS] = keys | vars(sub).get(IGNORED_PARAMS, set())
+
+
+def finish_setup(units: Sequence[Unit]) -> None:
+    """Collective. Sets up the models of `units` now, if they have changed or still wait for their values."""
+    for root in dict.fromkeys(unit.root() for unit in units):
+        if root.needs_setup:
+            root.prepare()
 
 
 def children_first(module: nn.Module, seen: set[int]) -> Iterator[nn.Module]:

@@ -10,6 +10,7 @@ from .._runtime.join.follower import JoinFollower
 from .._runtime.join.recorder import JoinRecorder
 from .._runtime.runtime import Runtime
 from .._tensor import dispatch
+from .install import finish_setup
 from .stages import stages_in
 from .training import units_of
 
@@ -43,9 +44,7 @@ def join(model: nn.Module) -> Iterator[None]:
     if not runtimes or runtimes[0].observer:
         yield
         return
-    for root in dict.fromkeys(unit.root() for unit in units):
-        if root.needs_setup:
-            root.prepare()
+    finish_setup(units)
     runtime = runtimes[0]
     runtime.sync_ranks("entering join")
     runtime.observer = recorder = JoinRecorder(runtime)

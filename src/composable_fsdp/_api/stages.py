@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._errors import RankMismatchError, ShardingError
+from .._runtime.optim.optimizers import params_of
 from .._runtime.runtime import Runtime
 from .._runtime.setup.runtimes import runtime_for
 from .._runtime.units.lookup import unit_at, units_in
@@ -104,7 +105,7 @@ def norm_of_pipeline(own: Tensor, order: float, stages: Sequence[Stage], device:
 
 def _share_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer, flags: list[Tensor]) -> None:
     """Collective for an optimizer of a pipeline's stages. An overflow in one makes them all skip the step."""
-    stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    stepped = set(map(id, params_of(optimizer)))
     roots = [root for root in _marked if not stepped.isdisjoint(map(id, root.parameters()))]
     if not roots:
         return

@@ -19,14 +19,14 @@ from .._facade.tensors import as_real, facade_of
 from .._layout import Cut
 from .._quantized import local_step
 from .._quantized.low_bit import library_of
-from .._quantized.packing import Packing, misfit_text, same_meaning
+from .._quantized.packing import misfit_text, same_meaning
 from .._runtime.setup.meshes import grid_of
 from .._runtime.units.lookup import unit_around, unit_of
 from .._runtime.units.param import managed_of
 from .._runtime.units.unit import Unit
 from .._tensor.parameter import ShardedParameter
 from .._tensor.pickled import SavedPart
-from .._tensor.sharded import HOW_TO_SAVE, ShardedTensor, wrap
+from .._tensor.sharded import HOW_TO_SAVE, ShardedTensor, sharded_packing, wrap
 from .._tensor.split import MeshSplit
 from .._tensor.views import ShardedView
 from .._torch.dtensor import cut_placement, dtensor_from, is_dtensor, is_own_shard
@@ -142,13 +142,9 @@ def _defer_error(unit: Unit, problem: str) -> None:
         warnings.warn(f"{problem} All ranks will raise this at their next collective call.", stacklevel=3)
 
 
-def _packing_of(tensor: object) -> Packing | None:
-    return tensor._sharding.packing if isinstance(tensor, ShardedTensor) else None
-
-
 def other_settings(key: str, value: Tensor, target: object) -> str | None:
     """Why `value`, the bytes of a quantized weight with their description, does not fit `target`, or None."""
-    own, wanted = _packing_of(value), _packing_of(target)
+    own, wanted = sharded_packing(value), sharded_packing(target)
     offered = value.quantized if isinstance(value, SavedPart) else own and own.description()
     if offered and wanted and not same_meaning(offered, wanted.description()):
         return misfit_text(key, offered, wanted.description())
@@ -161,7 +157,7 @@ def other_table(key: str, value: Tensor, target: object) -> str | None:
     This is for bytes without a description, as `torch.distributed.checkpoint` reads them. Only a rank that
     holds some of the table of values can tell.
     """
-    if (packing := _packing_of(target)) is None or value.shape != (packing.nbytes,):
+    if (packing := sharded_packing(target)) is None or value.shape != (packing.nbytes,):
         return None
     local_shard, start = value, 0
     if isinstance(value, ShardedTensor):

@@ -21,6 +21,7 @@ from .._tensor.writes import before_write
 from .._torch.modules import forget_cached_weights, parameters_of
 from .._transport.topology import Topology
 from . import arguments
+from .install import finish_setup
 from .training import units_of
 
 _DOING = "summoning the full parameters"
@@ -75,9 +76,7 @@ def summon_full_params(
             raise ShardingError(
                 f"summon_full_params can't be used while {unit.name} runs forward or backward."
             )
-    for root in dict.fromkeys(unit.root() for unit in units):
-        if root.needs_setup:
-            root.prepare()
+    finish_setup(units)
     summoned = _find(model)
     replicas = _copy_replicas(model)
     managed_params = [managed for entry in summoned if (managed := managed_of(entry.param))]

@@ -18,7 +18,7 @@ from .._runtime.setup.materialize import note_loaded, without_values
 from .._runtime.units.lookup import unit_of
 from .._runtime.units.param import managed_of
 from .._tensor.pickled import SavedPart
-from .._tensor.sharded import ShardedTensor, wrap
+from .._tensor.sharded import ShardedTensor, sharded_packing, wrap
 from .._tensor.writes import before_write
 from .._torch.dtensor import is_dtensor
 from .._torch.modules import STATE_DICT_METADATA, WRAPPER_NAMES
@@ -156,7 +156,7 @@ class ModelState:
         offered = dict(offered)
         for key in filter(offered.__contains__, self.values):  # A weight takes its scales out as it goes.
             target, description = self.values[key], getattr(offered[key], "quantized", None)
-            packing = checkpoint_weights.sharded_packing(target)
+            packing = sharded_packing(target)
             if isinstance(offered[key], Saved) and description:
                 packing = packing or self._plain_packing(key)
                 checkpoint_weights.require_fit(key, description, packing)
@@ -170,17 +170,11 @@ class ModelState:
                 ):
                     raise CheckpointError(problem)
             elif packing:
-                entries = {
-                    name: offered.pop(name) for name in (key, *checkpoint_weights.keys_beside(key, offered))
-                }
-                vector, sharding = checkpoint_weights.vector_from(key, packing, entries), target._sharding
+                vector, sharding = checkpoint_weights.take_vector(key, packing, offered), target._sharding
                 offered[key] = vector if full else wrap(sharding.shard_of(vector).clone(), sharding)
             elif is_from_bitsandbytes(target, "Params4bit") and (packing := self._plain_packing(key)):
                 # Its layer would load the codes, and keep the scales and the type that it has.
-                entries = {
-                    name: offered.pop(name) for name in (key, *checkpoint_weights.keys_beside(key, offered))
-                }
-                vector = checkpoint_weights.vector_from(key, packing, entries)
+                vector = checkpoint_weights.take_vector(key, packing, offered)
                 if full:
                     offered[key] = vector
                 else:

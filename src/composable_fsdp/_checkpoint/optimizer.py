@@ -22,7 +22,7 @@ from .._distribute.api import OWNER, WHOLE, DistributedOptimizer
 from .._errors import CheckpointError, listing
 from .._quantized import checkpoint_state, local_step
 from .._quantized.low_bit import library_of
-from .._runtime.optim.optimizers import managed_by
+from .._runtime.optim.optimizers import managed_by, params_of
 from .._runtime.units.param import managed_of
 from .._tensor.sharded import ShardedTensor, wrap
 from . import values
@@ -72,7 +72,7 @@ def needs_parts(optimizer: object) -> bool:
     It would be read for the full parameter, and so be quantized twice more.
     """
     low_bits = [last for each in by_name(optimizer).values() if library_of(last := _layers(each)[-1])]
-    return any(not managed_of(p) for each in low_bits for group in each.param_groups for p in group["params"])
+    return any(not managed_of(p) for each in low_bits for p in params_of(each))
 
 
 def _classes(optimizer: Optimizer) -> list[str]:
@@ -140,7 +140,7 @@ class Staged:
     @torch.inference_mode(False)
     def apply(self) -> None:
         optimizer, state = self.optimizer, self.packed["state"]
-        params = [param for group in optimizer.param_groups for param in group["params"]]
+        params = params_of(optimizer)
         *wrappers, inner = _layers(optimizer)
         groups = inner.param_groups
         optimizer.state.clear()  # before the new state takes its room on the device

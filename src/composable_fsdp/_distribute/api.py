@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from .._api import arguments
 from .._errors import ShardingError
+from .._runtime.optim.optimizers import params_of
 from .._runtime.runtime import Runtime
 from .._runtime.units.lookup import unit_of
 from .._runtime.units.param import managed_of
@@ -99,8 +100,7 @@ class DistributedOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective. Each owner must be given the state of its parameters, whoever owned them before."""
         numbers = (number for group in state_dict["param_groups"] for number in group["params"])
-        params = (param for group in self.param_groups for param in group["params"])
-        entries = dict(zip(params, map(state_dict["state"].get, numbers), strict=False))
+        entries = dict(zip(params_of(self), map(state_dict["state"].get, numbers), strict=False))
         if any(entries.values()):
             self._assign_owners()
             for (runtime, _), placed in self._by_place(lambda param: True).items():
@@ -134,7 +134,7 @@ class DistributedOptimizer(Optimizer):
         return managed.runtime, managed.bucket.topologies[0]
 
     def _by_place(self, wanted: Callable[[Tensor], bool]) -> dict[tuple[Runtime, Topology], list[Tensor]]:
-        params = (param for group in self.param_groups for param in group["params"] if wanted(param))
+        params = filter(wanted, params_of(self))
         places = {param: place for param in params if (place := self._place(param))}
         found = defaultdict(list)
         for param in sorted(places, key=_position):
@@ -188,8 +188,7 @@ class DistributedOptimizer(Optimizer):
             self._check_state(runtime, {param: self.state.get(param) for param in params})
             _follow_leader(runtime, topology, params)
             self._step_in_rounds(topology, params)
-        listed = (param for group in self.param_groups for param in group["params"])
-        own = [param for param in listed if param.grad is not None and not self._place(param)]
+        own = [param for param in params_of(self) if param.grad is not None and not self._place(param)]
         if own or not self._stepper.was_called:
             self._step_full(own, [(param.detach(), param.grad) for param in own])
         self._finish(dict.fromkeys(runtime for runtime, _ in by_place))

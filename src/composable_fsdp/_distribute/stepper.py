@@ -26,7 +26,7 @@ def _placeholder(param: Tensor) -> Tensor:
     return torch.full((), value, dtype=param.dtype, device=param.device).expand(param.shape)
 
 
-def _options(group: Group) -> Group:
+def options_of(group: Group) -> Group:
     return {key: value for key, value in group.items() if key not in _NOT_OPTIONS}
 
 
@@ -58,7 +58,7 @@ def own_attributes(param: Tensor) -> dict[str, Any]:
 def common_of(optimizer: Optimizer) -> Iterator[tuple[str, MutableMapping[Any, Any], str]]:
     """Where optimizers keep what belongs to no one parameter: options, counters and the like."""
     for number, group in enumerate(optimizer.param_groups):
-        yield from ((f"{number} {key}", group, key) for key in _options(group))
+        yield from ((f"{number} {key}", group, key) for key in options_of(group))
     state: MutableMapping[Any, Any] = optimizer.state
     yield from ((f"state {key}", state, key) for key in list(state) if isinstance(key, str))
     attributes = vars(optimizer)
@@ -91,7 +91,7 @@ class Stepper:
 
     def _lead(self, outer: Optimizer) -> None:
         for group, inner in zip(outer.param_groups, self.inner.param_groups, strict=True):
-            group.update(_options(inner))
+            group.update(options_of(inner))
         outer.state.update(_by_name(self.inner.state))
 
     def _stand_in(self, param: Tensor) -> nn.Parameter:
@@ -114,7 +114,7 @@ class Stepper:
             for stand_in in self.inner.param_groups.pop()["params"]:
                 self.inner.state.pop(stand_in, None)
             raise
-        group.update(_options(self.inner.param_groups[-1]))
+        group.update(options_of(self.inner.param_groups[-1]))
 
     def _refuse_copies_of_weights(self) -> None:
         """Raises if `inner` has copied a placeholder. A trial misses a copy that is used only much later."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import ShardingError
-from .stepper import Group
+from .stepper import Group, options_of
 from .trial_runs import Sample, Trace, Trial
 
 _OF_A_KIND = 3
@@ -86,7 +86,7 @@ def _few_alike(items: Iterable[Any], kind_of: Callable[[Any], object]) -> list[A
 
 def _kind_of_group(group: Group) -> object:
     """Groups that differ only in a rate, as the layers' learning rates do, are alike."""
-    options = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+    options = options_of(group)
     dimensions = sorted({param.ndim for param in group["params"]})
     return repr((dimensions, {key: v > 0 if type(v) is float else v for key, v in options.items()}))
 

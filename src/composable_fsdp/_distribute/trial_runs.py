@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._runtime.optim.optimizers import params_of
 from .._tree import leaves
 from .stepper import Group, Stepper, common_of, is_number, own_attributes
 
@@ -202,7 +203,7 @@ class _Owners:
     def step(self) -> dict[str, list[float]]:
         count, seen = len(self._ranks), defaultdict[str, list[float]](list)
         for rank, (outer, stepper) in enumerate(self._ranks.items()):
-            mine = [param for group in outer.param_groups for param in group["params"]][rank::count]
+            mine = params_of(outer)[rank::count]
             stepper.begin(outer)
             for batch in [mine[::2], mine[1::2]] if count > 1 and len(mine) > 1 else [mine]:
                 full_tensors = [(param.detach().clone(), param.grad) for param in batch]

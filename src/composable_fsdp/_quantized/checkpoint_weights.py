@@ -11,15 +11,11 @@ from torch import Tensor
 
 from .._checkpoint.reader import Saved
 from .._errors import CheckpointError
-from .._tensor.sharded import ShardedTensor
+from .._tensor.sharded import sharded_packing
 from .packing import Packing, is_from_bitsandbytes, misfit_text, same_meaning
 
 _SCALES, _FORMAT = "SCB", "weight_format"
 """What bitsandbytes' 8-bit layer has beside its weight."""
-
-
-def sharded_packing(value: object) -> Packing | None:
-    return value._sharding.packing if isinstance(value, ShardedTensor) else None
 
 
 def entries_of(key: str, value: Any, full: Any) -> dict[str, Any]:
@@ -46,8 +42,9 @@ def keys_beside(key: str, state: Mapping[str, Any]) -> list[str]:
     return [other for other in state if other in known or other.startswith(f"{key}.")]
 
 
-def vector_from(key: str, packing: Packing, entries: Mapping[str, Any]) -> Tensor:
-    """`entries` are those for `key` and beside it. Raises if they are not quantized as `packing` says."""
+def take_vector(key: str, packing: Packing, state: dict[str, Any]) -> Tensor:
+    """Takes a weight's entries out of `state`. Raises if they are not quantized as `packing` says."""
+    entries = {name: state.pop(name) for name in (key, *keys_beside(key, state))}
     found = {name: value.full() if isinstance(value, Saved) else value for name, value in entries.items()}
     weight = found.pop(key)
     if found and packing.kind == "Params4bit" and any(".quant_state." in name for name in found):

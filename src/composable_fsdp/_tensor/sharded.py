@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError
+from .._quantized.packing import Packing
 from .._torch.frames import dcp_is_staging
 from .._torch.tensors import (
     NO_TORCH_FUNCTION,
@@ -287,6 +288,11 @@ def wrap(
     )
     tensor._local, tensor._sharding = local_shard, sharding
     return tensor
+
+
+def sharded_packing(value: object) -> Packing | None:
+    """How `value` was packed into bytes, if it is a quantized weight that is sharded."""
+    return value._sharding.packing if isinstance(value, ShardedTensor) else None
 
 
 def wrap_gradient(local_shard: Tensor, sharding: ShardSpec) -> ShardedTensor:

@@ -15,8 +15,8 @@ from .._checkpoint.group import CheckpointGroup
 from .._checkpoint.model import plain_name
 from .._checkpoint.streaming import entries_to_gather, full_tensors
 from .._errors import ShardingError
-from .._quantized.checkpoint_weights import sharded_packing
 from .._quantized.packing import Packing
+from .._tensor.sharded import sharded_packing
 from .._torch.modules import buffers_of, parameters_of, submodules_of
 from ._support import has_adapters
 

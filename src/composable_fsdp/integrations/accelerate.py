@@ -13,6 +13,7 @@ from .._api.training import no_sync, units_of
 from .._checkpoint import full_state_dict, load_checkpoint, save_checkpoint
 from .._checkpoint.group import CheckpointGroup
 from .._errors import CheckpointError, ShardingError
+from .._runtime.optim.optimizers import params_of
 from .._runtime.units.lookup import unit_around
 from .._runtime.units.param import managed_of
 from ._support import check_ranks, require
@@ -31,10 +32,6 @@ _RIVALS = "FSDP", "DEEPSPEED", "MEGATRON_LM", "XLA"
 
 def _is_ours(model: nn.Module) -> bool:
     return bool(units_of(model, "Accelerator"))
-
-
-def _params_of(optimizer: Any) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -68,7 +65,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         """The state of offloaded parameters stays on the host."""
-        is_ours = any(map(managed_of, _params_of(optimizer)))
+        is_ours = any(map(managed_of, params_of(optimizer)))
         return super().prepare_optimizer(optimizer, False if is_ours else device_placement)
 
     @contextlib.contextmanager
@@ -134,7 +131,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def _without_sharded(self) -> Iterator[tuple[nn.ModuleList, dict[str, Any]]]:
         """Hides them from accelerate, which would write one rank's shards."""
         models, optimizers = self._models, self._optimizers
-        ours = [optimizer for optimizer in optimizers if any(map(managed_of, _params_of(optimizer)))]
+        ours = [optimizer for optimizer in optimizers if any(map(managed_of, params_of(optimizer)))]
         sharded = nn.ModuleList(filter(_is_ours, models))
         if ours and not sharded:
             raise CheckpointError("An optimizer's model is sharded, and was not prepared. Prepare it too.")

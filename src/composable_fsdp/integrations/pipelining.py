@@ -7,6 +7,7 @@ from typing import Any
 from torch.distributed import pipelining
 
 from .._api.global_hooks import hook_into_torch
+from .._api.install import finish_setup
 from .._api.training import no_sync, units_of
 
 __all__ = ["PipelineStage"]
@@ -71,9 +72,7 @@ class PipelineStage(pipelining.PipelineStage):
 
     def _start_step(self) -> None:
         self._pending, units = self._microbatches, units_of(self.submod, "PipelineStage")
-        for root in dict.fromkeys(unit.root() for unit in units):
-            if root.needs_setup:
-                root.prepare()
+        finish_setup(units)
         for unit in units:
             unit.handle.held = True
             unit.runtime.comm.communicators.expect_others()

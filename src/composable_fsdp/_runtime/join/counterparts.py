@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from ..._tensor.reductions import first_uses
 from ..._torch.heap import live_instances
 from ..._torch.modules import initial_scale_of
-from ..optim.optimizers import last_step_of
+from ..optim.optimizers import last_step_of, params_of
 from ..units.param import managed_of
 from .recorder import JoinRecorder, cannot_follow, fresh_places, identity_of
 
@@ -69,7 +69,7 @@ class Counterparts:
         if len(same) != 1:
             trouble = "can't tell from its twin" if same else "lacks"
             raise cannot_follow(f"a step of a {identity[0]} that rank {self._rank} {trouble}")
-        params = [param for group in same[0].param_groups for param in group["params"]]
+        params = params_of(same[0])
         has_state = sum(managed_of(param) is not None for param in params) > len(fresh)
         if not set(fresh_places(same[0])) <= set(fresh) or (has_state and last_step_of(same[0]) != last_step):
             raise cannot_follow(

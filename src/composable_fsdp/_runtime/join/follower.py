@@ -11,7 +11,7 @@ from ..._errors import RankMismatchError, ShardingError
 from ..._tensor.clipping import local_norm, sharded_norms
 from ..._tensor.unreduced import Unreduced
 from ..buckets.bucket import store_gradient, stored_gradient
-from ..optim.optimizers import last_step_of
+from ..optim.optimizers import last_step_of, params_of
 from ..schedule.ops import JOINED
 from ..step.backward import END
 from ..units.param import managed_of
@@ -102,10 +102,9 @@ class JoinFollower:
         given = {
             key: self._recorder.decode(encoded) for key, encoded in scaling.items() if encoded is not None
         }
-        for group in optimizer.param_groups:
-            for param in group["params"]:
-                if not managed_of(param):
-                    param.grad = None  # an ignored parameter is this rank's own, and it has no batch
+        for param in params_of(optimizer):
+            if not managed_of(param):
+                param.grad = None  # an ignored parameter is this rank's own, and it has no batch
         vars(optimizer).update(given)
         try:
             optimizer.step()
@@ -180,7 +179,7 @@ class JoinFollower:
 
         Operations on a plain parameter's gradient can't be observed, so they can't be repeated.
         """
-        params = {id(p): p for o in optimizers for group in o.param_groups for p in group["params"]}
+        params = {id(p): p for optimizer in optimizers for p in params_of(optimizer)}
         for param in params.values():
             bucket = (
                 managed.bucket

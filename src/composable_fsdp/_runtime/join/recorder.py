@@ -22,7 +22,7 @@ from ..._tensor.views import view
 from ..._torch.frames import unscaling_scaler
 from ..._torch.tensors import Operator, tensors_in
 from ..buckets.bucket import Bucket, stored_gradient
-from ..optim.optimizers import last_step_of
+from ..optim.optimizers import last_step_of, params_of
 from ..runtime import Runtime
 from ..schedule.ops import SyncPoint
 from ..step.protocols import Observer
@@ -44,7 +44,7 @@ def cannot_follow(what: str) -> ShardingError:
 
 def identity_of(optimizer: Optimizer) -> list[Any]:
     """Equal for the same optimizer on all ranks."""
-    managed_params = (managed_of(param) for group in optimizer.param_groups for param in group["params"])
+    managed_params = map(managed_of, params_of(optimizer))
     return [
         type(optimizer).__name__,
         hash(tuple((s.bucket.number, s.index) for s in managed_params if s and s.bucket)),
@@ -53,7 +53,7 @@ def identity_of(optimizer: Optimizer) -> list[Any]:
 
 def fresh_places(optimizer: Optimizer) -> list[int]:
     """The positions, among the optimizer's parameters, of the managed ones that have no state."""
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = params_of(optimizer)
     return [at for at, param in enumerate(params) if managed_of(param) and not optimizer.state.get(param)]
 
 

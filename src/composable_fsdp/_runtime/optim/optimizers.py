@@ -85,6 +85,10 @@ _known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary
 _first_step_hooks: list[Callable[[Optimizer], None]] = []
 
 
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 def managed_by(optimizer: Optimizer) -> dict[Runtime, list[ManagedParam]]:
     return _look_at(optimizer).managed_params
 

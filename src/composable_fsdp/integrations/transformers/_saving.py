@@ -18,8 +18,9 @@ from ..._checkpoint.group import CheckpointGroup
 from ..._checkpoint.model import ModelState, plain_name
 from ..._checkpoint.pretrained import INDEX, SINGLE
 from ..._errors import CheckpointError
-from ..._quantized.checkpoint_weights import entries_of, sharded_packing
+from ..._quantized.checkpoint_weights import entries_of
 from ..._runtime.units.lookup import unit_around
+from ..._tensor.sharded import sharded_packing
 from ..._torch.tensors import is_dense
 from .._support import drafting, gathered, has_adapters, move_files
 
