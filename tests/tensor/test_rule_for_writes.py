@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 
 import pytest
@@ -332,3 +333,20 @@ def test_the_gradient_of_a_local_shard_is_not_divided_among_the_ranks(options):
     model = fully_shard(linear(), **options)
     model.weight.to_local().sum().backward()
     torch.testing.assert_close(whole(model.weight.grad), torch.ones(WIDTH, WIDTH))
+
+
+READS = {
+    "to_local": lambda param: param.to_local(),
+    "full_tensor": lambda param: param.full_tensor(),
+    "a view": lambda param: param.view(-1).full_tensor(),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+@on_ranks
+def test_parameters_get_gradients_after_their_model_was_dropped(read):
+    params = list(fully_shard(linear()).parameters())
+    gc.collect()
+    for passes in (1, 2):
+        sum(READS[read](param).sum() for param in params).backward()
+        assert [whole(param.grad).unique().tolist() for param in params] == [[passes], [passes]]

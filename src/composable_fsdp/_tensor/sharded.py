@@ -79,6 +79,11 @@ class ShardedTensor(Tensor):
             return cast(Tensor, _ToLocal.apply(self))
         return self._lent()
 
+    def _catch_gradients(self) -> None:
+        """Call it once a graph holds the parameter's accumulator, which a dropped model no longer watches."""
+        if self._owner is not None and self._owner.model() is None:
+            self._owner.catch_gradients()
+
     def _lent(self) -> Tensor:
         if self._owner is not None:
             self._owner.lend()
@@ -333,6 +338,7 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
         ctx.sharding = tensor._sharding
+        tensor._catch_gradients()
         return tensor._lent()
 
     @staticmethod
@@ -357,6 +363,7 @@ class _FullTensor(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
         ctx.device = tensor._sharding.topology.device  # where an offloaded parameter takes its gradient
+        tensor._catch_gradients()
         return tensor.full_tensor()
 
     @staticmethod

@@ -97,6 +97,12 @@ class Owner(Protocol):
 
     def materialize(self) -> None: ...
 
+    def model(self) -> object | None:
+        """None once the program has dropped the parameter's model."""
+
+    def catch_gradients(self) -> object:
+        """Have the parameter's gradients reduced into `.grad`, for as long as its accumulator lives."""
+
     def stores(self, local_shard: Tensor) -> bool:
         """Whether `local_shard` is still the parameter's, and not one that `.data = ...` has replaced."""
 

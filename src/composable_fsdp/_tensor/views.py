@@ -54,6 +54,9 @@ class ShardedView(ShardedTensor):
     def _gather(self, doing: str, *, in_step: bool = True) -> Tensor:
         return self.replay(self.source._gather(doing, in_step=in_step)).clone()
 
+    def _catch_gradients(self) -> None:
+        self.source._catch_gradients()
+
     def untyped_storage(self) -> torch.UntypedStorage:
         return self.source.untyped_storage()
 
