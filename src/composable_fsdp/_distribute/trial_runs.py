@@ -206,7 +206,7 @@ class _Owners:
             mine = params_of(outer)[rank::count]
             stepper.begin(outer)
             for batch in [mine[::2], mine[1::2]] if count > 1 and len(mine) > 1 else [mine]:
-                full_tensors = [(param.detach().clone(), param.grad) for param in batch]
+                full_tensors: list[Any] = [(param.detach().clone(), param.grad) for param in batch]
                 stepped = stepper.call(batch, full_tensors, list(map(self._states.get, batch)))
                 _note_common(stepper.inner, seen)
                 for param, (full, state) in zip(batch, stepped, strict=True):
