@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._errors import RankMismatchError, ShardingError
+from .._runtime.optim.optimizers import params_of
 from .._runtime.runtime import Runtime
 from .._runtime.setup.runtimes import runtime_for
 from .._runtime.units.lookup import unit_at, units_in
@@ -40,8 +41,7 @@ class Stage(NamedTuple):
 
 def watch_pipelines() -> None:
     """From now on the module of each of torch's stages, and so of ours, gets its mark."""
-    if dist.is_available():
-        watch_stages(_mark_stage, _may_split_backward)
+    watch_stages(_mark_stage, _may_split_backward)
 
 
 def _mark_stage(stage: Any) -> None:
@@ -105,7 +105,7 @@ def norm_of_pipeline(own: Tensor, order: float, stages: Sequence[Stage], device:
 
 def _share_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer, flags: list[Tensor]) -> None:
     """Collective for an optimizer of a pipeline's stages. An overflow in one makes them all skip the step."""
-    stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    stepped = set(map(id, params_of(optimizer)))
     roots = [root for root in _marked if not stepped.isdisjoint(map(id, root.parameters()))]
     if not roots:
         return

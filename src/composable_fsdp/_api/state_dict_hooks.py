@@ -19,17 +19,17 @@ from .._facade.tensors import as_real, facade_of
 from .._layout import Cut
 from .._quantized import local_step
 from .._quantized.low_bit import library_of
-from .._quantized.packing import Packing, misfit_text, same_meaning
+from .._quantized.packing import misfit_text, same_meaning
 from .._runtime.setup.meshes import grid_of
 from .._runtime.units.lookup import unit_around, unit_of
 from .._runtime.units.param import managed_of
 from .._runtime.units.unit import Unit
 from .._tensor.parameter import ShardedParameter
 from .._tensor.pickled import SavedPart
-from .._tensor.sharded import HOW_TO_SAVE, ShardedTensor, wrap
+from .._tensor.sharded import HOW_TO_SAVE, ShardedTensor, sharded_packing, wrap
 from .._tensor.split import MeshSplit
 from .._tensor.views import ShardedView
-from .._torch.dtensor import cut_placement, is_dtensor, is_own_shard
+from .._torch.dtensor import cut_placement, dtensor_from, is_dtensor, is_own_shard
 from .._torch.frames import dcp_optimizer_load, dcp_wants_full_tensors, transformers_is_saving
 from .._torch.modules import buffers_of, parameters_of
 from .._torch.tensors import is_dense, on_own_storage
@@ -142,13 +142,9 @@ def _defer_error(unit: Unit, problem: str) -> None:
         warnings.warn(f"{problem} All ranks will raise this at their next collective call.", stacklevel=3)
 
 
-def _packing_of(tensor: object) -> Packing | None:
-    return tensor._sharding.packing if isinstance(tensor, ShardedTensor) else None
-
-
 def other_settings(key: str, value: Tensor, target: object) -> str | None:
     """Why `value`, the bytes of a quantized weight with their description, does not fit `target`, or None."""
-    own, wanted = _packing_of(value), _packing_of(target)
+    own, wanted = sharded_packing(value), sharded_packing(target)
     offered = value.quantized if isinstance(value, SavedPart) else own and own.description()
     if offered and wanted and not same_meaning(offered, wanted.description()):
         return misfit_text(key, offered, wanted.description())
@@ -161,7 +157,7 @@ def other_table(key: str, value: Tensor, target: object) -> str | None:
     This is for bytes without a description, as `torch.distributed.checkpoint` reads them. Only a rank that
     holds some of the table of values can tell.
     """
-    if (packing := _packing_of(target)) is None or value.shape != (packing.nbytes,):
+    if (packing := sharded_packing(target)) is None or value.shape != (packing.nbytes,):
         return None
     local_shard, start = value, 0
     if isinstance(value, ShardedTensor):
@@ -282,7 +278,7 @@ def as_dtensor(tensor: ShardedTensor, param: Tensor, *, recut: bool = False) -> 
     cut = sharding.cut
     by_rows = cut.ranks == 1 or (not cut.flat and bool(cut.shape))
     uninitialized = tensor._owner is not None and tensor._owner.uninitialized
-    if unit is None or sharding.topology.device.type == "xla" or sharding.packing:
+    if unit is None or sharding.topology.shards.lazy or sharding.packing:
         return tensor
     if sharding.facade:
         is_cut_so = tensor.ndim and sharding.fits_placements and not isinstance(tensor, ShardedView)
@@ -292,21 +288,18 @@ def as_dtensor(tensor: ShardedTensor, param: Tensor, *, recut: bool = False) -> 
     ):
         if not dcp_wants_full_tensors():
             return tensor
-        return sharding.split.assemble(sharding.split.region.take(tensor.full_tensor()).contiguous())
+        return sharding.split.distribute(tensor.full_tensor())
     if (uninitialized or not (by_rows or recut)) and not dcp_wants_full_tensors():
         return tensor
     mesh, placements = _arrangement(unit, tensor)
     if mesh is None:
         return on_own_storage(tensor.to_local()) if cut.ranks == 1 else tensor
-    from torch.distributed.tensor import DTensor
-
     local_shard = on_own_storage(tensor.to_local()) if by_rows else tensor.full_tensor()
     if cut.shape and not by_rows:
         local_shard = shard_of(
             local_shard, Cut.by_rows(cut.shape, cut.ranks), sharding.topology.shards.rank
         ).clone()
-    strides = Cut.by_rows(sharding.shape, 1).strides
-    dtensor = DTensor.from_local(local_shard, mesh, placements, shape=tensor.shape, stride=strides)
+    dtensor = dtensor_from(local_shard, mesh, tuple(placements), tensor.shape)
     vars(dtensor.untyped_storage())["data_ptr"] = functools.partial(_refuse_pointer, sharding.name)
     return dtensor
 

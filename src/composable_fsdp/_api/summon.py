@@ -21,6 +21,7 @@ from .._tensor.writes import before_write
 from .._torch.modules import forget_cached_weights, parameters_of
 from .._transport.topology import Topology
 from . import arguments
+from .install import finish_setup
 from .training import units_of
 
 _DOING = "summoning the full parameters"
@@ -75,9 +76,7 @@ def summon_full_params(
             raise ShardingError(
                 f"summon_full_params can't be used while {unit.name} runs forward or backward."
             )
-    for root in dict.fromkeys(unit.root() for unit in units):
-        if root.needs_setup:
-            root.prepare()
+    finish_setup(units)
     summoned = _find(model)
     replicas = _copy_replicas(model)
     managed_params = [managed for entry in summoned if (managed := managed_of(entry.param))]
@@ -151,8 +150,8 @@ def _as_dtensors_in_forward(module: nn.Module, summoned: list[_Summoned]) -> lis
 
     def before(*_: Any) -> None:
         full_tensors.append({key: holder[key] for key in splits})
-        for key, split in splits.items() if len(full_tensors) == 1 else ():
-            holder[key] = split.assemble(split.region.take(holder[key]).contiguous())
+        if len(full_tensors) == 1:  # A call within this module's own finds the DTensors in place.
+            holder.update({key: split.distribute(holder[key]) for key, split in splits.items()})
 
     def after(*_: Any) -> None:
         holder.update(full_tensors.pop())

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError
+from .._quantized.packing import Packing
 from .._torch.frames import dcp_is_staging
 from .._torch.tensors import (
     NO_TORCH_FUNCTION,
@@ -21,6 +22,7 @@ from .._torch.tensors import (
     make_wrapper,
     on_own_storage,
 )
+from .._xla.devices import is_lazy
 from .history import HISTORY, NO_HISTORY, History
 from .pickled import SavedPart
 from .spec import Owner, ShardSpec
@@ -76,6 +78,11 @@ class ShardedTensor(Tensor):
         if self.requires_grad and torch.is_grad_enabled():
             return cast(Tensor, _ToLocal.apply(self))
         return self._lent()
+
+    def _catch_gradients(self) -> None:
+        """Call it once a graph holds the parameter's accumulator, which a dropped model no longer watches."""
+        if self._owner is not None and self._owner.model() is None:
+            self._owner.catch_gradients()
 
     def _lent(self) -> Tensor:
         if self._owner is not None:
@@ -197,7 +204,12 @@ class ShardedTensor(Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         """The local shard's storage. Hooks tell a weight from an activation by its address."""
         local_shard = vars(self).get("_local")
-        if local_shard is None or is_traced(local_shard) or local_shard.device.type in ("meta", "xla"):
+        if (
+            local_shard is None
+            or is_traced(local_shard)
+            or local_shard.is_meta
+            or is_lazy(local_shard.device)
+        ):
             return super().untyped_storage()
         with Unobserved():  # To the compiler, an empty storage is one that was freed.
             return (
@@ -283,6 +295,11 @@ def wrap(
     return tensor
 
 
+def sharded_packing(value: object) -> Packing | None:
+    """How `value` was packed into bytes, if it is a quantized weight that is sharded."""
+    return value._sharding.packing if isinstance(value, ShardedTensor) else None
+
+
 def wrap_gradient(local_shard: Tensor, sharding: ShardSpec) -> ShardedTensor:
     grad = wrap(local_shard, sharding)
     grad._is_gradient = True
@@ -321,6 +338,7 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
         ctx.sharding = tensor._sharding
+        tensor._catch_gradients()
         return tensor._lent()
 
     @staticmethod
@@ -345,6 +363,7 @@ class _FullTensor(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
         ctx.device = tensor._sharding.topology.device  # where an offloaded parameter takes its gradient
+        tensor._catch_gradients()
         return tensor.full_tensor()
 
     @staticmethod
