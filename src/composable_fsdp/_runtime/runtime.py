@@ -325,8 +325,8 @@ class Runtime:
             return
         if is_in_backward:
             raise ShardingError(
-                "A .grad is read in the middle of backward, and memory= has held back the gradients of earlier "
-                "micro-batches. Read it after backward, or in every step, so that none are held back."
+                "A .grad is read in the middle of backward, and memory= has held back earlier micro-batches' "
+                "gradients. Read it after backward, or in every step, so that none are held back."
             )
         self.backward.complete_gradients()
 

@@ -62,7 +62,9 @@ class TwoLevelTransport(Transport):
     def gather(self, buckets: Sequence[Shards], kept: Sequence[Kept | None] = ()) -> Pending[list[Unsharded]]:
         """A share in `kept` saves the first level. One that is still empty is filled."""
         unsharded, hosts = list(map(self._empty_unsharded, buckets)), self.across.size
-        shares, own_rows, sources, outs, pieces, unpacks = [], [], [], [], [], []
+        shares, own_rows, sources, unpacks = [], [], [], []
+        outs: list[Tensor] = []
+        pieces: list[Tensor] = []
         for shards, full, share in zip(buckets, unsharded, kept or [None] * len(buckets), strict=True):
             layout, share = shards.spec.layout, share or Kept()
             if not layout.shard_numel:

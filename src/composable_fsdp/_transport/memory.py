@@ -39,19 +39,19 @@ class Gauge:
         self._module.reset_peak_memory_stats(self.device)
 
     def limit(self, memory: float) -> int:
-        """What tensors may take. Infinity means nine tenths of the device. It is less if others use it too."""
+        """What tensors may take. Infinity means nine tenths of the device, or less if others use it too."""
         free, total = self._module.mem_get_info(self.device)
         within_reach = free + self._module.memory_reserved(self.device) - _MARGIN / 2 * total
         return int(min((1 - _MARGIN) * total if math.isinf(memory) else memory, within_reach))
 
 
 class HostGauge(Gauge):
-    """torch does not count tensors on a CPU. So this counts the shards, and all that the process gains later."""
+    """torch does not count tensors on a CPU. So this counts the shards, and what the process gains later."""
 
     def __init__(self, ranks: int, stored: int) -> None:
         self.device, self._ranks = torch.device("cpu"), ranks
         self._before = _resident()[1] - stored
-        self.restart()
+        self._mark = _high_water_mark()
 
     def used(self) -> int:
         return _resident()[1] - self._before

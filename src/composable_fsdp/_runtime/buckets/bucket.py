@@ -101,7 +101,7 @@ class Bucket:
         transport, is_sharded = topologies[0].shards, isinstance(params[0], ShardedTensor)
         computed, summed = self.spec.compute_dtype, self.spec.reduce_dtype
         self.narrow_dtypes = {computed} if transport.widens and computed.itemsize < summed.itemsize else set()
-        """Has the dtype of the computation, if gradients can travel in it and still be summed in a wider one."""
+        """Has the computation's dtype, if gradients can travel in it and be summed in a wider one."""
         self._attribute = "_grad_value" if is_sharded else "grad"
         if isinstance(transport.streams, DeviceStreams):
             self.reuses_gradients = is_sharded  # A plain parameter does not say when its memory may go.
@@ -139,7 +139,7 @@ class Bucket:
             self.shards.emptied, full.refillable, full.parked = full, True, None
 
     def may_hold_back(self) -> bool:
-        """Whether nothing could tell that a backward's gradients are not in `.grad`, except by reading that."""
+        """Whether only a read of `.grad` could tell that a backward's gradients are not there yet."""
         params = [param for ref in self.params if (param := ref()) is not None]
         is_watched = self.after_reduce or any(map(post_accumulate_hooks, params))
         return not (is_watched or self.retired) and all(stored_gradient(param) is None for param in params)

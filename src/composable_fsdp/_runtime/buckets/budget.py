@@ -145,7 +145,8 @@ class Budget:
         yield
         if watch and start is not None:
             self._waits.append((start, watch.stamp()))
-        self._need = max(self._need, self._gauge.peak())
+        if self.is_measuring:
+            self._need = max(self._need, self._gauge.peak())
 
     # What the cache asks
 

@@ -57,7 +57,7 @@ class CacheSize:
     memory: float = 0
     """Infinite for `"auto"`. Any `memory` takes the place of the other two."""
     keeps_shares: bool = False
-    """For `reshard_after_forward=n`: each bucket's share stays from forward to backward, whatever it costs."""
+    """For `reshard_after_forward=n`: shares stay from forward to backward, whatever they cost."""
 
     def __bool__(self) -> bool:
         return bool(self.bytes or self.auto or self.memory or self.keeps_shares)
@@ -180,6 +180,7 @@ class WeightCache:
             return
         self._current.add(number)
         if number not in self._gathered:
+            self._meet(number)
             self._gathered[number], size = known, known.size(known.spec.compute_dtype)
             if not self.budget and sum(self.choice.sizes.values()) + size <= self._room:
                 self.choice.sizes[Use.WEIGHTS, number] = size
@@ -187,6 +188,11 @@ class WeightCache:
             self._whole.add(number)
             if bucket := self._find(number):
                 bucket.cache(full)
+
+    def _meet(self, number: int) -> None:
+        """What has changed a bucket before the cache first sees it is no news."""
+        if number not in self._gathered and number not in self._reduced and (bucket := self._find(number)):
+            bucket.take_change()
 
     def _drop(self, numbers: set[int]) -> None:
         for number in numbers & (self._whole | self._shared):
@@ -199,6 +205,7 @@ class WeightCache:
 
     def note_reduction(self, number: int, known: Known) -> None:
         self._seen[number] += 1
+        self._meet(number)
         self._reduced[number] = known
 
     def count_pass(self) -> None:
@@ -328,7 +335,7 @@ class WeightCache:
         assert self.measurement is not None
         limit, need = map(format_size, self.measurement[:2])
         if self.measurement.room < 0:
-            return f"A step needs {need}, which is more than memory={limit}. It runs as it would without a budget."
+            return f"A step needs {need}, more than memory={limit}. It runs as without a budget."
         spent = f"it also gets {self.choice}" if self.choice.sizes else "nothing that would shorten it fits"
         return f"A step needs {need} of memory={limit}, so {spent}."
 

@@ -10,7 +10,7 @@ import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from .ops import FORWARD_END, AllGather, Op, Read, Reduce, SmallGather, Trace
 
@@ -52,6 +52,11 @@ class MessagePlan:
         self.messages: list[list[int]] = []
         self.due: list[int] = []
         """How many messages have been sent once each op is reached."""
+        self.deferred: dict[int, int] = {}
+        """For the end of each forward: how many messages may have been sent once its backward has begun.
+
+        Until then nothing is gathered for that backward, since the loss often takes the most memory of all.
+        """
         self._positions: defaultdict[Op, list[int]] = defaultdict(list)
         for index, op in enumerate(ops):
             self._positions[op].append(index)
@@ -83,17 +88,26 @@ class MessagePlan:
         )
         gather_of = {index: number for number, message in enumerate(gathers) for index in message}
         completes = {message[-1]: message for message in reductions}
-        sent = 0
+        sent = wanted = 0
         for index in stretch:
             if index in gather_of:
                 wanted = max(sent, gather_of[index] + 1 + costs[index].ahead)
-                self.messages += gathers[sent:wanted]
-                sent = wanted
+                for message in gathers[sent:wanted]:
+                    if self._is_after_loss(index, message[0]):
+                        break
+                    self.messages.append(message)
+                    sent += 1
             elif index in completes:
                 self.messages.append(completes[index])
             elif isinstance(self.ops[index], Read | SmallGather):
                 self.messages.append([index])
             self.due.append(len(self.messages))
+            if self.ops[index] == FORWARD_END and gathers[sent:wanted]:
+                self.messages += gathers[sent:wanted]
+                sent, self.deferred[index] = min(wanted, len(gathers)), len(self.messages)
+
+    def _is_after_loss(self, now: int, gather: int) -> bool:
+        return cast(AllGather, self.ops[gather]).purpose == "backward" and FORWARD_END in self.ops[now:gather]
 
 
 def _group(indices: Sequence[int], costs: dict[int, Cost]) -> list[list[int]]:
@@ -180,7 +194,7 @@ class Forecast:
 
     def __init__(self) -> None:
         self._situation: tuple[Trace, bool, int] = ((), False, 0)
-        """The last trace that had ops, whether it ended a step, and how many empty iterations have followed."""
+        """The last trace that had ops, whether it ended a step, and how many empty iterations came since."""
         self._guesses: dict[tuple[Trace, bool, int], _Guess] = {}
         self._covers: dict[Op, _Cover] = {}
 
@@ -196,7 +210,7 @@ class Forecast:
         return cover.trace if cover else None
 
     def record(self, trace: Trace, opening: Op | None, *, ends_step: bool = False) -> None:
-        """With a cache a step's first micro-batch differs from the others, so `ends_step` tells what follows."""
+        """With a cache, the iteration after one that `ends_step` differs from the other micro-batches'."""
         guess = self._guesses.get(self._situation)
         if guess and guess.trace != trace:
             if guess.repeats >= guess.required:

@@ -101,6 +101,8 @@ class Schedule:
         """What this rank tells joined ranks."""
         self.leader: Leader | None = None
         """Set once some rank has joined."""
+        self.defers_gathers = False
+        """Whether the forward has all its gathers, and the plan has some for `backward_has_begun`."""
         self.has_read = False
         """Whether a forward or a read since the last hard sync may have left gathers for a backward to do."""
         self._forwards = 0
@@ -117,14 +119,14 @@ class Schedule:
         self._wary = 0
         self._begin(None)
 
-    def ask(self, op: Op, payload: Any = None) -> Any:
-        """Return once `op` has been done, with its result."""
+    def ask(self, op: Op, payload: Any = None, *, work: Callable[[Op, Any], Any] | None = None) -> Any:
+        """Return once `op` has been done, with its result. `work` is other sending, to be guarded alike."""
         with self._lock, Unobserved():
             if self._broken:
                 raise ShardingError(self._broken)
             self.is_busy = True
             try:
-                return at_home(self._executor.devices, self._ask, op, payload)
+                return at_home(self._executor.devices, work or self._ask, op, payload)
             except RankMismatchError:
                 raise
             except BaseException as error:
@@ -148,6 +150,12 @@ class Schedule:
         self.has_read = True
         evaluating = not self._forwards or self._forwards > _FORWARDS_WITHOUT_BACKWARD
         self.ask(IDLE if evaluating else FORWARD_END)
+
+    def backward_has_begun(self) -> None:
+        """Send the gathers that waited for this. Otherwise they go at the next op, in the same order."""
+        cursor = self._cursor
+        if cursor and (due := cursor.plan.deferred.get(cursor.position - 1)):
+            self.ask(FORWARD_END, work=lambda *_: cursor.send_up_to(due))
 
     def end_unsynced_backward(self) -> None:
         self._forwards = min(self._forwards, 1)
@@ -237,7 +245,7 @@ class Schedule:
         self._mine, self._anyone = bytearray(), bytearray()
         """For each op of the log: this rank's role in it, and the OR of all ranks' roles."""
         self._opening: Op | None = None
-        self._improvised = False
+        self._improvised = self.defers_gathers = False
         self._cursor: Cursor | None = None
         if trace:
             key = trace, self._wary > 0, self._executor.cache.ahead
@@ -257,6 +265,7 @@ class Schedule:
         cursor = self._cursor
         assert cursor is not None
         self._record(cursor.plan.ops[cursor.position], role)
+        self.defers_gathers = cursor.position + 1 in cursor.plan.deferred
         return cursor.advance(payload)
 
     def _improvise(self, op: Op, needed: bool, payload: Any) -> Any:
@@ -391,10 +400,14 @@ class Cursor:
         self.position += 1
         if payload is not None:
             self._payloads[index] = payload
-        while self._sent < plan.due[index]:
-            message, ops = plan.messages[self._sent], plan.message_ops[self._sent]
+        if self._sent < plan.due[index]:
+            self.send_up_to(plan.due[index])
+        result = self._results.pop(index, None)
+        return result() if result else None
+
+    def send_up_to(self, count: int) -> None:
+        while self._sent < count:
+            message, ops = self.plan.messages[self._sent], self.plan.message_ops[self._sent]
             self._sent += 1
             results = self._executor.send(ops, list(map(self._payloads.pop, message, itertools.repeat(None))))
             self._results.update(zip(message, results, strict=False))
-        result = self._results.pop(index, None)
-        return result() if result else None

@@ -48,6 +48,7 @@ def connect(scans: Sequence[UnitScan], new_handles: set[Unit]) -> None:
         )
     for scan in scans:
         scan.unit.handle.ancestors = frozenset(unit.handle.number for unit in scan.unit.ancestors())
+        scan.unit.handle.has_children = bool(scan.unit.children)
         _note_in_routes(scan.unit)
     for runtime in dict.fromkeys(unit.runtime for unit in new_handles):
         runtime.units_were_set_up()

@@ -62,7 +62,7 @@ class Backward:
         self._residents, self._schedule, self._executor = residents, residents.schedule, residents.executor
         self._no_handle = Handle(residents, "a dropped module")
         self._callback: weakref.ref[Callable[[], None]] | None = None
-        self._watched_task, self._owes_sync = -1, False
+        self._task, self._watched_task, self._owes_sync = -1, -1, False
         self._awaited: dict[tuple[Bucket, int], int] = {}
         """How many more gradients each bucket gets from each (nested) call of the engine."""
         self._reached: set[int] = set()
@@ -122,6 +122,16 @@ class Backward:
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
                 leaf.grad_fn.register_prehook(functools.partial(self._output_reached, syncs))
 
+    def gather_ahead_from(self, output: Any) -> None:
+        """Start backward's first gathers when it reaches `output`, which the forward's last unit gave."""
+        for leaf in [output] if isinstance(output, Tensor) else leaves(output):
+            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                leaf.grad_fn.register_prehook(self._last_unit_reached)
+
+    @untraced
+    def _last_unit_reached(self, gradients: object) -> None:
+        self._schedule.backward_has_begun()
+
     @untraced
     def _output_reached(self, syncs: Callable[[], bool], gradients: object) -> None:
         if not accumulates_all():
@@ -155,14 +165,17 @@ class Backward:
                 grads = self.take_held(bucket)
         else:
             grads, bucket.fresh = bucket.fresh, [None] * len(bucket.params)
-        (bucket.handle() or self._no_handle).reduce(bucket, grads, may_be_narrow=not self.in_join)
+        handle = bucket.handle() or self._no_handle
+        # A backward inside another, as of reentrant checkpointing, may well be followed by more for this
+        # unit.
+        handle.reduce(bucket, grads, may_be_narrow=not self.in_join, is_final=graph_task() == self._task)
 
     def _begin(self) -> None:
         if self._callback is not None and self._callback() is not None:
             return
         self.recover()
         callback = functools.partial(self._engine_is_done)
-        self._callback = weakref.ref(callback)
+        self._callback, self._task = weakref.ref(callback), graph_task()
         after_backward(callback)
 
     @untraced
@@ -215,8 +228,7 @@ class Backward:
         self.recover()
         if self._executor.overdue:
             self._schedule.ask(_READING)
-            with Unobserved():
-                at_home(self._executor.devices, self._executor.reduce_held_back)
+            self._schedule.ask(_READING, work=lambda *_: self._executor.reduce_held_back())
             self._executor.cache.holding = {}
             self.deliver(call_hooks=False)
 

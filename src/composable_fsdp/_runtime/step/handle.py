@@ -54,6 +54,7 @@ class Handle:
         self.own, self.borrowed, self.buckets = list(own), list(borrowed), [*own, *borrowed]
         self.number = -1
         self.ancestors: frozenset[int] = frozenset()
+        self.has_children = False
         self.is_scheduled = _needs_schedule(self.buckets, residents.comm.size)
         self.unsharded: list[Unsharded] | None = None
         self.loan: Loan | None = None
@@ -142,7 +143,9 @@ class Handle:
             elif full.refillable and not self.users and full.empty():
                 bucket.shards.emptied = full
 
-    def reduce(self, bucket: Bucket, grads: list[Tensor | None], *, may_be_narrow: bool) -> None:
+    def reduce(
+        self, bucket: Bucket, grads: list[Tensor | None], *, may_be_narrow: bool, is_final: bool
+    ) -> None:
         """Start to reduce this rank's full gradients. The result goes to the bucket.
 
         Sums of gradients and the results of hooks are wider than the computation. To send them narrow would
@@ -150,7 +153,12 @@ class Handle:
         """
         if self.awaits_backward:
             self.residents.backward_is_done(self)
-        dtypes = {grad.dtype for grad in grads if grad is not None}
+        dtypes = set(map(getattr, grads, itertools.repeat("dtype"), itertools.repeat(None)))
+        # If every weight has its gradient, backward needs none again, and the message can have their memory.
+        is_done = is_final and None not in dtypes and len(self.buckets) == 1 and not self.has_children
+        if is_done and self.unsharded and not (self.users or self.held or bucket.always_reduced):
+            self.reshard()
+        dtypes.discard(None)
         if dtypes or bucket.always_reduced:
             narrow = may_be_narrow and dtypes == bucket.narrow_dtypes and not bucket.always_reduced
             key = bucket.number, bucket.stage, narrow
@@ -209,7 +217,7 @@ class Residents:
                     kept.append(ref)
                 elif handle.awaits_backward:
                     self._waiting.add(handle)
-                else:
+                elif handle.unsharded is not None:
                     handle.reshard()
         self.gathered = kept
 

@@ -213,6 +213,8 @@ class UnitHooks:
         if unit.lazy:
             reshards = any(binding.origin and binding.origin.reshards for binding in unit.bindings)
             guard_outputs(output, unit.handle, reshards=reshards)
+        if runtime.schedule.defers_gathers and not unit.children:
+            runtime.backward.gather_ahead_from(output)
         if runtime.active:
             return
         if unit.fixed:
