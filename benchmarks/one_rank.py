@@ -11,9 +11,11 @@ This script has not been run on a GPU.
 """
 
 import dataclasses
+import functools
 import statistics
 import sys
 import time
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -21,6 +23,9 @@ from common.contenders import CONTENDERS, Job, adamw
 from common.ranks import MIB, RankError, Ranks
 from common.report import Row, add_names, parser_for, positive, report
 from common.workloads import FOR_GPUS, SYNTHETIC, Workload
+from torch.autograd import DeviceType
+from torch.autograd.profiler_util import FunctionEvent
+from torch.profiler import ProfilerActivity, profile
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 WORKLOADS = "deep", "wide", "wide-bf16", "busy"
@@ -38,42 +43,79 @@ COLUMNS = {
 }
 
 
-class Rank:
-    """Lives in a process of its own, so that each contender starts with an empty allocator."""
+def join_fake_world(world: int) -> None:
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
 
-    def __init__(self, contender: str, job: Job, world: int) -> None:
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
+
+class Rank:
+    """Lives in a process of its own, so that each contender starts with an empty allocator.
+
+    `prepare` sets a model up, and returns a function that queues one step.
+    """
+
+    def __init__(self, prepare: Callable[[], Callable[[], object]], device: str, world: int) -> None:
+        join_fake_world(world)
         torch.set_flush_denormal(True)  # What the fake group leaves in a buffer must not slow the arithmetic.
-        self._workload, self._device = job.workload, torch.get_device_module(job.device)
-        self._model = CONTENDERS[contender](job)
-        self._optimizer = adamw(self._model)
-        self._batch = [tensor.to(job.device) for tensor in job.workload.draw(torch.Generator())]
+        self._on_cpu, self._device = device == "cpu", torch.get_device_module(device)
+        self._step = prepare()
 
     def train(self, steps: int) -> Row:
-        (inputs, labels), queued, finished = self._batch, [], []
+        queued, finished = [], []
         for _ in range(steps):
             self._device.synchronize()
             start = time.perf_counter()
-            self._workload.loss(self._model(inputs), labels).backward()
-            self._optimizer.step()
-            self._optimizer.zero_grad()
+            self._step()
             queued.append(1000 * (time.perf_counter() - start))
             self._device.synchronize()
             finished.append(1000 * (time.perf_counter() - start))
         return {"host_ms": statistics.median(queued), "ms": statistics.median(finished)}
 
-    def peak(self) -> Row:
-        """Of a few steps. What the set-up has left in the allocator's cache does not count."""
+    def peak(self, steps: int) -> Row:
+        """Of these steps. What the set-up has left in the allocator's cache does not count."""
         self._device.empty_cache()
         self._device.reset_peak_memory_stats()
-        self.train(2)
+        self.train(steps)
         return {
             "mib": self._device.max_memory_allocated() / MIB,
             "reserved_mib": self._device.max_memory_reserved() / MIB,
         }
 
+    def kernels(self) -> int:
+        """How many kernels and copies a step gives a GPU. On the CPU, its outermost operators."""
+        activity = ProfilerActivity.CPU if self._on_cpu else ProfilerActivity.CUDA
+        with profile(activities=[activity]) as profiler:
+            self.train(1)
+        return sum(map(_is_outermost_operator if self._on_cpu else _ran_on_gpu, profiler.events()))
+
+
+def _is_outermost_operator(event: FunctionEvent) -> bool:
+    parent = event.cpu_parent
+    return event.name.startswith("aten::") and not (parent and parent.name.startswith("aten::"))
+
+
+def _ran_on_gpu(event: FunctionEvent) -> bool:
+    return event.device_type == DeviceType.CUDA and not event.is_user_annotation
+
+
+def prepare(contender: str, job: Job) -> Callable[[], None]:
+    model = CONTENDERS[contender](job)
+    optimizer = adamw(model)
+    inputs, labels = (tensor.to(job.device) for tensor in job.workload.draw(torch.Generator()))
+
+    def step() -> None:
+        job.workload.loss(model(inputs), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
 
 def find_device() -> str:
+    with Ranks(1, backend="none") as ranks:  # A process that has asked CUDA can't fork one that uses it.
+        return ranks.call(_device_type)[0]
+
+
+def _device_type() -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return accelerator.type if accelerator else "cpu"
 
@@ -86,11 +128,11 @@ def workload_for(name: str, device: str) -> Workload:
 
 def measure(contender: str, job: Job, world: int) -> Row:
     with Ranks(1, backend="none") as ranks:
-        ranks.call(Rank, contender, job, world)
+        ranks.call(Rank, functools.partial(prepare, contender, job), job.device, world)
         ranks.call("train", WARM_UP)
         (row,) = ranks.call("train", job.workload.steps)
         if job.device != "cpu":
-            return row | ranks.call("peak")[0]
+            return row | ranks.call("peak", 2)[0]
         ranks.call("train", 2, watch=True)
         return row | {"mib": ranks.peak_mib}
 
@@ -118,8 +160,7 @@ def main() -> None:
     add_names(parser, "--workloads", WORKLOADS, WORKLOADS)
     parser.add_argument("--world-size", type=positive, default=8, help="default: %(default)s")
     args = parser.parse_args()
-    with Ranks(1, backend="none") as ranks:  # A process that has asked CUDA can't fork one that uses it.
-        (device,) = ranks.call(find_device)
+    device = find_device()
     print(f"One rank of {args.world_size}, on {device}.", flush=True)
     rows = []
     for name in args.workloads:

@@ -1,0 +1,1 @@
+"""A modelled GPU cluster, on which the libraries really run. Start at `race.py`."""
