@@ -167,6 +167,97 @@ def test_a_composite_model_has_its_head_and_is_stored_in_float32(data, folder):
     assert "no gradient" in found["notes"][-1] and "vision_tower" in found["notes"][-1]
 
 
+GEMMA_4_TEXT = {
+    **LLAMA,
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 4,
+    "num_key_value_heads": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 4,
+    "vocab_size_per_layer_input": 100,
+    "hidden_size_per_layer_input": 8,
+    "final_logit_softcapping": 30.0,
+}
+GEMMA_4 = {
+    "model_type": "gemma4",
+    "text_config": GEMMA_4_TEXT,
+    "vision_config": {**SIZES, "num_key_value_heads": 4, "head_dim": 8, "position_embedding_size": 16},
+    "audio_config": None,
+}
+EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("fields", "flags"),
+    [
+        (GEMMA_4, "--recompute"),
+        (GEMMA_4_TEXT, "--tensor-parallel 2"),
+        (GEMMA_4_TEXT | EXPERTS, ""),
+    ],
+    ids=["images", "text", "experts"],
+)
+def test_layers_may_differ_in_their_sizes(data, folder, fields, flags):
+    write_config(folder, **fields)
+    found = data(f"other.json --seq 8 {flags}")
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**fields))
+    assert found["parameters"] == sum(param.numel() for param in model.parameters())
+    assert any(".layers.*" in each["module"] for each in found["activations"])
+
+
+def test_a_config_may_hold_an_infinity_as_transformers_writes_it(data, folder):
+    sizes = {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8}
+    config = transformers.Mamba2Config(vocab_size=100, hidden_size=32, num_hidden_layers=1, **sizes)
+    config.save_pretrained(folder / "mamba")
+    assert "__float__" in (folder / "mamba/config.json").read_text()
+    assert data("mamba")["model"] == "Mamba2ForCausalLM"
+
+
+def test_a_size_that_a_part_of_a_config_misspells_is_named(folder, capsys):
+    text = {**LLAMA, "intermediate_sise": 64}
+    del text["intermediate_size"]
+    write_config(folder, model_type="llava", text_config=text, vision_config=SIZES)
+    assert main(["plan", "other.json", "-n", "4"]) == 0
+    expected = "other.json has no text_config.intermediate_size, so it is taken to be 11008.\n"
+    assert capsys.readouterr().err == expected
+
+
+GPT_OSS = {**LLAMA, "model_type": "gpt_oss", "head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2}
+
+
+@pytest.mark.parametrize(
+    ("fields", "quantization", "named"),
+    [
+        (LLAMA, {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}, "'fp8'"),
+        (GPT_OSS, {"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4'"),
+        (LLAMA, {"quantization_config": {"bits": 4}}, "it has a quantization_config"),
+        (LLAMA, {"compression_config": {"quant_method": "compressed-tensors"}}, "'compressed-tensors'"),
+        (GEMMA_4, {"text_config": GEMMA_4_TEXT | {"quantization_config": {"quant_method": "awq"}}}, "'awq'"),
+    ],
+)
+def test_a_model_that_is_published_quantized_is_planned_dequantized(
+    data, folder, capsys, fields, quantization, named
+):
+    write_config(folder, **fields)
+    expected = data("other.json --dtype bf16 --seq 8")
+    write_config(folder, **fields | quantization)
+    assert main(["plan", "other.json", "-n", "4", "--json", "--dtype", "bf16", "--seq", "8"]) == 0
+    output = capsys.readouterr()
+    assert json.loads(output.out) == expected
+    assert f"published quantized ({named})" in output.err
+
+
+def test_a_long_context_is_told_of_its_logits_and_not_of_its_batch(folder, capsys):
+    write_config(folder, **LLAMA | {"vocab_size": 50_000})
+    assert main(["plan", "other.json", "-n", "4", "--seq", "64k", "--memory", "10GB"]) == 0
+    table = capsys.readouterr().out
+    assert "float32 [65536, 50000]" in table and "is that of the logits" in table
+    assert "a chunked loss" in table.partition("It would fit with")[2]
+    assert "batch" not in table
+
+
 def test_a_functions_inputs_follow_the_dtype_of_the_weights(data):
     assert data("planned_models:convolution --dtype bf16")["memory"]["parameters"] == 4 * 64 * 2 // 4
 
@@ -272,7 +363,7 @@ def test_a_bad_argument_gets_one_line(refusal, line, message):
         (json.dumps({**LLAMA, "num_hidden_layers": -2}), "num_hidden_layers is -2"),
         (json.dumps({**LLAMA, "vocab_size": 0}), "vocab_size is 0"),
         (json.dumps({**LLAMA, "num_key_value_heads": 3}), "example inputs failed"),
-        (json.dumps({**LLAMA, "quantization_config": {"bits": 4}}), "quantized"),
+        (json.dumps({"model_type": "llava", "text_config": LLAMA | {"vocab_size": 0}}), "vocab_size is 0"),
     ],
 )
 def test_a_bad_config_gets_one_line(refusal, folder, text, message):

@@ -174,6 +174,7 @@ def test_the_table_joins_like_units_and_the_data_lists_each():
     planned = stack(strategy=ShardingStrategy.NO_SHARD)
     data = json.loads(json.dumps(planned.to_dict(planned.peak_bytes // 2)))
     assert [unit["name"] for unit in data["units"]] == ["Stack", *(f"blocks.{i}" for i in range(8))]
+    assert data == planned.to_dict(planned.peak_bytes // 2)
     assert sum(data["at_peak"].values()) == data["peak_bytes"] == planned.peak_bytes
     assert "blocks.0 to 7" in str(planned)
 

@@ -34,18 +34,18 @@ def alternatives(study: Study, job: Job, limit: int) -> list[Alternative]:
     for changes in _combinations(study, job):
         if needs_recomputation and "recompute" not in changes:
             continue
-        if not any(_includes(changes, other.changes) for other in found):
-            peak = study.peak(_changed(job, changes))
+        if not any(includes(changes, other.changes) for other in found):
+            peak = study.peak(changed(job, changes))
             found += [Alternative(changes, peak)] * (peak <= limit)
     sharded: dict[str, Any] = {"shard_group_size": None} if job.shard_group_size else {}
     if job.strategy is not ShardingStrategy.FULL_SHARD:
         sharded["strategy"] = ShardingStrategy.FULL_SHARD
     bases = [sharded, {**sharded, "recompute": True}] if _could_recompute(study, job) else [sharded]
     for base in bases:
-        if study.peak(_changed(job, base)) <= limit:
+        if study.peak(changed(job, base)) <= limit:
             break
         more = _more_ranks(study, job, base, limit)
-        if more and not any(_includes(more.changes, other.changes) for other in found):
+        if more and not any(includes(more.changes, other.changes) for other in found):
             found.append(more)
     return found
 
@@ -80,16 +80,30 @@ def _could_recompute(study: Study, job: Job) -> bool:
     return study.has_inputs and not job.recompute
 
 
-def _combinations(study: Study, job: Job) -> list[dict[str, Any]]:
-    """Fewest changes first, and among as many, those that cost the least speed."""
+def leanest(study: Study, job: Job) -> dict[str, Any]:
+    """All changes on the same ranks that lower the peak."""
+    changes = {key: values[-1] for key, values in _choices(study, job).items() if values}
+    for key in list(changes):
+        others = {other: value for other, value in changes.items() if other != key}
+        if study.peak(changed(job, others)) <= study.peak(changed(job, changes)):
+            changes = others
+    return changes
+
+
+def _choices(study: Study, job: Job) -> dict[str, list[Any]]:
     order = [ShardingStrategy.NO_SHARD, ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy.FULL_SHARD]
-    choices: dict[str, list[Any]] = {
+    return {
         "weight_cache": [0] * bool(job.cache),
         "strategy": order[order.index(job.strategy) + 1 :] if job.data_size > 1 else [],
         "shard_group_size": [None] * (job.shard_group_size not in (None, job.data_size)),
         "recompute": [True] * _could_recompute(study, job),
         "cpu_offload": [True] * (not job.offload and job.hardware.name != "cpu"),
     }
+
+
+def _combinations(study: Study, job: Job) -> list[dict[str, Any]]:
+    """Fewest changes first, and among as many, those that cost the least speed."""
+    choices = _choices(study, job)
     return [
         dict(zip(keys, values, strict=True))
         for count in range(1, len(choices) + 1)
@@ -98,18 +112,18 @@ def _combinations(study: Study, job: Job) -> list[dict[str, Any]]:
     ]
 
 
-def _includes(changes: dict[str, Any], other: dict[str, Any]) -> bool:
+def includes(changes: dict[str, Any], other: dict[str, Any]) -> bool:
     return other.items() <= changes.items()
 
 
-def _changed(job: Job, changes: dict[str, Any]) -> Job:
+def changed(job: Job, changes: dict[str, Any]) -> Job:
     return replace(job, **{_FIELDS.get(key, key): value for key, value in changes.items()})
 
 
 def _more_ranks(study: Study, job: Job, base: dict[str, Any], limit: int) -> Alternative | None:
     """The fewest doublings of the world that fit. Padding grows with it, so more is not always less."""
     size = job.world_size
-    costs = study.costs(_changed(job, base))
+    costs = study.costs(changed(job, base))
     if costs.memory.activations >= limit:
         return None
     stored = size * (costs.memory.parameters + costs.memory.optimizer)
@@ -118,7 +132,7 @@ def _more_ranks(study: Study, job: Job, base: dict[str, Any], limit: int) -> Alt
         if stored / size > 1.1 * (limit - costs.memory.activations):
             continue  # too small beyond doubt, so not worth a run
         changes = {**base, "world_size": size}
-        peak = study.peak(_changed(job, changes))
+        peak = study.peak(changed(job, changes))
         if peak <= limit:
             return Alternative(changes, peak)
         if peak >= before and size > 4:

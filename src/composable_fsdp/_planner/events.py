@@ -8,6 +8,7 @@ from torch import nn
 
 from .._runtime.units.lookup import unit_around
 from .._runtime.units.unit import Unit
+from .activations import Activations, Logits
 from .skeleton import Skeleton
 
 
@@ -57,6 +58,10 @@ class Event:
 class Recording:
     events: list[Event]
     notes: list[str]
+    activations: tuple[Activations, ...] = ()
+    logits: Logits | None = None
+    logits_bytes: int = 0
+    """What the logits, their copies and their gradients take of `activations`."""
 
 
 def assumed_recording(skeleton: Skeleton) -> Recording:

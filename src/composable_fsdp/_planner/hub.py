@@ -19,6 +19,8 @@ from .meter import META
 
 _NAMES_CODE = ("attn_implementation", "experts_implementation", "kernel_config", "auto_map")
 """Through such keys a config can name code on a hub, which transformers would fetch and run."""
+_QUANTIZATION = ("quantization_config", "compression_config")
+"""These say how the published files store the weights, and not what the model is."""
 _MOST_CONFIG_BYTES = 1 << 25
 _SIZES = ("hidden_size", "num_hidden_layers")
 
@@ -49,12 +51,19 @@ def read_config(path: Path) -> dict[str, Any]:
     if len(content) > _MOST_CONFIG_BYTES:
         raise ShardingError(f"{path} is too large for a config. Give config.json, or the folder that has it.")
     try:
-        config = json.loads(content)
+        config = json.loads(content, object_hook=_special_float)
     except (ValueError, RecursionError) as error:
         raise ShardingError(f"{path} is not valid JSON: {first_line(error)}.") from error
     if not isinstance(config, dict):
         raise ShardingError(f"{path} must hold a JSON object, not a {type(config).__name__}.")
     return config
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
+    if value.keys() == {"__float__"} and value["__float__"] in ("Infinity", "-Infinity", "NaN"):
+        return float(value["__float__"])
+    return value
 
 
 def fetch_config(name: str) -> dict[str, Any]:
@@ -82,52 +91,84 @@ def model_from(
         raise ShardingError(
             f"{source}: model_type {kind!r} {problem}. Upgrade transformers, or pass module:function."
         )
-    fields = dict(fields)
-    if fields.pop("quantization_config", None) and not quantized:
-        raise ShardingError(f"{source} is a quantized model. Say with --quantize how to plan it.")
     try:
         options = {"attn_implementation": attention} if attention else {}
-        config = transformers.CONFIG_MAPPING[kind].from_dict(_without_code(fields), **options)
+        config = transformers.CONFIG_MAPPING[kind].from_dict(_architecture(fields), **options)
         _set_for_training(config)
         _check_sizes(config)
         with torch.device(META):
             model: nn.Module = _class_of(config)(config)
     except Exception as error:
         reason = " ".join(str(error).split())[:300] or type(error).__name__
-        raise ShardingError(f"{source} does not describe a valid {kind} model: {reason}") from error
-    for key in _left_to_default(config, fields):
-        print(f"{source} has no {key}, so it is taken to be {vars(config)[key]}.", file=sys.stderr)
+        problem = "needs a package for its" if isinstance(error, ImportError) else "does not describe a valid"
+        raise ShardingError(f"{source} {problem} {kind} model: {reason}") from error
+    for key, value in _left_to_default(config, fields).items():
+        print(f"{source} has no {key}, so it is taken to be {value}.", file=sys.stderr)
+    if not quantized and (scheme := _quantization(fields)):
+        print(
+            f"{source} is published quantized ({scheme}). The plan is for its dequantized weights, "
+            "stored in --dtype. For frozen bitsandbytes weights, give --quantize.",
+            file=sys.stderr,
+        )
     return model
 
 
-def _left_to_default(config: Any, fields: dict[str, Any]) -> list[str]:
+def _quantization(fields: dict[str, Any]) -> str | None:
+    """The method that a config names, or that one of its parts does."""
+    for key in _QUANTIZATION:
+        if found := fields.get(key):
+            method = found.get("quant_method") if isinstance(found, dict) else None
+            return repr(method) if method else f"it has a {key}"
+    parts = (part for part in fields.values() if isinstance(part, dict))
+    return next(filter(None, map(_quantization, parts)), None)
+
+
+def _left_to_default(config: Any, fields: dict[str, Any]) -> dict[str, int]:
     """The main sizes that the file lacks, and those that it seems to misspell: any key is accepted."""
     given = {config.attribute_map.get(name, name) for name in fields}
-    missing = [key for key, value in vars(config).items() if isinstance(value, int) and key not in given]
+    missing = {
+        key: value
+        for key, value in vars(config).items()
+        if isinstance(value, int) and key not in given and key[0] != "_"
+    }
     unknown = given - set(inspect.signature(type(config)).parameters)
     meant = {near for name in unknown for near in difflib.get_close_matches(name.lower(), missing, 1, 0.85)}
-    return [key for key in missing if key in meant or key in (config.attribute_map.get(n, n) for n in _SIZES)]
+    meant.update(config.attribute_map.get(name, name) for name in _SIZES)
+    found = {key: value for key, value in missing.items() if key in meant}
+    for name, part in _parts(config).items():
+        own = fields.get(name)
+        if isinstance(own, dict):
+            found |= {f"{name}.{key}": value for key, value in _left_to_default(part, own).items()}
+    return found
+
+
+def _parts(config: Any) -> dict[str, Any]:
+    """The configs of a composite model's parts."""
+    parts = {name: getattr(config, name, None) for name in config.sub_configs}
+    return {name: part for name, part in parts.items() if isinstance(part, _transformers().PreTrainedConfig)}
 
 
 def _set_for_training(config: Any) -> None:
     """The parts of a composite model have configs of their own, and would be built in those dtypes."""
     config.dtype, config.use_cache = torch.float32, False
-    for name in config.sub_configs:
-        if (part := getattr(config, name, None)) is not None:
-            _set_for_training(part)
+    for part in _parts(config).values():
+        _set_for_training(part)
 
 
 def _check_sizes(config: Any) -> None:
     """transformers builds a model with these, though not the one that was meant."""
-    for name in (*_SIZES, "vocab_size"):
-        if isinstance(size := getattr(config.get_text_config(), name, None), int) and size < 1:
-            raise ValueError(f"{name} is {size}.")
+    for part in (config, config.get_text_config(decoder=True)):
+        for name in (*_SIZES, "vocab_size"):
+            if isinstance(size := vars(part).get(part.attribute_map.get(name, name)), int) and size < 1:
+                raise ValueError(f"{name} is {size}.")
 
 
-def _without_code(value: Any) -> Any:
+def _architecture(value: Any) -> Any:
+    """A config, and each part of it, without the keys that name code or a quantization."""
     if not isinstance(value, dict):
         return value
-    return {k: _without_code(v) for k, v in value.items() if not any(name in k for name in _NAMES_CODE)}
+    dropped = (*_NAMES_CODE, *_QUANTIZATION)
+    return {k: _architecture(v) for k, v in value.items() if not any(name in k for name in dropped)}
 
 
 def _class_of(config: Any) -> Any:

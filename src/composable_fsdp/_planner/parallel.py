@@ -40,7 +40,7 @@ def shrink(model: Any, ranks: int) -> list[str]:
         styles = {key: _style_of(plan, path, key, module) for key in own}
         for key, style in styles.items():
             if style and key != "bias" and own[key].ndim > 1:
-                _shrink(module, own[key], style, _pieces(model, own[key], style, ranks), cut)
+                _shrink(module, own[key], style, _pieces(model, path, own[key], style, ranks), cut)
     if not cut:
         raise ShardingError("tensor_parallel needs a tp_plan or Linear layers to divide, and it has neither.")
     unplanned = "The model has no tp_plan, so each Linear and Embedding is divided, and no activation is."
@@ -55,11 +55,13 @@ def _style_of(plan: dict[str, str], path: str, key: str, module: nn.Module) -> _
     return _STYLES.get(plan.get(f"{pattern}.{key}") or plan.get(pattern) or "")
 
 
-def _pieces(model: Any, weight: Tensor, style: _Style, ranks: int) -> int:
+def _pieces(model: Any, path: str, weight: Tensor, style: _Style, ranks: int) -> int:
     if not style.by_heads:
         return ranks
-    config = model.config.get_text_config()
-    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    # Layers may differ in the size of their heads, and then the config gives none.
+    if not (head := getattr(model.get_submodule(path.rpartition(".")[0]), "head_dim", None)):
+        config = model.config.get_text_config()
+        head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return math.gcd(weight.shape[style.dim] // head, ranks)
 
 

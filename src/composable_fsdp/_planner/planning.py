@@ -15,6 +15,7 @@ from .._errors import ShardingError
 from .._options import CPUOffload, MixedPrecision, ShardingStrategy
 from .._text import parse_size
 from . import advice, chart, report
+from .activations import Activations
 from .adapters import QUANTIZATIONS
 from .costs import Memory, UnitPlan
 from .job import Batch, Hardware, Job
@@ -36,6 +37,7 @@ class Plan:
         at_peak: What each takes at the moment when their sum is largest.
         peak_bytes: That sum.
         peak_phase: `"forward"`, `"backward"` or `"optimizer step"`.
+        activations: `memory.activations` by the module that made them, the largest first.
         host: What `cpu_offload` keeps in host memory, for each rank.
         traffic: The bytes that each rank sends.
         notes: What had to be assumed.
@@ -49,6 +51,7 @@ class Plan:
         self.memory: Memory = costs.memory
         self.at_peak: Memory = costs.at_peak
         self.peak_bytes, self.peak_phase = costs.at_peak.total, costs.peak_phase
+        self.activations: tuple[Activations, ...] = study.trace(job).activations
         self.host: Memory = costs.host
         self.traffic: Sent = costs.traffic
         self.notes = tuple(study.notes(job))

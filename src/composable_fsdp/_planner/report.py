@@ -7,10 +7,12 @@ from dataclasses import asdict
 from typing import Any
 
 from .._text import format_size
-from .advice import TIGHT, alternatives, largest_batch, recommended_cache
+from .advice import TIGHT, Alternative, alternatives, largest_batch, recommended_cache
 from .job import Job
+from .obstacles import Obstacle, Remedy, obstacle, remedies
 from .study import Study
 
+_MOST_MODULES = 5
 _ROWS = {
     "parameters": "parameters",
     "gradients": "gradients",
@@ -25,6 +27,7 @@ _ROWS = {
 def as_dict(study: Study, job: Job, limit: int | None) -> dict[str, Any]:
     costs, precision = study.costs(job), job.precision
     unknown = {} if study.has_inputs else {"activations": None}
+    trace = study.trace(job)
     dtypes = {"param_dtype": precision.param_dtype, "reduce_dtype": precision.reduce_dtype}
     data: dict[str, Any] = {
         "model": study.name,
@@ -46,6 +49,8 @@ def as_dict(study: Study, job: Job, limit: int | None) -> dict[str, Any]:
         "at_peak": asdict(costs.at_peak) | unknown,
         "peak_bytes": costs.at_peak.total,
         "peak_phase": costs.peak_phase,
+        "activations": [asdict(each) | {"shape": list(each.shape)} for each in trace.activations],
+        "logits_bytes": trace.logits_bytes,
         "host": asdict(costs.host),
         "traffic": asdict(costs.traffic) | {"total": costs.traffic.total},
         "notes": study.notes(job),
@@ -54,14 +59,24 @@ def as_dict(study: Study, job: Job, limit: int | None) -> dict[str, Any]:
         data["memory_limit"], data["fits"] = limit, costs.at_peak.total <= limit
         data["recommended_cache"] = recommended_cache(study, job, limit)
         data["largest_batch"] = largest_batch(study, job, limit)
-        data["alternatives"] = [
-            {
-                "changes": {k: v.name if isinstance(v, enum.Enum) else v for k, v in found.changes.items()},
-                "peak_bytes": found.peak_bytes,
-            }
-            for found in alternatives(study, job, limit)
-        ]
+        data |= _advice(study, job, limit)
     return data
+
+
+def _advice(study: Study, job: Job, limit: int) -> dict[str, Any]:
+    if study.peak(job) <= limit:
+        return {"alternatives": [], "remedies": [], "obstacle": None}
+    found = alternatives(study, job, limit)
+    return {
+        "alternatives": list(map(_plain, found)),
+        "remedies": list(map(_plain, remedies(study, job, limit, found))),
+        "obstacle": None if found else _plain(obstacle(study, job)),
+    }
+
+
+def _plain(advice: Alternative | Remedy | Obstacle) -> dict[str, Any]:
+    changes = {k: v.name if isinstance(v, enum.Enum) else v for k, v in advice.changes.items()}
+    return asdict(advice) | {"changes": changes}
 
 
 def as_table(data: dict[str, Any]) -> str:
@@ -69,6 +84,7 @@ def as_table(data: dict[str, Any]) -> str:
         _heading(data),
         _units(data["units"]),
         _memory(data),
+        _activations(data),
         _traffic(data["traffic"]),
         data["notes"],
     ]
@@ -121,6 +137,22 @@ def _memory(data: dict[str, Any]) -> list[str]:
     return _columns([*rows, [f"peak, in {data['peak_phase']}", "", *totals]])
 
 
+def _activations(data: dict[str, Any]) -> list[str]:
+    if not (found := data["activations"]):
+        return []
+    rows = [["Largest activations", "size", "largest tensor"]]
+    for each in found[:_MOST_MODULES]:
+        # A number alone, as in a Sequential, says too little.
+        name = f"{each['module']} ({each['kind']})" if each["module"].endswith("*") else each["module"]
+        rows.append([name, format_size(each["bytes"]), f"{each['dtype']} {each['shape']}"])
+    if rest := found[_MOST_MODULES:]:
+        rows.append(["all others", format_size(sum(each["bytes"] for each in rest)), ""])
+    logits = (
+        f"Of these, {format_size(data['logits_bytes'])} are the logits, their copies and their gradients."
+    )
+    return [*_columns(rows), logits] if data["logits_bytes"] else _columns(rows)
+
+
 def _traffic(traffic: dict[str, int]) -> list[str]:
     labels = {
         "gather": "gathering weights",
@@ -146,18 +178,48 @@ def _verdict(data: dict[str, Any]) -> list[str]:
             lines.append(f"There is room for a weight_cache of {format_size(data['recommended_cache'])}.")
         return lines + batch
     verdict = f"It does not fit in {format_size(limit)}: it needs {format_size(peak - limit)} more."
-    if not data["alternatives"]:
-        return [
-            verdict,
-            *batch,
-            "No strategy, recomputation, offload or world size would make it fit. "
-            "Try a smaller batch, a lower precision or smaller units.",
+    lines = [verdict, *batch]
+    if data["obstacle"]:
+        lines += _obstacle(data["obstacle"])
+    rows = [[_changes(found["changes"]), format_size(found["peak_bytes"])] for found in data["alternatives"]]
+    for found in data["remedies"]:
+        ways = [
+            found["chunked_loss"] and "a chunked loss",
+            found["batch"] and f"a batch of {found['batch']}",
+            _changes(found["changes"]),
         ]
-    rows = [
-        [", ".join(itertools.starmap(_change, found["changes"].items())), format_size(found["peak_bytes"])]
-        for found in data["alternatives"]
+        rows.append([", ".join(filter(None, ways)), format_size(found["peak_bytes"])])
+    if rows:
+        lines += ["", *_columns([["It would fit with", "peak"], *rows])]
+    if any(found["chunked_loss"] for found in data["remedies"]):
+        lines.append(
+            "A chunked loss runs the head and the loss on a few tokens at a time. Add one chunk's logits."
+        )
+    return lines
+
+
+def _obstacle(obstacle: dict[str, Any]) -> list[str]:
+    peak, changes = format_size(obstacle["peak_bytes"]), _changes(obstacle["changes"], " and ")
+    lines = [
+        "No strategy, recomputation, offload or world size is enough.",
+        f"With {changes} the peak is still {peak}:" if changes else f"Of the peak of {peak}:",
     ]
-    return [verdict, *batch, "", *_columns([["It would fit with", "peak"], *rows])]
+    for cause in obstacle["causes"]:
+        line = f"  {format_size(cause['bytes'])} are {_ROWS[cause['kind']]}."
+        if cause["largest"]:
+            size = format_size(cause["largest_bytes"])
+            if cause["kind"] == "in_flight":
+                line += f" The largest unit is {cause['largest']}, with {size}."
+            else:
+                line += f" The largest share, up to {size}, is that of {cause['largest']}."
+        lines.append(line)
+        if cause["shrinks_with"]:
+            lines.append(f"    They shrink with: {'; '.join(cause['shrinks_with'])}.")
+    return lines
+
+
+def _changes(changes: dict[str, Any], separator: str = ", ") -> str:
+    return separator.join(itertools.starmap(_change, changes.items()))
 
 
 def _change(key: str, value: Any) -> str:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ from .._runtime.units.state import _FSDPState
 from .._runtime.units.unit import Unit
 from .._torch.dtensor import is_dtensor
 from .._torch.modules import parameters_of, submodules_of
-from .._tree import leaves
 from .adapters import adapt
 from .job import Job
 from .meter import Meter, blank_like
@@ -78,8 +77,8 @@ class Skeleton:
         for module in model.modules():
             plain = [value for key, value in vars(module).items() if value is not None and key[0] != "_"]
             private = [value for value in vars(module).values() if isinstance(value, Tensor)]
-            for tensor in (*module.buffers(recurse=False), *private, *leaves(plain)):
-                if isinstance(tensor, Tensor) and id(tensor) not in memo:
+            for tensor in (*module.buffers(recurse=False), *private, *_tensors_in(plain)):
+                if id(tensor) not in memo:
                     memo[id(tensor)] = self.values.stand_in(tensor)
         try:
             twin = copy.deepcopy(model, memo)
@@ -89,6 +88,21 @@ class Skeleton:
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 module.sparse = False  # the runtime makes such a gradient dense
         return twin
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    """Reads what a dataclass stores, since an attribute may raise, as a config's per-layer ones do."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors_in(item)
+    elif isinstance(value, MutableMapping):
+        yield from _tensors_in(list(value.values()))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        stored = getattr(value, "__dict__", None)
+        for field in dataclasses.fields(value):
+            yield from _tensors_in(stored.get(field.name) if stored else getattr(value, field.name, None))
 
 
 def _check(model: nn.Module) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from .activations import Logits
 from .costs import Costs, costs_of
 from .events import Recording, assumed_recording
 from .job import Batch, Job
@@ -34,9 +35,11 @@ def undisturbed() -> Iterator[None]:
 class Study:
     """Owns the recordings and the costs that have been worked out. Its jobs share precision and hardware."""
 
-    def __init__(self, skeleton: Skeleton, batch: Batch | None) -> None:
+    def __init__(self, skeleton: Skeleton, batch: Batch | None, uncounted: Logits | None = None) -> None:
         self.name, self.has_inputs = type(skeleton.model).__name__, batch is not None
         self.numel, self._skeleton, self._batch = skeleton.numel, skeleton, batch
+        self._uncounted = uncounted
+        self._without_logits: Study | None = None
         self._traces: dict[bool, Recording] = {}
         self._costs: dict[Job, Costs] = {}
         self._resized: dict[int, Study] = {}
@@ -46,7 +49,7 @@ class Study:
         if job.recompute not in self._traces:
             skeleton, batch = self._skeleton, self._batch
             self._traces[job.recompute] = (
-                trace(skeleton, batch, job) if batch else assumed_recording(skeleton)
+                trace(skeleton, batch, job, self._uncounted) if batch else assumed_recording(skeleton)
             )
         return self._traces[job.recompute]
 
@@ -65,6 +68,23 @@ class Study:
         if size != self.batch_size and size not in self._resized:
             self._resized[size] = Study(self._skeleton, self._batch.resized(size))
         return self._resized.get(size, self)
+
+    def without_logits(self, job: Job) -> "Study":
+        """The same step with logits that take no memory, which a loss in small chunks comes close to."""
+        if self._without_logits is None:
+            self._without_logits = Study(self._skeleton, self._batch, self.trace(job).logits)
+        return self._without_logits
+
+    @property
+    def largest_module(self) -> int:
+        """The most parameters that one module has of its own. No policy makes a unit of fewer."""
+        params = self._skeleton.params
+        return max(sum(params[at].numel() for at in own.values()) for _, own in self._skeleton.outline)
+
+    def computes_in_float32(self, job: Job) -> bool:
+        floats = [param for param in self._skeleton.params if param.is_floating_point()]
+        largest = max(floats, key=torch.numel, default=None)
+        return largest is not None and (job.precision.param_dtype or largest.dtype).itemsize > 2
 
     def notes(self, job: Job) -> list[str]:
         return [*self.trace(job).notes, *self._skeleton.notes]

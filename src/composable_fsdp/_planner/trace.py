@@ -18,17 +18,18 @@ from .._text import first_line
 from .._torch.autograd import graph_task, in_backward, run_when_ready
 from .._torch.tensors import Operator, Unobserved
 from .._tree import map_instances
+from .activations import LOSS, Census, Logits
 from .events import Call, Event, Kind, Recording
 from .job import Batch, Job
 from .kernels import kernels_of_device
-from .meter import META, Meter, blank_like, on_free, storage_id, tensors_of
+from .meter import META, blank_like, on_free, storage_id, tensors_of
 from .skeleton import Skeleton
 
 _READS = "Some parameters are used outside their unit's forward, and are gathered for each such use."
 
 
-def trace(skeleton: Skeleton, batch: Batch, job: Job) -> Recording:
-    recorder = _Recorder(skeleton)
+def trace(skeleton: Skeleton, batch: Batch, job: Job, uncounted: Logits | None) -> Recording:
+    recorder = _Recorder(skeleton, uncounted)
     with contextlib.ExitStack() as stack:
         stack.enter_context(kernels_of_device(accelerator=job.hardware.fused_kernels))
         for module in skeleton.recomputed if job.recompute else ():
@@ -50,7 +51,8 @@ def trace(skeleton: Skeleton, batch: Batch, job: Job) -> Recording:
     if new := [name for name, param in skeleton.model.named_parameters() if id(param) not in known]:
         raise ShardingError(f"The forward makes the parameter {new[0]}. Run one forward before planning.")
     events = list(recorder.events)
-    return Recording(events, [*recorder.notes, *skeleton.values.notes, *_unreached(skeleton, events)])
+    notes = [*recorder.notes, *skeleton.values.notes, *_unreached(skeleton, events)]
+    return Recording(events, notes, recorder.by_module(), recorder.logits(), recorder.logits_bytes())
 
 
 def _unreached(skeleton: Skeleton, events: list[Event]) -> list[str]:
@@ -92,15 +94,15 @@ class _Tap(torch.autograd.Function):
 _tap: Callable[..., Tensor] = _Tap.apply
 
 
-class _Recorder(Meter, Observer):
+class _Recorder(Census, Observer):
     """Counts the activations, and watches what the model does with the weights that the runtime gives it.
 
     Each weight is swapped for a placeholder, which keeps its gradient from the runtime. The placeholder has a
     storage of its own, by which its uses are recognized.
     """
 
-    def __init__(self, skeleton: Skeleton) -> None:
-        super().__init__()
+    def __init__(self, skeleton: Skeleton, uncounted: Logits | None) -> None:
+        super().__init__(uncounted)
         self.events: list[Event] = []
         self.notes: dict[str, None] = {}
         self._skeleton, self._task = skeleton, -1
@@ -109,6 +111,7 @@ class _Recorder(Meter, Observer):
         self._anchor = torch.empty((), device=META, requires_grad=True)
 
     def install(self, stack: contextlib.ExitStack) -> None:
+        self.watch(self._skeleton.model, stack)
         runtime = self._skeleton.root.runtime
         runtime.observer = self
         stack.callback(setattr, runtime, "observer", None)
@@ -123,10 +126,12 @@ class _Recorder(Meter, Observer):
             return blank.requires_grad_(tensor.requires_grad)
 
         args, kwargs = map_instances(Tensor, stand_in, (batch.args, batch.kwargs))
+        self.outside = LOSS
         with self:
             loss = (batch.loss_fn or _default_loss)(self._skeleton.model(*args, **kwargs))
             if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
                 raise ShardingError("The loss must be one number that depends on a trainable parameter.")
+            self.claim(loss)
             loss.register_hook(self._backward_starts)
             loss.backward()
             self._record(Kind.END)
@@ -160,6 +165,7 @@ class _Recorder(Meter, Observer):
             )
             inputs = tensors_of((*args, *kwargs.values()))
             storages = list(map(storage_id, inputs))
+        self.notice(func, args)
         if func.__name__ == "_grouped_mm.default":
             return _grouped_mm(*args)
         remembered = super().run
