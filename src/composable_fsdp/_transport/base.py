@@ -5,7 +5,7 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -50,6 +50,8 @@ class Reduced:
     """This rank's flat shard of each bucket's gradient."""
     buffers: list[Tensor]
     """The same memory, as few tensors as possible."""
+    releases: list[Wait] = field(default_factory=list)
+    """Where a second stage follows on a side stream: waits for the first, which hold the full gradients."""
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,9 @@ class Transport(ABC):
     def gathers_in_background(self, spec: BucketSpec) -> bool:
         """Whether it pays to start a gather early."""
         return True
+
+    def begin_gather(self, buckets: Sequence[Shards]) -> None:  # noqa: B027
+        """If a gather has two levels, start the first. `gather` will be called for the buckets."""
 
     def fence(self) -> None:  # noqa: B027  a message needs none
         """Called before the first gather that may follow a write to the shards."""

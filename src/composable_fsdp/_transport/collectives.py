@@ -253,8 +253,6 @@ class CollectivesTransport(Transport):
 
     def _all_may_overlap(self) -> bool:
         """The ranks' environments may differ, and all must open the same communicators."""
-        if self._communicators.overlap is None:  # torch's fake group stands in for the communicator
-            return False
         objections = torch.full((1,), float(not self._communicators.overlap), device=self.device)
         self.all_reduce(objections)()
         return not objections.item()

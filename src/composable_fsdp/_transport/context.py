@@ -251,7 +251,7 @@ class CommContext:
         if self.simulated and (handle := group.handle) is not None:
             if handle.size() != len(group.ranks):  # One level of it. There are no other ranks to ask too.
                 handle = dist.new_group(list(group.ranks))
-                self.communicators.overlap = may_overlap("fake")
+            self.communicators.overlap = may_overlap("fake")
             return Communicator(handle, backend_for(handle, device), device)
         if self._ranks_are_threads():
             raise ShardingError(f"torch's threaded process group is supported on the CPU, not on {device}.")

@@ -10,7 +10,7 @@ off the network.
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from torch import Tensor
 from .._torch.tensors import foreach_copy
 from .base import Gradients, Pending, Reduced, Transport, unpack_weights
 from .storage import BucketSpec, Kept, Shards, Unsharded
-from .streams import Side, Wait, done
+from .streams import Wait, holding
 
 MOST_HOSTS = 8
 """With more, a ring sends hardly more over the network, and the second level has too many pieces."""
@@ -42,38 +42,48 @@ class TwoLevelTransport(Transport):
         self.tuning, self.streams, self.host = flat.tuning, flat.streams, flat.host
         self.scratch, self.results = flat.scratch, flat.results
         self.widens = within.widens
+        self._begun: dict[BucketSpec, tuple[Tensor, Pending[None]]] = {}
+        """The shares that `begin_gather` has started to fill."""
 
     def allocate(self, specs: Sequence[BucketSpec]) -> list[Shards]:
         for level in (self.within, self.across):
             level.allocate([])  # Each opens its second communicator.
         return super().allocate(specs)
 
-    def _then(self, first: Wait, second: Callable[[], Wait], side: Side) -> Wait:
-        """Start `second` behind `first`: at once where a stream can wait, or else when the result is due."""
-        if not self.streams.asynchronous:
-            return functools.partial(_in_turn, first, second)
-        with self.streams.aside(side):
-            first()
-            # See Note [Memory belongs to a stream]: `first` holds what it has sent.
-            return functools.partial(_holding, second(), first)
-
     # Weights
 
-    def gather(self, buckets: Sequence[Shards], kept: Sequence[Kept | None] = ()) -> Pending[list[Unsharded]]:
+    def fence(self) -> None:
+        while self._begun:  # left by a plan that the ranks gave up
+            self._begun.popitem()[1][1].wait()
+
+    def begin_gather(self, buckets: Sequence[Shards]) -> None:
+        """Started a unit earlier, the first level has the network while the second has the host's links."""
+        buckets = [each for each in buckets if each.spec.layout.shard_numel and each.spec not in self._begun]
+        if not buckets:
+            return
+        hosts, specs = self.across.size, [shards.spec for shards in buckets]
+        shares = [self.scratch.take(hosts * spec.layout.shard_numel, spec.compute_dtype) for spec in specs]
+        own_rows = [share.view(hosts, -1)[self.across.rank] for share in shares]
+        with (
+            self.streams.aside("upload") if any(spec.offload for spec in specs) else contextlib.nullcontext()
+        ):
+            foreach_copy(own_rows, [shards.flat for shards in buckets], non_blocking=True)
+            arrival = Pending(None, [self.across._all_gather_many([share[:] for share in shares], own_rows)])
+        self._begun.update((spec, (share, arrival)) for spec, share in zip(specs, shares, strict=True))
+
+    def gather(self, buckets: Sequence[Shards], kept: Sequence[Kept] = ()) -> Pending[list[Unsharded]]:
         """A share in `kept` saves the first level. One that is still empty is filled."""
-        unsharded, hosts = list(map(self._empty_unsharded, buckets)), self.across.size
-        shares, own_rows, sources, unpacks = [], [], [], []
+        kept, hosts = kept or [Kept() for _ in buckets], self.across.size
+        self.begin_gather([shards for shards, share in zip(buckets, kept, strict=True) if share.is_empty])
+        unsharded, arrivals, unpacks = list(map(self._empty_unsharded, buckets)), [], []
         outs: list[Tensor] = []
         pieces: list[Tensor] = []
-        for shards, full, share in zip(buckets, unsharded, kept or [None] * len(buckets), strict=True):
-            layout, share = shards.spec.layout, share or Kept()
-            if not layout.shard_numel:
+        for shards, full, share in zip(buckets, unsharded, kept, strict=True):
+            if not (layout := shards.spec.layout).shard_numel:
                 continue
             if share.is_empty:
-                share.flat = self.scratch.take(hosts * layout.shard_numel, shards.spec.compute_dtype)
-                shares.append(share.flat[:])
-                own_rows.append(share.flat.view(hosts, -1)[self.across.rank])
-                sources.append(shards.flat)
+                share.flat, arrival = self._begun.pop(shards.spec)
+                arrivals.append(arrival)
             share.fetch()
             rows = share.flat.view(hosts, -1)
             for stretch, run in zip(layout.gathered, full.runs or full.make_runs(self.rank), strict=True):
@@ -87,17 +97,16 @@ class TwoLevelTransport(Transport):
                 pieces += rows[:, stretch.start : stretch.start + width].unbind()
         if not outs:
             return Pending(unsharded, [])
-        within = functools.partial(self.within._all_gather_many, outs, pieces)
-        if not shares:
-            return Pending(unsharded, [self._then(done, within, "gather"), *unpacks])
-        with (
-            self.streams.aside("upload")
-            if any(each.spec.offload for each in buckets)
-            else contextlib.nullcontext()
-        ):
-            foreach_copy(own_rows, sources, non_blocking=True)
-            across = self.across._all_gather_many(shares, own_rows)
-            return Pending(unsharded, [self._then(across, within, "gather"), *unpacks])
+        if not self.streams.asynchronous:  # To wait would block the host, so it is put off.
+            return Pending(unsharded, [lambda: self._gather_within(arrivals, outs, pieces)(), *unpacks])
+        with self.streams.aside("gather"):
+            return Pending(unsharded, [self._gather_within(arrivals, outs, pieces), *unpacks])
+
+    def _gather_within(self, arrivals: list[Pending[None]], outs: list[Tensor], pieces: list[Tensor]) -> Wait:
+        first = [wait for arrival in arrivals for wait in arrival.waits]
+        for arrival in arrivals:
+            arrival.wait()
+        return holding(self.within._all_gather_many(outs, pieces), first)
 
     # Gradients
 
@@ -113,7 +122,7 @@ class TwoLevelTransport(Transport):
     ) -> Pending[Reduced]:
         """`earlier` may have a share from `reduce_within` for each bucket, which is reduced too."""
         pool, nothing = self.results if lasting else self.scratch, [None] * len(specs)
-        shards, waits = [], []
+        shards, waits, releases = [], [], []
         for spec, grads, out, held in zip(specs, gradients, into or nothing, earlier or nothing, strict=True):
             out = pool.take(spec.layout.shard_numel, spec.reduce_dtype) if out is None else out
             shards.append(out)
@@ -121,13 +130,13 @@ class TwoLevelTransport(Transport):
                 continue
             share = self.reduce_within(spec, grads, scale, held)
             source, rest = share.value.shards[0], self._scales(spec, scale)[1]
-            across = functools.partial(self.across._reduce_scatter, out, source, rest)
-            if self.streams.asynchronous:
-                waits.append(self._then(share.waits[0], across, "reduce"))
-            else:  # The host waits for its neighbours now, so that the network works while it computes.
+            first = list(share.waits)
+            # A CPU waits for its neighbours now, so that the network works while it computes.
+            with self.streams.aside("reduce"):
                 share.wait()
-                waits.append(across())
-        return Pending(Reduced(shards, list(shards)), waits)
+                releases.append(holding(self.streams.mark(), first))
+                waits.append(self.across._reduce_scatter(out, source, rest))
+        return Pending(Reduced(shards, list(shards), releases if self.streams.asynchronous else []), waits)
 
     def travels_apart(self, spec: BucketSpec) -> bool:
         return True
@@ -170,15 +179,6 @@ class TwoLevelTransport(Transport):
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         self.flat.broadcast(tensor, source)
-
-
-def _in_turn(first: Wait, second: Callable[[], Wait]) -> None:
-    first()
-    second()()
-
-
-def _holding(wait: Wait, held: object) -> None:
-    wait()
 
 
 def _then_add(wait: Wait, total: Tensor, term: Tensor) -> None:

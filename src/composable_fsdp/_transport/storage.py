@@ -57,6 +57,11 @@ class BucketSpec:
     def narrow(self) -> "BucketSpec":
         return replace(self, is_narrow=True)
 
+    @cached_property
+    def summed(self) -> "BucketSpec":
+        """For gradients that are in `reduce_dtype` already."""
+        return replace(self, compute_dtype=self.reduce_dtype)
+
 
 def shard_of(full: Tensor, cut: Cut, rank: int) -> Tensor:
     """What `rank` owns of `full`: a view, if `full` is contiguous."""

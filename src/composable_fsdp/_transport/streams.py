@@ -52,6 +52,15 @@ def all_of(waits: list[Wait]) -> Wait:
     return wait
 
 
+def holding(wait: Wait, held: object) -> Wait:
+    """`wait`, which also keeps `held` alive. See Note [Memory belongs to a stream]."""
+    return functools.partial(_call, wait, held)
+
+
+def _call(wait: Wait, held: object) -> None:
+    wait()
+
+
 class Streams:
     """For a device without streams, such as the CPU: all work is done as it is asked for."""
 

@@ -152,6 +152,10 @@ class WeightCache:
         self._savings[number] += number in self._current
         return number in self._whole
 
+    def has(self, number: int) -> bool:
+        """Whether the bucket's gather would stay off the network."""
+        return number in self._whole or number in self._shared
+
     def share_for(self, number: int, known: Known, *, is_wanted: bool, is_last_use: bool) -> Kept | None:
         """The share from which to gather the bucket, an empty one to fill, or None.
 
@@ -378,13 +382,17 @@ class WeightCache:
         passes = min(self._runs, default=1)
         if waits and passes > 1:  # To hold gradients costs an addition, so it is no use where they hide.
             for number, known in self._reduced.items():
-                size = known.size(known.spec.reduce_dtype)
+                spec, size = known.spec, known.size(known.spec.reduce_dtype)
+                # A bucket that is held back has no `.grad` meanwhile.
+                spared = 0 if spec.offload else known.size(spec.grad_dtype) // spec.layout.ranks
                 if not known.can_hold_back:
                     continue
                 if known.sharers > 1:
-                    yield Option(Use.GRADIENT_SHARE, number, size // known.sharers, passes - 1)
-                elif (saves := passes * known.size(known.spec.sent_dtype) / max(size, 1) - 1) > 0:
-                    yield Option(Use.GRADIENTS, number, size, saves)
+                    yield Option(
+                        Use.GRADIENT_SHARE, number, max(size // known.sharers - spared, 0), passes - 1
+                    )
+                elif (saves := passes * known.size(spec.sent_dtype) / max(size, 1) - 1) > 0:
+                    yield Option(Use.GRADIENTS, number, max(size - spared, 0), saves)
         for name, size in self.measurement.activations.items():
             yield Option(Use.ACTIVATIONS, name, size)
         if sizes := [known.size(known.spec.compute_dtype) for known in self._gathered.values()]:

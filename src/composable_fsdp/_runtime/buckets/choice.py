@@ -30,7 +30,7 @@ class Option(NamedTuple):
     use: Use
     subject: int | str
     size: int
-    """For weights that also have the option of a share, only the bytes beyond that."""
+    """What it adds to the peak. For weights that could be kept as a share, what it adds to that."""
     saves: float = 0
     """How often in a step it saves a transfer of what it keeps."""
 
@@ -44,8 +44,8 @@ class Choice:
 
     def by_use(self) -> dict[Use, int]:
         """The bytes of each use that was chosen."""
-        totals = {use: sum(size for (kind, _), size in self.sizes.items() if kind is use) for use in Use}
-        return {use: size for use, size in totals.items() if size}
+        uses = [use for use in Use if self.subjects(use)]
+        return {use: sum(size for (kind, _), size in self.sizes.items() if kind is use) for use in uses}
 
     def __str__(self) -> str:
         return ", ".join(f"{format_size(size)} of {use.value}" for use, size in self.by_use().items())

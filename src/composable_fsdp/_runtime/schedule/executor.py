@@ -19,12 +19,12 @@ from ..._transport.context import CommContext
 from ..._transport.levels import TwoLevelTransport
 from ..._transport.solo import VisibleTransport
 from ..._transport.storage import BucketSpec, EncodedUnsharded, Kept, Shards, Unsharded
-from ..._transport.streams import DeviceStreams
+from ..._transport.streams import DeviceStreams, holding
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
 from ..buckets.cache import CacheSize, Known, WeightCache
 from ..buckets.choice import Use
-from .ops import AllGather, ModelOp, Op, Read, Reduce, SmallGather
+from .ops import FIRST_LEVEL, AllGather, ModelOp, Op, Read, Reduce, SmallGather
 from .plan import Cost
 from .spans import Tracer, traced
 
@@ -77,6 +77,15 @@ def _stored_shards(ref: weakref.ref[Bucket]) -> Shards | None:
 _Wanted = tuple[weakref.ref[Bucket], int, BucketSpec]
 
 
+def _shards_of(transport: Transport, wanted: Sequence[_Wanted]) -> list[Shards]:
+    """A rank that has dropped a bucket takes part with zeros."""
+    shards = []
+    for ref, _, spec in wanted:
+        bucket = ref()
+        shards.append(bucket.shards if bucket and not bucket.is_vacant else transport.private_shards(spec))
+    return shards
+
+
 class _Reduction:
     """Gradients on their way: summed within the shard group, then across the replicas, then downloaded.
 
@@ -117,21 +126,32 @@ class _Reduction:
         self._downloads = any(map(_is_offloaded, specs)) and not is_held_back
         # See Note [Memory belongs to a stream]. A wait holds the message that was sent.
         self._held = [*first.waits, first.value] if self._streams.asynchronous else []
+        self._releases = first.value.releases
         if self.replicas and (self._streams.asynchronous or shards.size == 1):
             self.sum_replicas(self.replicas)
         if self._downloads and self._streams.asynchronous:
             self._download()
+        self.has_stages = bool(self._releases)
 
     def sum_replicas(self, replicas: Transport) -> None:
         """Start the second stage. All ranks must do so at the same point among their messages."""
         with self._streams.aside("relay"):
             reduced, self.replicas = self._pending.wait(), None
+            if self._held and not self._releases:
+                self._releases.append(holding(self._streams.mark(), self._held[:-1]))
+                self._held = [reduced]
             waits = [
                 replicas.all_reduce(local_shard, self._scale)
                 for local_shard in reduced.buffers
                 if local_shard.numel()
             ]
         self._pending = Pending(reduced, waits)
+
+    def release(self) -> None:
+        """Wait for the first of several stages, which frees the full gradients. The rest is small."""
+        while self._releases:
+            self._releases.pop()()
+            self.is_unit = False
 
     def _download(self) -> None:
         self._downloads, streams = False, self._streams
@@ -248,11 +268,13 @@ class Executor:
         size = sum(spec.layout.full_numel * spec.compute_dtype.itemsize for spec in route.specs)
         if not any(map(transport.gathers_in_background, route.specs)):
             return Cost(transport, op.route, size, 0, (route.prefetch or 0) * transport.lazy)
+        levels = isinstance(transport, TwoLevelTransport)
         if route.prefetch is not None:
-            return Cost(transport, op.route, size, 0, route.prefetch)
-        return Cost(
-            transport, op.route, size, 0 if alone else transport.tuning.message_bytes, self.cache.ahead
-        )
+            return Cost(
+                transport, op.route, size, 0, route.prefetch, has_levels=levels and route.prefetch > 0
+            )
+        message_size = 0 if alone else transport.tuning.message_bytes
+        return Cost(transport, op.route, size, message_size, self.cache.ahead, has_levels=levels)
 
     def send(self, ops: Sequence[Any], payloads: list[Any]) -> list[Callable[[], Any]]:
         """Start one message, of ops of one type. Returns a wait function for each op that has a result."""
@@ -296,13 +318,19 @@ class Executor:
 
     def _gather(self, ops: Sequence[Any], routes: list[Route], _: object) -> list[Callable[[], Any]]:
         transport, doing = routes[0].topologies[0].shards, self._watchdog.doing
-        if self.cache.is_on:
+        if self.cache.is_on and ops[0].purpose != FIRST_LEVEL:
             self.cache.agree(ops[0].purpose)
         if not (self.gathered and transport in self._fenced):
             self._before_reading(transport)
         wanted: list[_Wanted] = []
         for route in routes:
             wanted += zip(route.buckets, route.numbers, route.specs, strict=True)
+        if ops[0].purpose == FIRST_LEVEL:
+            lacking = [w for w in wanted if not (self.cache.has(w[1]) or self.routes[w[1]].encode)]
+            transport.begin_gather(
+                _shards_of(transport, [w for w in lacking if self.routes[w[1]].levels is transport])
+            )
+            return []
         if self.cache.is_on:
             pending = self._gather_uncached(transport, wanted, ops[0].purpose)
         else:
@@ -312,12 +340,7 @@ class Executor:
     def _start(
         self, transport: Transport, wanted: Sequence[_Wanted], shares: Sequence[Kept] = ()
     ) -> Pending[list[Unsharded]]:
-        shards = []
-        for ref, _, spec in wanted:
-            bucket = ref()
-            shards.append(
-                bucket.shards if bucket and not bucket.is_vacant else transport.private_shards(spec)
-            )
+        shards = _shards_of(transport, wanted)
         if shares:
             return cast(TwoLevelTransport, transport).gather(shards, shares)
         if not self.encodes:
@@ -436,6 +459,8 @@ class Executor:
         ops: Sequence[Reduce],
         routes: list[Route],
         gradients: Sequence[Gradients],
+        *,
+        is_summed: bool = False,
         reduce: Callable[..., Pending[Reduced]] | None = None,
     ) -> None:
         topology, in_flight = routes[0].topologies[ops[0].stage], self._in_flight
@@ -450,7 +475,7 @@ class Executor:
                     lasting = True
                 elif len(ops) == 1 or transport.travels_apart(spec):
                     place = bucket.claim_gradients()
-            specs.append(spec.narrow if op.narrow else spec)
+            specs.append(spec.summed if is_summed else spec.narrow if op.narrow else spec)
             into.append(place)
             if transport.size > 1 or not (lasting or place is not None):  # or else the message is `.grad`
                 size += spec.layout.full_numel * spec.reduce_dtype.itemsize
@@ -465,9 +490,15 @@ class Executor:
         in_flight = self._in_flight
         if in_flight and (replicas := in_flight[-1].replicas):
             in_flight[-1].sum_replicas(replicas)
-        while transport.streams.asynchronous and (
-            len(in_flight) >= _IN_FLIGHT or any(map(_is_unit, in_flight))
-        ):
+        if not transport.streams.asynchronous:
+            return
+        if in_flight and (last := in_flight[-1]).is_unit and last.has_stages:
+            if self.tracers or profiling():
+                with traced(self.tracers, "wait for reduce", last.routes, last.message):
+                    last.release()
+            else:
+                last.release()
+        while len(in_flight) >= _IN_FLIGHT or any(map(_is_unit, in_flight)):
             self._finish_oldest()
 
     # Note [Held back]: with `memory`, all but the last backward of a step may keep a bucket's gradients from
@@ -490,16 +521,14 @@ class Executor:
         if form is Use.GRADIENTS:
             total = _added_to(cast(Unsharded | None, earlier), grads, route)
             if use is not form:
-                self._start_reduction(
-                    [op._replace(narrow=False)], [route], [total.tensors if total else grads]
-                )
+                self._start_reduction([op], [route], [total.tensors if total else grads], is_summed=True)
             elif bucket:
                 self._keep(bucket, total)
         elif form is Use.GRADIENT_SHARE and levels:
             op, share = op._replace(narrow=op.narrow and levels.widens), earlier.flat[:] if earlier else None
             if use is not form:
                 self._start_reduction(
-                    [op], [route], [grads], functools.partial(levels.reduce, earlier=[share])
+                    [op], [route], [grads], reduce=functools.partial(levels.reduce, earlier=[share])
                 )
                 return
             spec = route.known(narrow=op.narrow).spec
@@ -523,8 +552,10 @@ class Executor:
     def reduce_held_back(self) -> None:
         """Collective, right after a sync point. Afterwards the buckets in `reduced` have all gradients."""
         for op, _ in list(self.held_back.values()):
-            self._watchdog.doing = self.describe(op)
-            self._hold_back_or_reduce(op, [None] * len(self.routes[op.route].specs[0].layout.cuts), None)
+            route, self._watchdog.doing = self.routes[op.route], self.describe(op)
+            self.messages += 1
+            with traced(self.tracers, op.kind, [route], self.messages):
+                self._hold_back_or_reduce(op, [None] * len(route.specs[0].layout.cuts), None)
         while self._in_flight:
             self._finish_oldest()
 

@@ -16,6 +16,10 @@ class AllGather(NamedTuple):
     kind: str = "gather"
 
 
+FIRST_LEVEL = "a later forward or backward"
+"""The purpose of a message that only starts the first of a gather's two levels. No program asks for it."""
+
+
 class Read(NamedTuple):
     """Gather one parameter of a bucket, which the program uses outside its unit."""
 

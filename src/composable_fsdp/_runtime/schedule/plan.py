@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
-from .ops import FORWARD_END, AllGather, Op, Read, Reduce, SmallGather, Trace
+from .ops import FIRST_LEVEL, FORWARD_END, AllGather, Op, Read, Reduce, SmallGather, Trace
 
 _SHARE_OF_MODEL = 8
 """Small neighbours travel together up to this fraction of the model, so that it is never all gathered."""
@@ -31,6 +31,8 @@ class Cost:
     unit: Hashable = None
     unit_size: int = 0
     """Neighbours of one `unit` share a message up to this size, even if they are not small."""
+    has_levels: bool = False
+    """Whether it is a gather whose first level starts one message further ahead."""
 
 
 class MessagePlan:
@@ -50,6 +52,7 @@ class MessagePlan:
         for index in self.sync_points:
             self.direct[index] = None
         self.messages: list[list[int]] = []
+        self.message_ops: list[tuple[Op, ...]] = []
         self.due: list[int] = []
         """How many messages have been sent once each op is reached."""
         self.deferred: dict[int, int] = {}
@@ -64,7 +67,6 @@ class MessagePlan:
         starts = [0, *(index + 1 for index in self.sync_points)]
         for start, stop in zip(starts, [*starts[1:], len(ops)], strict=True):
             self._arrange(range(start, stop), costs)
-        self.message_ops = [tuple(ops[index] for index in message) for message in self.messages]
 
     def find(self, op: Op, start: int) -> int | None:
         positions = self._positions.get(op, ())
@@ -88,26 +90,43 @@ class MessagePlan:
         )
         gather_of = {index: number for number, message in enumerate(gathers) for index in message}
         completes = {message[-1]: message for message in reductions}
-        sent = wanted = 0
+        waiting, wanted = deque(gathers), 0
         for index in stretch:
             if index in gather_of:
-                wanted = max(sent, gather_of[index] + 1 + costs[index].ahead)
-                for message in gathers[sent:wanted]:
-                    if self._is_after_loss(index, message[0]):
-                        break
-                    self.messages.append(message)
-                    sent += 1
+                wanted = max(wanted, gather_of[index] + 1 + costs[index].ahead)
+                self._add_gathers(waiting, wanted + len(waiting) - len(gathers), index, costs)
             elif index in completes:
-                self.messages.append(completes[index])
+                self._add(completes[index])
             elif isinstance(self.ops[index], Read | SmallGather):
-                self.messages.append([index])
+                self._add([index])
             self.due.append(len(self.messages))
-            if self.ops[index] == FORWARD_END and gathers[sent:wanted]:
-                self.messages += gathers[sent:wanted]
-                sent, self.deferred[index] = min(wanted, len(gathers)), len(self.messages)
+            if self.ops[index] == FORWARD_END:
+                self._add_gathers(waiting, wanted + len(waiting) - len(gathers), index + 1, costs)
+                if len(self.messages) > self.due[-1]:
+                    self.deferred[index] = len(self.messages)
 
-    def _is_after_loss(self, now: int, gather: int) -> bool:
-        return cast(AllGather, self.ops[gather]).purpose == "backward" and FORWARD_END in self.ops[now:gather]
+    def _add(self, message: list[int]) -> None:
+        self.messages.append(message)
+        self.message_ops.append(tuple(self.ops[index] for index in message))
+
+    def _add_gathers(self, waiting: deque[list[int]], count: int, now: int, costs: dict[int, Cost]) -> None:
+        """Add up to `count` gathers at position `now`, and then the first level of the next."""
+        added = False
+        for _ in range(min(count, len(waiting))):
+            first = cast(AllGather, self.ops[waiting[0][0]])
+            if first.purpose == "backward" and FORWARD_END in self.ops[now : waiting[0][0]]:
+                return
+            self._add(waiting.popleft())
+            added = True
+        if (
+            added
+            and waiting
+            and costs[waiting[0][0]].has_levels
+            and FORWARD_END not in self.ops[now : waiting[0][0]]
+        ):
+            routes = (cast(AllGather, self.ops[index]).route for index in waiting[0])
+            self.messages.append([])
+            self.message_ops.append(tuple(AllGather(route, FIRST_LEVEL) for route in routes))
 
 
 def _group(indices: Sequence[int], costs: dict[int, Cost]) -> list[list[int]]:
