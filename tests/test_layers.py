@@ -22,7 +22,7 @@ LAYERS = [
     {"_distribute"},
     {"_checkpoint"},
     {"_check", "_planner", "fsdp2", "integrations", "testing"},
-    {"_cli"},
+    {"_cli", "_profile"},
     {"__init__", "__main__"},
 ]
 FEATURES = {"_facade", "_quantized", "_xla"}

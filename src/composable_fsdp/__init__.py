@@ -22,6 +22,7 @@ from ._distribute.api import distribute_optimizer
 from ._errors import CheckpointError, RankMismatchError, ShardingError
 from ._options import CPUOffload, MixedPrecision, PostLocalSGD, ShardingStrategy
 from ._planner import Plan, plan
+from ._profile import profile
 from ._runtime.units.state import _FSDPState, _get_fsdp_states
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "load_sharded_state_dict",
     "no_sync",
     "plan",
+    "profile",
     "replicate",
     "save_checkpoint",
     "sharded_state_dict",

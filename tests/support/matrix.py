@@ -25,6 +25,7 @@ ON_ACCELERATORS = {
     "checkpoint",
     "fsdp2",
     "parallel",
+    "profile",
     "quantized",
     "runtime",
     "stores",

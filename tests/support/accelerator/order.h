@@ -5,6 +5,7 @@
 #pragma once
 #include <ATen/core/Tensor.h>
 
+#include <chrono>
 #include <map>
 #include <mutex>
 #include <set>
@@ -29,6 +30,12 @@ struct Clock : std::vector<int64_t> {
       if ((*this)[lane] < other.at(lane)) return false;
     return true;
   }
+};
+
+// Kernels run at once and a wait for a collective holds the host, so the host's time is the stream's too.
+struct Mark : Clock {
+  bool timed;
+  std::chrono::steady_clock::time_point at = std::chrono::steady_clock::now();
 };
 
 struct Access {
@@ -156,23 +163,30 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   Stream exchangeStream(Stream next) const override {
     return Stream(Stream::UNSAFE, next.device(), std::exchange(current_streams[next.device_index()], next.id()));
   }
-  void record(void** event, const Stream& on, const DeviceIndex device, const c10::EventFlag) const override {
+  void record(void** event, const Stream& on, const DeviceIndex device, const c10::EventFlag flag) const override {
     TORCH_CHECK(device < 0 || device == on.device_index(), "The event's device is not that of the stream.");
     LOCKED;
-    delete (Clock*)std::exchange(*event, new Clock(clock_of(lane_of(on))));
+    delete (Mark*)std::exchange(*event, new Mark{clock_of(lane_of(on)), flag == c10::EventFlag::BACKEND_DEFAULT});
   }
   void block(void* event, const Stream& on) const override {
     LOCKED;
-    if (event) clock_of(lane_of(on)).merge(*(Clock*)event);
+    if (event) clock_of(lane_of(on)).merge(*(Mark*)event);
   }
-  void destroyEvent(void* event, const DeviceIndex) const noexcept override { delete (Clock*)event; }
+  void destroyEvent(void* event, const DeviceIndex) const noexcept override { delete (Mark*)event; }
   bool queryEvent(void* event) const override {
     LOCKED;
-    return !event || has_ended(*(Clock*)event);
+    return !event || has_ended(*(Mark*)event);
   }
   bool queryStream(const Stream& on) const override { return has_ended(copy_of_clock(on)); }
   void synchronizeEvent(void* event) const override {
-    if (event) host_waits_for(Clock(*(Clock*)event));
+    if (event) host_waits_for(Clock(*(Mark*)event));
+  }
+  double elapsedTime(void* first, void* second, const DeviceIndex) const override {
+    LOCKED;
+    auto &start = *(Mark*)first, &end = *(Mark*)second;
+    TORCH_CHECK(start.timed && end.timed, "Both events must be made with enable_timing.");
+    TORCH_CHECK(state.host.covers(start) && state.host.covers(end), "Both events must be completed.");
+    return std::chrono::duration<double, std::milli>(end.at - start.at).count();
   }
   void synchronizeStream(const Stream& on) const override { host_waits_for(copy_of_clock(on)); }
   void synchronizeDevice(const DeviceIndex) const override {
