@@ -5,6 +5,7 @@ import functools
 import gc
 import json
 import time
+import warnings
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from support import adapter
 from support.device import here, host_waits, on_accelerator
 from support.models import Flow, Stack, backward, batch, by_block, linear, loss_of
+from support.parallel import grid, parallelize
 from support.ranks import on_accelerators, on_ranks, on_wire, square_mesh
 from support.spy import runtime_of, spy
 
@@ -29,6 +31,7 @@ from composable_fsdp import (
     replicate,
 )
 from composable_fsdp._profile import meeting, recorder
+from composable_fsdp._transport.levels import TwoLevelTransport
 from composable_fsdp._transport.timing import DeviceStopwatch
 
 DELAY = 0.6
@@ -133,6 +136,23 @@ def test_on_a_hybrid_mesh_a_rank_that_was_held_up_is_not_blamed(where):
     assert report.to_dict()["sent_bytes"]["reductions"] == SIZE // 2 + SIZE // 2
 
 
+def late_between_prefetch_and_use():
+    model, step = trainer(by_block(prefetch=3))
+    assert isinstance(next(iter(runtime_of(model).executor.topologies)).shards, TwoLevelTransport)
+    model.blocks[0].register_forward_hook(lambda *_: be_late(3))
+    with profile(model) as report:
+        step()
+    assert_blames(report, 3)
+    assert report.to_dict()["sent_bytes"]["reductions"] == pytest.approx(SIZE * 3 / 4, rel=0.05)  # padding
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only("On an accelerator a stream starts the second level.")
+def test_a_rank_that_is_late_for_a_gathers_second_level_is_named(wire):
+    with wire.fresh(4) as run:
+        run(late_between_prefetch_and_use, env={"LOCAL_WORLD_SIZE": "2"})
+
+
 @on_wire
 def test_the_hosts_need_not_agree_on_the_time():
     model, step = trainer()
@@ -234,6 +254,15 @@ def test_figures_are_for_one_step_of_several_micro_batches():
 
 
 @on_wire
+def test_gradients_count_in_the_dtype_that_they_travel_in():
+    precision = MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    model, step = trainer(by_block(mixed_precision=precision))
+    with profile(model) as report:
+        step()
+    assert checked(report)["sent_bytes"]["reductions"] == SIZE // 4
+
+
+@on_wire
 def test_two_optimizers_make_one_step():
     model = by_block()(Stack())
     optimizers = [torch.optim.SGD(part.parameters(), lr=0.1) for part in (model.stem, model.head)]
@@ -323,6 +352,41 @@ def test_a_recomputation_is_no_forward_pass():
     assert checked(report)["forwards"] == 1
 
 
+@pytest.mark.slow
+@on_wire
+def test_a_compiled_model_is_not_compiled_again():
+    graphs = []
+
+    def shard(model):
+        by_block()(model).compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
+        return model
+
+    warnings.filterwarnings("ignore", "The .grad attribute")  # The compiler looks at it.
+    torch.compiler.reset()
+    model, step = trainer(shard)
+    before = len(graphs)
+    with profile(model) as report:
+        step()
+    assert len(graphs) == before > 0 and checked(report)["forwards"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("current_device")
+@on_wire(world=4)
+def test_tensor_parallel_ranks_share_the_report():
+    mesh = grid(dp=2, tp=2)
+
+    def shard(model):
+        parallelize(model, mesh["tp"])
+        return by_block(mesh=mesh["dp"])(model)
+
+    model, step = trainer(shard)
+    with profile(model) as report:
+        step()
+    data = checked(report)
+    assert data["world_size"] == 4 and 0 < data["sent_bytes"]["reductions"] < SIZE // 2
+
+
 @on_wire
 def test_ranks_may_run_different_numbers_of_batches():
     model, step = trainer()
@@ -362,6 +426,18 @@ def test_a_profile_on_one_rank_alone_raises_on_all():
         watch(model),
     ):
         step()
+
+
+@pytest.mark.slow
+@on_wire(world=4)
+def test_it_refuses_units_on_different_ranks():
+    pair = fully_shard(linear(), mesh=square_mesh()["shard"])
+    model = torch.nn.Sequential(pair, fully_shard(linear()))
+    with pytest.raises(ShardingError, match="span the same ranks"), profile(model):
+        pass
+    with profile(pair) as report:
+        backward(pair)
+    assert [rank["rank"] // 2 for rank in report.to_dict()["by_rank"]] == [dist.get_rank() // 2] * 2
 
 
 def test_it_refuses_what_it_cannot_measure():

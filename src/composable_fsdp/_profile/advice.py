@@ -10,6 +10,7 @@ from .._errors import name_ranks
 from .._runtime.buckets.cache import gathered_bytes
 from .._runtime.units.unit import Unit
 from .._text import format_size
+from .._transport.levels import TwoLevelTransport
 
 NEGLIGIBLE = 0.05
 """A wait below this share of the step is not worth a change."""
@@ -25,8 +26,10 @@ class Setup:
     device: str
     peers: Sequence[int] = ()
     """The ranks that this one gathers from."""
-    relays: bool = False
+    sums_in_turn: bool = False
     """Whether the host starts a reduction's sum across the replicas, as on a CPU's hybrid mesh."""
+    gathers_in_turn: bool = False
+    """Whether the host starts a gather's second level, when it waits for the first."""
     is_new: bool = False
     """Whether the model has yet to run the steps from which the ranks plan their messages."""
     is_adapter: bool = False
@@ -55,7 +58,10 @@ def setup_of(name: str, units: Sequence[Unit], device: torch.device) -> Setup:
         model=name,
         device=device.type,
         peers=sorted({rank for topology in topologies for rank in topology.shard_ranks}),
-        relays=device.type == "cpu" and any(min(t.shards.size, t.replicas.size) > 1 for t in topologies),
+        gathers_in_turn=device.type == "cpu"
+        and any(isinstance(t.shards, TwoLevelTransport) for t in topologies),
+        sums_in_turn=device.type == "cpu"
+        and any(min(t.shards.size, t.replicas.size) > 1 for t in topologies),
         is_new=max(sum(unit.handle.forwards.values()) for unit in units) < _FIRST_FORWARDS,
         is_adapter=any(unit.settings.facade for unit in units),
         keeps_weights=units[0].runtime.executor.cache.is_on,

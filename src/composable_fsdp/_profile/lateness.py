@@ -7,18 +7,18 @@ messages alike, so nothing has to be sent during the steps. Times are on a scale
 
 import bisect
 import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .._transport.control import ControlPlane
-from .recorder import KINDS, Segment
+from .recorder import Segment
 
 _NEVER = -1.0
 _CHUNK = 512
 """How many messages' times are exchanged at once, so that a long block on many ranks needs little memory."""
 _SHARED_DELAYS = 200
 """How many of its longest delays a rank tells the others."""
-_WITHIN_SHARD_GROUP = {"wait for gather", "read"}
 
 
 class Arrival(NamedTuple):
@@ -34,27 +34,30 @@ class Delay(NamedTuple):
     rank: int
 
 
-def launch_times(segments: Sequence[Segment], count: int) -> list[float]:
-    """When this rank started each message. It has none for those that it took part in after its block."""
+Needs = Mapping[str, Sequence[Sequence[Arrival]]]
+"""For each kind of span, what it may have to wait for: lists with the last arrival for each message."""
+
+
+def first_times(segments: Sequence[Segment], count: int, what: str | None = None) -> list[float]:
+    """When this rank launched each message, or first did `what` for it.
+
+    It has no time for the messages that it took part in after its block.
+    """
     times = [_NEVER] * count
     for segment in reversed(segments):
-        if segment.message >= 0:
+        if segment.message >= 0 and what in (None, segment.what):
             times[segment.message] = segment.start
     return times
 
 
-def relay_times(segments: Sequence[Segment], count: int) -> list[float]:
-    """As `launch_times`, for a CPU's hybrid mesh, with each reduction's sum across the replicas.
-
-    A rank starts that sum when it launches the next reduction, or else when it waits for this one.
-    """
-    times, launched, is_relayed = launch_times(segments, count), -1, True
+def replica_sum_times(segments: Sequence[Segment], count: int) -> list[float]:
+    """A CPU starts a sum across the replicas when it launches the next reduction, or waits for this one."""
+    times, launched = first_times(segments, count, "wait for reduce"), -1
     for start, _, what, message in segments:
-        is_next = what == "reduce" and message > launched
-        if not is_relayed and (is_next or (what == "wait for reduce" and message == launched)):
-            times[launched], is_relayed = start, True
-        if is_next:
-            launched, is_relayed = message, False
+        if what == "reduce" and message > launched:
+            if launched >= 0:
+                times[launched] = min(times[launched], start)
+            launched = message
     return times
 
 
@@ -72,21 +75,17 @@ def last_arrivals(
     return [list(itertools.accumulate(arrivals, max)) for arrivals in found]
 
 
-def delay_in(
-    segment: Segment, shard_group: Sequence[Arrival], everyone: Sequence[Arrival], error: float
-) -> Delay | None:
+def delay_in(segment: Segment, needs: Needs, error: float) -> Delay | None:
     """The first part of `segment`, if a rank was late for it. The ranks' clocks differ by up to `error`."""
-    if segment.what not in KINDS or segment.message < 0:
+    if segment.message < 0:
         return None
-    if segment.what == "sync point":
-        candidates = [everyone[segment.message]]
-    else:
-        # A rank that came after the end was not waited for. In shared memory a launch may also wait for a
-        # slot that an earlier message holds.
-        candidates, end = [], Arrival(segment.end + error, 0)
-        for arrivals in [shard_group] if segment.what in _WITHIN_SHARD_GROUP else [shard_group, everyone]:
-            if place := bisect.bisect_right(arrivals, end, hi=segment.message + 1):
-                candidates.append(arrivals[place - 1])
+    candidates = []
+    for arrivals in needs.get(segment.what, ()):
+        # A rank that came after the end was not waited for, except at a sync point, which its host may reach
+        # before its device. In shared memory a launch may also wait for a slot that an earlier message holds.
+        end = math.inf if segment.what == "sync point" else segment.end + error
+        if place := bisect.bisect_right(arrivals, Arrival(end, 0), hi=segment.message + 1):
+            candidates.append(arrivals[place - 1])
     last = max(candidates, default=Arrival(_NEVER, -1))
     end_of_delay = min(last.time, segment.end)
     return Delay(segment.start, end_of_delay, last.rank) if end_of_delay > segment.start else None

@@ -79,11 +79,14 @@ class MemoryWatch:
         }
 
     def _reduced_gradients(self, bucket: Bucket) -> int:
-        exists = bucket.number in self._runtime.executor.reduced or any(
-            (grad.reduced if isinstance(grad, Unreduced) else grad) is not None
-            for grad in bucket.stored_gradients()
+        """A buffer for `.grad` may be there before the gradients are, and on a CPU also after them."""
+        has_buffer = bucket.gradients and bucket.gradients.flat.untyped_storage().nbytes()
+        reduced = (
+            grad.reduced if isinstance(grad, Unreduced) else grad for grad in bucket.stored_gradients()
         )
-        return exists * bucket.spec.layout.shard_numel * bucket.spec.grad_dtype.itemsize
+        if has_buffer or bucket._incoming or any(grad is not None for grad in reduced):
+            return bucket.spec.layout.shard_numel * bucket.spec.grad_dtype.itemsize
+        return 0
 
     def _own_gradients(self, bucket: Bucket) -> int:
         """This rank's full gradients, which wait for the rest of their bucket or for the end of `no_sync`."""

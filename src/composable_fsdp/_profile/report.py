@@ -88,7 +88,7 @@ def _time(data: dict[str, Any]) -> list[str]:
     late = [each for each in data["late_ranks"][:4] if each["seconds"] >= _NAMED * total]
     if late:
         rows = [row(f"rank {each['rank']}", each["seconds"]) for each in late]
-        lines += ["", *_table(f"Late ranks, and how long another waited for each {_period(data)}", rows)]
+        lines += ["", *_table(f"Waited for each late rank {_period(data)}", rows)]
     return lines
 
 

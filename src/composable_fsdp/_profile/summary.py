@@ -7,7 +7,6 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from .._transport.context import CommContext
-from .._transport.host import host_identity
 from . import lateness
 from .advice import Setup, advise
 from .lateness import Delay
@@ -44,8 +43,8 @@ def summarize(
         "messages": log.messages,
         "end": log.segments[-1].end / length,
         "is_timed": is_timed,
-        "relays": setup.relays,
-        "host": host_identity(),
+        "sums_in_turn": setup.sums_in_turn,
+        "gathers_in_turn": setup.gathers_in_turn,
         "sent": log.sent,
         "memory": log.memory,
     }
@@ -84,7 +83,7 @@ def summarize(
         timeline = _timeline(comm, data, stretches, [start / length for start in starts], length)
 
     setup = Setup(**comm.control.exchange(asdict(setup) if comm.rank == 0 else None)[0] or asdict(setup))
-    hosts = {rank["host"] for number, rank in zip(comm.ranks, ranks, strict=True) if number in setup.peers}
+    hosts = {comm.hosts.get(rank) for rank in setup.peers}
     spare = min(rank["memory"]["spare"] for rank in ranks)
     data.update(model=setup.model, device=setup.device, has_first_steps=setup.is_new and most["forwards"] > 0)
     data["advice"] = advise(data, setup, spare=spare, shards_cross_hosts=len(hosts) > 1)
@@ -95,21 +94,34 @@ def _with_total(sent: dict[str, int]) -> dict[str, int]:
     return sent | {"total": sum(sent.values())}
 
 
+def _needs(
+    comm: CommContext, segments: list[Segment], setup: Setup, ranks: list[dict[str, Any]]
+) -> lateness.Needs:
+    """Collective. A gather needs only the shard group. On a CPU the host starts a message's second stage."""
+    others = [] if comm.simulated else [place for place in range(comm.size) if place != comm.rank]
+    peers = [place for place in others if comm.ranks[place] in setup.peers]
+    count = max(rank["messages"] for rank in ranks)
+    near, far = lateness.last_arrivals(comm.control, lateness.first_times(segments, count), [peers, others])
+    needs = {what: [near, far] for what in KINDS} | {"wait for gather": [near], "read": [near]}
+    if any(rank["sums_in_turn"] for rank in ranks):
+        times = lateness.replica_sum_times(segments, count)
+        needs["wait for reduce"] += lateness.last_arrivals(comm.control, times, [others])
+    if any(rank["gathers_in_turn"] for rank in ranks):
+        times = lateness.first_times(segments, count, "wait for gather")
+        neighbours = [p for p in peers if comm.hosts[comm.ranks[p]] == comm.hosts[comm.global_rank]]
+        needs["wait for gather"] += lateness.last_arrivals(comm.control, times, [neighbours])
+    return needs
+
+
 def _stretches(
     comm: CommContext, log: Log, setup: Setup, ranks: list[dict[str, Any]], length: float, error: float
 ) -> list[Stretch]:
     """Collective. This rank's block without a gap, up to the moment at which the last rank left it."""
     segments = [Segment(start / length, end / length, *rest) for start, end, *rest in log.segments]
-    others = [] if comm.simulated else [place for place in range(comm.size) if place != comm.rank]
-    peers = [place for place in others if comm.ranks[place] in setup.peers]
-    count = max(rank["messages"] for rank in ranks)
-    near, far = lateness.last_arrivals(comm.control, lateness.launch_times(segments, count), [peers, others])
-    if any(rank["relays"] for rank in ranks):
-        (far,) = lateness.last_arrivals(comm.control, lateness.relay_times(segments, count), [others])
-
+    needs = _needs(comm, segments, setup, ranks)
     stretches, delays = [], []
     for segment in segments:
-        delay = lateness.delay_in(segment, near, far, error / length)
+        delay = lateness.delay_in(segment, needs, error / length)
         kind = KINDS.get(segment.what) or ("forward" if segment.what == "forward" else "rest")
         stretches.append(Stretch(delay.end if delay else segment.start, segment.end, kind))
         if delay:
