@@ -31,6 +31,7 @@ from composable_fsdp import (
     replicate,
 )
 from composable_fsdp._profile import meeting, recorder
+from composable_fsdp._runtime.buckets.budget import Budget
 from composable_fsdp._transport.levels import TwoLevelTransport
 from composable_fsdp._transport.timing import DeviceStopwatch
 
@@ -178,7 +179,7 @@ def test_a_slow_transfer_is_not_taken_for_a_late_rank():
         step()
     seconds = checked(report)["seconds"]
     assert seconds["gathers"] > max(DELAY / 2, seconds["late_ranks"])
-    assert ('memory="auto"' if on_accelerator() else 'weight_cache="auto"') in str(report)
+    assert 'memory="auto"' in str(report)
 
 
 # What it leaves alone
@@ -337,6 +338,26 @@ def test_the_adapters_models():
         step()
     assert_blames(report, 1)
     assert report.to_dict()["sent_bytes"]["reductions"] == SIZE // 2
+
+
+@on_wire
+def test_a_budget_shows_as_kept_memory_and_fewer_gathers():
+    model, step = trainer(by_block(memory="4GiB"), warm=0)
+    with profile(model) as first:
+        step(2)
+    # Whether the budget spends on weights depends on how long the steps wait.
+    with mock.patch.object(Budget, "_has_waited", return_value=True):
+        for _ in range(6):
+            step(2)
+    with profile(model) as report:
+        be_late(1)
+        step(2)
+    assert_blames(report, 1)
+    before, after = first.to_dict(), report.to_dict()
+    assert before["has_first_steps"] and not after["has_first_steps"]
+    assert before["at_peak"]["kept"] == 0 < after["at_peak"]["kept"]
+    assert after["sent_bytes"]["gathers"] < before["sent_bytes"]["gathers"]
+    assert after["sent_bytes"]["reductions"] < before["sent_bytes"]["reductions"]
 
 
 @on_wire

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from .._errors import name_ranks
-from .._runtime.buckets.cache import gathered_bytes
 from .._runtime.units.unit import Unit
 from .._text import format_size
 from .._transport.levels import TwoLevelTransport
+from .memory import gathered_bytes
 
 NEGLIGIBLE = 0.05
 """A wait below this share of the step is not worth a change."""
@@ -31,10 +31,11 @@ class Setup:
     gathers_in_turn: bool = False
     """Whether the host starts a gather's second level, when it waits for the first."""
     is_new: bool = False
-    """Whether the model has yet to run the steps from which the ranks plan their messages."""
+    """Whether the model has yet to run the steps from which the ranks plan their messages or their budget."""
     is_adapter: bool = False
-    keeps_weights: bool = False
-    """Whether a weight cache or a memory budget is on."""
+    has_budget: bool = False
+    takes_budget: bool = True
+    """`replicate` has no `memory`."""
     offloads: bool = False
     prefetches: bool = True
     compute_itemsize: int = 4
@@ -54,6 +55,8 @@ def setup_of(name: str, units: Sequence[Unit], device: torch.device) -> Setup:
         return Setup(name, device.type)
     largest = max((bucket.spec for bucket in buckets), key=lambda spec: spec.layout.full_numel)
     topologies = {topology for bucket in buckets for topology in bucket.topologies}
+    budget = units[0].runtime.executor.cache.budget
+    forwards = max(sum(unit.handle.forwards.values()) for unit in units)
     return Setup(
         model=name,
         device=device.type,
@@ -62,14 +65,15 @@ def setup_of(name: str, units: Sequence[Unit], device: torch.device) -> Setup:
         and any(isinstance(t.shards, TwoLevelTransport) for t in topologies),
         sums_in_turn=device.type == "cpu"
         and any(min(t.shards.size, t.replicas.size) > 1 for t in topologies),
-        is_new=max(sum(unit.handle.forwards.values()) for unit in units) < _FIRST_FORWARDS,
+        is_new=forwards < _FIRST_FORWARDS or bool(budget and budget.is_measuring),
         is_adapter=any(unit.settings.facade for unit in units),
-        keeps_weights=units[0].runtime.executor.cache.is_on,
+        takes_budget=any(unit.settings.api != "replicate" for unit in units),
+        has_budget=budget is not None,
         offloads=device.type != "cpu" and any(bucket.spec.offload for bucket in buckets),
         prefetches=any(unit.settings.prefetch != 0 for unit in units),
         compute_itemsize=largest.compute_dtype.itemsize,
         reduce_itemsize=largest.reduce_dtype.itemsize,
-        unit_bytes=max(sum(gathered_bytes(bucket.spec) for bucket in unit.handle.own) for unit in units),
+        unit_bytes=max(sum(map(gathered_bytes, unit.handle.own)) for unit in units),
         shard_bytes=sum(b.spec.layout.shard_numel * b.spec.dtype.itemsize for b in buckets),
         full_bytes=sum(b.spec.layout.full_numel * b.spec.reduce_dtype.itemsize for b in buckets),
     )
@@ -78,7 +82,7 @@ def setup_of(name: str, units: Sequence[Unit], device: torch.device) -> Setup:
 def advise(data: dict[str, Any], setup: Setup, *, spare: int, shards_cross_hosts: bool) -> str:
     """`spare` is what the fullest rank's device has left."""
     seconds = data["seconds"]
-    if not (data["forwards"] or data["steps"] or data["reducing_backwards"]):
+    if not (data["forwards"] or data["steps"] or data["synced_backwards"]):
         return "Run the model inside the block. There was nothing to measure."
     if seconds is None:
         return f"Profile on a device whose events can time. Those of {setup.device} can't."
@@ -100,7 +104,7 @@ def advise(data: dict[str, Any], setup: Setup, *, spare: int, shards_cross_hosts
     if longest == "gathers" and (data["sent_bytes"]["gathers"] or setup.offloads):
         return _for_gathers(setup, spare, shards_cross_hosts)
     if longest == "reductions" and data["sent_bytes"]["reductions"]:
-        return _for_reductions(setup, spare, data["reducing_backwards"] / (data["steps"] or float("inf")))
+        return _for_reductions(setup, spare, data["synced_backwards"] / (data["steps"] or float("inf")))
     return _MORE_WORK
 
 
@@ -117,11 +121,8 @@ def _for_late_ranks(late: list[dict[str, Any]]) -> str:
 def _for_gathers(setup: Setup, spare: int, shards_cross_hosts: bool) -> str:
     if not setup.prefetches:
         return "Leave out prefetch=0, so that gathers run beside the computation."
-    if not setup.keeps_weights and spare >= setup.unit_bytes:
-        if setup.device != "cpu":
-            return _budget(setup, spare, "keep weights gathered")
-        if not setup.is_adapter:
-            return 'Pass weight_cache="auto" to fully_shard, so that weights stay gathered until they change.'
+    if not setup.has_budget and spare >= setup.unit_bytes:
+        return _budget(setup, spare, "keep weights gathered")
     if setup.compute_itemsize > 2:
         return f"Gather in bfloat16, with {_precision(setup, 'param_dtype')}. That halves the bytes."
     if shards_cross_hosts:
@@ -130,8 +131,8 @@ def _for_gathers(setup: Setup, spare: int, shards_cross_hosts: bool) -> str:
 
 
 def _for_reductions(setup: Setup, spare: int, backwards_per_step: float) -> str:
-    if backwards_per_step > 1:
-        if setup.device != "cpu" and not setup.keeps_weights and spare >= setup.unit_bytes:
+    if backwards_per_step > 1 and not setup.has_budget:
+        if setup.takes_budget and spare >= setup.unit_bytes:
             return _budget(setup, spare, "hold gradients across micro-batches")
         if spare >= setup.full_bytes:
             how = "set_requires_gradient_sync(False)" if setup.is_adapter else "no_sync(model)"

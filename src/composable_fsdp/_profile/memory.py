@@ -10,18 +10,21 @@ import torch
 from torch import Tensor
 
 from .._runtime.buckets.bucket import Bucket
-from .._runtime.buckets.cache import gathered_bytes
 from .._runtime.optim.optimizers import _known as stepped_optimizers
 from .._runtime.runtime import Runtime
 from .._runtime.schedule.spans import Span
 from .._runtime.units.unit import Unit
 from .._tensor.sharded import ShardedTensor
 from .._tensor.unreduced import Unreduced
-from .._transport.memory import spare_bytes
+from .._transport.memory import Gauge, spare_bytes
 from .._tree import leaves
 
 _SAMPLED = {"forward", "gather", "reduce", "finish backward"}
 """Memory is sampled where these spans end."""
+
+
+def gathered_bytes(bucket: Bucket) -> int:
+    return bucket.spec.layout.full_numel * bucket.spec.compute_dtype.itemsize
 
 
 class MemoryWatch:
@@ -29,7 +32,7 @@ class MemoryWatch:
 
     def __init__(self, runtime: Runtime, units: Sequence[Unit], device: torch.device) -> None:
         self._runtime, self._device = runtime, device
-        self._allocator = None if device.type == "cpu" else torch.get_device_module(device)
+        self._allocator = None if device.type == "cpu" else Gauge(device)
         self._handles = {unit.handle.name: unit.handle for unit in units}
         self._arriving: dict[int, list[Bucket]] = {}
         """For each gather in flight, its buckets."""
@@ -51,7 +54,7 @@ class MemoryWatch:
             kinds = self._count()
             if sum(kinds.values()) > self._fullest:
                 self._fullest, self._kinds = sum(kinds.values()), kinds
-        elif (total := self._allocator.memory_allocated(self._device)) > self._fullest:
+        elif (total := self._allocator.used()) > self._fullest:
             self._fullest, self._kinds = total, self._count()
 
     def result(self) -> dict[str, Any]:
@@ -61,7 +64,7 @@ class MemoryWatch:
             return {"peak": self._fullest, "spare": spare, "kinds": self._kinds | unknown}
         counted = sum(self._kinds.values())
         sampled = max(self._fullest, counted)
-        peak = max(self._allocator.max_memory_allocated(self._device), sampled)
+        peak = max(self._allocator.peak(), sampled)
         rest = {"activations": sampled - counted, "unsampled": peak - sampled}
         return {"peak": peak, "spare": spare, "kinds": self._kinds | rest}
 
@@ -74,7 +77,7 @@ class MemoryWatch:
             "parameters": sum(b.spec.layout.shard_numel * b.spec.dtype.itemsize for b in stored),
             "gradients": sum(map(self._reduced_gradients, stored)) + sum(map(self._own_gradients, buckets)),
             "optimizer": self._optimizer_state(),
-            "kept": sum(bucket.cached.flat.nbytes for bucket in buckets if bucket.cached),
+            "kept": self._runtime.executor.cache.kept_bytes(),
             "in_flight": self._gathered() + sum(each.size for each in self._runtime.executor._in_flight),
         }
 
@@ -104,7 +107,7 @@ class MemoryWatch:
             for bucket, full in zip(handle.buckets, handle.unsharded or (), strict=False)
             if not full.lasting and full is not bucket.cached
         }
-        on_their_way = sum(gathered_bytes(bucket.spec) for bucket in arriving if bucket.cached is None)
+        on_their_way = sum(gathered_bytes(bucket) for bucket in arriving if bucket.cached is None)
         return on_their_way + sum(full.flat.nbytes for full in copies)
 
     def _optimizer_state(self) -> int:

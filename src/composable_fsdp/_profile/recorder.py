@@ -54,7 +54,7 @@ class Log:
     step_starts: list[float]
     """When each forward began that followed an optimizer step."""
     forward_starts: list[float]
-    reducing_backwards: int
+    synced_backwards: int
     sent: dict[str, int]
     memory: dict[str, Any]
 
@@ -140,7 +140,7 @@ class Recorder:
             steps=len(self._steps),
             step_starts=[times[place] for place in self._steps if place < len(times) - 1],
             forward_starts=[times[place] for place in self._forwards],
-            reducing_backwards=self._runtime.backward.passes - self._first_pass,
+            synced_backwards=self._runtime.backward.passes - self._first_pass,
             sent={kind: self._sent[kind] for kind in ("gathers", "reductions", "other")},
             memory=self._memory.result(),
         )

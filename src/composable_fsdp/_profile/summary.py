@@ -1,7 +1,7 @@
 """Makes one report from all ranks' logs. Every rank works from the same exchanged numbers."""
 
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ def summarize(
     mine = {
         "steps": log.steps,
         "forwards": len(log.forward_starts),
-        "reducing_backwards": log.reducing_backwards,
+        "synced_backwards": log.synced_backwards,
         "messages": log.messages,
         "end": log.segments[-1].end / length,
         "is_timed": is_timed,
@@ -49,7 +49,7 @@ def summarize(
         "memory": log.memory,
     }
     ranks = comm.control.exchange(mine)
-    most = {key: max(rank[key] for rank in ranks) for key in ("steps", "forwards", "reducing_backwards")}
+    most = {key: max(rank[key] for rank in ranks) for key in ("steps", "forwards", "synced_backwards")}
     steps = most["steps"] or 1
     by_rank = [
         {
@@ -117,7 +117,7 @@ def _stretches(
     comm: CommContext, log: Log, setup: Setup, ranks: list[dict[str, Any]], length: float, error: float
 ) -> list[Stretch]:
     """Collective. This rank's block without a gap, up to the moment at which the last rank left it."""
-    segments = [Segment(start / length, end / length, *rest) for start, end, *rest in log.segments]
+    segments = [each._replace(start=each.start / length, end=each.end / length) for each in log.segments]
     needs = _needs(comm, segments, setup, ranks)
     stretches, delays = [], []
     for segment in segments:
@@ -140,7 +140,7 @@ def _stretches(
 def _add_times(comm: CommContext, data: dict[str, Any], stretches: Sequence[Stretch], scale: float) -> None:
     """Collective. An average would halve the delay that one of two ranks causes, so one rank is shown."""
     seconds: dict[str, float] = dict.fromkeys(["total", *WAITS, "rest"], 0.0)
-    waited_for: dict[int, float] = Counter()
+    waited_for = defaultdict[int, float](float)
     for start, end, kind, late_rank in stretches:
         duration = (end - start) * scale
         seconds["total"] += duration
