@@ -49,6 +49,9 @@ class Observer:
     def observe_forward(self, forward: RunningForward) -> None:
         """A unit has been opened."""
 
+    def observe_loan(self, forward: RunningForward) -> None:
+        """A unit's weights have been swapped in for its parent's forward. See `lending.py`."""
+
     def observe_read(self, bucket: Bucket, index: int) -> None:
         """A parameter is about to be read outside its unit."""
 

@@ -47,6 +47,8 @@ def _lend(param: ShardedParameter) -> None:
             runtime.residents.swapped_in[unit.handle] = forward.swap_back
             outer.borrowed.append(unit.handle)
             forward.swap_in()
+            if runtime.observer:
+                runtime.observer.observe_loan(forward)
 
 
 @contextlib.contextmanager
