@@ -82,7 +82,7 @@ def test_sharding_by_hand_and_by_policy_send_the_same(options):
 
 @pytest.mark.parametrize("prefetch", [0, 1, 2])
 @on_wire
-def test_prefetch_crosses_states_and_the_turn_into_backward(prefetch):
+def test_prefetch_crosses_states_and_starts_for_backward_only_after_the_loss(prefetch):
     model = Stack(5)
     by_name(*(f"blocks.{index}" for index in range(5)), prefetch=prefetch)(model)
     steady(model)
@@ -90,8 +90,11 @@ def test_prefetch_crosses_states_and_the_turn_into_backward(prefetch):
         issued = []
         for block in model.blocks:
             block.register_forward_pre_hook(lambda *_: issued.append(sent.count("gather")))
-        backward(model)
-    assert issued == [index + 2 + prefetch for index in range(5)]
+        model.blocks[4].up.weight.register_hook(lambda _: issued.append(sent.count("gather")))
+        output = model(batch())
+        output.register_hook(lambda _: issued.append(sent.count("gather")))
+        loss_of(output).backward()
+    assert issued == [*(min(index + 2 + prefetch, 6) for index in range(5)), 6, 6 + prefetch]
 
 
 @on_wire

@@ -81,10 +81,41 @@ def machine_on(ranks):
     return Program
 
 
+def machine_with_budget_on(ranks):
+    class Program(machine_on(ranks)):
+        @initialize(
+            memory=st.sampled_from([1500, 4000, 9000, "1MiB"]),
+            layout=st.sampled_from([(4, 2), (4, 2), (2, 2), (3, 3)]),
+            owners=st.lists(st.one_of(st.just("parent"), sharding_options()), min_size=4, max_size=4),
+            root=sharding_options(),
+            tied=st.booleans(),
+            optimizer=st.sampled_from(list(program.OPTIMIZERS)),
+        )
+        def start(self, memory, layout, owners, root, tied, optimizer):
+            self.world, ranks_per_host = layout
+            self.send(program.start_with_budget, memory, ranks_per_host, owners, root, tied, optimizer)
+
+        @rule(routes=per_rank, delays=delays, clip=st.booleans(), times=repeats)
+        def train_on_micro_batches(self, routes, delays, clip, times):
+            self.send(program.train, "accumulated", routes, delays, clip, times)
+
+    return Program
+
+
 @pytest.mark.slow
 @pytest.mark.hypothesis
 def test_any_program_trains_as_in_one_process(ranks):
     run_state_machine_as_test(
         machine_on(ranks),
         settings=settings(stateful_step_count=10, max_examples=settings().max_examples * 2 // 3),
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.hypothesis
+@pytest.mark.transports("collectives", "simulated")
+def test_any_program_with_a_budget_on_any_hosts_trains_as_in_one_process(ranks):
+    run_state_machine_as_test(
+        machine_with_budget_on(ranks),
+        settings=settings(stateful_step_count=8, max_examples=settings().max_examples * 2 // 3),
     )

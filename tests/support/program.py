@@ -12,9 +12,17 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from composable_fsdp import clip_grad_norm_, fully_shard, no_sync, replicate, summon_full_params
+from composable_fsdp import (
+    checkpoint_module,
+    clip_grad_norm_,
+    fully_shard,
+    no_sync,
+    replicate,
+    summon_full_params,
+)
 from composable_fsdp.testing import Twins
 
+from .hosts import hosts_of, needing_nothing
 from .models import Block, batch, linear
 
 BLOCKS = 4
@@ -24,7 +32,7 @@ OPTIMIZERS = {
     "adamw": functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-3, fused=True),
     "rmsprop": functools.partial(torch.optim.RMSprop, lr=0.003, eps=1e-2, foreach=True),
 }
-now = types.SimpleNamespace(twins=None, delay=0, cast=False)
+now = types.SimpleNamespace(twins=None, delay=0, cast=False, patches=contextlib.ExitStack())
 
 
 class Model(nn.Module):
@@ -73,6 +81,11 @@ def micro_batches(model, route):
         for index in route:
             loss(model, [index]).backward()
     loss(model, route).backward()
+
+
+def accumulated(model, route):
+    for index in range(3):
+        loss(model, route[index:]).backward()
 
 
 def recomputed(model, route, reentrant):
@@ -126,6 +139,14 @@ def start(owners, root, tied, optimizer):
     now.twins, now.cast = Twins(lambda: Model(tied), shard, OPTIMIZERS[optimizer]), False
 
 
+def start_with_budget(memory, ranks_per_host, owners, root, tied, optimizer):
+    now.patches.enter_context(needing_nothing())
+    now.patches.enter_context(hosts_of(ranks_per_host))
+    start(owners, {**root, "weight_cache": 0, "memory": memory}, tied, optimizer)
+    checkpoint_module(now.twins.model, policy={Block})
+    train("accumulated", [list(range(BLOCKS))] * 4, [0] * 4, False, 3)
+
+
 def _be_late(delays):
     now.delay = delays[now.twins.rank]
     time.sleep(now.delay)
@@ -133,7 +154,7 @@ def _be_late(delays):
 
 def accumulate(work, routes, delays):
     _be_late(delays)
-    now.twins.run(lambda model, rank: WORK[work](model, routes[rank]))
+    now.twins.run(lambda model, rank: {**WORK, "accumulated": accumulated}[work](model, routes[rank]))
 
 
 def train(work, routes, delays, clip, times):
@@ -192,6 +213,7 @@ def compare():
 
 
 def finish():
-    if now.twins:  # not in a rank that replaces a failed one
-        compare()
+    with now.patches:
+        if now.twins:  # not in a rank that replaces a failed one
+            compare()
     now.twins = None

@@ -13,6 +13,7 @@ from unittest import mock
 
 from torch.distributed.device_mesh import init_device_mesh
 
+from composable_fsdp._tensor import parameter
 from composable_fsdp._transport import context
 from composable_fsdp._transport.base import Transport, Tuning
 from composable_fsdp.testing import RankPool
@@ -55,7 +56,7 @@ def square_mesh(names=("replicate", "shard")):
 _frozen = types.SimpleNamespace(modules=0, younger=[])
 
 
-SHRUNK = Tuning(alone_bytes=40, message_bytes=200, bucket_bytes=1000)
+SHRUNK = Tuning(alone_bytes=40, message_bytes=200, bucket_bytes=1000, most_apart=4)
 """The tests' matrices then travel alone and unpacked, as a real model's do, and only the vectors together."""
 
 
@@ -79,6 +80,8 @@ def _run(shrunk, function, *args):
         gc.collect()
         gc.freeze()
         _frozen.modules, _frozen.younger = len(sys.modules), []
+    if parameter._watchers is not None:  # An earlier test's model would lend this one its memory budget.
+        gc.collect()
     with shrunk_tuning() if shrunk else contextlib.nullcontext():
         return device.checked(function, *args)
 
@@ -137,7 +140,7 @@ def on_ranks(function=None, *, world=2, fixture="ranks"):
 
     def test(**arguments):
         run = arguments.pop(fixture)
-        run(function, *(arguments[parameter.name] for parameter in parameters), world=world)
+        run(function, *(arguments[each.name] for each in parameters), world=world)
 
     test.pytestmark = getattr(function, "pytestmark", [])
     test.__name__ = function.__name__

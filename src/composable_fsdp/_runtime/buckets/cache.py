@@ -147,10 +147,12 @@ class WeightCache:
     # Gathers
 
     def holds(self, number: int) -> bool:
-        """Whether the bucket is cached. It also counts the gather, so call it exactly once for each."""
+        """Whether the bucket is cached. If not, this counts the gather, so call it exactly once for each."""
+        if number in self._whole:
+            return True  # A unit counts its own hits, since it need not ask.
         self._seen[number] += 1
         self._savings[number] += number in self._current
-        return number in self._whole
+        return False
 
     def has(self, number: int) -> bool:
         """Whether the bucket's gather would stay off the network."""

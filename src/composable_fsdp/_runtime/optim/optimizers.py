@@ -284,6 +284,7 @@ def _run_closure(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
             replicas.average_assigned_gradients()
     _show_native_grads(_look_at(optimizer), True)
     for runtime, managed_params in managed_by(optimizer).items():
+        runtime.look_at_gradients()
         _refuse_unreduced(runtime, managed_params)
     if isinstance(optimizer, torch.optim.LBFGS):
         # It steers by the loss, which must be the one that the averaged gradients belong to.

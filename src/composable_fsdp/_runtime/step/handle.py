@@ -102,15 +102,12 @@ class Handle:
     def _from_cache(self, purpose: str) -> list[Unsharded]:
         """The cached buckets. Empty if any was dropped, or if the ranks must first agree on changes."""
         cache, unsharded = self.residents.executor.cache, []
-        if cache.must_agree or (cache.forward_has_ended and purpose != "backward"):
-            return []
         for bucket in self.buckets:
-            if bucket.cached is None or not bucket.cached.has_arrived:
-                return []
-            unsharded.append(bucket.cached)
-        for bucket in self.buckets:
-            bucket.hits += 1
-        return unsharded
+            if bucket.cached is not None and bucket.cached.has_arrived:
+                bucket.hits += 1
+                unsharded.append(bucket.cached)
+        must_ask = cache.must_agree or (cache.forward_has_ended and purpose != "backward")
+        return [] if must_ask or len(unsharded) < len(self.buckets) else unsharded
 
     def _all_gather(self, purpose: str) -> list[Unsharded]:
         residents = self.residents

@@ -15,10 +15,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..._api import arguments
 from ..._api.install import children_first
-from ..._api.policy import choose
+from ..._api.policy import choose, large_layers
 from ..._api.sharding import fully_shard
 from ..._checkpoint.pretrained import find_files
 from ..._errors import CheckpointError, ShardingError, listing
+from ..._runtime.units.lending import lending
 from ._files import Files
 
 _METHODS = "bitsandbytes", "torchao"
@@ -68,7 +69,9 @@ def quantize_and_shard(
         return tensor.to(device) if quantizer.pre_quantized else tensor.to(device, dtype)
 
     files.prepare = prepare
-    chosen = {id(module) for module in (*choose(model, options["policy"]), model)}
+    blocks = choose(model, options["policy"])
+    layers = large_layers(model, options["policy"], blocks)
+    chosen = {id(module) for module in (*blocks, *layers, model)}
     waiting = {key: id(model.get_submodule(key.rpartition(".")[0])) for key in wanted}
     options = {**options, "policy": None}
     for unit in [module for module in children_first(model, set()) if id(module) in chosen]:
@@ -76,7 +79,8 @@ def quantize_and_shard(
         for key in [key for key, module in waiting.items() if module in inside]:
             _load(model, key, quantizer, files.quantized[key])
             del waiting[key]
-        fully_shard(unit, **options)
+        with lending([unit] if unit in layers else []):
+            fully_shard(unit, **options)
     model.hf_quantizer = quantizer
     quantizer.postprocess_model(model)
     if importlib.util.find_spec("peft"):
