@@ -112,7 +112,7 @@ class Layout:
         apart: bool = False,
     ) -> None:
         self.ranks = ranks
-        self.apart = apart and not flatten
+        self.apart = apart and not flatten and any(map(math.prod, shapes))
         self.flat = flatten and ranks > 1
         self.runs: list[Run] = []
         """Empty if the bucket is a single run."""
@@ -167,6 +167,7 @@ class Layout:
         return [
             Run(offset // self.ranks, slice(index, index + 1), Layout([cut.shape], self.ranks))
             for index, (cut, offset) in enumerate(zip(self.cuts, self.full_offsets, strict=True))
+            if cut.step
         ]
 
     @cached_property

@@ -161,6 +161,14 @@ class Transport(ABC):
     def gather(self, buckets: Sequence[Shards]) -> Pending[list[Unsharded]]:
         """Start gathering buckets. They must not be written to before the wait."""
         unsharded = list(map(self._empty_unsharded, buckets))
+        if len(buckets) == 1 and (spec := buckets[0].spec).layout.apart and not spec.offload:
+            # As a rule a block of a large model, which needs nothing packed.
+            _, outs, rows, _ = zip(*unsharded[0].runs or unsharded[0].make_runs(self.rank), strict=True)
+            shards_by_run = buckets[0].runs
+            if spec.dtype == spec.compute_dtype:
+                return Pending(unsharded, [self._all_gather_many(outs, shards_by_run)])
+            foreach_copy(rows, shards_by_run)
+            return Pending(unsharded, [self._all_gather_many(outs, rows)])
         message = _Gather()
         direct: list[tuple[UnshardedRun, Tensor]] = []
         small: dict[torch.dtype, list[tuple[UnshardedRun, Tensor]]] = {}

@@ -48,7 +48,10 @@ class Choice:
         return {use: sum(size for (kind, _), size in self.sizes.items() if kind is use) for use in uses}
 
     def __str__(self) -> str:
-        return ", ".join(f"{format_size(size)} of {use.value}" for use, size in self.by_use().items())
+        return ", ".join(
+            f"{format_size(size)} of {use.value}" if size else f"{use.value} at no cost"
+            for use, size in self.by_use().items()
+        )
 
 
 def choose(options: Iterable[Option], room: int, *, waits: bool, before: Container[Key] = ()) -> Choice:

@@ -438,7 +438,9 @@ class Executor:
             if self.offer:
                 grads = self.offer(bucket) if (bucket := route.buckets[0]()) and not op.narrow else None
             grads = payloads[at] = grads or [None] * len(route.specs[0].layout.cuts)
-            used = sum([1 << index for index, grad in enumerate(grads) if grad is not None])
+            used = 0
+            for index, grad in enumerate(grads):
+                used |= (grad is not None) << index
             self._unreported[op.route] = self._unreported.get(op.route, 0) | used
         if self.cache.budget:
             self.gathered = True  # No write may follow the cache's message without a sync point.
