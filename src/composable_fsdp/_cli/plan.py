@@ -18,6 +18,7 @@ from .._errors import ShardingError
 from .._options import MixedPrecision, ShardingStrategy
 from .._planner import chart, hub, plan, sources
 from .._planner.adapters import QUANTIZATIONS
+from .._planner.advice import auto_budget
 from .._planner.optimizers import NAMED
 from .._planner.study import undisturbed
 from .._text import parse_size
@@ -42,12 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name or folder, a config.json, or module:function")
     add("--world-size", "-n", required=True, metavar="N", help="the number of ranks")
-    add("--batch", metavar="N", help="samples for each rank in a step (default with --seq: 1)")
+    add("--batch", metavar="N", help="samples for each rank in a forward (default with --seq: 1)")
     add("--seq", metavar="N", help="tokens in a sample, such as 4096 or 4k; for images, the side in pixels")
     add("--memory", metavar="SIZE", help="one device's memory, such as 80GB: say if it fits, or what would")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--plot", metavar="FILE", help="draw memory against world size, as .png, .svg or .pdf")
     add = parser.add_argument_group("the job").add_argument
+    add("--budget", metavar="SIZE", help="fully_shard's memory: a size, or auto for nine tenths of --memory")
+    add("--micro-batches", metavar="N", help="forward and backward passes in a step (default: 1)")
+    add("--ranks-per-host", metavar="N", help="how many ranks share a host (default: 8, or all on the cpu)")
     add("--strategy", default="full-shard", help="full-shard (default), shard-grad-op or no-shard")
     add("--shard-group-size", metavar="N", help="hybrid sharding: shard over groups of N ranks")
     add("--tensor-parallel", metavar="N", help="N of the ranks share each batch and divide the layers")
@@ -81,6 +85,9 @@ def run(args: argparse.Namespace) -> int:
         _count("--prefetch", args.prefetch, 0),
     )
     limit = None if args.memory is None else parse_size(args.memory)
+    budget = _budget(args.budget, limit)
+    micro_batches = _count("--micro-batches", args.micro_batches) or 1
+    ranks_per_host = _count("--ranks-per-host", args.ranks_per_host)
     strategy = _choice("--strategy", args.strategy, _STRATEGIES) or ShardingStrategy.FULL_SHARD
     precision = MixedPrecision(
         param_dtype=_choice("--precision", args.precision, _DTYPES),
@@ -116,12 +123,25 @@ def run(args: argparse.Namespace) -> int:
             tensor_parallel=_count("--tensor-parallel", args.tensor_parallel) or 1,
             lora_rank=lora_rank,
             quantize=quantize,
+            memory=budget,
+            micro_batches=micro_batches,
+            ranks_per_host=ranks_per_host,
         )
         text = json.dumps(result.to_dict(limit), indent=2) if args.json else result.table(limit)
         if args.plot is not None:
             result.plot(args.plot, limit)
     print(text)
     return 0
+
+
+def _budget(text: str | None, limit: int | None) -> int | None:
+    if text is None:
+        return None
+    if text.strip().lower() != "auto":
+        return parse_size(text)
+    if limit is None:
+        raise ShardingError("--budget auto needs the device's size. Give --memory too.")
+    return auto_budget(limit)
 
 
 def _count(option: str, text: str | None, least: int = 1) -> int | None:

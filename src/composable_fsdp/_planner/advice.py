@@ -14,7 +14,7 @@ _MOST_RANKS, _MOST_CPU_RANKS = 1 << 14, 1 << 8
 _MOST_SAMPLES = 1 << 16
 TIGHT = 0.9
 """The driver, the collectives and fragmentation may need the rest of a device's memory."""
-_FIELDS = {"cpu_offload": "offload", "weight_cache": "cache"}
+_FIELDS = {"cpu_offload": "offload", "weight_cache": "cache", "memory": "budget"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ def alternatives(study: Study, job: Job, limit: int) -> list[Alternative]:
     """Changes that fit: first those on the same ranks, none with a needless change, and then more ranks."""
     if study.peak(job) <= limit:
         return []
+    if job.budget:
+        return _alternatives_with_budget(study, job, limit)
     found: list[Alternative] = []
     needs_recomputation = study.costs(job).memory.activations > limit
     for changes in _combinations(study, job):
@@ -50,11 +52,36 @@ def alternatives(study: Study, job: Job, limit: int) -> list[Alternative]:
     return found
 
 
+def _alternatives_with_budget(study: Study, job: Job, limit: int) -> list[Alternative]:
+    """A budget spends only what is free, so the search leaves it out. One above the limit has to go."""
+    plain, dropped = replace(job, budget=None), {"memory": None} if (job.budget or 0) > limit else {}
+    ways = [way.changes for way in alternatives(study, plain, limit)] if study.peak(plain) > limit else [{}]
+    found = (Alternative(way | dropped, study.peak(changed(job, way | dropped))) for way in ways)
+    return [way for way in found if way.peak_bytes <= limit]
+
+
+def auto_budget(limit: int) -> int:
+    """What `memory="auto"` is on a device of this size."""
+    return int(TIGHT * limit)
+
+
+def with_recommended_budget(study: Study, job: Job, limit: int) -> Job | None:
+    """The job with `memory="auto"`, if it has no budget yet, and that one would be spent on anything."""
+    if job.budget or not study.has_inputs or study.peak(replace(job, cache=0)) >= auto_budget(limit):
+        return None
+    job = replace(job, cache=0, budget=auto_budget(limit))
+    try:
+        spending = study.costs(job).spending
+    except ShardingError:  # The plan that was asked for stands without this advice.
+        return None
+    return job if spending and spending.uses else None
+
+
 def recommended_cache(study: Study, job: Job, limit: int) -> int:
     """A cache adds at most its size to the peak. Replicas that gather nothing have no use for one."""
     if job.shards == 1 and not (job.offload and job.data_size == 1):
         return 0
-    costs = study.costs(replace(job, cache=0))
+    costs = study.costs(replace(job, cache=0, budget=None))
     room = int(TIGHT * limit) - costs.at_peak.total
     return max(min(room, sum(unit.gathered_bytes for unit in costs.units)), 0)
 
@@ -63,6 +90,7 @@ def largest_batch(study: Study, job: Job, limit: int) -> int | None:
     """The peak is nearly linear in the batch, so each guess lies on the line through the last two."""
     if not (size := study.batch_size):
         return None
+    job = replace(job, budget=None)  # It spends only what the batch leaves free.
     fits, too_large, last = 0, _MOST_SAMPLES + 1, None
     while too_large - fits > 1:
         try:

@@ -30,7 +30,11 @@ def check_target(path: str | os.PathLike[str]) -> Path:
 
 
 def curves(study: Study, job: Job) -> dict[ShardingStrategy, dict[int, int]]:
-    """Each strategy's peak, at powers of two up to beyond the job's world size, and at that."""
+    """Each strategy's peak, at powers of two up to beyond the job's world size, and at that.
+
+    A budget would only fill what is left, so the curves are without it.
+    """
+    job = replace(job, budget=None)
     step = (job.shard_group_size or 1) * job.tensor_parallel
     groups = job.world_size // step
     top = max(groups.bit_length() + 1, 4)

@@ -1,5 +1,6 @@
 """The figures of a plan, read off the steps of a replay model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._runtime.step.handle import Handle
@@ -9,6 +10,7 @@ from .job import Job
 from .optimizers import optimizer_bytes
 from .replay import ReplayModel
 from .skeleton import Skeleton
+from .spending import Spending, spend
 from .wire import Sent
 
 
@@ -66,9 +68,15 @@ class Costs:
     peak_phase: str
     host: Memory
     traffic: Sent
+    spending: Spending | None
+    recording: Recording
+    """The one that the last step played."""
 
 
-def costs_of(skeleton: Skeleton, trace: Recording, job: Job) -> Costs:
+def costs_of(
+    skeleton: Skeleton, recording_for: Callable[[frozenset[int | str]], Recording], job: Job
+) -> Costs:
+    trace = recording_for(frozenset())
     replay_model = ReplayModel(skeleton, trace, job)
     root, below = replay_model.root, replay_model.root.tree()[:-1]
     root.handle.name = type(skeleton.model).__name__
@@ -88,12 +96,17 @@ def costs_of(skeleton: Skeleton, trace: Recording, job: Job) -> Costs:
     if job.offload:
         host = Memory(**stored, gradients=gradients, optimizer_temporaries=temporaries)
         stored, gradients, temporaries = {}, 0, 0
-    # The first step has no plan to follow. Pools that keep their blocks need one more to settle.
-    # A cache has made its choice after two more.
-    for _ in range(2 + job.hardware.keeps_buffers + 2 * bool(job.cache)):
-        replay_model.step(temporaries)
-    ledger = replay_model.ledger
     stored["module_buffers"] = skeleton.buffer_bytes
+    ledger, spending = replay_model.ledger, None
+    replay_model.optimizer_state, replay_model.optimizer_temporaries = stored.get("optimizer", 0), temporaries
+    ledger.stored = sum(stored.values()) - replay_model.optimizer_state
+    # The first step has no plan to follow. Pools that keep their blocks need one more to settle.
+    steps = 2 + job.hardware.keeps_buffers
+    if job.budget:
+        spending = spend(replay_model, recording_for, steps)
+    else:
+        for _ in range(steps + 2 * bool(job.cache)):  # A cache has made its choice after two more.
+            replay_model.step()
     most, at_peak = dict(ledger.most), dict(ledger.at_peak)
     # A pool that keeps its blocks may have more of them than there are gradients. Those are buffers.
     for sizes in (most, at_peak):
@@ -107,6 +120,8 @@ def costs_of(skeleton: Skeleton, trace: Recording, job: Job) -> Costs:
         peak_phase=ledger.peak_phase,
         host=host,
         traffic=replay_model.sent,
+        spending=spending,
+        recording=replay_model.recording,
     )
 
 

@@ -16,7 +16,13 @@ class Kind(enum.Enum):
     OPEN = enum.auto()
     """A unit's forward starts, for the first time or as a recomputation."""
     CLOSE = enum.auto()
+    LOAN = enum.auto()
+    """A forward looks at the weights of a large layer below it, and has them until it ends."""
+    MEASURED = enum.auto()
+    """A recomputed module tells the budget how many bytes it would otherwise keep."""
     BACKWARD = enum.auto()
+    REACHED = enum.auto()
+    """Backward has come to a call's output."""
     NEED = enum.auto()
     """Backward uses a weight that a forward saved."""
     DROP = enum.auto()
@@ -52,6 +58,8 @@ class Event:
     """The most bytes of activations since the event before."""
     level: int = 0
     """The bytes of activations now."""
+    measured: tuple[str, float] = "", 0
+    """The budget's name for a recomputed module, and those bytes."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,7 @@ def assumed_recording(skeleton: Skeleton) -> Recording:
 
     def backward(unit: Unit) -> Iterator[Event]:
         call, params = calls[unit], [param for binding in unit.bindings for param in binding.params]
+        yield Event(Kind.REACHED, call)
         if unit in saving:
             yield Event(Kind.NEED, call, skeleton.number_of(params[0]))
         for child in reversed(unit.children):

@@ -88,6 +88,10 @@ class Job:
     multiple: int | None
     prefetch: int | None
     cache: int
+    budget: int | None
+    micro_batches: int
+    ranks_per_host: int | None
+    """None if all ranks share one."""
     lora_rank: int | None
     quantize: str | None
     hardware: Hardware
@@ -107,6 +111,10 @@ class Job:
     def replicas(self) -> int:
         return self.data_size // self.shards
 
+    def host_of(self, data_rank: int) -> int:
+        """The ranks that share a batch are neighbours."""
+        return data_rank * self.tensor_parallel // self.ranks_per_host if self.ranks_per_host else 0
+
     def settings(self) -> Settings:
         """What `fully_shard` would make of these arguments on rank 0."""
         return Settings(
@@ -122,5 +130,5 @@ class Job:
             flatten=self.flatten,
             multiple=self.multiple,
             prefetch=self.prefetch,
-            cache=CacheSize(self.cache),
+            cache=CacheSize(self.cache, memory=self.budget or 0),
         )

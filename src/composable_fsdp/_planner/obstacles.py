@@ -1,6 +1,6 @@
 """What keeps a job from fitting, and the changes to the program itself that would help."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from .._errors import ShardingError
@@ -46,6 +46,7 @@ class Obstacle:
 
 def remedies(study: Study, job: Job, limit: int, known: list[Alternative]) -> list[Remedy]:
     """Each has been planned and fits, and none only adds to one of the `known` alternatives."""
+    job = replace(job, budget=None)
     found = [_remedy(study, job, limit, chunked_loss=True)]
     if not known and study.batch_size > 1:
         try:
@@ -56,7 +57,8 @@ def remedies(study: Study, job: Job, limit: int, known: list[Alternative]) -> li
                     found.append(_remedy(study, job, limit, chunked_loss=True, batch=1))
         except ShardingError:  # The model, or its loss, takes only the batch that it was given.
             pass
-    return [each for each in found if each and not any(includes(each.changes, way.changes) for way in known)]
+    ways = [{key: value for key, value in way.changes.items() if key != "memory"} for way in known]
+    return [each for each in found if each and not any(includes(each.changes, way) for way in ways)]
 
 
 def _remedy(
@@ -74,6 +76,7 @@ def _remedy(
 
 
 def obstacle(study: Study, job: Job) -> Obstacle:
+    job = replace(job, budget=None)
     changes = leanest(study, job)
     job = changed(job, changes)
     at_peak = study.costs(job).at_peak

@@ -1,6 +1,7 @@
 """`plan` and `Plan`."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,11 +22,13 @@ from .costs import Memory, UnitPlan
 from .job import Batch, Hardware, Job
 from .optimizers import Factory, optimizer_of
 from .skeleton import Skeleton
+from .spending import Spending
 from .study import Study, undisturbed
 from .wire import Sent
 
 _DEVICES = {"cuda": "cuda", "gpu": "cuda", "xpu": "xpu", "cpu": "cpu"}
-_MOST_RANKS = 1 << 20
+_MOST_RANKS, _MOST_MICRO_BATCHES = 1 << 20, 1 << 12
+_GPUS_PER_HOST = 8
 
 
 class Plan:
@@ -40,6 +43,7 @@ class Plan:
         activations: `memory.activations` by the module that made them, the largest first.
         host: What `cpu_offload` keeps in host memory, for each rank.
         traffic: The bytes that each rank sends.
+        spending: What `memory` is spent on, or None. All other figures are those with this choice.
         notes: What had to be assumed.
     """
 
@@ -54,6 +58,7 @@ class Plan:
         self.activations: tuple[Activations, ...] = study.trace(job).activations
         self.host: Memory = costs.host
         self.traffic: Sent = costs.traffic
+        self.spending: Spending | None = costs.spending
         self.notes = tuple(study.notes(job))
 
     def fits(self, memory: int | float | str) -> bool:
@@ -115,6 +120,9 @@ def plan(
     tensor_parallel: int = 1,
     lora_rank: int | None = None,
     quantize: str | None = None,
+    memory: int | str | None = None,
+    micro_batches: int = 1,
+    ranks_per_host: int | None = None,
 ) -> Plan:
     """Work out the memory and traffic of training `model` sharded, in this process and with no ranks.
 
@@ -134,6 +142,9 @@ def plan(
             `tp_plan` says. What they have is sharded over the rest.
         lora_rank: Freeze the model, and train LoRA adapters of this rank on its linear layers.
         quantize: Store the linear layers frozen, in bitsandbytes' `"nf4"`, `"fp4"` or `"int8"`.
+        memory: `fully_shard`'s budget, as a size. A device's size goes to `fits` and the other methods.
+        micro_batches: How many forward and backward passes a step has, each on `example_inputs`.
+        ranks_per_host: How many neighbouring ranks share a host. The default is 8, and for the CPU all.
 
     Raises:
         ShardingError: If an argument is wrong, or the model does not run on the meta device.
@@ -154,6 +165,16 @@ def plan(
             raise ShardingError(
                 'weight_cache="auto" needs the device. Ask the plan for recommended_cache(memory).'
             )
+        budget = arguments.memory_of(memory).memory
+        if math.isinf(budget):
+            raise ShardingError('memory="auto" needs the device. Give nine tenths of its size.')
+        if budget:
+            arguments.cache_of(weight_cache, memory, torch.device("meta"))  # It refuses to have both.
+        if type(micro_batches) is not int or not 1 <= micro_batches <= _MOST_MICRO_BATCHES:
+            raise arguments.wrong(
+                "micro_batches", micro_batches, f"an integer from 1 to {_MOST_MICRO_BATCHES}"
+            )
+        per_host = arguments.count("ranks_per_host", ranks_per_host, 1)
         scheme = quantize.strip().lower() if isinstance(quantize, str) else quantize
         if scheme not in (None, *QUANTIZATIONS):
             raise arguments.wrong("quantize", quantize, f"one of {', '.join(QUANTIZATIONS)}, or None")
@@ -172,6 +193,9 @@ def plan(
             multiple=arguments.count("shard_size_multiple", shard_size_multiple, 1),
             prefetch=arguments.count("prefetch", prefetch, 0),
             cache=cache.bytes,
+            budget=int(budget) or None,
+            micro_batches=micro_batches,
+            ranks_per_host=per_host or (None if kind == "cpu" else _GPUS_PER_HOST),
             lora_rank=arguments.count("lora_rank", lora_rank, 1),
             quantize=scheme,
             hardware=Hardware.of(kind),

@@ -68,6 +68,9 @@ class ReplayModel:
 
     def __init__(self, skeleton: Skeleton, recording: Recording, job: Job) -> None:
         self.ledger, self.sent = Ledger(), Sent()
+        self.optimizer_state = self.optimizer_temporaries = 0
+        """On the device. The state is there from the end of the first step."""
+        self._job, self._has_stepped = job, False
         self.params = [
             nn.Parameter(torch.empty(param.shape, dtype=param.dtype, device=META), param.requires_grad)
             for param in skeleton.params
@@ -78,7 +81,16 @@ class ReplayModel:
             parameters_of(shell).update((name, self.params[at]) for name, at in params.items())
         self.root = skeleton.shard(self._modules, job, DryCommContext(job, self.ledger, self.sent))
         self._numbers = {id(param): number for number, param in enumerate(self.params)}
-        self._events, self._position = recording.events, 0
+        self._cues: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._saved: dict[tuple[Call | None, int], Tensor] = {}
+        self._deferring: set[Call | None] = set()
+        """The calls at whose output backward's first gathers start."""
+        self._anchor = torch.empty(0, device=META, requires_grad=True)
+        self.load(recording)
+
+    def load(self, recording: Recording) -> None:
+        """Play this from the next step on."""
+        self.recording, self._events, self._position = recording, recording.events, 0
         self._gradients: defaultdict[Call | None, list[int]] = defaultdict(list)
         """For each call, the positions of the events that need a node."""
         for position, event in enumerate(self._events):
@@ -86,26 +98,38 @@ class ReplayModel:
                 self._gradients[event.call].append(position)
         with_cues = {self._events[at].task for positions in self._gradients.values() for at in positions}
         self._tasks_without_gradients = {event.task for event in self._events} - with_cues - {-1}
-        self._cues: defaultdict[int, list[Tensor]] = defaultdict(list)
-        self._saved: dict[tuple[Call | None, int], Tensor] = {}
-        self._anchor = torch.empty(0, device=META, requires_grad=True)
 
-    def step(self, optimizer_temporaries: int) -> None:
+    def step(self) -> None:
         """Leave this step's figures in `ledger` and `sent`."""
-        ledger, self._position = self.ledger, 0
+        ledger, job, sent = self.ledger, self._job, vars(self.sent)
         ledger.phase = "forward"
         ledger.restart()
-        vars(self.sent).update(vars(Sent()))
-        with ledger:
-            self._make_cues(None, dict(enumerate(self.params)))
-            self._play_until(None)
-        self._saved.clear()
+        sent.update(vars(Sent()))
+        # Unless something is kept between them, all micro-batches after the first are alike.
+        played = job.micro_batches if job.cache or job.budget else min(job.micro_batches, 2)
+        for _ in range(played):
+            before = dict(sent)
+            self._micro_batch()
+        sent.update({key: n + (n - before[key]) * (job.micro_batches - played) for key, n in sent.items()})
         ledger.phase = "optimizer step"
-        ledger.beside(activations=self._events[-1].level, optimizer_temporaries=optimizer_temporaries)
+        with ledger:
+            self.root.runtime.count_step()
+        if not self._has_stepped:
+            ledger.stored, self._has_stepped = ledger.stored + self.optimizer_state, True
+        ledger.beside(activations=self._events[-1].level, optimizer_temporaries=self.optimizer_temporaries)
         for param in self.params:
             if param.grad is not None and (managed := managed_of(param)) and managed.bucket:
                 managed.bucket.note_change()  # as the optimizer would
             param.grad = None
+
+    def _micro_batch(self) -> None:
+        self.ledger.phase, self._position = "forward", 0
+        self.ledger.beside()
+        with self.ledger:
+            self._make_cues(None, dict(enumerate(self.params)))
+            self._play_until(None)
+        self._saved.clear()
+        self._deferring.clear()
 
     def _play_until(self, last: Kind | None) -> None:
         """Play up to and with the next event of this kind that is not inside a call or a backward."""
@@ -131,6 +155,15 @@ class ReplayModel:
     def _play(self, event: Event) -> None:
         if event.kind is Kind.OPEN and event.call:
             self._call(event.call)
+        elif event.kind is Kind.LOAN and event.call:
+            with torch.set_grad_enabled(event.call.with_gradients):
+                list(self._modules[event.call.module].parameters())  # To look at them is to borrow them.
+            self._use_weights(event.call)
+        elif event.kind is Kind.MEASURED:
+            if (budget := self.root.runtime.executor.cache.budget) and budget.is_measuring:
+                budget.will_recompute(*event.measured)
+        elif event.kind is Kind.REACHED and event.call in self._deferring:
+            self.root.runtime.schedule.backward_has_begun()
         elif event.kind is Kind.BACKWARD:
             self.ledger.phase = "backward"
             self._backward(event.task)
@@ -155,6 +188,9 @@ class ReplayModel:
     def _inside(self, call: Call) -> None:
         self._use_weights(call)
         self._play_until(Kind.CLOSE)
+        unit = vars(self._modules[call.module])[HOOKS].unit
+        if unit.runtime.schedule.defers_gathers and not unit.children:
+            self._deferring.add(call)
 
     @torch.enable_grad()
     def _use_weights(self, call: Call) -> None:

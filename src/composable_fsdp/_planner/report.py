@@ -2,17 +2,26 @@
 
 import enum
 import itertools
+import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from .._text import format_size
-from .advice import TIGHT, Alternative, alternatives, largest_batch, recommended_cache
+from .advice import (
+    TIGHT,
+    Alternative,
+    alternatives,
+    largest_batch,
+    recommended_cache,
+    with_recommended_budget,
+)
 from .job import Job
 from .obstacles import Obstacle, Remedy, obstacle, remedies
 from .study import Study
+from .wire import Sent
 
-_MOST_MODULES = 5
+_MOST_MODULES, _WIDTH = 5, 100
 _ROWS = {
     "parameters": "parameters",
     "gradients": "gradients",
@@ -35,6 +44,8 @@ def as_dict(study: Study, job: Job, limit: int | None) -> dict[str, Any]:
         "world_size": job.world_size,
         "tensor_parallel": job.tensor_parallel,
         "shard_group_size": job.shards,
+        "ranks_per_host": job.ranks_per_host or job.world_size,
+        "micro_batches": job.micro_batches,
         "device": job.hardware.name,
         "strategy": job.strategy.name,
         **{key: dtype and str(dtype).removeprefix("torch.") for key, dtype in dtypes.items()},
@@ -42,6 +53,8 @@ def as_dict(study: Study, job: Job, limit: int | None) -> dict[str, Any]:
         "recompute": job.recompute,
         "cpu_offload": job.offload,
         "weight_cache": job.cache,
+        "budget": job.budget,
+        "spending": costs.spending and asdict(costs.spending),
         "lora_rank": job.lora_rank,
         "quantize": job.quantize,
         "units": list(map(asdict, costs.units)),
@@ -52,15 +65,28 @@ def as_dict(study: Study, job: Job, limit: int | None) -> dict[str, Any]:
         "activations": [asdict(each) | {"shape": list(each.shape)} for each in trace.activations],
         "logits_bytes": trace.logits_bytes,
         "host": asdict(costs.host),
-        "traffic": asdict(costs.traffic) | {"total": costs.traffic.total},
+        "traffic": _sent(costs.traffic),
         "notes": study.notes(job),
     }
     if limit is not None:
         data["memory_limit"], data["fits"] = limit, costs.at_peak.total <= limit
         data["recommended_cache"] = recommended_cache(study, job, limit)
+        data["recommended_budget"] = _recommended_budget(study, job, limit)
         data["largest_batch"] = largest_batch(study, job, limit)
         data |= _advice(study, job, limit)
     return data
+
+
+def _sent(traffic: Sent) -> dict[str, int]:
+    return asdict(traffic) | {"within_hosts": traffic.within_hosts, "total": traffic.total}
+
+
+def _recommended_budget(study: Study, job: Job, limit: int) -> dict[str, Any] | None:
+    if not (budgeted := with_recommended_budget(study, job, limit)):
+        return None
+    costs = study.costs(budgeted)
+    spending = costs.spending and asdict(costs.spending)
+    return {"spending": spending, "peak_bytes": costs.at_peak.total, "traffic": _sent(costs.traffic)}
 
 
 def _advice(study: Study, job: Job, limit: int) -> dict[str, Any]:
@@ -86,6 +112,7 @@ def as_table(data: dict[str, Any]) -> str:
         _memory(data),
         _activations(data),
         _traffic(data["traffic"]),
+        _spending(data["spending"]),
         data["notes"],
     ]
     if "fits" in data:
@@ -106,8 +133,12 @@ def _heading(data: dict[str, Any]) -> list[str]:
         data["recompute"] and "recomputation",
         data["cpu_offload"] and "CPU offload",
         data["weight_cache"] and f"a weight cache of {format_size(data['weight_cache'])}",
+        data["budget"] and f"a budget of {format_size(data['budget'])}",
+        data["micro_batches"] > 1 and f"{data['micro_batches']} micro-batches",
     ]
     ranks = f"{size} {data['device']} rank{'s' * (size > 1)}"
+    if data["ranks_per_host"] < size:
+        ranks += f", {data['ranks_per_host']} to a host"
     return [
         f"{data['model']}, {data['parameters']:,} parameters, on {ranks}",
         ", ".join(filter(None, options)),
@@ -161,7 +192,28 @@ def _traffic(traffic: dict[str, int]) -> list[str]:
     }
     rows = [[label, format_size(traffic[key])] for key, label in labels.items() if traffic[key]]
     total = [f"total, in {traffic['collectives']:,} collectives", format_size(traffic["total"])]
-    return _columns([["Sent per rank and step", ""], *rows, total])
+    rows.append(total)
+    if traffic["across_hosts"]:
+        rows.append(["of that, within hosts", format_size(traffic["within_hosts"])])
+        rows.append(["of that, across hosts", format_size(traffic["across_hosts"])])
+    return _columns([["Sent per rank and step", ""], *rows])
+
+
+def _spending(spending: dict[str, Any] | None) -> list[str]:
+    return textwrap.wrap(spending["announcement"], _WIDTH) if spending else []
+
+
+def _budget_advice(data: dict[str, Any]) -> list[str]:
+    if not (advice := data["recommended_budget"]):
+        return []
+    instead = " in place of the weight_cache" if data["weight_cache"] else ""
+    lines = [f'memory="auto"{instead} would put the rest to use. --budget auto plans that:']
+    lines += _spending(advice["spending"])
+    now, then = data["traffic"], advice["traffic"]
+    if then["total"] != now["total"]:
+        across = f", {format_size(then['across_hosts'])} of it across hosts" if now["across_hosts"] else ""
+        lines.append(f"Each rank would send {format_size(then['total'])}{across}.")
+    return ["", *lines]
 
 
 def _verdict(data: dict[str, Any]) -> list[str]:
@@ -174,9 +226,7 @@ def _verdict(data: dict[str, Any]) -> list[str]:
         lines = [f"It fits in {format_size(limit)}, with {format_size(limit - peak)} to spare{before}."]
         if peak > TIGHT * limit:
             lines.append("That is tight: the driver, the collectives and fragmentation also take memory.")
-        if data["recommended_cache"] > data["weight_cache"] and not before:
-            lines.append(f"There is room for a weight_cache of {format_size(data['recommended_cache'])}.")
-        return lines + batch
+        return lines + batch + _budget_advice(data)
     verdict = f"It does not fit in {format_size(limit)}: it needs {format_size(peak - limit)} more."
     lines = [verdict, *batch]
     if data["obstacle"]:
@@ -228,6 +278,7 @@ def _change(key: str, value: Any) -> str:
         "shard_group_size": "sharding over all ranks",
         "recompute": "recomputation",
         "weight_cache": "no weight cache",
+        "memory": "no budget",
         "cpu_offload": "CPU offload",
         "world_size": f"{value} ranks",
     }[key]

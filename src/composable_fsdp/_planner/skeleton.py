@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._api.policy import Policy, choose
+from .._api.policy import Policy, choose, large_layers
 from .._errors import ShardingError
 from .._runtime.runtime import Runtime
 from .._runtime.setup import build
 from .._runtime.setup.scope import Claims
+from .._runtime.units.lending import lending
 from .._runtime.units.lookup import unit_around
 from .._runtime.units.state import _FSDPState
 from .._runtime.units.unit import Unit
@@ -20,7 +21,8 @@ from .._torch.dtensor import is_dtensor
 from .._torch.modules import parameters_of, submodules_of
 from .adapters import adapt
 from .job import Job
-from .meter import Meter, blank_like
+from .ledger import Ledger
+from .meter import blank_like
 from .parallel import shrink
 from .values import Values
 from .wire import DryCommContext, Sent
@@ -51,11 +53,12 @@ class Skeleton:
             for module in self.modules
         ]
         """For each module, its children and its parameters."""
-        self._units = [0, *(self.number_of(memo[id(module)]) for module in chosen)]
+        self._lent = [self.number_of(memo[id(layer)]) for layer in large_layers(model, policy, chosen)]
+        self._units = [0, *(self.number_of(memo[id(module)]) for module in chosen), *self._lent]
         alone = dataclasses.replace(
-            job, world_size=1, tensor_parallel=1, shard_group_size=None, offload=False, cache=0
+            job, world_size=1, tensor_parallel=1, shard_group_size=None, offload=False, cache=0, budget=None
         )
-        self.root = self.shard(self.modules, alone, DryCommContext(alone, Meter(), Sent()))
+        self.root = self.shard(self.modules, alone, DryCommContext(alone, Ledger(), Sent()))
 
     def number_of(self, module_or_parameter: object) -> int:
         return self._numbers[id(module_or_parameter)]
@@ -67,7 +70,8 @@ class Skeleton:
         """What `fully_shard` does, for this skeleton's modules or a replay model's. Returns the root unit."""
         state = _FSDPState(job.settings(), Runtime(comm), build.CALLBACKS)
         units = {id(modules[at]): state._new_unit(modules[at]) for at in dict.fromkeys(self._units)}
-        build.install([root := units[id(modules[0])]], Claims(units))
+        with lending(modules[at] for at in self._lent):
+            build.install([root := units[id(modules[0])]], Claims(units))
         return root
 
     def _copy(self, model: nn.Module, memo: dict[int, Any]) -> nn.Module:

@@ -1,11 +1,13 @@
 """One model and one batch, under as many jobs as the advice and the chart ask about."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator
 
 import torch
 
+from .._api.recompute import Recomputed
 from .activations import Logits
 from .costs import Costs, costs_of
 from .events import Recording, assumed_recording
@@ -40,23 +42,31 @@ class Study:
         self.numel, self._skeleton, self._batch = skeleton.numel, skeleton, batch
         self._uncounted = uncounted
         self._without_logits: Study | None = None
-        self._traces: dict[bool, Recording] = {}
+        self._traces: dict[tuple[bool, frozenset[int | str] | None], Recording] = {}
         self._costs: dict[Job, Costs] = {}
         self._resized: dict[int, Study] = {}
 
-    @undisturbed()
     def trace(self, job: Job) -> Recording:
-        if job.recompute not in self._traces:
-            skeleton, batch = self._skeleton, self._batch
-            self._traces[job.recompute] = (
-                trace(skeleton, batch, job, self._uncounted) if batch else assumed_recording(skeleton)
+        """That of a settled step. A budget decides which modules it recomputes."""
+        return self.costs(job).recording if job.budget else self._trace(job, frozenset())
+
+    @undisturbed()
+    def _trace(self, job: Job, spared: frozenset[int | str]) -> Recording:
+        skeleton, batch = self._skeleton, self._batch
+        recomputes = job.recompute or any(
+            isinstance(vars(module).get("forward"), Recomputed) for module in skeleton.modules
+        )
+        key = job.recompute, spared if job.budget and recomputes else None
+        if key not in self._traces:
+            self._traces[key] = (
+                trace(skeleton, batch, job, self._uncounted, key[1]) if batch else assumed_recording(skeleton)
             )
-        return self._traces[job.recompute]
+        return self._traces[key]
 
     @undisturbed()
     def costs(self, job: Job) -> Costs:
         if job not in self._costs:
-            self._costs[job] = costs_of(self._skeleton, self.trace(job), job)
+            self._costs[job] = costs_of(self._skeleton, functools.partial(self._trace, job), job)
         return self._costs[job]
 
     @property
@@ -87,7 +97,10 @@ class Study:
         return largest is not None and (job.precision.param_dtype or largest.dtype).itemsize > 2
 
     def notes(self, job: Job) -> list[str]:
-        return [*self.trace(job).notes, *self._skeleton.notes]
+        notes = [*self.trace(job).notes, *self._skeleton.notes]
+        if job.budget and not self.costs(job).spending:
+            notes.append("The budget's choice does not settle, so the figures are those of only one step.")
+        return notes
 
     def peak(self, job: Job) -> int:
         return self.costs(job).at_peak.total

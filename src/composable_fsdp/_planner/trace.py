@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from .._api.recompute import Recomputed, checkpoint_module
 from .._errors import ShardingError
 from .._runtime.buckets.bucket import Bucket
+from .._runtime.buckets.budget import Budget, Progress
 from .._runtime.step.protocols import Observer, RunningForward
 from .._runtime.step.weights import WeightBinding
 from .._runtime.units.forward import Forward
 from .._text import first_line
 from .._torch.autograd import graph_task, in_backward, run_when_ready
 from .._torch.tensors import Operator, Unobserved
-from .._tree import map_instances
+from .._tree import leaves, map_instances
 from .activations import LOSS, Census, Logits
 from .events import Call, Event, Kind, Recording
 from .job import Batch, Job
@@ -28,7 +29,10 @@ from .skeleton import Skeleton
 _READS = "Some parameters are used outside their unit's forward, and are gathered for each such use."
 
 
-def trace(skeleton: Skeleton, batch: Batch, job: Job, uncounted: Logits | None) -> Recording:
+def trace(
+    skeleton: Skeleton, batch: Batch, job: Job, uncounted: Logits | None, spared: frozenset[int | str] | None
+) -> Recording:
+    """With a budget, `spared` names the modules that the runtime has chosen not to recompute."""
     recorder = _Recorder(skeleton, uncounted)
     with contextlib.ExitStack() as stack:
         stack.enter_context(kernels_of_device(accelerator=job.hardware.fused_kernels))
@@ -37,6 +41,8 @@ def trace(skeleton: Skeleton, batch: Batch, job: Job, uncounted: Logits | None) 
                 checkpoint_module(module)
                 stack.callback(_restore_forward, module, own)
         recorder.install(stack)
+        if spared is not None:
+            recorder.act_as_budget(spared, stack)
         try:
             recorder.step(batch)
         except ShardingError:
@@ -94,6 +100,20 @@ class _Tap(torch.autograd.Function):
 _tap: Callable[..., Tensor] = _Tap.apply
 
 
+class _Listener(Budget):
+    """Passes on what recomputed modules report, for the replay model's budget. It measures nothing itself."""
+
+    def __init__(self, report: Callable[[tuple[str, float]], None]) -> None:
+        super().__init__(0, cast(Any, None), lambda: Progress(0, 0, 0), [])
+        self._report = report
+
+    def forward_starts(self, unit: str, inputs: Any, *, recorded: bool) -> None:
+        pass
+
+    def will_recompute(self, module: str, size: float) -> None:
+        self._report((module, size))
+
+
 class _Recorder(Census, Observer):
     """Counts the activations, and watches what the model does with the weights that the runtime gives it.
 
@@ -109,6 +129,9 @@ class _Recorder(Census, Observer):
         self._weights: dict[int, tuple[Call, int, object]] = {}
         """By the identity of its storage: a placeholder's call, its parameter, and what reports its end."""
         self._anchor = torch.empty((), device=META, requires_grad=True)
+        self._latest: dict[int, Call] = {}
+        """By the number of its module: each unit's last forward."""
+        self._has_budget = False
 
     def install(self, stack: contextlib.ExitStack) -> None:
         self.watch(self._skeleton.model, stack)
@@ -118,6 +141,16 @@ class _Recorder(Census, Observer):
         for number, param in enumerate(self._skeleton.params):
             if param.requires_grad:  # for a gradient from a use outside its unit
                 stack.enter_context(param.register_hook(functools.partial(self._gradient, None, number)))
+        for unit in self._skeleton.root.tree():
+            if (module := unit.module()) is not None and not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_hook(self._watch_output))
+
+    def act_as_budget(self, spared: frozenset[int | str], stack: contextlib.ExitStack) -> None:
+        cache, self._has_budget = self._skeleton.root.runtime.executor.cache, True
+        cache.start_measuring(_Listener(lambda measured: self._record(Kind.MEASURED, measured=measured)))
+        stack.callback(cache.start_measuring, None)
+        stack.callback(setattr, cache, "unrecomputed", cache.unrecomputed)
+        cache.unrecomputed = set(spared)
 
     def step(self, batch: Batch) -> None:
         def stand_in(tensor: Tensor) -> Tensor:
@@ -141,9 +174,15 @@ class _Recorder(Census, Observer):
         self._task = graph_task()
         self._record(Kind.BACKWARD)
 
-    def _record(self, kind: Kind, call: Call | None = None, param: int = 0, strides: Any = None) -> None:
+    def _watch_output(self, module: nn.Module, args: Any, output: Any) -> None:
+        if (call := self._latest.pop(self._skeleton.number_of(module), None)) and not call.recomputing:
+            for leaf in leaves(output):
+                if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                    leaf.grad_fn.register_prehook(lambda _: self._record(Kind.REACHED, call))
+
+    def _record(self, kind: Kind, call: Call | None = None, param: int = 0, **details: Any) -> None:
         task = graph_task() if in_backward() else self._task
-        self.events.append(Event(kind, call, param, strides, task, self.peak, self.live))
+        self.events.append(Event(kind, call, param, task=task, peak=self.peak, level=self.live, **details))
         self.peak = self.live
 
     # Operations
@@ -183,9 +222,20 @@ class _Recorder(Census, Observer):
         opened = cast(Forward, forward)
         opened.enter(self._with_blanks(opened))
 
+    def observe_loan(self, forward: RunningForward) -> None:
+        lent, undo = cast(Forward, forward), contextlib.ExitStack()
+        call = Call(self._skeleton.number_of(lent.unit.module()), in_backward(), lent.recorded)
+        self._record(Kind.LOAN, call)
+        swapped_in = lent.unit.runtime.residents.swapped_in
+        undo.callback(swapped_in[lent.unit.handle])
+        swapped_in[lent.unit.handle] = undo.close
+        for binding in lent.unit.bindings:
+            self._swap(call, binding, undo)
+
     @contextlib.contextmanager
     def _with_blanks(self, opened: Forward) -> Iterator[None]:
         call = Call(self._skeleton.number_of(opened.opener.module()), in_backward(), opened.recorded)
+        self._latest[call.module] = call
         self._record(Kind.OPEN, call)
         with contextlib.ExitStack() as undo:
             undo.callback(self._record, Kind.CLOSE, call)
@@ -210,6 +260,8 @@ class _Recorder(Census, Observer):
             run_when_ready(weight.grad_fn)
         else:
             weight = make()
+        if self._has_budget:  # It must not count as an activation that a recomputation saves.
+            vars(weight)["_is_param"] = True
         key = storage_id(weight)
         self._weights[key] = call, number, on_free(weight, functools.partial(self._dropped, key))
         return weight
@@ -223,7 +275,7 @@ class _Recorder(Census, Observer):
             full = grad.untyped_storage().nbytes() == grad.nbytes
             if full:
                 self.forget(storage_id(grad))
-            self._record(Kind.GRADIENT, call, param, grad.stride() if full else None)
+            self._record(Kind.GRADIENT, call, param, strides=grad.stride() if full else None)
 
 
 def _grouped_mm(left: Tensor, right: Tensor, offsets: Tensor | None = None, *rest: Any) -> Tensor:
