@@ -25,6 +25,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from composable_fsdp import MixedPrecision, ShardingStrategy, checkpoint_module, fully_shard, plan
 from composable_fsdp._runtime.units.lookup import units_in
+from composable_fsdp._transport.levels import TwoLevelTransport
 from composable_fsdp.testing import RankPool
 
 TOLERANCE, MOST_SECONDS, MOST_BYTES = 0.10, 15, 10**9
@@ -113,7 +114,14 @@ def shard(model, *, policy="auto", recompute=False, shard_group_size=None, **opt
         options["mesh"] = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
     fully_shard(model, policy=policy, **options)
     topologies = [bucket.topologies[0] for unit in units_in(model) for bucket in unit.handle.own]
-    return {transport for topology in topologies for transport in (topology.shards, topology.replicas)}
+    return {
+        level for each in topologies for whole in (each.shards, each.replicas) for level in levels_of(whole)
+    }
+
+
+def levels_of(transport):
+    is_split = isinstance(transport, TwoLevelTransport)
+    return [transport.flat, transport.within, transport.across] if is_split else [transport]
 
 
 def allocator_levels(work):

@@ -130,11 +130,14 @@ def test_the_options_are_those_of_the_function(data):
         cpu_offload=True,
         flatten_parameters=True,
         prefetch=2,
+        memory="1MB",
+        micro_batches=2,
+        ranks_per_host=2,
     )
     assert expected.to_dict("1GiB") == data(
         "llama --shard-group-size 2 --policy LlamaMLP,Embedding --strategy SHARD_GRAD_OP --precision bf16 "
         "--reduce-dtype float32 --optimizer sgd-momentum --batch 2 --seq 16 --recompute --offload --flatten "
-        "--prefetch 2 --attention eager --memory 1GiB"
+        "--prefetch 2 --attention eager --memory 1GiB --budget 1MB --micro-batches 2 --ranks-per-host 2"
     )
     assert 2 * data("llama --dtype bf16")["memory"]["parameters"] == data("llama")["memory"]["parameters"]
 
@@ -258,6 +261,12 @@ def test_a_long_context_is_told_of_its_logits_and_not_of_its_batch(folder, capsy
     assert "batch" not in table
 
 
+def test_a_budget_of_auto_is_nine_tenths_of_the_device(data):
+    found = data("llama --seq 8 --memory 1GB --budget auto")
+    assert found["budget"] == found["spending"]["memory"] == 900_000_000
+    assert found["spending"] == data("llama --seq 8 --memory 1GB")["recommended_budget"]["spending"]
+
+
 def test_a_functions_inputs_follow_the_dtype_of_the_weights(data):
     assert data("planned_models:convolution --dtype bf16")["memory"]["parameters"] == 4 * 64 * 2 // 4
 
@@ -339,6 +348,10 @@ def test_code_beside_a_config_is_never_run(data, refusal, folder):
         ("llama --batch 2", "needs --seq"),
         ("llama --batch 0", "--batch must be"),
         ("llama --world-size many", "--world-size must be"),
+        ("llama --budget auto", "Give --memory too"),
+        ("llama --budget 70", "not a size"),
+        ("llama --budget 1GB --weight-cache 1MB", "not both"),
+        ("llama --micro-batches 0", "--micro-batches must be"),
         ("llama --memory 80", "not a size"),
         ("llama --strategy zero9", "--strategy must be"),
         ("llama --policy Block", "has no 'Block'"),

@@ -162,6 +162,16 @@ def test_so_they_are_when_buffers_are_freed_at_once_as_on_an_accelerator(wire, m
     compare(wire, case, keep_buffers=False)
 
 
+@pytest.mark.slow
+def test_so_they_are_on_two_hosts(wire):
+    options = {"mixed_precision": MixedPrecision(param_dtype=BF16, reduce_dtype=torch.float32)}
+    model, inputs = wide()
+    planned = plan(model, world_size=4, ranks_per_host=2, example_inputs=inputs, device="cpu", **options)
+    with wire.fresh(4) as fresh:
+        first, *_ = fresh(run, BENCHMARK.measure, wide, options, True, env={"LOCAL_WORLD_SIZE": "2"})
+    assert BENCHMARK.figures_of(planned) == {**first, "peak": pytest.approx(first["peak"], rel=0.1)}
+
+
 def plan_on_one_rank():
     twins = Twins(Stack, replicate)
     twins.train(backward, steps=2)

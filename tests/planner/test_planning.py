@@ -1,6 +1,8 @@
 import copy
+import functools
 import gc
 import json
+from collections import Counter
 
 import pytest
 import torch
@@ -62,6 +64,73 @@ def test_units_report_the_padding_of_rows_that_do_not_divide():
 def test_traffic_follows_the_strategy(options, gather, reduce, all_reduce):
     sent = layers(**options).traffic
     assert (sent.gather, sent.reduce, sent.all_reduce) == (gather * LAYER, reduce * LAYER, all_reduce * LAYER)
+
+
+@pytest.mark.parametrize(
+    ("options", "across"),
+    [
+        ({"world_size": 8}, 0),
+        ({"world_size": 16, "device": "cpu"}, 0),
+        ({"world_size": 16}, 1 / 15),
+        ({"world_size": 16, "ranks_per_host": 2}, 7 / 15),
+        ({"world_size": 32, "ranks_per_host": 2}, 1 / 2),  # a ring
+        ({"world_size": 4, "ranks_per_host": 1}, 1),
+        ({"world_size": 16, "tensor_parallel": 2}, 1 / 7),
+    ],
+)
+def test_bytes_across_hosts_are_shown_apart(options, across):
+    planned = layers(**options)
+    sent = planned.traffic
+    assert sent.across_hosts == pytest.approx(across * sent.total)
+    assert sent.total == layers(**options | {"ranks_per_host": 64}).traffic.total
+    assert ("across hosts" in str(planned)) == bool(across)
+
+
+def test_only_the_replicas_of_hybrid_sharding_talk_across_hosts():
+    sent = layers(world_size=32, shard_group_size=8).traffic
+    assert sent.across_hosts == sent.all_reduce > 0
+
+
+@pytest.mark.parametrize(("world_size", "itemsize"), [(8, 2), (128, 4)])
+def test_gradients_travel_narrow_within_a_host_and_wide_in_a_ring(world_size, itemsize):
+    precision = MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    planned = stack(world_size=world_size, mixed_precision=precision)
+    assert planned.traffic.reduce == planned.memory.parameters // 4 * itemsize * (world_size - 1)
+
+
+def test_each_micro_batch_sends_as_much_as_a_step_of_one():
+    one, many = layers().traffic, layers(micro_batches=1000).traffic
+    assert (many.total, many.collectives) == (1000 * one.total, 1000 * one.collectives)
+
+
+def test_large_layers_are_units_of_auto_and_are_not_recomputed():
+    calls = []
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(1 << 17, 64), Block(64), Block(64), nn.Linear(64, 1 << 17))
+    for module in model:
+        module.forward = functools.partial(counted_forward, module, calls.append)
+    tokens = torch.zeros(2, dtype=torch.long)
+    planned = plan(model, world_size=2, example_inputs=tokens, recompute=True)
+    assert [unit.name for unit in planned.units] == ["0", "1", "2", "3"]
+    assert Counter(calls) == {nn.Embedding: 1, Block: 4, nn.Linear: 1}
+
+
+def counted_forward(module, count, x):
+    count(type(module))
+    return type(module).forward(module, x)
+
+
+def test_a_plan_with_room_recommends_the_budget_that_it_has_planned():
+    plain = stack(rows=8, micro_batches=2)
+    limit = 2 * plain.peak_bytes
+    advice, spent = (
+        plain.to_dict(limit)["recommended_budget"],
+        stack(rows=8, micro_batches=2, memory=int(0.9 * limit)),
+    )
+    assert (advice["peak_bytes"], advice["spending"]["uses"]) == (spent.peak_bytes, spent.spending.uses)
+    assert advice["traffic"]["total"] == spent.traffic.total < plain.traffic.total
+    assert 'memory="auto"' in plain.table(limit)
+    assert 'memory="auto"' not in plain.table(plain.peak_bytes) + spent.table(limit)
 
 
 @pytest.mark.parametrize(
@@ -223,7 +292,7 @@ def test_the_recommended_cache_fits_and_saves_gathers():
     memory = int((plain.peak_bytes + 4e6) / 0.9)
     size = plain.recommended_cache(memory)
     cached = plan(model, **options, weight_cache=size)
-    assert size == pytest.approx(4e6, abs=2) and "room for a weight_cache of 4.00 MB" in plain.table(memory)
+    assert size == pytest.approx(4e6, abs=2)
     assert (
         plain.peak_bytes < cached.peak_bytes <= 0.9 * memory and cached.traffic.gather < plain.traffic.gather
     )

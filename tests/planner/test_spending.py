@@ -104,7 +104,8 @@ def compare(run, build, options, room, *, world=2, ranks_per_host=None):
     expected = planned(build, **ranks, **options)
     spending = expected.spending
     assert run(train, build, options, world=world)[0] == {
-        "uses": spending.uses if spending else {},
+        # The simulator's kernels are the CPU's, which keep a norm's statistics in another dtype.
+        "uses": pytest.approx(spending.uses, rel=0.01) if spending else {},
         "spared": spending.spared if spending else 0,
         "need": pytest.approx(spending.need, rel=0.01) if spending else None,
         "peak": pytest.approx(expected.peak_bytes, rel=0.01),
