@@ -13,6 +13,8 @@ from torch import nn
 
 from composable_fsdp import MixedPrecision, ShardingError, checkpoint_module, fully_shard, plan
 from composable_fsdp._api import policy
+from composable_fsdp._runtime.buckets import cache
+from composable_fsdp._runtime.buckets.choice import choose
 from composable_fsdp._runtime.units.lookup import unit_around
 from composable_fsdp._tensor.parameter import ShardedParameter
 from composable_fsdp._transport.traffic import Traffic
@@ -74,11 +76,11 @@ def train(build, options):
     device.reset_peak_memory_stats(here())
     with unit.runtime.comm.counting() as traffic:
         step()
-    cache, peak = unit.runtime.executor.cache, device.max_memory_allocated(here()) - left
+    kept, peak = unit.runtime.executor.cache, device.max_memory_allocated(here()) - left
     figures = {
-        "uses": {use.name.lower(): size for use, size in cache.choice.by_use().items()},
-        "spared": len(cache.unrecomputed),
-        "need": cache.measurement.need - left if cache.measurement else None,
+        "uses": {use.name.lower(): size for use, size in kept.choice.by_use().items()},
+        "spared": len(kept.unrecomputed),
+        "need": kept.measurement.need - left if kept.measurement else None,
         "peak": peak,
         "sent": traffic.sent,
     }
@@ -163,6 +165,13 @@ def test_a_plan_with_a_budget_says_nothing_and_leaves_gradients_unwatched(caplog
     assert "It runs as without a budget" in small.spending.announcement
     plain = planned(stack, world_size=2)
     assert (small.peak_bytes, small.traffic, small.spending.uses) == (plain.peak_bytes, plain.traffic, {})
+
+
+def test_a_choice_that_is_given_back_again_and_again_is_not_shown_as_settled(monkeypatch):
+    memory = planned(stack, world_size=2).peak_bytes + 1000
+    monkeypatch.setattr(cache, "choose", lambda options, room, **more: choose(options, 1 << 30, **more))
+    result = planned(stack, world_size=2, memory=memory)
+    assert result.spending is None and "does not settle" in result.notes[-1]
 
 
 def test_a_model_that_recomputes_already_is_spared_too():

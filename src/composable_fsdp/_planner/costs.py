@@ -43,7 +43,8 @@ class Memory:
         optimizer: The optimizer's state.
         optimizer_temporaries: What the optimizer's step allocates and frees.
         module_buffers: The model's buffers, which are never sharded.
-        in_flight: Gathered and cached weights, full gradients that await their reduction, and messages.
+        in_flight: Gathered and cached weights, full gradients that are held or await their reduction, and
+            messages.
         activations: The inputs, and all that forward and backward compute from them.
     """
 
