@@ -11,6 +11,7 @@ from support.models import WIDTH, Block, Flow, loss_of
 from support.ranks import on_ranks, on_wire
 from support.spy import spy
 from torch import nn
+from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 from composable_fsdp import MixedPrecision, ShardingError, checkpoint_module, fully_shard
@@ -85,7 +86,15 @@ class Fused(torch.autograd.Function):
         return grad @ weight, torch.zeros_like(weight).addmm_(grad.t(), x)
 
 
+def after_inference(model, x):
+    with torch.inference_mode():
+        model.head.weight.argmax()
+    return F.linear(x, model.head.weight)
+
+
 USES = {
+    "after a look in inference mode": after_inference,
+    "replaced": lambda model, x: functional_call(model.head, {"weight": 2 * model.head.weight}, x),
     "called": lambda model, x: model.head(x),
     "fused": lambda model, x: Fused.apply(x, model.head.weight),
     "in chunks": lambda model, x: torch.cat([F.linear(part, model.head.weight) for part in x.chunk(4)]),
@@ -106,6 +115,19 @@ def test_the_root_may_use_their_weights_in_any_way():
 
 
 @on_wire
+def test_a_root_without_weights_may_use_a_head_that_was_tied_after_sharding():
+    def build():
+        model = decoder(USES["fused"])
+        model.norm = nn.Identity()
+        return model
+
+    twins = Twins(build, auto)
+    for model in twins:
+        model.head.weight = model.table.weight
+    twins.train(work)
+
+
+@on_wire
 def test_a_head_that_is_read_in_chunks_is_gathered_once_also_in_a_copy():
     model = copy.deepcopy(auto(decoder(USES["in chunks"])))
     for _ in range(4):
@@ -123,8 +145,12 @@ def test_the_root_sees_them_in_the_dtype_that_computes():
         seen.extend([next(model.parameters()).dtype, model.head.weight.dtype])
         return model.head(x)
 
-    work(model := auto(decoder(finish), mixed_precision=MixedPrecision(torch.bfloat16)))
-    assert seen == [torch.bfloat16] * 2 and model.head.weight.dtype == torch.float32
+    model = decoder(finish)
+    model.blocks.register_forward_pre_hook(lambda _, args: seen.append(args[0].dtype))
+    model.norm.register_forward_pre_hook(lambda _, args: args[0].bfloat16())
+    precision = MixedPrecision(torch.bfloat16, output_dtype=torch.float32, cast_forward_inputs=True)
+    work(auto(model, mixed_precision=precision))
+    assert seen == [torch.bfloat16] * 3 and model.head.weight.dtype == torch.float32
 
 
 @pytest.mark.slow

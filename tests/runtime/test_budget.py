@@ -124,6 +124,9 @@ def test_what_fits_is_not_recomputed():
         twins.assert_same()
         (size,) = set(cache_of(twins.model).measurement.activations.values())
         del twins
+        twins = train(Twins(Stack, recomputing(memory=2 * size)), lambda model, rank: unsynced(model), 4)
+        assert set(cache_of(twins.model).measurement.activations.values()) == {size}
+        del twins
         twins = settled(recomputing(memory=2 * size), 1)
         assert computations(twins, passes(1)) == 4
         twins.assert_same()
@@ -205,6 +208,21 @@ def test_whatever_comes_between_micro_batches_sees_all_gradients_so_far(size):
                     surprise(model)
             train(twins, passes(1 if surprise else 0)).assert_same()
             train(twins, passes(4)).assert_same()
+
+
+@on_wire
+def test_zero_grad_drops_what_a_backward_that_raised_has_held_back():
+    def fail_half_way(model, rank):
+        hidden = model.stem(batch())
+        hidden.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            loss_of(model(hidden)).backward()
+
+    with needing_nothing():
+        twins = settled()
+        twins.run(fail_half_way)
+        twins.zero_grad()
+        train(twins, passes(3)).assert_same()
 
 
 @on_wire
@@ -335,7 +353,7 @@ def test_the_environment_gives_a_program_for_fsdp2_a_budget():
 def test_one_rank_that_runs_short_in_a_forward_gives_back_and_all_measure_again(size):
     with needing_nothing() as gauge, hosts_of(size):
         twins = settled(recomputing(memory=PLENTY))
-        cache, kept = cache_of(twins.model), []
+        cache, kept, calls = cache_of(twins.model), [], []
         twins.run(passes(1))
 
         def run_short(*_):
@@ -343,7 +361,9 @@ def test_one_rank_that_runs_short_in_a_forward_gives_back_and_all_measure_again(
             gauge.level = 2**31 * (dist.get_rank() == 1)
 
         hooks = [block.register_forward_hook(run_short) for block in twins.model.blocks]
+        twins.model.blocks[2].up.register_forward_hook(lambda *_: calls.append(1))
         twins.run(passes(1))
+        assert len(calls) == 1  # To recompute alone would repeat any collective of the block's own.
         parks = dist.get_rank() == 1 and here().type != "cpu"
         assert kept[2] < kept[0] / 2 if parks else kept[2] == kept[0]
         gauge.level = 0

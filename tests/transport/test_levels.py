@@ -8,11 +8,19 @@ import torch.distributed as dist
 from support import accelerator
 from support.adapter import sharded
 from support.hosts import counting, hosts_of
-from support.models import Stack, backward, batch, by_block, by_name, loss_of
+from support.models import Stack, backward, batch, by_block, by_name, linear, loss_of
 from support.ranks import on_simulator, on_wire, shrunk_tuning
 from support.spy import runtime_of
+from torch import nn
 
-from composable_fsdp import MixedPrecision, clip_grad_norm_, load_checkpoint, no_sync, save_checkpoint
+from composable_fsdp import (
+    MixedPrecision,
+    clip_grad_norm_,
+    fully_shard,
+    load_checkpoint,
+    no_sync,
+    save_checkpoint,
+)
 from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp._transport.levels import TwoLevelTransport, ranks_per_host
 from composable_fsdp.testing import Twins, whole
@@ -72,6 +80,18 @@ def test_two_levels_train_as_one_process_also_where_ranks_skip_units():
             assert type(transport_of(twins.model)) is TwoLevelTransport
             twins.train(backward, 4)
             twins.train(work, 2)
+
+
+@on_wire(world=4)
+def test_small_units_with_tied_weights_share_a_message_in_two_levels():
+    def build():
+        model = nn.Sequential(*(linear(bias=False) for _ in range(20)))
+        for first, second in zip(model[::2], model[1::2], strict=True):
+            second.weight = first.weight
+        return model
+
+    with hosts_of(2):
+        Twins(build, lambda model: fully_shard(model, policy={nn.Linear})).train(backward)
 
 
 @on_wire(world=4)

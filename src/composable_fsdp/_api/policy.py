@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from .._errors import ShardingError
@@ -48,7 +49,7 @@ def large_layers(root: nn.Module, policy: Policy, chosen: Iterable[nn.Module]) -
         layer
         for layer in list(root.modules())[1:]
         if id(layer) not in taken
-        and not (list(layer.children()) or _is_container(layer))
+        and not (list(layer.children()) or _is_container(layer) or isinstance(layer, torch.jit.ScriptModule))
         and _size(layer) >= LARGE_LAYER
         and all(uses[id(param)] == 1 for param in layer.parameters())
     ]

@@ -11,7 +11,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 from .._errors import ShardingError
-from .._runtime.units.activations import is_spared, measured
+from .._runtime.units.activations import is_spared, keeping, measured
 from .._runtime.units.lookup import HOOKS
 from .._xla.barriers import checkpoint_lazily, lazy_tensors
 from . import arguments
@@ -76,7 +76,8 @@ class Recomputed:
         forward, hooks = self.__wrapped__, vars(module).get(HOOKS)
         if hooks and not torch.compiler.is_compiling() and hooks.unit.runtime.executor.cache.budget:
             if is_spared(hooks.unit, module):
-                return forward(*args, **kwargs)
+                with keeping(hooks.unit):
+                    return forward(*args, **kwargs)
             forward = measured(hooks.unit, module, forward)
         run = functools.partial(_run, module, forward, list(kwargs))
         options: dict[str, Any] = {"context_fn": self._context_fn} if self._context_fn else {}

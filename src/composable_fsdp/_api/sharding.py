@@ -140,7 +140,8 @@ def fully_shard(
             **groups,
             **options,
         )
-        layers = [layer for layer in large_layers(module, policy, chosen) if not unit_around(layer)]
+        layers = large_layers(module, policy, [*chosen, *ignored[0]])
+        layers = [layer for layer in layers if not unit_around(layer)]
         with lending(layers):
             install([module], _FSDPState(settings, runtime, CALLBACKS), [*chosen, *layers], ignored)
     return module

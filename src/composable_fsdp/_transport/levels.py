@@ -10,6 +10,7 @@ off the network.
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -58,7 +59,10 @@ class TwoLevelTransport(Transport):
 
     def begin_gather(self, buckets: Sequence[Shards]) -> None:
         """Started a unit earlier, the first level has the network while the second has the host's links."""
-        buckets = [each for each in buckets if each.spec.layout.shard_numel and each.spec not in self._begun]
+        by_spec = {each.spec: each for each in buckets}  # Neighbours with tied weights name a bucket twice.
+        buckets = [
+            each for spec, each in by_spec.items() if spec.layout.shard_numel and spec not in self._begun
+        ]
         if not buckets:
             return
         hosts, specs = self.across.size, [shards.spec for shards in buckets]
@@ -73,7 +77,8 @@ class TwoLevelTransport(Transport):
 
     def gather(self, buckets: Sequence[Shards], kept: Sequence[Kept] = ()) -> Pending[list[Unsharded]]:
         """A share in `kept` saves the first level. One that is still empty is filled."""
-        kept, hosts = kept or [Kept() for _ in buckets], self.across.size
+        new, hosts = defaultdict[BucketSpec, Kept](Kept), self.across.size
+        kept = kept or [new[shards.spec] for shards in buckets]
         self.begin_gather([shards for shards, share in zip(buckets, kept, strict=True) if share.is_empty])
         unsharded, arrivals, unpacks = list(map(self._empty_unsharded, buckets)), [], []
         outs: list[Tensor] = []

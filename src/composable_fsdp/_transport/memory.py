@@ -1,8 +1,8 @@
 """How much memory a device has, and how much of it tensors take."""
 
 import math
+import mmap
 import os
-import resource
 from pathlib import Path
 
 import torch
@@ -72,8 +72,10 @@ class HostGauge(Gauge):
 def _resident() -> tuple[int, int]:
     """The process's resident bytes: all, and those that no file backs."""
     _, pages, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
-    return pages * resource.getpagesize(), (pages - shared) * resource.getpagesize()
+    return pages * mmap.PAGESIZE, (pages - shared) * mmap.PAGESIZE
 
 
 def _high_water_mark() -> int:
+    import resource  # Windows has none.
+
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -219,8 +219,6 @@ class WeightCache:
         if not self._has_counted:
             self.passes, self._has_counted = self.passes + 1, True
             self.ends_step = self.passes >= min(self._runs, default=1)
-            if self.budget:
-                self.budget.backward_has_ended()
 
     # Memory
 

@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 from ..._options import MixedPrecision, ShardingStrategy
-from ..._torch.modules import mark_managed, never_flatten
+from ..._torch.modules import mark_managed, never_flatten, parameters_of
 from ..._transport.streams import DeviceStreams
 from ..buckets.bucket import Bucket
 from ..buckets.cache import CacheSize
 from ..step.handle import Handle
 from ..step.weights import WeightBinding, WeightOrigin
 from ..units.hooks import UnitHooks, count_entries
+from ..units.lending import LendingTable
 from ..units.lookup import HOOKS
 from ..units.param import managed_of
 from ..units.refs import TensorRef
@@ -31,6 +32,8 @@ def connect(scans: Sequence[UnitScan], new_handles: set[Unit]) -> None:
         unit, scope = scan.unit, scan.scope
         unit.name = scan.path or type(unit.module()).__name__
         unit.children = [child for _, child in scope.children]
+        unit.is_large_layer = type(parameters_of(scope.modules[0][1])) is LendingTable
+        unit.large_layers = [child for child in unit.children if child.is_large_layer]
         for child in unit.children:
             child.parent = weakref.ref(unit)
         if unit in new_handles:

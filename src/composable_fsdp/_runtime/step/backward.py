@@ -290,3 +290,5 @@ class Backward:
             hooks.update(saved)
         self._callback, self._awaited, self._reached, self._postponed = None, {}, set(), []
         self._executor.accumulating = False
+        if budget := self._executor.cache.budget:
+            budget.backward_has_ended()

@@ -1,10 +1,12 @@
 """With `memory`, a module of `checkpoint_module` is recomputed only if its activations do not fit."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -15,12 +17,14 @@ from ..._torch.autograd import (
     pop_saved_tensor_hooks,
     push_saved_tensor_hooks,
     saved_tensor_hooks,
+    saved_tensor_hooks_allowed,
     version_of,
 )
 from ..._torch.dtensor import is_dtensor, local_of
 from ..._torch.modules import untraced
 from ..._torch.tensors import is_dense
 from ..._tree import leaves
+from ..step.graph import push_hooks
 from ..step.weights import Weight
 from .unit import Unit
 
@@ -35,15 +39,28 @@ def _name_of(unit: Unit, module: nn.Module) -> str:
 
 
 def is_spared(unit: Unit, module: nn.Module) -> bool:
-    """Whether this call keeps its activations.
+    """Whether this call keeps its activations. Inside another recomputation it must do as its forward did."""
+    names = unit.runtime.executor.cache.unrecomputed
+    return bool(names) and not _is_nested() and _name_of(unit, module) in names
 
-    A rank that is short of memory recomputes by itself, unless that would repeat collectives of the model's
-    own. In backward the call is part of an outer recomputation, which must save what its forward saved.
+
+@contextlib.contextmanager
+def keeping(unit: Unit) -> Iterator[None]:
+    """Around a spared forward. A rank that is short of memory keeps the activations on the host.
+
+    It can't recompute by itself, since that would repeat any collective of the module's own on one rank only.
     """
-    cache = unit.runtime.executor.cache
-    if not cache.unrecomputed or (cache.budget and cache.budget.is_short and not unit.fixed):
-        return False
-    return not _is_nested() and _name_of(unit, module) in cache.unrecomputed
+    budget = unit.runtime.executor.cache.budget
+    if not (budget and budget.is_short and saved_tensor_hooks_allowed()):
+        yield
+        return
+    with torch.autograd.graph.save_on_cpu():
+        is_pushed = push_hooks()  # Weights are gathered again, as always.
+        try:
+            yield
+        finally:
+            if is_pushed:
+                pop_saved_tensor_hooks()
 
 
 def _is_nested() -> bool:

@@ -32,7 +32,6 @@ from ..step.audits import FIRST_FORWARDS, PERIOD, WatchingStreams, lost_writes
 from ..step.casting import CastBuffers
 from ..step.fixed_order import reaching
 from ..step.graph import expose, inputs_of_running_node, push_hooks
-from ..step.handle import Handle
 from ..step.unseen import lasting_cast, store_indirect_edits
 from ..step.weights import STORED_ORDER, Weight, WeightBinding, WeightOrigin, assemble, order_of
 from .recomputation import with_weights
@@ -62,8 +61,6 @@ class Forward:
         """After `unwind`: a weight that the forward has cast, and whose parameter keeps its dtype."""
         self.mismatches = unit.runtime.schedule.mismatches
         """How many mismatches the ranks had found before this forward."""
-        self.borrowed: list[Handle] = []
-        """The child units whose weights this forward has looked at. See `lending.py`."""
         self._handle, self._writes = unit.handle, unit.runtime.schedule.writes
         forwards = unit.handle.forwards
         forwards[self.recorded] += 1
@@ -74,6 +71,7 @@ class Forward:
         self._checksums: dict[WeightOrigin, Tensor] = {}
         self._fixed: list[tuple[WeightOrigin, Sequence[Tensor]]] = []
         self._idle_hooks: list[tuple[Any, ...]] = []
+        self._borrowed: list[Forward] = []
         self._buffers: CastBuffers | None = None
         self._contexts: list[contextlib.AbstractContextManager[Any]] = []
         self._pushed = self._using = False
@@ -91,7 +89,7 @@ class Forward:
             for ref in unit.inner_modules:
                 if (module := ref()) is not None and HOOK_KEY in (tables := hook_tables_of(module))[0]:
                     self._idle_hooks.append((*tables, tables[0].pop(HOOK_KEY), tables[1].pop(HOOK_KEY)))
-        if self.swap_in() and self.recorded:
+        if (self.swap_in() or unit.large_layers) and self.recorded:
             self._pushed = push_hooks()
         if settings.facade and not self.recorded:
             self._keep_for_next_evaluation()
@@ -203,6 +201,12 @@ class Forward:
                 holder[key] = new
                 self._swapped.append((holder, key, new, param))
 
+    def borrow(self, forward: "Forward") -> None:
+        """Have a child unit's weights in place until this forward ends. See `lending.py`."""
+        forward.unit.is_open = True
+        self._borrowed.append(forward)
+        forward.swap_in()
+
     def adopt(self, holder: dict[str, Any], key: str, weight: Tensor) -> None:
         """Let a module keep one of this forward's weights, as `self.last = self.layer.weight` does."""
         if param := [original for *_, swapped, original in self._swapped if swapped is weight]:
@@ -231,8 +235,9 @@ class Forward:
             self._buffers.restore()
         if self._pushed:
             pop_saved_tensor_hooks()
-        if self.borrowed:
-            self.unit.runtime.residents.swap_back(self.borrowed)
+        for forward in self._borrowed:
+            forward.unit.is_open = False
+            forward.swap_back()
         self.swap_back()
         for ref in self.unit.recurrent:
             if rnn := ref():

@@ -206,7 +206,8 @@ class UnitHooks:
         if not in_backward():
             self._prepare_backward(output, recorded=forward.recorded)
         dtype = self.unit.settings.precision.output_dtype
-        return cast_floats(output, dtype) if dtype and self.module() is self.unit.module() else output
+        casts = dtype and self.module() is self.unit.module() and not self.unit.is_large_layer
+        return cast_floats(output, dtype) if dtype and casts else output
 
     def _prepare_backward(self, output: Any, *, recorded: bool) -> None:
         unit, runtime = self.unit, self.unit.runtime

@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
+import torch
 from torch import nn
 
 from ..._tensor.parameter import ShardedParameter
@@ -22,33 +23,31 @@ class LendingTable(dict[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         if isinstance(value := self.get(key), ShardedParameter):
-            _lend(value)
+            _lend(self, value)
         return dict.__getitem__(self, key)
 
     def items(self) -> Any:
         for value in self.values():
             if isinstance(value, ShardedParameter):
-                _lend(value)
+                _lend(self, value)
         return dict.items(self)
 
 
 @never_compiled
-def _lend(param: ShardedParameter) -> None:
-    unit: Any = param._owner and cast(Any, param._owner).unit()
-    if unit is None or unit.is_open or unit.summoned or unit.needs_setup:
-        return
-    runtime, parent = unit.runtime, unit.parent and unit.parent()
-    if not (parent and parent.is_open) or unit.handle in runtime.residents.swapped_in:
-        return
-    runtime.recover()  # The parent's forward may have been interrupted long ago.
+def _lend(table: LendingTable, param: ShardedParameter) -> None:
+    runtime: Any = param._sharding.runtime
+    if runtime.active:
+        runtime.recover()  # The parent's forward may have been interrupted long ago.
     for outer in cast(list[Forward], runtime.active):
-        if outer.unit is parent:
-            forward = Forward(unit, vars(unit.module())[HOOKS])
-            runtime.residents.swapped_in[unit.handle] = forward.swap_back
-            outer.borrowed.append(unit.handle)
-            forward.swap_in()
-            if runtime.observer:
-                runtime.observer.observe_loan(forward)
+        for unit in outer.unit.large_layers:
+            module = unit.module()
+            if module is not None and parameters_of(module) is table and not (unit.is_open or unit.summoned):
+                # The loan outlasts whatever mode this look is made in.
+                with torch.inference_mode(False) if outer.recorded else contextlib.nullcontext():
+                    with torch.set_grad_enabled(outer.recorded):
+                        outer.borrow(forward := Forward(unit, vars(module)[HOOKS]))
+                if runtime.observer:
+                    runtime.observer.observe_loan(forward)
 
 
 @contextlib.contextmanager

@@ -81,6 +81,10 @@ class Unit:
         self.recurrent: list[weakref.ref[nn.RNNBase]] = []
         self.inner_modules: list[weakref.ref[nn.Module]] = []
         """The submodules with hooks, which have nothing to do while the unit is open."""
+        self.is_large_layer = False
+        """Whether `policy="auto"` has made it a unit only to save memory. See `lending.py`."""
+        self.large_layers: list[Unit] = []
+        """The children that are."""
         self.dtype: torch.dtype | None = None
         """The dtype in which floating-point parameters compute, if there is only one."""
         self.foreign_dtypes: frozenset[torch.dtype] = frozenset()
