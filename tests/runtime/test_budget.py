@@ -194,6 +194,7 @@ def fail(model):
 
 
 @pytest.mark.parametrize("size", [2, 4], ids=["two hosts", "one host"])
+@pytest.mark.slow
 @on_wire(world=4)
 def test_whatever_comes_between_micro_batches_sees_all_gradients_so_far(size):
     with needing_nothing(), hosts_of(size):
@@ -208,6 +209,17 @@ def test_whatever_comes_between_micro_batches_sees_all_gradients_so_far(size):
                     surprise(model)
             train(twins, passes(1 if surprise else 0)).assert_same()
             train(twins, passes(4)).assert_same()
+
+
+@on_wire
+def test_a_step_after_an_evaluation_has_the_gradients_of_its_first_micro_batch():
+    with needing_nothing():
+        twins = Twins(Stack, by_block(memory=PLENTY))
+        for _ in range(8):
+            twins.zero_grad(), twins.run(passes(3)), twins.step()
+        evaluate(twins.model)
+        twins.zero_grad(), twins.run(passes(1)), twins.step()
+        twins.assert_same()
 
 
 @on_wire
@@ -354,11 +366,12 @@ def test_one_rank_that_runs_short_in_a_forward_gives_back_and_all_measure_again(
     with needing_nothing() as gauge, hosts_of(size):
         twins = settled(recomputing(memory=PLENTY))
         cache, kept, calls = cache_of(twins.model), [], []
+        spent = cache.budget.spent
         twins.run(passes(1))
 
         def run_short(*_):
             kept.append(cache.kept_bytes())
-            gauge.level = 2**31 * (dist.get_rank() == 1)
+            gauge.level = (2**30 + 1) * (dist.get_rank() == 1)
 
         hooks = [block.register_forward_hook(run_short) for block in twins.model.blocks]
         twins.model.blocks[2].up.register_forward_hook(lambda *_: calls.append(1))
@@ -372,7 +385,30 @@ def test_one_rank_that_runs_short_in_a_forward_gives_back_and_all_measure_again(
         train(twins, passes(1))
         assert not uses(twins.model)
         train(twins, passes(3), 3).assert_same()
-        assert Use.ACTIVATIONS in uses(twins.model)
+        assert Use.ACTIVATIONS in uses(twins.model) and cache.budget.spent < spent
+
+
+@on_accelerators
+def test_a_rank_that_is_short_keeps_a_forwards_edit_of_a_cached_weight():
+    def edit(module, args):
+        module.weight.data.clamp_(-0.1, 0.1)
+        gauge.level = 2**31
+
+    with needing_nothing() as gauge:
+        twins = settled()
+        for model in twins:
+            model.blocks[0].up.register_forward_pre_hook(edit)
+        train(twins, passes(3)).assert_same()
+
+
+@on_wire
+def test_evaluation_does_not_end_the_measuring_before_the_optimizer_has_its_state():
+    with needing_nothing():
+        twins = train(Twins(Stack, by_block(memory=PLENTY)), passes(1))
+        for _ in range(12):
+            evaluate(twins.model)
+        assert not uses(twins.model)
+        assert uses(train(twins, passes(1), 2).model)
 
 
 @pytest.mark.parametrize("where", ["first", "second"])

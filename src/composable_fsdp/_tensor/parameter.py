@@ -11,6 +11,7 @@ from torch import Tensor
 from .._errors import ShardingError
 from .._torch.dtensor import DTensorSlots, is_dtensor, local_of
 from .._torch.frames import grad_scaler_would_refuse_float16
+from .._torch.modules import untraced
 from .._torch.tensors import become, native_grad, native_grad_dtype
 from .agreement import reduced
 from .sharded import ShardedTensor, Upcast, wrap
@@ -121,6 +122,7 @@ _watchers: weakref.WeakSet[object] | None = None
 _UNWATCHED = vars(ShardedParameter)["grad"]
 
 
+@untraced
 def _watched_gradient(param: ShardedParameter) -> Tensor | None:
     param._sharding.runtime.look_at_gradients()
     return param._grad_value

@@ -60,7 +60,9 @@ class Budget:
         progress: Callable[[], Progress],
         tracers: list[Any],
     ) -> None:
-        self.is_measuring, self.is_short, self.is_spent = True, False, False
+        self.is_measuring, self.is_short = True, False
+        self.spent: int | None = None
+        """None while the cache keeps nothing."""
         self._memory, self._instruments, self._progress, self._tracers = (
             memory,
             instruments,
@@ -69,7 +71,7 @@ class Budget:
         )
         self._gauge: Gauge | None = None
         self._stopwatch: Stopwatch | None = None
-        self._limit = self._need = self._overshoot = 0
+        self._limit = self._need = 0
         self._levels: dict[str, int] = {}
         """The most memory in use as each unit was entered."""
         self._inputs: dict[tuple[str, bool], tuple[int, int]] = {}
@@ -84,7 +86,7 @@ class Budget:
     def measure_again(self) -> None:
         """All that was spent has been given back."""
         if not self.is_measuring:
-            self.is_measuring, self.is_short, self.is_spent = True, False, False
+            self.is_measuring, self.is_short, self.spent = True, False, None
             self._start()
 
     def _start(self) -> None:
@@ -113,18 +115,23 @@ class Budget:
         if numel > known[0] or longest > known[1]:
             self._inputs[unit, recorded] = max(numel, known[0]), max(longest, known[1])
             self._since, self._forwards = self._progress(), 0
-            self.is_short |= self.is_spent
-        elif self.is_spent and (excess := self._gauge.peak() - self._limit) > 0:
-            self._overshoot, self.is_short = max(self._overshoot, excess), True
+            self.is_short |= self.spent is not None
+        elif self.spent is not None:
+            self._expect(self._gauge.peak())
 
     def unit_starts(self, unit: str) -> None:
         if self._gauge is None:
             return
         if self.is_measuring:
             self._levels[unit] = max(self._levels.get(unit, 0), self._gauge.used())
-        elif self.is_spent and unit in self._levels:
+        elif self.spent is not None and unit in self._levels and not self.is_short:
             still_to_come = self._need - self._levels[unit]
-            self.is_short |= self._gauge.used() + still_to_come > self._limit
+            self._expect(self._gauge.used() + still_to_come)
+
+    def _expect(self, peak: int) -> None:
+        """A peak above the limit raises the need, so that the next choice is smaller than this one."""
+        if peak > self._limit:
+            self.is_short, self._need = True, max(self._need, peak - (self.spent or 0))
 
     def will_recompute(self, module: str, size: float) -> None:
         """A forward of `module` has dropped `size` bytes. Infinity says that it must always be recomputed."""
@@ -155,18 +162,19 @@ class Budget:
         now, first, since = self._progress(), self._at_set_up, self._since
         if self._gauge is None:
             return False
-        if now.steps > first.steps:
-            has_trained = now.steps > since.steps and now.passes > since.passes
-            has_trained &= now.steps >= first.steps + _FIRST_STEPS
-        else:
-            has_trained = now.updates >= since.updates + _FORWARDS_FOR_A_STEP
-        return has_trained or self._forwards >= _FORWARDS_FOR_A_STEP
+        has_evaluated = self._forwards >= _FORWARDS_FOR_A_STEP
+        if now.passes == first.passes:
+            return has_evaluated
+        if now.steps == first.steps:
+            return now.updates >= since.updates + _FORWARDS_FOR_A_STEP
+        has_trained = now.steps > since.steps and now.passes > since.passes
+        return now.steps >= first.steps + _FIRST_STEPS and (has_trained or has_evaluated)
 
     def finish(self) -> Measurement:
         assert self._gauge is not None
         self.is_measuring, self._need = False, max(self._need, self._gauge.peak())
         self.stop()
-        return Measurement(self._limit, self._need + self._overshoot, self._has_waited(), self._activations)
+        return Measurement(self._limit, self._need, self._has_waited(), self._activations)
 
     def _has_waited(self) -> bool:
         if not (watch := self._stopwatch) or not self._waits:

@@ -222,18 +222,20 @@ class WeightCache:
 
     # Memory
 
-    def kept(self) -> Iterator[Kept]:
+    def _kept(self) -> Iterator[tuple[Bucket, Kept]]:
         for number in {*self._whole, *self._shared, *self._reduced}:
             if bucket := self._find(number):
-                yield from filter(None, (bucket.cached, bucket.share, bucket.held_back))
+                yield from (
+                    (bucket, each) for each in (bucket.cached, bucket.share, bucket.held_back) if each
+                )
 
     def kept_bytes(self) -> int:
         """What weights and gradients take on the device now."""
-        return sum(each.flat.nbytes for each in self.kept() if not each.is_empty and each.parked is None)
+        return sum(each.flat.nbytes for _, each in self._kept() if not each.is_empty and each.parked is None)
 
     def park(self, in_use: Container[Kept]) -> None:
-        for each in self.kept():
-            if each not in in_use:
+        for bucket, each in self._kept():
+            if not (each in in_use or each is bucket.edited or each in bucket.aliased):
                 each.park()
 
     # Before the first message of an iteration or a forward
@@ -364,7 +366,7 @@ class WeightCache:
         self.ahead = 1 + bool(choice.subjects(Use.PREFETCH))
         """How many messages are gathered ahead."""
         if self.budget:
-            self.budget.is_spent = bool(choice.sizes)
+            self.budget.spent = sum(choice.sizes.values()) if choice.sizes else None
 
     def _weight_options(self) -> Iterator[Option]:
         """A bucket that changes before each gather is left out."""

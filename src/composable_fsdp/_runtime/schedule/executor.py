@@ -201,8 +201,11 @@ class Executor:
         """Gives the gradients that this rank adds to a reduction that only other ranks need."""
         self.held_back: dict[int, tuple[Reduce, Use]] = {}
         """The buckets whose gradients all ranks hold back, and in which form. See Note [Held back]."""
-        self.overdue: set[int] = set()
-        """The buckets whose `.grad` lacks gradients of backward passes that have ended."""
+        self.overdue: dict[int, int] = {}
+        """The buckets whose `.grad` lacks gradients of backward passes that have ended.
+
+        Each has a bit for each parameter of which some rank holds back a gradient.
+        """
         self.tracers: list[Tracer] = []
         self.messages = 0
         """Counts messages and sync points, so that a span can name one."""
@@ -233,8 +236,8 @@ class Executor:
 
     def reset_cache(self) -> None:
         """Collective. Empty the weight cache, and size it for the routes that there are now."""
-        for number in (self.overdue | self.held_back.keys()) - self.routes.keys():
-            self.overdue.discard(number)
+        for number in (self.overdue.keys() | self.held_back.keys()) - self.routes.keys():
+            self.overdue.pop(number, None)
             self.held_back.pop(number, None)
         self.cache.resize(
             functools.reduce(operator.or_, (r.cache for r in self.routes.values()), CacheSize())
@@ -520,6 +523,8 @@ class Executor:
             self.held_back[op.route] = op, use
         elif self.held_back.pop(op.route, None) and bucket:
             bucket.held_back = None
+            if op.route in self.overdue:
+                bucket.used, self.overdue[op.route] = bucket.used | self.overdue[op.route], 0
         if form is Use.GRADIENTS:
             total = _added_to(cast(Unsharded | None, earlier), grads, route)
             if use is not form:
@@ -581,11 +586,20 @@ class Executor:
         """Drop a backward's results. All ranks do so at one sync point, so none owes the others another."""
         self.accumulating = False
         self.reset_cache()  # A gather may have been left unfinished.
-        for number in self.reduced.keys() - self.overdue:  # The others include earlier backward passes.
+        for number in (
+            self.reduced.keys() - self.overdue.keys()
+        ):  # The others include earlier backward passes.
             if bucket := self.reduced.pop(number)():
                 bucket.discard()
 
     # Sync points
+
+    def take_reduced(self) -> list[Bucket]:
+        """The buckets whose results can go into `.grad`, after the sync point that ends a backward."""
+        reduced, self.reduced = self.reduced, {}
+        if self.overdue:
+            self.overdue = {number: used for number, used in self.overdue.items() if number in self.held_back}
+        return [bucket for _, ref in sorted(reduced.items()) if (bucket := ref()) and bucket.used]
 
     def report(self) -> bytes:
         """Finish what is in flight, and say which parameters this rank had a gradient for."""
@@ -607,14 +621,16 @@ class Executor:
                 self.routes[number].buckets[0](),
             )
             if used and number in self.held_back:
-                self.overdue.add(number)
+                self.overdue[number] = self.overdue.get(number, 0) | used
             elif number in self.held_back and number not in self.overdue:  # All ranks only took part.
                 del self.held_back[number]
-            if bucket:
+                if bucket:
+                    bucket.held_back = None
+            if bucket and number in self.reduced:
                 bucket.used |= used
                 if not bucket.used:
                     bucket.discard()
-                    bucket.held_back = None
+                    del self.reduced[number]
             start += size
         if self.cache.is_on and any(report):
             self.cache.count_pass()

@@ -253,9 +253,7 @@ class Backward:
             self.delivering = False
 
     def _set_gradients(self) -> list[Tensor]:
-        reduced, self._executor.reduced = self._executor.reduced, {}
-        buckets = [bucket for _, ref in sorted(reduced.items()) if (bucket := ref()) and bucket.used]
-        self._executor.overdue.intersection_update(self._executor.held_back)
+        buckets = self._executor.take_reduced()
         self._residents.swap_back()
         self.passes += 1
         # Ranks that add to different old gradients, as after a `zero_grad` on one, have no one average.
