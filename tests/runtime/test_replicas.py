@@ -6,6 +6,7 @@ import torch.distributed as dist
 from support.models import WIDTH, Stack, backward, batch, by_block
 from support.ranks import on_ranks
 from support.spy import spy
+from torch import nn
 
 from composable_fsdp import (
     MixedPrecision,
@@ -111,3 +112,34 @@ def test_a_gradient_lies_in_memory_as_its_parameter_does():
     twins = Twins(build, replicate)
     twins.train(backward)
     assert twins.model.head.weight.grad.stride() == twins.model.head.weight.stride() == (1, WIDTH)
+
+
+class Keeping(torch.autograd.Function):
+    """Gives its weight a gradient in one of several ways that leave the memory shared."""
+
+    @staticmethod
+    def forward(ctx, weight, kept, share):
+        ctx.kept, ctx.share = kept, share
+        return weight.sum()
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.kept.append(torch.full((30, 30), dist.get_rank() + 1.0))
+        return ctx.share(ctx.kept[0]), None, None
+
+
+@on_ranks
+def test_a_gradient_is_averaged_in_place_only_if_nothing_else_has_its_memory():
+    model, addresses = replicate(nn.Linear(30, 30, bias=False)), []
+    hook = model.weight.register_hook(lambda grad: addresses.append(grad.data_ptr()))
+    model(torch.ones(1, 30)).sum().backward()
+    assert addresses == [model.weight.grad.data_ptr()]
+    hook.remove()
+    for share in (lambda kept: kept, lambda kept: kept.view(30, 30), torch.Tensor.detach):
+        model.zero_grad()
+        Keeping.apply(model.weight, kept := [], share).backward()
+        assert kept[0].eq(dist.get_rank() + 1).all() and model.weight.grad.eq(1.5).all()
+    model.zero_grad()
+    x = torch.zeros(30, 30, requires_grad=True)
+    ((x * 2 + model.weight) * (dist.get_rank() + 1)).sum().backward()
+    assert x.grad.eq(2 * dist.get_rank() + 2).all() and model.weight.grad.eq(1.5).all()

@@ -22,6 +22,7 @@ from ..._transport.storage import Kept, ReusedTensors, Shards, Unsharded, local_
 from ..._transport.streams import DeviceStreams
 from ..._transport.topology import Topology
 from .adapter import Adapter, TrainableAdapter
+from .adoption import of_sole_owner
 
 
 class Accumulators(list[Node | None]):
@@ -103,6 +104,10 @@ class Bucket:
         self.narrow_dtypes = {computed} if transport.widens and computed.itemsize < summed.itemsize else set()
         """Has the computation's dtype, if gradients can travel in it and be summed in a wider one."""
         self._attribute = "_grad_value" if is_sharded else "grad"
+        is_whole = len(params) == 1 and self.spec.layout.full_numel == self.spec.layout.numel
+        self.adoptable = of_sole_owner() if is_whole and not (is_sharded or transport.lazy) else frozenset()
+        """The counts of references with which a gradient may itself become `.grad`."""
+        self.adopted: weakref.ref[Tensor] | None = None
         if isinstance(transport.streams, DeviceStreams):
             self.reuses_gradients = is_sharded  # A plain parameter does not say when its memory may go.
         else:
@@ -207,6 +212,12 @@ class Bucket:
         fits = spec.reduce_dtype == spec.grad_dtype and not spec.offload and not self._incoming
         param = self.params[0]()
         return fits and param is not None and getattr(param, self._attribute) is None
+
+    def adopt(self, grads: Sequence[Tensor | None]) -> Tensor | None:
+        """The gradient's own memory as the place for its average, if nothing else refers to it."""
+        grad, self.adopted = self.adopted and self.adopted(), None
+        fits = grad is not None and grad is grads[0] and grad.dtype == self.spec.reduce_dtype
+        return grad.view(-1) if grad is not None and fits else None
 
     def claim_gradients(self) -> Tensor | None:
         """A buffer for the reduced shard, on which the `.grad` tensors are ready."""

@@ -472,14 +472,13 @@ class Executor:
         transport = topology.shards
         self._make_room(transport)
         specs, into, size, lasting = [], [], 0, False
-        for op, route in zip(ops, routes, strict=True):
+        for op, route, grads in zip(ops, routes, gradients, strict=True):
             spec, bucket, place = route.specs[0], route.buckets[0](), None
             self.reduced[op.route] = route.buckets[0]
             if bucket and bucket.keeps_result():
-                if not bucket.reuses_gradients:
-                    lasting = True
-                elif len(ops) == 1 or transport.travels_apart(spec):
-                    place = bucket.claim_gradients()
+                lasting |= not bucket.reuses_gradients
+                if len(ops) == 1 or transport.travels_apart(spec):
+                    place = bucket.claim_gradients() if bucket.reuses_gradients else bucket.adopt(grads)
             specs.append(spec.summed if is_summed else spec.narrow if op.narrow else spec)
             into.append(place)
             if transport.size > 1 or not (lasting or place is not None):  # or else the message is `.grad`

@@ -336,6 +336,6 @@ def _replicate(param: Tensor, topology: Topology, mean: bool) -> None:
         moved.grad = None if param.grad is None else param.grad.to(topology.device)
         become(param, moved)
     if topology.size > 1:
-        param.detach().copy_(from_first_rank(param, topology))
+        param.detach().copy_(topology.broadcast(param.detach()))
         if param.grad is not None:
             param.grad = topology.combine(param.grad, mean=mean)

@@ -28,6 +28,7 @@ from ..._torch.modules import profiling, untraced
 from ..._torch.tensors import Unobserved
 from ..._transport.streams import at_home
 from ..._tree import leaves
+from ..buckets.adoption import references
 from ..buckets.bucket import Bucket
 from ..schedule.ops import SyncPoint
 from ..schedule.spans import traced
@@ -75,11 +76,14 @@ class Backward:
         param = managed.param() if managed else None
         if managed is None or param is None:
             return None
-        bucket, index, grad = managed.bucket, managed.index, grads[0] if param.requires_grad else None
+        bucket, index = managed.bucket, managed.index
         if bucket is None:
             raise ShardingError(
                 f"{managed.name} was cast or moved between a forward and its backward. Run the forward again."
             )
+        if bucket.adoptable:
+            bucket.adopted = weakref.ref(grads[0]) if references(grads) in bucket.adoptable else None
+        grad = grads[0] if param.requires_grad else None
         if self._callback is None or self._callback() is None:
             self._begin()
         if hooks := post_accumulate_hooks(param):
