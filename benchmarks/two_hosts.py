@@ -3,16 +3,19 @@
 The hosts are network namespaces of this machine. Each contender trains with the link unlimited, and then
 with it limited. Bytes are the kernel's count of what one host sent in a step, headers included.
 
-For a model of M bytes on N ranks, ZeRO-3 sends 3 M (N - 1) / N from each rank: two gathers and a reduction.
-Hybrid sharding, with two ranks on each host, sends one all-reduce of M across. Its bytes within a host
-show whether those ranks talk over sockets or share memory.
+For a model of M bytes on two hosts, ZeRO-3 in two levels sends 1.5 M from each host in each micro-batch: half
+of two gathers and of a reduction. With a budget it sends M in a step, for one gather and one reduction. So does
+hybrid sharding, in one all-reduce. Bytes within a host show whether its ranks use sockets or share memory.
 
 "Hidden" is the share of the link's busy time, bytes / rate, by which limiting it did not lengthen the step.
 `prefetch=0` still overlaps reductions with backward, so the gap between those two rows is prefetch's part.
+
+With four micro-batches of 64 tokens the link decides. FSDP2's hybrid sharding all-reduces only in the last.
 """
 
 import signal
 import sys
+from dataclasses import replace
 
 from common.comparison import WARM_UP, timed, wrong_losses
 from common.contenders import Job, Trainer
@@ -35,11 +38,11 @@ COLUMNS = {
 }
 
 
-def trial(contender: str, job: Job, mbit: int) -> Row:
+def trial(contender: str, job: Job, world: int, mbit: int) -> Row:
     steps = job.workload.steps
-    with two_hosts() as hosts, Ranks(2 * job.replicas, enter=hosts.enter) as ranks:
+    with two_hosts() as hosts, Ranks(world, enter=hosts.enter) as ranks:
         ranks.call(Trainer, contender, job)
-        ranks.call("train", WARM_UP)
+        ranks.call("train", WARM_UP + 1)  # A budget measures two steps first.
         free_ms = timed(ranks, steps)["ms"]
         hosts.limit(mbit)
         before = ranks.call(bytes_sent)[0]
@@ -64,19 +67,35 @@ def main() -> None:
     workload = SYNTHETIC["busy"].tiny() if args.tiny else SYNTHETIC["busy"]
     model_mib = 4 * workload.parameters() / MIB
     rows, faults = [], []
-    for name, formula, entries in [
+    small = replace(workload, batch=1, tokens=min(workload.tokens, 64), micro_batches=4)
+    for name, world, entries in [
         (
             "ZeRO-3, 2 x 1 ranks",
-            1.5 * model_mib,
-            [("ours", Job(workload)), ("ours", Job(workload, prefetch=0)), ("fsdp2", Job(workload))],
+            2,
+            [
+                ("ours", Job(workload), 1.5),
+                ("ours", Job(workload, prefetch=0), 1.5),
+                ("fsdp2", Job(workload), 1.5),
+            ],
         ),
-        ("hybrid, 2 x 2 ranks", model_mib, [(name, Job(workload, replicas=2)) for name in ("ours", "fsdp2")]),
+        ("hybrid, 2 x 2 ranks", 4, [(name, Job(workload, replicas=2), 1) for name in ("ours", "fsdp2")]),
+        (
+            "4 micro-batches, 2 x 2 ranks",
+            4,
+            [
+                ("ours", Job(small), 6),
+                ("ours-budget", Job(small), 1),
+                ("fsdp2", Job(small), 6),
+                ("fsdp2", Job(small, replicas=2), 1),
+            ],
+        ),
     ]:
         new = []
-        for contender, job in entries:
+        for contender, job, models in entries:
             label = contender if job.prefetch is None else f"{contender}, prefetch={job.prefetch}"
+            label += ", hybrid" * (job.replicas > 1 and job.workload is small)
             progress(f"{name}: {label}")
-            row = trial(contender, job, args.mbit)
+            row, formula = trial(contender, job, world, args.mbit), models * model_mib
             row |= {"formula_mib": formula, "bytes_vs_formula": row["across_mib"] / formula}
             new.append({"workload": name, "contender": contender, "label": label} | row)
         faults += wrong_losses(new, 1e-3)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,6 +79,10 @@ def ours_cache(job: Job) -> nn.Module:
     return ours_wire(job, weight_cache="4GiB")
 
 
+def ours_budget(job: Job) -> nn.Module:
+    return ours_wire(job, memory="auto")
+
+
 def replicate(job: Job) -> nn.Module:
     precision = composable_fsdp.MixedPrecision(param_dtype=job.dtype)
     return composable_fsdp.replicate(job.build()[0], mixed_precision=precision)
@@ -135,13 +140,14 @@ CONTENDERS = {
     "ours": ours,
     "ours-wire": ours_wire,
     "ours-cache": ours_cache,
+    "ours-budget": ours_budget,
     "replicate": replicate,
     "fsdp2": fsdp2,
     "fsdp1": fsdp1,
     "ddp": ddp,
     "deepspeed": deepspeed,
 }
-OURS = ("ours", "ours-wire", "ours-cache", "replicate")
+OURS = ("ours", "ours-wire", "ours-cache", "ours-budget", "replicate")
 
 
 def adamw(model: nn.Module) -> torch.optim.Optimizer:
@@ -160,6 +166,14 @@ def _optimizer(contender: str, model: nn.Module, workload: Workload) -> torch.op
     if contender in OURS:
         return composable_fsdp.distribute_optimizer(torch.optim.Muon, params)
     return torch.optim.Muon(params)
+
+
+@contextlib.contextmanager
+def _without_all_reduce(model: Any) -> Iterator[None]:
+    """FSDP2's hybrid sharding then crosses hosts only in the last micro-batch."""
+    model.set_requires_all_reduce(False)
+    yield
+    model.set_requires_all_reduce(True)
 
 
 class Trainer:
@@ -203,6 +217,8 @@ class Trainer:
         """Those that hold whole weights also hold whole gradients until the last micro-batch."""
         if self._contender == "ddp":
             return self._model.no_sync()
+        if self._contender == "fsdp2" and self._job.replicas > 1:
+            return _without_all_reduce(self._model)
         holds_wholes = self._contender in ("ours-cache", "replicate")
         return composable_fsdp.no_sync(self._model) if holds_wholes else contextlib.nullcontext()
 

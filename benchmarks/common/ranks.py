@@ -1,6 +1,7 @@
 """Fresh rank processes that a benchmark drives call by call, and watches from outside. Linux only."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import signal
@@ -35,6 +36,7 @@ def kernel_mib(file: str, *fields: str) -> float:
 
 def _serve(pipe: Any, rank: int, world: int, backend: str, store: str, enter: Any) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # No rank outlives a killed benchmark.
+    gc.freeze()  # A full collection would copy the pages of all libraries, which count as its memory.
     warnings.simplefilter("ignore")
     os.dup2(2, 1)  # Libraries chatter, and the standard output is for the table.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), GLOO_SOCKET_IFNAME="lo")

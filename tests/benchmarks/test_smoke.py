@@ -93,8 +93,8 @@ def test_another_loss_than_the_peers_is_a_fault(load):
 def test_ours_sends_no_more_across_hosts_than_the_formula(rows_of):
     if os.geteuid() or not shutil.which("ip"):
         pytest.skip("needs root and iproute2")
-    rows = [row for row in rows_of("two_hosts.py") if row["contender"] == "ours"]
-    assert len(rows) == 3
+    rows = [row for row in rows_of("two_hosts.py") if row["contender"].startswith("ours")]
+    assert len(rows) == 5
     assert all(0.6 < row["bytes_vs_formula"] < 1.3 for row in rows)  # Headers weigh on a toy model.
 
 

@@ -242,6 +242,8 @@ class Shards:
 
 _SMALL_BYTES = 1 << 19
 """Up to this size `malloc` recycles memory itself, and sooner than we would."""
+_MAPPED_BYTES, _HEAP_END = 1 << 25, 3 << 45
+"""glibc maps some blocks apart from its heap: all from this size on. They lie above this address."""
 
 
 class Pool:
@@ -260,6 +262,7 @@ class Pool:
         self.keeps = device.type == "cpu" and not pinned
         self._exact, self._pinned = exact, pinned
         self._blocks: defaultdict[int, deque[torch.UntypedStorage]] = defaultdict(deque)
+        self._highest: Tensor | None = None
 
     def lends(self, size: int) -> bool:
         """Whether a tensor of `size` bytes gets a block of the pool's, and not a storage of its own."""
@@ -281,6 +284,15 @@ class Pool:
             blocks.append(torch.UntypedStorage(size, device=self.device))
         return torch.empty(0, dtype=dtype, device=self.device).set_(blocks[-1], 0, (numel,), (1,))
 
+    def hold_heap(self, tensor: Tensor) -> None:
+        """For memory that each step takes from `malloc` and frees together, as adopted gradients are.
+
+        `malloc` would give the top of its heap back, and each page would fault again. So the highest stays.
+        """
+        lowest = 0 if self._highest is None else self._highest.data_ptr()
+        if self.keeps and tensor.nbytes < _MAPPED_BYTES and lowest < tensor.data_ptr() < _HEAP_END:
+            self._highest = tensor
+
     def copy_of(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """A contiguous copy."""
         if self.lends(tensor.numel() * dtype.itemsize):
@@ -292,4 +304,4 @@ class Pool:
             yield from blocks
 
     def clear(self) -> None:
-        self._blocks = defaultdict(deque)
+        self._blocks, self._highest = defaultdict(deque), None

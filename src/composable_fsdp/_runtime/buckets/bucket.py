@@ -216,8 +216,10 @@ class Bucket:
     def adopt(self, grads: Sequence[Tensor | None]) -> Tensor | None:
         """The gradient's own memory as the place for its average, if nothing else refers to it."""
         grad, self.adopted = self.adopted and self.adopted(), None
-        fits = grad is not None and grad is grads[0] and grad.dtype == self.spec.reduce_dtype
-        return grad.view(-1) if grad is not None and fits else None
+        if grad is None or grad is not grads[0] or grad.dtype != self.spec.reduce_dtype:
+            return None
+        self.topologies[0].shards.results.hold_heap(place := grad.view(-1))
+        return place
 
     def claim_gradients(self) -> Tensor | None:
         """A buffer for the reduced shard, on which the `.grad` tensors are ready."""
