@@ -4,8 +4,9 @@ The hosts are network namespaces of this machine. Each contender trains with the
 with it limited. Bytes are the kernel's count of what one host sent in a step, headers included.
 
 For a model of M bytes on two hosts, ZeRO-3 in two levels sends 1.5 M from each host in each micro-batch: half
-of two gathers and of a reduction. With a budget it sends M in a step, for one gather and one reduction. So does
-hybrid sharding, in one all-reduce. Bytes within a host show whether its ranks use sockets or share memory.
+of two gathers and of a reduction. With a budget it sends M in a step, for one gather and one reduction. So
+does hybrid sharding, in one all-reduce. Bytes within a host show whether its ranks use sockets or share
+memory.
 
 "Hidden" is the share of the link's busy time, bytes / rate, by which limiting it did not lengthen the step.
 `prefetch=0` still overlaps reductions with backward, so the gap between those two rows is prefetch's part.

@@ -14,8 +14,16 @@ def _entries(tree: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(tree, MutableMapping):
         return list(tree.items())
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        return [(field.name, getattr(tree, field.name, None)) for field in dataclasses.fields(tree)]
+        return [(field.name, _stored(tree, field.name)) for field in dataclasses.fields(tree)]
     return None
+
+
+def _stored(instance: object, name: str) -> Any:
+    """Passes by the class's own lookup, which in some of transformers' configs raises for a field."""
+    try:
+        return object.__getattribute__(instance, name)
+    except AttributeError:
+        return None
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -93,6 +93,7 @@ WAYS = {
     "replicated": replicate,
     "flattened": by_block(flatten_parameters=True),
     "cached": by_block(weight_cache="1MiB"),
+    "budget": by_block(memory="auto"),
     "low precision gradients": by_block(
         mixed_precision=MixedPrecision(torch.bfloat16, keep_low_precision_grads=True)
     ),

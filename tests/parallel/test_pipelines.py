@@ -159,6 +159,7 @@ WAYS = {
     },
     "offload": {"cpu_offload": True},
     "cache": {"weight_cache": "1MiB"},
+    "budget": {"memory": "auto"},
     "torch's stage": {"stage_type": pipelining.PipelineStage},
     "adapter": {"prepare": sharded},
     "adapter and torch's stage": {"prepare": sharded, "stage_type": pipelining.PipelineStage},

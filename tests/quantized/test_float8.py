@@ -54,6 +54,7 @@ WAYS = {
     "flat": functools.partial(by_layer, flatten_parameters=True),
     "offload": functools.partial(by_layer, cpu_offload=True),
     "cache": functools.partial(by_layer, weight_cache="1MiB"),
+    "budget": functools.partial(by_layer, memory="auto"),
     "recomputed": lambda model: by_layer(checkpoint_module(model, policy={nn.Sequential})),
     "copied": lambda model: copy.deepcopy(by_layer(model)),
 }

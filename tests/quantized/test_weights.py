@@ -102,6 +102,7 @@ WAYS = {
     "flat": functools.partial(by_layer, flatten_parameters=True, sync_module_states=True),
     "offload": functools.partial(by_layer, cpu_offload=True),
     "cache": functools.partial(by_layer, weight_cache="1MiB"),
+    "budget": functools.partial(by_layer, memory="auto"),
     "precision": functools.partial(by_layer, mixed_precision=MixedPrecision(reduce_dtype=torch.float64)),
     "recomputed": lambda model: by_layer(checkpoint_module(model, policy={Adapted})),
 }

@@ -201,7 +201,7 @@ def test_whatever_comes_between_micro_batches_sees_all_gradients_so_far(size):
         for surprise in (read, halve, nn.Module.zero_grad, unsynced, evaluate, cast, fail, None):
             twins = settled()
             twins.run(passes(2))
-            assert runtime_of(twins.model).executor.overdue
+            assert runtime_of(twins.model).executor.held_back.overdue
             if surprise in (unsynced, evaluate, fail):
                 twins.run(lambda model, rank, surprise=surprise: surprise(model))
             elif surprise:
@@ -260,7 +260,7 @@ def test_nothing_is_held_back_from_a_program_that_would_notice(habit):
             param.register_post_accumulate_grad_hook(calls.append)
         for count in range(3 * 5):
             backward(model)
-            assert not runtime_of(model).executor.overdue
+            assert not runtime_of(model).executor.held_back.overdue
             if habit == "reads" and dist.get_rank() == 0:
                 model.head.weight.grad.to_local().sum()
             if count % 3 == 2:

@@ -321,9 +321,9 @@ class Runtime:
         """The program is about to read or set a `.grad`, which must have all backward passes so far."""
         executor, is_in_backward = self.executor, in_backward() and not self.backward.delivering
         executor.cache.gradients_were_read |= bool(executor.cache.passes) or is_in_backward
-        if (executor.held_back or executor.cache.holding) and not in_backward():
+        if (executor.held_back.forms or executor.cache.holding) and not in_backward():
             self.backward.recover()  # Part of a backward that raised may be held back.
-        if not executor.overdue:
+        if not executor.held_back.overdue:
             return
         if is_in_backward:
             raise ShardingError(
@@ -368,7 +368,7 @@ class Runtime:
         executor.reset_cache()
         if memory := cache.size.memory:
             cache.start_measuring(Budget(memory, self._instruments, self._progress, executor.tracers))
-        watch_gradients(self, bool(memory or executor.overdue))
+        watch_gradients(self, bool(memory or executor.held_back.overdue))
 
     def _instruments(self) -> tuple[Gauge, Stopwatch | None]:
         specs = [

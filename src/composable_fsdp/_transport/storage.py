@@ -91,6 +91,11 @@ class Kept:
     flat: Tensor
     parked: Tensor | None = None
 
+    def __init__(self, flat: Tensor | None = None) -> None:
+        """Without `flat` it is empty, until a gather fills it."""
+        if flat is not None:
+            self.flat = flat
+
     @property
     def is_empty(self) -> bool:
         return "flat" not in vars(self)

@@ -1,7 +1,7 @@
 """Tells whether a replica's gradient may be averaged in place and become `.grad`, which saves a copy.
 
-torch lets `.grad` adopt a gradient that nothing else refers to. We also write to it while backward goes on, so
-nothing else may refer to its memory either.
+torch lets `.grad` adopt a gradient that nothing else refers to. We also write to it while backward goes on,
+so nothing else may refer to its memory either.
 """
 
 import functools

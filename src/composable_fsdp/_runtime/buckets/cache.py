@@ -169,8 +169,8 @@ class WeightCache:
             if is_last_use and not is_chosen:
                 self._drop({number})
             if share is None:  # This rank has dropped the model, and only takes part.
-                share, numel = Kept(), known.spec.layout.full_numel // known.sharers
-                share.flat = torch.zeros(numel, dtype=known.spec.compute_dtype, device=known.device)
+                numel = known.spec.layout.full_numel // known.sharers
+                return Kept(torch.zeros(numel, dtype=known.spec.compute_dtype, device=known.device))
             return share
         if not (is_wanted or is_chosen):
             return None

@@ -6,14 +6,12 @@ import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from ..._torch.modules import profiling
-from ..._torch.tensors import foreach_add
 from ..._transport.base import Gradients, Pending, Reduced, Transport
 from ..._transport.context import CommContext
 from ..._transport.levels import TwoLevelTransport
@@ -22,51 +20,15 @@ from ..._transport.storage import BucketSpec, EncodedUnsharded, Kept, Shards, Un
 from ..._transport.streams import DeviceStreams, holding
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
-from ..buckets.cache import CacheSize, Known, WeightCache
-from ..buckets.choice import Use
+from ..buckets.cache import CacheSize, WeightCache
+from .held_back import HeldBack
 from .ops import FIRST_LEVEL, AllGather, ModelOp, Op, Read, Reduce, SmallGather
 from .plan import Cost
+from .routes import Route
 from .spans import Tracer, traced
 
 _IN_FLIGHT = 2
 """How many reductions may be in flight, unless together they are within `Tuning.slack_bytes`."""
-
-
-@dataclass(eq=False)
-class Route:
-    """What a rank needs to take part in some buckets' messages, even after it has dropped the buckets."""
-
-    name: str
-    buckets: list[weakref.ref[Bucket]]
-    numbers: list[int]
-    """The number of each bucket's own route."""
-    specs: list[BucketSpec]
-    topologies: Sequence[Topology]
-    mean: bool
-    prefetch: int | None = None
-    unit: int = -1
-    """The number of the handle that owns the buckets."""
-    cache: CacheSize = field(default_factory=CacheSize)
-    """The largest `weight_cache` that the unit or one above it was given."""
-    completions: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
-    """For each parameter of which the bucket has only a tensor-parallel shard: gathers the full tensor."""
-    encode: Callable[[Shards, torch.device], Shards] | None = None
-    """For a bucket with one parameter that is sent in another form: makes the shards to send."""
-
-    levels: TwoLevelTransport | None = None
-    """For a bucket that can be kept, and its gradients held, as a share."""
-    keeps_share: bool = False
-    """FSDP2's `reshard_after_forward=n`."""
-    can_hold_back: bool = False
-
-    def known(self, *, narrow: bool = False) -> Known:
-        spec, sharers = self.specs[0].narrow if narrow else self.specs[0], 1
-        if self.levels and not self.encode:
-            sharers = self.levels.within.size
-        return Known(spec, self.topologies[0].device, sharers, self.can_hold_back)
-
-    def is_dead(self) -> bool:
-        return any(bucket() is None for bucket in self.buckets)
 
 
 def _stored_shards(ref: weakref.ref[Bucket]) -> Shards | None:
@@ -199,13 +161,7 @@ class Executor:
         """Whether any route has an `encode`."""
         self.offer: Callable[[Bucket], list[Tensor | None]] | None = None
         """Gives the gradients that this rank adds to a reduction that only other ranks need."""
-        self.held_back: dict[int, tuple[Reduce, Use]] = {}
-        """The buckets whose gradients all ranks hold back, and in which form. See Note [Held back]."""
-        self.overdue: dict[int, int] = {}
-        """The buckets whose `.grad` lacks gradients of backward passes that have ended.
-
-        Each has a bit for each parameter of which some rank holds back a gradient.
-        """
+        self.held_back = HeldBack(self, self.routes, self.cache)
         self.tracers: list[Tracer] = []
         self.messages = 0
         """Counts messages and sync points, so that a span can name one."""
@@ -236,9 +192,7 @@ class Executor:
 
     def reset_cache(self) -> None:
         """Collective. Empty the weight cache, and size it for the routes that there are now."""
-        for number in (self.overdue.keys() | self.held_back.keys()) - self.routes.keys():
-            self.overdue.pop(number, None)
-            self.held_back.pop(number, None)
+        self.held_back.forget_dead_routes()
         self.cache.resize(
             functools.reduce(operator.or_, (r.cache for r in self.routes.values()), CacheSize())
         )
@@ -271,13 +225,10 @@ class Executor:
         size = sum(spec.layout.full_numel * spec.compute_dtype.itemsize for spec in route.specs)
         if not any(map(transport.gathers_in_background, route.specs)):
             return Cost(transport, op.route, size, 0, (route.prefetch or 0) * transport.lazy)
-        levels = isinstance(transport, TwoLevelTransport)
-        if route.prefetch is not None:
-            return Cost(
-                transport, op.route, size, 0, route.prefetch, has_levels=levels and route.prefetch > 0
-            )
-        message_size = 0 if alone else transport.tuning.message_bytes
-        return Cost(transport, op.route, size, message_size, self.cache.ahead, has_levels=levels)
+        ahead = self.cache.ahead if route.prefetch is None else route.prefetch
+        message_size = 0 if alone or route.prefetch is not None else transport.tuning.message_bytes
+        has_levels = isinstance(transport, TwoLevelTransport) and ahead > 0
+        return Cost(transport, op.route, size, message_size, ahead, has_levels=has_levels)
 
     def send(self, ops: Sequence[Any], payloads: list[Any]) -> list[Callable[[], Any]]:
         """Start one message, of ops of one type. Returns a wait function for each op that has a result."""
@@ -450,16 +401,15 @@ class Executor:
             self.cache.agree("backward")
             for op, route in zip(ops, routes, strict=True):
                 self.cache.note_reduction(op.route, route.known(narrow=op.narrow))
-        if (self.held_back or self.cache.holding) and any(
-            op.route in self.held_back or op.route in self.cache.holding for op in ops
-        ):
+        held, holding = self.held_back.forms, self.cache.holding
+        if (held or holding) and any(op.route in held or op.route in holding for op in ops):
             for op, grads in zip(ops, payloads, strict=True):
-                self._hold_back_or_reduce(op, grads, self.cache.holding.get(op.route))
+                self.held_back.hold_or_reduce(op, grads, holding.get(op.route))
         else:
-            self._start_reduction(ops, routes, payloads)
+            self.start_reduction(ops, routes, payloads)
         return []
 
-    def _start_reduction(
+    def start_reduction(
         self,
         ops: Sequence[Reduce],
         routes: list[Route],
@@ -505,63 +455,27 @@ class Executor:
         while len(in_flight) >= _IN_FLIGHT or any(map(_is_unit, in_flight)):
             self._finish_oldest()
 
-    # Note [Held back]: with `memory`, all but the last backward of a step may keep a bucket's gradients from
-    # the network: full on this rank, or summed within the host as a share. The ops stay the same, and the
-    # cache says on all ranks alike which of them only hold back. The next one that does not, reduces it all.
-    # Reading `.grad` before that calls `reduce_held_back`.
+    def start_share(self, route: Route, spec: BucketSpec, start: Callable[[float], Pending[Reduced]]) -> None:
+        """Start a reduction that ends within the host. Its result goes to `held_back`."""
+        topology = route.topologies[0]
+        self._make_room(topology.shards)
+        reduction = _Reduction(topology, [route], [spec], start, _reduced_bytes(route), is_held_back=True)
+        reduction.message = self.messages
+        self._in_flight.append(reduction)
+        while len(self._in_flight) > _IN_FLIGHT:
+            self._finish_oldest()
 
-    def _hold_back_or_reduce(self, op: Reduce, grads: Gradients, use: Use | None) -> None:
-        route, form = self.routes[op.route], self.held_back.get(op.route, (op, use))[1]
-        bucket, levels = route.buckets[0](), route.levels
+    def finish_share(self, route: Route) -> None:
         while any(reduction.is_held_back and route in reduction.routes for reduction in self._in_flight):
             self._finish_oldest()
-        earlier = bucket.held_back if bucket else None
-        if earlier:
-            earlier.fetch()
-        if use and use is form:
-            self.held_back[op.route] = op, use
-        elif self.held_back.pop(op.route, None) and bucket:
-            bucket.held_back = None
-            if op.route in self.overdue:
-                bucket.used, self.overdue[op.route] = bucket.used | self.overdue[op.route], 0
-        if form is Use.GRADIENTS:
-            total = _added_to(cast(Unsharded | None, earlier), grads, route)
-            if use is not form:
-                self._start_reduction([op], [route], [total.tensors if total else grads], is_summed=True)
-            elif bucket:
-                self._keep(bucket, total)
-        elif form is Use.GRADIENT_SHARE and levels:
-            op, share = op._replace(narrow=op.narrow and levels.widens), earlier.flat[:] if earlier else None
-            if use is not form:
-                self._start_reduction(
-                    [op], [route], [grads], reduce=functools.partial(levels.reduce, earlier=[share])
-                )
-                return
-            spec = route.known(narrow=op.narrow).spec
-            self._make_room(levels)
-            start = functools.partial(levels.reduce_within, spec, grads, earlier=share)
-            reduction = _Reduction(
-                route.topologies[0], [route], [spec], start, _reduced_bytes(route), is_held_back=True
-            )
-            reduction.message = self.messages
-            self._in_flight.append(reduction)
-            while len(self._in_flight) > _IN_FLIGHT:
-                self._finish_oldest()
-        else:
-            self._start_reduction([op], [route], [grads])
-
-    def _keep(self, bucket: Bucket, gradients: Kept | None) -> None:
-        bucket.held_back = gradients
-        if gradients and self.cache.budget and self.cache.budget.is_short:
-            gradients.park()
 
     def reduce_held_back(self) -> None:
         """Collective, right after a sync point. Afterwards the buckets in `reduced` have all gradients."""
-        for op, _ in list(self.held_back.values()):
+        for op, _ in list(self.held_back.forms.values()):
             route, self._watchdog.doing = self.routes[op.route], self.describe(op)
             self.messages += 1
             with traced(self.tracers, op.kind, [route], self.messages):
-                self._hold_back_or_reduce(op, [None] * len(route.specs[0].layout.cuts), None)
+                self.held_back.hold_or_reduce(op, [None] * len(route.specs[0].layout.cuts), None)
         while self._in_flight:
             self._finish_oldest()
 
@@ -575,9 +489,7 @@ class Executor:
             shards = reduction.wait()
         for route, shard in zip(reduction.routes, shards, strict=True):
             if (bucket := route.buckets[0]()) and reduction.is_held_back:
-                share = Kept()
-                share.flat = shard
-                self._keep(bucket, share)
+                self.held_back.keep(bucket, Kept(shard))
             elif bucket:
                 bucket.receive(shard, now=self.accumulating)
 
@@ -585,9 +497,8 @@ class Executor:
         """Drop a backward's results. All ranks do so at one sync point, so none owes the others another."""
         self.accumulating = False
         self.reset_cache()  # A gather may have been left unfinished.
-        for number in (
-            self.reduced.keys() - self.overdue.keys()
-        ):  # The others include earlier backward passes.
+        # The results for an overdue bucket include those of earlier backward passes.
+        for number in self.reduced.keys() - self.held_back.overdue.keys():
             if bucket := self.reduced.pop(number)():
                 bucket.discard()
 
@@ -596,8 +507,8 @@ class Executor:
     def take_reduced(self) -> list[Bucket]:
         """The buckets whose results can go into `.grad`, after the sync point that ends a backward."""
         reduced, self.reduced = self.reduced, {}
-        if self.overdue:
-            self.overdue = {number: used for number, used in self.overdue.items() if number in self.held_back}
+        if self.held_back.overdue:
+            self.held_back.note_delivery()
         return [bucket for _, ref in sorted(reduced.items()) if (bucket := ref()) and bucket.used]
 
     def report(self) -> bytes:
@@ -615,16 +526,10 @@ class Executor:
         """Take in the OR of all ranks' reports."""
         start = 0
         for number, size in zip(self._unreported, self._mask_sizes, strict=True):
-            used, bucket = (
-                int.from_bytes(report[start : start + size], "little"),
-                self.routes[number].buckets[0](),
-            )
-            if used and number in self.held_back:
-                self.overdue[number] = self.overdue.get(number, 0) | used
-            elif number in self.held_back and number not in self.overdue:  # All ranks only took part.
-                del self.held_back[number]
-                if bucket:
-                    bucket.held_back = None
+            used = int.from_bytes(report[start : start + size], "little")
+            if number in self.held_back.forms:
+                self.held_back.absorb(number, used)
+            bucket = self.routes[number].buckets[0]()
             if bucket and number in self.reduced:
                 bucket.used |= used
                 if not bucket.used:
@@ -634,18 +539,6 @@ class Executor:
         if self.cache.is_on and any(report):
             self.cache.count_pass()
         self._unreported.clear()
-
-
-def _added_to(total: Unsharded | None, grads: Gradients, route: Route) -> Unsharded | None:
-    """Full gradients, added to a sum in `reduce_dtype`. It is None until there is any."""
-    spec, found = route.specs[0], [index for index, grad in enumerate(grads) if grad is not None]
-    if found and total is None:
-        flat = torch.zeros(spec.layout.full_numel, dtype=spec.reduce_dtype, device=route.topologies[0].device)
-        total = Unsharded(flat, spec.layout)
-        total.has_arrived = True
-    if found and total:
-        foreach_add([total.tensors[index] for index in found], [grads[index] for index in found])
-    return total
 
 
 def _reduced_bytes(route: Route) -> int:

@@ -230,7 +230,7 @@ class Backward:
     def complete_gradients(self) -> None:
         """Collective if any are overdue. See Note [Held back]."""
         self.recover()
-        if self._executor.overdue:
+        if self._executor.held_back.overdue:
             self._schedule.ask(_READING)
             self._schedule.ask(_READING, work=lambda *_: self._executor.reduce_held_back())
             self._executor.cache.holding = {}

@@ -43,9 +43,11 @@ def _lend(table: LendingTable, param: ShardedParameter) -> None:
             module = unit.module()
             if module is not None and parameters_of(module) is table and not (unit.is_open or unit.summoned):
                 # The loan outlasts whatever mode this look is made in.
-                with torch.inference_mode(False) if outer.recorded else contextlib.nullcontext():
-                    with torch.set_grad_enabled(outer.recorded):
-                        outer.borrow(forward := Forward(unit, vars(module)[HOOKS]))
+                with (
+                    torch.inference_mode(False) if outer.recorded else contextlib.nullcontext(),
+                    torch.set_grad_enabled(outer.recorded),
+                ):
+                    outer.borrow(forward := Forward(unit, vars(module)[HOOKS]))
                 if runtime.observer:
                     runtime.observer.observe_loan(forward)
 

@@ -1,0 +1,125 @@
+"""Gradients that a memory budget keeps from the network until a step's last backward.
+
+Note [Held back]: a bucket's gradients are held full on this rank, or summed within the host as a share. The
+ops stay the same, and the cache says on all ranks alike which of them only hold back. The next one that does
+not reduces it all. If the program uses a `.grad` before that, the ranks sync and reduce what they hold.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, cast
+
+import torch
+
+from ..._torch.tensors import foreach_add
+from ..._transport.base import Gradients, Pending, Reduced
+from ..._transport.storage import BucketSpec, Kept, Unsharded
+from ..buckets.bucket import Bucket
+from ..buckets.cache import WeightCache
+from ..buckets.choice import Use
+from .ops import Reduce
+from .routes import Route
+
+
+class Reducer(Protocol):
+    """The executor, which keeps the reductions that are in flight."""
+
+    def start_reduction(
+        self,
+        ops: Sequence[Reduce],
+        routes: list[Route],
+        gradients: Sequence[Gradients],
+        *,
+        is_summed: bool = False,
+        reduce: Callable[..., Pending[Reduced]] | None = None,
+    ) -> None: ...
+
+    def start_share(
+        self, route: Route, spec: BucketSpec, start: Callable[[float], Pending[Reduced]]
+    ) -> None: ...
+
+    def finish_share(self, route: Route) -> None: ...
+
+
+class HeldBack:
+    """Knows by the buckets' numbers what all ranks hold. The sums themselves are in `Bucket.held_back`."""
+
+    def __init__(self, reducer: Reducer, routes: Mapping[int, Route], cache: WeightCache) -> None:
+        self.forms: dict[int, tuple[Reduce, Use]] = {}
+        """The op that each bucket was last held back from, and in which form."""
+        self.overdue: dict[int, int] = {}
+        """The buckets whose `.grad` lacks gradients of backward passes that have ended.
+
+        Each has a bit for each parameter of which some rank holds back a gradient.
+        """
+        self._reducer, self._routes, self._cache = reducer, routes, cache
+
+    def hold_or_reduce(self, op: Reduce, grads: Gradients, use: Use | None) -> None:
+        """Add `grads` to what is held, if `use` is its form. Otherwise reduce both."""
+        route, form = self._routes[op.route], self.forms.get(op.route, (op, use))[1]
+        self._reducer.finish_share(route)
+        bucket, holds = route.buckets[0](), use is not None and use is form
+        if earlier := bucket.held_back if bucket else None:
+            earlier.fetch()
+        if use and holds:
+            self.forms[op.route] = op, use
+        elif self.forms.pop(op.route, None) and bucket:
+            bucket.held_back = None
+            if op.route in self.overdue:
+                bucket.used, self.overdue[op.route] = bucket.used | self.overdue[op.route], 0
+        if form is Use.GRADIENT_SHARE:
+            self._with_share(op, route, grads, earlier, holds=holds)
+        elif form is None:
+            self._reducer.start_reduction([op], [route], [grads])
+        elif not holds:
+            total = _added_to(cast(Unsharded | None, earlier), grads, route)
+            self._reducer.start_reduction([op], [route], [total.tensors if total else grads], is_summed=True)
+        elif bucket:
+            self.keep(bucket, _added_to(cast(Unsharded | None, earlier), grads, route))
+
+    def _with_share(
+        self, op: Reduce, route: Route, grads: Gradients, earlier: Kept | None, *, holds: bool
+    ) -> None:
+        levels, share = route.levels, earlier.flat[:] if earlier else None
+        assert levels is not None
+        op = op._replace(narrow=op.narrow and levels.widens)
+        if holds:
+            spec = route.known(narrow=op.narrow).spec
+            start = functools.partial(levels.reduce_within, spec, grads, earlier=share)
+            self._reducer.start_share(route, spec, start)
+        else:
+            reduce = functools.partial(levels.reduce, earlier=[share])
+            self._reducer.start_reduction([op], [route], [grads], reduce=reduce)
+
+    def keep(self, bucket: Bucket, gradients: Kept | None) -> None:
+        bucket.held_back = gradients
+        if gradients and self._cache.budget and self._cache.budget.is_short:
+            gradients.park()
+
+    def absorb(self, number: int, used: int) -> None:
+        """At a sync point: `used` has a bit for each parameter that some rank had a gradient for."""
+        if used:
+            self.overdue[number] = self.overdue.get(number, 0) | used
+        elif number not in self.overdue:  # All ranks only took part.
+            del self.forms[number]
+            if bucket := self._routes[number].buckets[0]():
+                bucket.held_back = None
+
+    def note_delivery(self) -> None:
+        self.overdue = {number: used for number, used in self.overdue.items() if number in self.forms}
+
+    def forget_dead_routes(self) -> None:
+        self.forms = {number: form for number, form in self.forms.items() if number in self._routes}
+        self.overdue = {number: used for number, used in self.overdue.items() if number in self._routes}
+
+
+def _added_to(total: Unsharded | None, grads: Gradients, route: Route) -> Unsharded | None:
+    """Full gradients, added to a sum in `reduce_dtype`. It is None until there is any."""
+    spec, found = route.specs[0], [index for index, grad in enumerate(grads) if grad is not None]
+    if found and total is None:
+        flat = torch.zeros(spec.layout.full_numel, dtype=spec.reduce_dtype, device=route.topologies[0].device)
+        total = Unsharded(flat, spec.layout)
+        total.has_arrived = True
+    if found and total:
+        foreach_add([total.tensors[index] for index in found], [grads[index] for index in found])
+    return total

@@ -1,0 +1,50 @@
+"""Routes, by whose numbers ops name buckets."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..._transport.levels import TwoLevelTransport
+from ..._transport.storage import BucketSpec, Shards
+from ..._transport.topology import Topology
+from ..buckets.bucket import Bucket
+from ..buckets.cache import CacheSize, Known
+
+
+@dataclass(eq=False)
+class Route:
+    """What a rank needs to take part in some buckets' messages, even after it has dropped the buckets."""
+
+    name: str
+    buckets: list[weakref.ref[Bucket]]
+    numbers: list[int]
+    """The number of each bucket's own route."""
+    specs: list[BucketSpec]
+    topologies: Sequence[Topology]
+    mean: bool
+    prefetch: int | None = None
+    unit: int = -1
+    """The number of the handle that owns the buckets."""
+    cache: CacheSize = field(default_factory=CacheSize)
+    """The `weight_cache` or `memory` that the unit or one above it was given."""
+    completions: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    """For each parameter of which the bucket has only a tensor-parallel shard: gathers the full tensor."""
+    encode: Callable[[Shards, torch.device], Shards] | None = None
+    """For a bucket with one parameter that is sent in another form: makes the shards to send."""
+    levels: TwoLevelTransport | None = None
+    """For a bucket that can be kept, and its gradients held, as a share."""
+    keeps_share: bool = False
+    """FSDP2's `reshard_after_forward=n`."""
+    can_hold_back: bool = False
+
+    def known(self, *, narrow: bool = False) -> Known:
+        spec, sharers = self.specs[0].narrow if narrow else self.specs[0], 1
+        if self.levels and not self.encode:
+            sharers = self.levels.within.size
+        return Known(spec, self.topologies[0].device, sharers, self.can_hold_back)
+
+    def is_dead(self) -> bool:
+        return any(bucket() is None for bucket in self.buckets)
