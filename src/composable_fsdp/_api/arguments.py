@@ -19,6 +19,7 @@ from .._text import parse_size
 from .._torch.modules import BatchNorm
 from .._torch.versions import torch_release
 from .._transport.context import Group, default_group
+from .._xla.devices import is_lazy
 
 T = TypeVar("T")
 
@@ -96,7 +97,7 @@ def cache_of(weight_cache: object, memory: object, device: torch.device) -> Cach
     cache, budget = cache_size_of(weight_cache), memory_of(memory)
     if cache and budget:
         raise ShardingError("memory decides what is cached too. Give memory or weight_cache, not both.")
-    return cache or budget or (CacheSize() if device.type == "xla" else default_memory())
+    return cache or budget or (CacheSize() if is_lazy(device) else default_memory())
 
 
 def is_mean(reduce_op: object) -> bool:
@@ -264,7 +265,7 @@ def check_ranks(mesh: Any, process_group: Any) -> None:
             f"mesh has {mesh.ndim} dimensions named {mesh.mesh_dim_names}. A 2-D mesh must name them "
             "replicate and shard, or dp_replicate and dp_shard. Of a larger mesh, pass that slice."
         )
-    if mesh.device_type != "xla" and mesh.get_coordinate() is None:
+    if not is_lazy(torch.device(mesh.device_type)) and mesh.get_coordinate() is None:
         raise ShardingError(f"Rank {dist.get_rank()} is not in mesh. Call this only on its members.")
 
 
@@ -272,7 +273,7 @@ def groups_of(
     mesh: Any, process_group: Any, device: torch.device, *, shard: bool
 ) -> tuple[Group, Group, Group]:
     """The ranks that share shards with this one, those that hold its replicas, and all of them."""
-    if device.type == "xla":
+    if is_lazy(device):
         from .._xla import comm as xla_comm
 
         return xla_comm.groups_of(mesh, process_group, shard=shard)

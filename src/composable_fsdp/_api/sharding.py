@@ -22,6 +22,7 @@ from .._torch.dtensor import pipeline_ranks
 from .._transport.context import Group, transport_choice
 from .._transport.host import host_identity
 from .._transport.nccl import communicator_choice
+from .._xla.devices import is_lazy
 from . import arguments
 from .install import compute_device, ignored_in, install, naming, refuse_second_call
 from .policy import Policy, choose, large_layers
@@ -198,12 +199,12 @@ def _connect(
     shard: bool,
 ) -> tuple[Runtime, dict[str, Any]]:
     for keyword, given in not_on_xla.items():
-        if given and device.type == "xla":
+        if given and is_lazy(device):
             raise ShardingError(f"{keyword} is not available on XLA.")
     check_variables()
     groups = arguments.groups_of(mesh, process_group, device, shard=shard)
     runtime, settings = connect(module, device, groups, ignored, shard)
-    return runtime, settings | {"pipeline_ranks": () if device.type == "xla" else pipeline_ranks(mesh)}
+    return runtime, settings | {"pipeline_ranks": () if is_lazy(device) else pipeline_ranks(mesh)}
 
 
 def check_variables() -> None:

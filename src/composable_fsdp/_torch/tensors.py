@@ -96,12 +96,7 @@ CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 def memory_format_of(tensor: Tensor) -> torch.memory_format | None:
     """Channels last, or `None`. A 1 by 1 kernel is contiguous too, and only its strides tell."""
     wanted = CHANNELS_LAST.get(tensor.ndim)
-    if (
-        wanted is None
-        or tensor.device.type == "xla"
-        or tensor.layout != torch.strided
-        or tensor.shape[1] == 1
-    ):
+    if wanted is None or is_xla(tensor) or tensor.layout != torch.strided or tensor.shape[1] == 1:
         return None
     return wanted if tensor.is_contiguous(memory_format=wanted) and tensor.stride(-1) != 1 else None
 

@@ -23,6 +23,7 @@ from .._runtime.units.settings import FacadeSettings, Settings
 from .._tensor.dispatch import expect_facades
 from .._torch.fsdp import is_replicated_by_torch
 from .._transport.context import Group, default_group
+from .._xla.devices import is_lazy
 from ._module import adopt, strategy_for
 from ._precision import exempting, precision_of
 from ._state import ArgumentError, CallState, state_of
@@ -121,7 +122,7 @@ def _default_mesh() -> DeviceMesh:
 def _checked(mesh: object) -> DeviceMesh:
     if not isinstance(mesh, DeviceMesh) or mesh.ndim > 2:
         raise ArgumentError(f"fully_shard expects a 1D or 2D DeviceMesh but got {mesh}.")
-    if mesh.device_type == "xla":
+    if is_lazy(torch.device(mesh.device_type)):
         raise ShardingError("FSDP2's interface is not available on XLA. Use composable_fsdp.fully_shard.")
     if mesh.get_coordinate() is None:
         raise ShardingError(f"Rank {dist.get_rank()} is not in mesh. Call this only on its members.")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import name_ranks
-from ..._torch.tensors import Unobserved, fingerprint
+from ..._torch.tensors import Unobserved, fingerprint, is_xla
 from ..._transport.context import CommContext
 from ..._transport.streams import streams_of
 
@@ -102,7 +102,7 @@ class LateChecks:
 
     def note(self, name: str, tensor: Tensor) -> None:
         """`tensor` is being written into `name`."""
-        if tensor.device.type != "xla":
+        if not is_xla(tensor):
             self._noted.append((name, fingerprint(tensor)))
         elif tensor.ndim:  # Optimizers and schedulers have many numbers, and each would grow the graph.
             self._lazy[name] = self._lazy.get(name, 0) + _lazy_fingerprint(tensor)

@@ -14,6 +14,7 @@ from ..._tensor.parameter import ShardedParameter, adopt_dtensor
 from ..._tensor.sharded import ShardedTensor
 from ..._torch.dtensor import is_dtensor, local_of
 from ..._torch.modules import parameters_of
+from ..._xla.devices import is_lazy
 from ..step.handle import Handle
 from ..step.weights import Weight
 from ..units.lookup import unit_around
@@ -165,7 +166,9 @@ def _views_of_parameters(scans: Sequence[UnitScan]) -> list[tuple[nn.Module, str
     by_storage = {
         param.untyped_storage().data_ptr(): param
         for param in params
-        if type(param) is nn.Parameter and param.device.type not in ("meta", "xla") and param.is_contiguous()
+        if type(param) is nn.Parameter
+        and not (param.is_meta or is_lazy(param.device))
+        and param.is_contiguous()
     }
     views: list[tuple[nn.Module, str, Tensor, bool, Any]] = []
     for module in (module for scan in scans if by_storage for _, module in scan.scope.modules):
@@ -174,7 +177,7 @@ def _views_of_parameters(scans: Sequence[UnitScan]) -> list[tuple[nn.Module, str
                 type(value) is Tensor
                 and value.layout == torch.strided
                 and value.numel()
-                and value.device.type not in ("meta", "xla")
+                and not (value.is_meta or is_lazy(value.device))
             ):
                 param = by_storage.get(value.untyped_storage().data_ptr())
                 if param is not None and param.dtype == value.dtype:

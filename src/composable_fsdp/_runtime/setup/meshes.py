@@ -13,6 +13,7 @@ from ..._tensor.sharded import ShardedTensor
 from ..._tensor.spec import FacadeSpec
 from ..._tensor.split import MeshSplit
 from ..._torch.dtensor import cut_placement, is_dtensor, joined_mesh, ranks_of_root, sharded_along
+from ..._xla.devices import is_lazy
 from ..units.lookup import units_in
 from ..units.settings import Settings
 from ..units.unit import Unit
@@ -105,7 +106,7 @@ def check_split(split: MeshSplit, name: str, unit: Unit, device: torch.device) -
         raise ShardingError(f"{name} became a DTensor after sharding. Parallelize the module first.")
     if not all(each.is_replicate() or sharded_along(each) for each in split.placements):
         raise ShardingError(f"{name} is a DTensor with {split}. Only Shard and Replicate can be sharded.")
-    if device.type == "xla":
+    if is_lazy(device):
         raise ShardingError(f"{name} is a DTensor, and those can't be sharded on XLA.")
     if device.type not in ("meta", split.mesh.device_type):
         raise ShardingError(

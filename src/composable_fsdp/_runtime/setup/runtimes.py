@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from ..._torch.groups import table_of_groups
 from ..._transport.context import CommContext
+from ..._xla.devices import is_lazy
 from ..runtime import Runtime
 
 _CONNECTING = "connecting to the other ranks, to shard a module"
@@ -51,7 +52,7 @@ def _present_world() -> _World:
 
 def runtime_for(ranks: Sequence[int], device: torch.device, group: dist.ProcessGroup | None) -> Runtime:
     """The runtime of these ranks. All models share it, and it lasts as long as the default process group."""
-    if device.type == "xla":
+    if is_lazy(device):
         from ..._xla.comm import XlaCommContext
 
         if device not in _xla_runtimes:

@@ -21,6 +21,7 @@ from ..._tensor.sharded import ShardedTensor
 from ..._torch.dtensor import is_dtensor, local_of
 from ..._torch.tensors import checksum, is_dense
 from ..._transport.host import host_identity
+from ..._xla.devices import is_lazy
 from ..runtime import Runtime
 from ..units.lookup import unit_around
 from ..units.param import managed_of
@@ -171,7 +172,7 @@ def _check_overlaps(scans: Sequence[UnitScan]) -> None:
             if owner and id(tensor) in params and id(owner.param()) in params:
                 raise _shared_memory(owner.name, scan.name_of(ref))
             dense = type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
-            if dense and tensor.device.type not in ("meta", "xla") and tensor.numel():
+            if dense and not (tensor.is_meta or is_lazy(tensor.device)) and tensor.numel():
                 last = sum(
                     (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
                 )
@@ -312,7 +313,7 @@ def _warn_if_devices_idle(mine: list[str], everyone: list[Any], runtime: Runtime
 
 def materialize_device(device: torch.device) -> torch.device:
     """Where full tensors are initialised. On XLA each would be a program to compile."""
-    return torch.device("cpu") if device.type == "xla" else device
+    return torch.device("cpu") if is_lazy(device) else device
 
 
 def seed_device(scans: Sequence[UnitScan]) -> torch.device:

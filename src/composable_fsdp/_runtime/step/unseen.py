@@ -6,6 +6,7 @@ from torch import Tensor
 from ..._torch.autograd import version_of
 from ..._torch.tensors import Unobserved, native_data
 from ..._transport.storage import Unsharded
+from ..._xla.devices import is_lazy
 from .weights import WeightOrigin, as_computed
 
 
@@ -61,4 +62,4 @@ def _store_assigned(origin: WeightOrigin, full: Unsharded) -> set[int]:
 
 
 def _same_memory(first: Tensor, second: Tensor) -> bool:
-    return first.device.type != "xla" and first.dtype == second.dtype and first.is_set_to(second)
+    return not is_lazy(first.device) and first.dtype == second.dtype and first.is_set_to(second)
