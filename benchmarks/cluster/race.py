@@ -41,7 +41,7 @@ from cluster import device, modelled, real
 from cluster.jobs import JOBS, PUBLISHED, Job
 from cluster.training import CONTENDERS
 
-DEFAULT = [name for name in CONTENDERS if name != "ours-budget"]
+DEFAULT = list(CONTENDERS)
 NAMES = {"job": ("job", ""), "contender": ("contender", "")}
 COLUMNS = NAMES | {
     "tokens_per_s": ("modelled tokens/s", ",.0f"),

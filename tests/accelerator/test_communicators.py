@@ -34,7 +34,7 @@ def steady_trace(model):
 
 def nccls_name(launch):
     """To NCCL, torch's call for one tensor and its coalesced call are the same collective."""
-    return re.search("allgather|reduce_scatter|allreduce|broadcast", launch)[0]
+    return re.search("allgather|reduce_scatter|allreduce|broadcast|alltoall", launch)[0]
 
 
 def warm_and_private(hybrid):

@@ -193,7 +193,7 @@ def fail(model):
         output.sum().backward()
 
 
-@pytest.mark.parametrize("size", [2, 4], ids=["two hosts", "one host"])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.soak)], ids=["two hosts", "one host"])
 @pytest.mark.slow
 @on_wire(world=4)
 def test_whatever_comes_between_micro_batches_sees_all_gradients_so_far(size):
@@ -255,9 +255,9 @@ def test_a_short_step_is_clipped_and_stepped_in_a_closure_with_all_its_gradients
 def test_nothing_is_held_back_from_a_program_that_would_notice(habit):
     with needing_nothing():
         model = by_block(memory=PLENTY)(Stack())
-        optimizer, calls = torch.optim.SGD(model.parameters(), 0.1), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for param in model.parameters() if habit == "hook" else ():
-            param.register_post_accumulate_grad_hook(calls.append)
+            param.register_post_accumulate_grad_hook(lambda _: None)
         for count in range(3 * 5):
             backward(model)
             assert not runtime_of(model).executor.held_back.overdue

@@ -226,9 +226,7 @@ class _Recorder(Census, Observer):
         lent, undo = cast(Forward, forward), contextlib.ExitStack()
         call = Call(self._skeleton.number_of(lent.unit.module()), in_backward(), lent.recorded)
         self._record(Kind.LOAN, call)
-        swapped_in = lent.unit.runtime.residents.swapped_in
-        undo.callback(swapped_in[lent.unit.handle])
-        swapped_in[lent.unit.handle] = undo.close
+        lent.enter(undo)
         for binding in lent.unit.bindings:
             self._swap(call, binding, undo)
 

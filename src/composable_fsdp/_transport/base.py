@@ -288,43 +288,45 @@ class Transport(ABC):
 
     def _reduce_messages(self, messages: Sequence[ReduceMessage], dtype: torch.dtype, scale: float) -> Wait:
         """Pack `messages` in `dtype`, and reduce-scatter them."""
-        outs, sources = [], []
-        for out, layouts, gradients in messages:
-            if out.numel():
-                outs.append(out)
-                sources.append(self._source(layouts, gradients, dtype))
+        messages = [message for message in messages if message[0].numel()]
+        outs, sources = list(map(_first, messages)), self._sources(messages, dtype)
         if not outs:
             return done
         if outs[0].dtype == torch.float16 and scale != 1:
             sources, scale = [self._scaled(source, scale) for source in sources], 1.0
         return self._reduce_scatter_many(outs, sources, scale)
 
-    def _source(
-        self, layouts: Sequence[Layout], gradients: Sequence[Gradients], dtype: torch.dtype
-    ) -> Tensor:
-        """Full gradients as one message, with a row for each rank."""
-        layout, grad = layouts[0], gradients[0][0]
-        if len(layouts) > 1 or len(layout.cuts) > 1 or not layout.in_rank_order:
-            message = self.scratch.take(sum(map(_full_numel, layouts)), dtype)
-            pack_gradients(message, layouts, gradients)
-            return message
-        numel = layout.numel if self.takes_short_rows else layout.full_numel
-        if grad is not None and grad.dtype == dtype and numel == layout.numel and grad.is_contiguous():
-            return grad.resolve_conj().resolve_neg().view(-1)  # It is in rank order as it lies.
-        message = self.scratch.take(numel, dtype)
-        if grad is None:
-            return message.zero_()
-        message[: layout.numel].view(grad.shape).copy_(grad)
-        if numel > layout.numel:
-            message[layout.numel :].zero_()
-        return message
+    def _sources(self, messages: Sequence[ReduceMessage], dtype: torch.dtype) -> list[Tensor]:
+        """For each message its full gradients as one tensor, with a row for each rank."""
+        sources = []
+        for _, layouts, gradients in messages:
+            layout, grad = layouts[0], gradients[0][0]
+            numel = layout.numel if self.takes_short_rows else layout.full_numel
+            if len(layouts) > 1 or len(layout.cuts) > 1 or not layout.in_rank_order:
+                source = self.scratch.take(sum(map(_full_numel, layouts)), dtype)
+                pack_gradients(source, layouts, gradients)
+            elif grad is not None and grad.dtype == dtype and numel == layout.numel and grad.is_contiguous():
+                source = grad.resolve_conj().resolve_neg().view(-1)  # It is in rank order as it lies.
+            else:
+                source = _padded_copy(grad, self.scratch.take(numel, dtype))
+            sources.append(source)
+        return sources
 
     def _scaled(self, source: Tensor, scale: float) -> Tensor:
         """A sum in float16 could overflow where the mean does not, so its terms are scaled first."""
         return torch.mul(source, scale, out=self.scratch.take(source.numel(), source.dtype))
 
 
-_full_numel = operator.attrgetter("full_numel")
+_first, _full_numel = operator.itemgetter(0), operator.attrgetter("full_numel")
+
+
+def _padded_copy(grad: Tensor | None, message: Tensor) -> Tensor:
+    if grad is None:
+        return message.zero_()
+    message[: grad.numel()].view(grad.shape).copy_(grad)
+    if message.numel() > grad.numel():
+        message[grad.numel() :].zero_()
+    return message
 
 
 class _Gather:

@@ -152,7 +152,7 @@ class TwoLevelTransport(Transport):
         """The first level alone. Its result is this rank's share of the host's sum, plus `earlier`."""
         hosts, scale = self.across.size, self._scales(spec, scale)[0]
         share = self.scratch.take(hosts * spec.layout.shard_numel, spec.reduce_dtype)
-        source = self._source([spec.layout], [grads], spec.sent_dtype)
+        (source,) = self._sources([(share, [spec.layout], [grads])], spec.sent_dtype)
         if share.dtype == torch.float16 and scale != 1:
             source, scale = self._scaled(source, scale), 1.0
         wait = self.within._reduce_scatter_many(

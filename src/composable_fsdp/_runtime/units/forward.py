@@ -236,12 +236,17 @@ class Forward:
         if self._pushed:
             pop_saved_tensor_hooks()
         for forward in self._borrowed:
-            forward.unit.is_open = False
-            forward.swap_back()
+            forward._end_loan()
         self.swap_back()
         for ref in self.unit.recurrent:
             if rnn := ref():
                 forget_cached_weights(rnn)
+
+    def _end_loan(self) -> None:
+        self.unit.is_open = False
+        while self._contexts:
+            self._contexts.pop().__exit__(None, None, None)
+        self.swap_back()
 
     def swap_back(self) -> None:
         """Give the modules their parameters again, and report the weights that were written to."""
