@@ -288,9 +288,7 @@ def test_an_empty_block_and_one_of_forwards_alone():
     assert "no optimizer step, 2 forward passes" in str(report) and "Time in the block" in str(report)
 
 
-@on_ranks
-def test_memory_by_kind():
-    gc.collect()  # the models and optimizers of earlier tests
+def memory_by_kind():
     model, step = trainer(by_block(weight_cache="1MB", mixed_precision=MixedPrecision(torch.bfloat16)))
     if on_accelerator():
         torch.get_device_module(here()).reset_peak_memory_stats(here())
@@ -306,8 +304,7 @@ def test_memory_by_kind():
     assert sizes["activations"] > 0 if on_accelerator() else sizes["activations"] is None
 
 
-@on_accelerators
-def test_offloaded_state_is_not_counted_as_the_devices():
+def offloaded_state_is_not_the_devices():
     gc.collect()
     model, step = trainer(by_block(cpu_offload=True, device_id=here()))
     with profile(model) as report:
@@ -318,6 +315,13 @@ def test_offloaded_state_is_not_counted_as_the_devices():
 
 
 # With the other features
+
+
+def test_memory_by_kind(wire):
+    with wire.fresh(2) as run:  # A report counts all models on the ranks, also those of earlier tests.
+        run(memory_by_kind)
+        if wire.transport != "collectives":
+            run(offloaded_state_is_not_the_devices)
 
 
 def test_one_process_needs_no_group():
