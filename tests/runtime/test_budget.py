@@ -30,6 +30,7 @@ from composable_fsdp import (
     save_checkpoint,
 )
 from composable_fsdp._runtime.buckets.choice import Option, Use, choose
+from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp.testing import Twins, whole
 
 PLENTY = "1GiB"
@@ -96,9 +97,7 @@ def test_micro_batches_cost_one_gather_and_one_reduction():
 
 
 def buckets_of(model):
-    routes = runtime_of(model).executor.routes
-    found = (route.buckets[0]() for number, route in routes.items() if route.numbers == [number])
-    return [bucket for bucket in found if bucket]
+    return [bucket for unit in units_in(model) for bucket in unit.handle.own]
 
 
 @on_wire(world=4)
