@@ -349,6 +349,7 @@ class Runtime:
         if self._outdated:
             outdated, self._outdated = self._outdated, []
             self._gather_aliased(outdated)
+        self.schedule.checks.download()  # before the loss, which often takes the most memory
         self.schedule.end_forward(recorded=recorded)
 
     def _spare_bytes(self) -> int | None:

@@ -78,8 +78,8 @@ class LateChecks:
     """Owns the fingerprints of tensors that must be equal on all ranks, and this rank's deferred error.
 
     Fingerprints are compared only at a sync point that all ranks have asked for, since only then have all
-    made the same writes. They leave for the host at the first such point. If they have not arrived on all
-    ranks, they are sealed, and compared at a later one.
+    made the same writes. They leave for the host when a forward ends, or at such a point. If they have not
+    arrived on all ranks, they are sealed, and compared at a later one.
 
     Reading a lazy tensor would cut the step's graph in two, so the fingerprints of lazy tensors add up on the
     device until `hurry`.
@@ -107,6 +107,12 @@ class LateChecks:
         elif tensor.ndim:  # Optimizers and schedulers have many numbers, and each would grow the graph.
             self._lazy[name] = self._lazy.get(name, 0) + _lazy_fingerprint(tensor)
 
+    def download(self) -> None:
+        """Start to copy what is noted to the host, which frees it on the device."""
+        if self._noted:
+            self._batches.append(_Batch(self._noted))
+            self._noted = []
+
     def hurry(self, *, also_lazy: bool = False) -> None:
         """Have the next sync point compare all that is noted. This call waits for the devices.
 
@@ -115,9 +121,7 @@ class LateChecks:
         if also_lazy:
             self._noted += [(name, fingerprint(total.cpu())) for name, total in self._lazy.items()]
             self._lazy = {}
-        if self._noted:
-            self._batches.append(_Batch(self._noted))
-            self._noted = []
+        self.download()
         for batch in (*self._batches, *self._forbidden):
             while not batch.has_arrived():
                 time.sleep(0.001)
@@ -132,9 +136,7 @@ class LateChecks:
                 self.deferred_error = self.deferred_error or batch.names[0]
         if self.deferred_error or not may_compare:
             return bytes([_HAS_ERROR * bool(self.deferred_error)]) + 2 * _NO_DIGEST
-        if self._noted:
-            self._batches.append(_Batch(self._noted))
-            self._noted = []
+        self.download()
         of_all = _digest(self._batches)
         of_sealed = _digest(self._batches[: self._sealed])
         flags = _ALL_UNDER_WAY * (of_all is None) | _SEALED_UNDER_WAY * (of_sealed is None)
