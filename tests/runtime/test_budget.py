@@ -155,6 +155,8 @@ def test_what_saves_most_goes_first_and_activations_lead_where_messages_are_hidd
     assert chosen[2] == {Use.WEIGHT_SHARE: 2} and chosen[10] == {Use.WEIGHTS: 10}
     assert chosen[20] == {Use.WEIGHTS: 10, Use.GRADIENTS: 10}
     assert chosen[30] == {**chosen[20], Use.ACTIVATIONS: 10}
+    frozen = [Option(Use.WEIGHTS, number, 10, 2, lasts=number < 2) for number in range(3)]
+    assert len(choose(frozen, 30, waits=True, lasting_room=10).sizes) == 2
     assert choose(options, 10, waits=False).by_use() == {Use.ACTIVATIONS: 10}
 
 
@@ -438,6 +440,29 @@ def test_the_peak_stays_within_the_budget_also_when_a_batch_is_longer(where):
         dist.all_gather_object(needs, run()[0], group=dist.new_group(backend="gloo"))
         peak, spent = run(memory=max(needs) + 20_000)
     assert Use.WEIGHTS in spent and peak <= max(needs) + 20_000
+
+
+@on_accelerators
+def test_what_the_optimizers_temporaries_need_is_spent_during_the_passes():
+    module = torch.get_device_module(here())
+
+    def run(**options):
+        model = fully_shard(
+            nn.Sequential(*(nn.Linear(64, 64) for _ in range(16))), policy={nn.Linear}, **options
+        )
+        optimizer, peak = torch.optim.Adam(model.parameters(), foreach=True), 0
+        module.reset_peak_memory_stats(here())
+        for _ in range(6):
+            for _ in range(3):
+                model(batch(2, 64)).sum().backward()
+            peak = max(peak, module.max_memory_allocated(here()))
+            optimizer.step(), optimizer.zero_grad()
+            peak = max(peak, module.max_memory_allocated(here()))
+        return peak, sum(cache_of(model).choice.sizes.values())
+
+    budget = run()[0] + 2000
+    peak, spent = run(memory=budget)
+    assert peak <= budget and spent >= 4 * 64 * 64
 
 
 @on_wire

@@ -334,6 +334,10 @@ class Runtime:
 
     def count_step(self) -> None:
         self.look_at_gradients()
+        if (cache := self.executor.cache).budget:
+            cache.budget.step_starts()
+            if not (self.executor.gathered or any(ref() for ref in self.residents.gathered)):
+                cache.drop_what_changes()
         self.schedule.steps += 1
         self.schedule.clock += 1
 

@@ -163,7 +163,8 @@ class Transport(ABC):
         unsharded = list(map(self._empty_unsharded, buckets))
         if len(buckets) == 1 and (spec := buckets[0].spec).layout.apart and not spec.offload:
             # As a rule a block of a large model, which needs nothing packed.
-            _, outs, rows, _ = zip(*unsharded[0].runs or unsharded[0].make_runs(self.rank), strict=True)
+            runs = unsharded[0].runs or unsharded[0].make_runs(self.rank)
+            _, outs, rows, _ = map(list, zip(*runs, strict=True))
             shards_by_run = buckets[0].runs
             if spec.dtype == spec.compute_dtype:
                 return Pending(unsharded, [self._all_gather_many(outs, shards_by_run)])

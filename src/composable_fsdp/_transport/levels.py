@@ -156,7 +156,7 @@ class TwoLevelTransport(Transport):
         if share.dtype == torch.float16 and scale != 1:
             source, scale = self._scaled(source, scale), 1.0
         wait = self.within._reduce_scatter_many(
-            share.view(hosts, -1).unbind(), source.view(hosts, -1).unbind(), scale
+            list(share.view(hosts, -1)), list(source.view(hosts, -1)), scale
         )
         if earlier is not None:
             wait = functools.partial(_then_add, wait, share, earlier)

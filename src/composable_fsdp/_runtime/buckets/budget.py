@@ -44,10 +44,14 @@ class Measurement(NamedTuple):
     """Whether messages hold up the step. A device that can't tell time is taken to wait."""
     activations: dict[str, int]
     """For each recomputed module, the bytes that it would otherwise keep."""
+    in_passes: int = 0
+    between_steps: int = 0
+    """The two peaks of which `need` is the higher: up to an optimizer's step, and from there to a forward."""
 
     @property
     def room(self) -> int:
-        return self.limit - self.need
+        """In forward and backward. A job that needs more than the limit has none."""
+        return self.limit - (self.in_passes if self.need <= self.limit else self.need)
 
 
 class Budget:
@@ -71,7 +75,8 @@ class Budget:
         )
         self._gauge: Gauge | None = None
         self._stopwatch: Stopwatch | None = None
-        self._limit = self._need = 0
+        self._limit = self._need = self._between_steps = 0
+        self._is_between_steps = False
         self._levels: dict[str, int] = {}
         """The most memory in use as each unit was entered."""
         self._inputs: dict[tuple[str, bool], tuple[int, int]] = {}
@@ -93,6 +98,7 @@ class Budget:
         assert self._gauge is not None
         self._gauge.restart()
         self._since, self._forwards, self._waits = self._progress(), 0, []
+        self._is_between_steps = False
         self._tracers.append(self)
 
     def stop(self) -> None:
@@ -107,6 +113,10 @@ class Budget:
             self._gauge, self._stopwatch = self._instruments()
             self._limit = self._gauge.limit(self._memory)
             self._start()
+        if self.is_measuring and self._is_between_steps:
+            self._read_peak()
+            self._gauge.restart()
+        self._is_between_steps = False
         tensors = [leaf for leaf in leaves(inputs) if isinstance(leaf, Tensor) and not leaf.is_nested]
         numel = sum(map(Tensor.numel, tensors))
         longest = max((length for tensor in tensors for length in tensor.shape), default=0)
@@ -133,6 +143,20 @@ class Budget:
         if peak > self._limit:
             self.is_short, self._need = True, max(self._need, peak - (self.spent or 0))
 
+    def step_starts(self) -> None:
+        """An optimizer's temporaries come when most of what was kept has gone, so their peak counts apart."""
+        if self.is_measuring and self._gauge and not self._is_between_steps:
+            self._read_peak()
+            self._gauge.restart()
+            self._is_between_steps = True
+
+    def _read_peak(self) -> None:
+        assert self._gauge is not None
+        if self._is_between_steps:
+            self._between_steps = max(self._between_steps, self._gauge.peak())
+        else:
+            self._need = max(self._need, self._gauge.peak())
+
     def will_recompute(self, module: str, size: float) -> None:
         """A forward of `module` has dropped `size` bytes. Infinity says that it must always be recomputed."""
         self._unrecomputed[module] += 1
@@ -153,7 +177,7 @@ class Budget:
         if watch and start is not None:
             self._waits.append((start, watch.stamp()))
         if self.is_measuring:
-            self._need = max(self._need, self._gauge.peak())
+            self._read_peak()
 
     # What the cache asks
 
@@ -171,10 +195,10 @@ class Budget:
         return now.steps >= first.steps + _FIRST_STEPS and (has_trained or has_evaluated)
 
     def finish(self) -> Measurement:
-        assert self._gauge is not None
-        self.is_measuring, self._need = False, max(self._need, self._gauge.peak())
+        self._read_peak()
         self.stop()
-        return Measurement(self._limit, self._need, self._has_waited(), self._activations)
+        self.is_measuring, peaks = False, (self._need, self._between_steps)
+        return Measurement(self._limit, max(peaks), self._has_waited(), self._activations, *peaks)
 
     def _has_waited(self) -> bool:
         if not (watch := self._stopwatch) or not self._waits:

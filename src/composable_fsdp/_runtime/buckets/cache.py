@@ -15,6 +15,7 @@ message.
 
 import enum
 import logging
+import math
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Container, Iterator
@@ -34,6 +35,10 @@ _log = logging.getLogger("composable_fsdp")
 
 _PERIOD = 16
 """The choice is made again after this many iterations, and at first after 2, 4 and 8."""
+_PARTS, _LEAN_PARTS = 8, 32
+"""A message of small units has at most this part of the model. A budget starts lean, and buys larger ones."""
+_MESSAGES_ALIVE = 16
+"""An upper bound on what such messages take together, with their copies and wider gradients."""
 _MOST_HITS = 3
 _CHANGED, _MUST_REDUCE, _HITS = 1, 2, 2
 _BITS = _HITS + _MOST_HITS
@@ -75,7 +80,8 @@ class Known(NamedTuple):
     device: torch.device
     sharers: int
     """How many ranks have a share each. It is 1 where there are no two levels."""
-    can_hold_back: bool = False
+    can_hold_back: bool
+    message_bytes: int
 
     def size(self, dtype: torch.dtype) -> int:
         return (self.spec.nominal_numel or self.spec.layout.full_numel) * dtype.itemsize
@@ -111,6 +117,8 @@ class WeightCache:
         self._reduced: dict[int, Known] = {}
         self._current: set[int] = set()
         """The buckets that have not changed since their last gather."""
+        self._changing: set[int] = set()
+        """The buckets that have changed at all."""
         self._whole: set[int] = set()
         self._shared: set[int] = set()
         self._seen, self._savings = Counter[int](), Counter[int]()
@@ -138,6 +146,7 @@ class WeightCache:
         if self.budget:
             self.budget.stop()
         self.budget, self.measurement, self._has_announced = budget, None, False
+        self._adopt(self.choice)
 
     @property
     def _room(self) -> int:
@@ -233,6 +242,12 @@ class WeightCache:
         """What weights and gradients take on the device now."""
         return sum(each.flat.nbytes for _, each in self._kept() if not each.is_empty and each.parked is None)
 
+    def drop_what_changes(self) -> None:
+        """Before an optimizer's step, with no gather since the last sync point. The ranks agree later."""
+        for number in self._changing & (self._whole | self._shared):
+            if bucket := self._find(number):
+                bucket.note_change()
+
     def park(self, in_use: Container[Kept]) -> None:
         for bucket, each in self._kept():
             if not (each in in_use or each is bucket.edited or each in bucket.aliased):
@@ -250,6 +265,7 @@ class WeightCache:
         news, of_buckets = self._exchange(self._own_news(spare))
         stale = {number for number, flags in of_buckets.items() if flags & _CHANGED}
         self._current -= stale
+        self._changing |= stale
         self._drop(stale)
         if self.passes and (stale or news & _News.GRADIENTS_READ):
             self._runs.append(self.passes)
@@ -305,9 +321,9 @@ class WeightCache:
 
     def _give_back(self) -> None:
         assert self.budget is not None
+        self.measurement, self.holding = None, {}
         self._adopt(Choice({}))
         self._drop({*self._whole, *self._shared})
-        self.measurement, self.holding = None, {}
         self.park(())  # The gradients that are held already.
         self._comm.release_memory()
         self.budget.measure_again()
@@ -325,7 +341,9 @@ class WeightCache:
         """Collective. A late rank makes the others wait, so the step waits only if all ranks do."""
         found = [Measurement(*each) for each in self._comm.control.exchange(own)]
         names = sorted(set.intersection(*(set(each.activations) for each in found)), key=_naturally)
-        self.measurement = tightest = min(found, key=lambda each: each.room)._replace(
+        tightest = min(found, key=lambda each: each.room)
+        self.measurement = tightest._replace(
+            between_steps=tightest.limit - min(each.limit - each.between_steps for each in found),
             waits=all(each.waits for each in found),
             activations={name: max(each.activations[name] for each in found) for name in names},
         )
@@ -349,7 +367,9 @@ class WeightCache:
         waits = self.measurement.waits if self.measurement else True
         options = [*self._weight_options(), *(self._budget_options(waits) if self.budget else ())]
         before, self._chosen_at = self.choice, self._iterations
-        self._adopt(choose(options, self._room, waits=waits, before=before.sizes))
+        found = self.measurement if self.budget else None
+        lasting_room = found.limit - found.between_steps if found else math.inf
+        self._adopt(choose(options, self._room, waits=waits, before=before.sizes, lasting_room=lasting_room))
         for use in (Use.WEIGHTS, Use.WEIGHT_SHARE):
             self._drop(set(map(int, before.subjects(use) - self.choice.subjects(use))))
         # A bucket that was neither used nor kept may be gone. If it comes back, it is new.
@@ -365,6 +385,8 @@ class WeightCache:
         self.unrecomputed = choice.subjects(Use.ACTIVATIONS)
         self.ahead = 1 + bool(choice.subjects(Use.PREFETCH))
         """How many messages are gathered ahead."""
+        has_room = not self.measurement or self.measurement.room >= 0
+        self.parts = _LEAN_PARTS if self.budget and has_room and self.ahead == 1 else _PARTS
         if self.budget:
             self.budget.spent = sum(choice.sizes.values()) if choice.sizes else None
 
@@ -375,9 +397,10 @@ class WeightCache:
                 size, saves = known.size(known.spec.compute_dtype), self._savings[number]
                 share = size // known.sharers if self.budget and known.sharers > 1 else 0
                 saves = round(saves / max(self._steps, 1)) if self.budget else saves
+                lasts = number not in self._changing
                 if share:
-                    yield Option(Use.WEIGHT_SHARE, number, share, saves)
-                yield Option(Use.WEIGHTS, number, size - share, saves)
+                    yield Option(Use.WEIGHT_SHARE, number, share, saves, lasts)
+                yield Option(Use.WEIGHTS, number, size - share, saves, lasts)
 
     def _budget_options(self, waits: bool) -> Iterator[Option]:
         assert self.measurement is not None
@@ -398,7 +421,8 @@ class WeightCache:
         for name, size in self.measurement.activations.items():
             yield Option(Use.ACTIVATIONS, name, size)
         if sizes := [known.size(known.spec.compute_dtype) for known in self._gathered.values()]:
-            yield Option(Use.PREFETCH, "", max(sizes))
+            most = max(known.message_bytes for known in self._gathered.values())
+            yield Option(Use.PREFETCH, "", max(sizes) + _MESSAGES_ALIVE * min(most, sum(sizes) // _PARTS))
 
 
 def _naturally(name: str) -> tuple[int, str]:

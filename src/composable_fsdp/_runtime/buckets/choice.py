@@ -1,6 +1,7 @@
 """What to spend free memory on. Pure arithmetic: ranks with the same options make the same choice."""
 
 import enum
+import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +17,7 @@ class Use(enum.Enum):
     GRADIENT_SHARE = "gradients held within the host across micro-batches"
     GRADIENTS = "full gradients held across micro-batches"
     ACTIVATIONS = "activations kept in place of recomputation"
-    PREFETCH = "one more unit gathered ahead"
+    PREFETCH = "deeper prefetch"
 
 
 Key = tuple[Use, int | str]
@@ -33,6 +34,8 @@ class Option(NamedTuple):
     """What it adds to the peak. For weights that could be kept as a share, what it adds to that."""
     saves: float = 0
     """How often in a step it saves a transfer of what it keeps."""
+    lasts: bool = False
+    """Whether it is still there while the optimizer steps, as frozen weights are."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,15 @@ class Choice:
         )
 
 
-def choose(options: Iterable[Option], room: int, *, waits: bool, before: Container[Key] = ()) -> Choice:
-    """Fill `room`, in this order.
+def choose(
+    options: Iterable[Option],
+    room: int,
+    *,
+    waits: bool,
+    before: Container[Key] = (),
+    lasting_room: float = math.inf,
+) -> Choice:
+    """Fill `room`, of which at most `lasting_room` goes to what `lasts`. The order is:
 
     1. If the step `waits` for its messages: all that saves at least two transfers a step.
     2. Activations, since recomputation never hides behind anything.
@@ -67,15 +77,15 @@ def choose(options: Iterable[Option], room: int, *, waits: bool, before: Contain
     """
 
     def rank(numbered: tuple[int, Option]) -> tuple[object, ...]:
-        place, (use, subject, _, saves) = numbered
+        place, (use, subject, _, saves, _) = numbered
         is_urgent = waits and saves >= 2
         tier = 1 if is_urgent else 2 if use is Use.ACTIVATIONS else 4 if use is Use.PREFETCH else 3
         return tier, use not in _SHARES, -saves, (use, subject) not in before, place * _GOLDEN % 1
 
     sizes: dict[Key, int] = {}
-    for _, (use, subject, size, _) in sorted(enumerate(options), key=rank):
-        if size <= room:
-            room -= size
+    for _, (use, subject, size, _, lasts) in sorted(enumerate(options), key=rank):
+        if size <= room and size * lasts <= lasting_room:
+            room, lasting_room = room - size, lasting_room - size * lasts
             replaced = sizes.pop((Use.WEIGHT_SHARE, subject), 0) if use is Use.WEIGHTS else 0
             sizes[use, subject] = size + replaced
     return Choice(sizes)

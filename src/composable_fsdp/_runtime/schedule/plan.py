@@ -14,9 +14,6 @@ from typing import TypeVar, cast
 
 from .ops import FIRST_LEVEL, FORWARD_END, AllGather, Op, Read, Reduce, SmallGather, Trace
 
-_SHARE_OF_MODEL = 8
-"""Small neighbours travel together up to this fraction of the model, so that it is never all gathered."""
-
 
 @dataclass(frozen=True)
 class Cost:
@@ -42,9 +39,10 @@ class MessagePlan:
     """
 
     def __init__(
-        self, ops: Trace, cost_of: Callable[[AllGather | Reduce], Cost], *, wary: bool = False
+        self, ops: Trace, cost_of: Callable[[AllGather | Reduce], Cost], *, wary: bool = False, parts: int = 8
     ) -> None:
-        self.ops = ops
+        """Small neighbours travel together up to one of `parts` of the model, so it is never all gathered."""
+        self.ops, self._parts = ops, parts
         self.sync_points = [index for index, op in enumerate(ops) if wary and op == FORWARD_END]
         """Where all ranks wait for each other, and may ask for what the plan lacks."""
         self.direct: list[Op | None] = [*ops, None]
@@ -85,7 +83,7 @@ class MessagePlan:
 
     def _arrange(self, stretch: range, costs: dict[int, Cost]) -> None:
         gathers, reductions = (
-            _group([index for index in stretch if isinstance(self.ops[index], kind)], costs)
+            _group([index for index in stretch if isinstance(self.ops[index], kind)], costs, self._parts)
             for kind in (AllGather, Reduce)
         )
         gather_of = {index: number for number, message in enumerate(gathers) for index in message}
@@ -129,7 +127,7 @@ class MessagePlan:
             self.message_ops.append(tuple(AllGather(route, FIRST_LEVEL) for route in routes))
 
 
-def _group(indices: Sequence[int], costs: dict[int, Cost]) -> list[list[int]]:
+def _group(indices: Sequence[int], costs: dict[int, Cost], parts: int) -> list[list[int]]:
     total = sum({costs[index].subject: costs[index].size for index in indices}.values())
     messages: list[list[int]] = []
     room, filled, lane, subjects = 0, 0, None, set[int]()
@@ -139,7 +137,7 @@ def _group(indices: Sequence[int], costs: dict[int, Cost]) -> list[list[int]]:
         fits = filled + cost.size <= max(room, cost.unit_size * same_unit)
         if not messages or cost.lane != lane or not fits or cost.subject in subjects:
             room, filled, lane, subjects = (
-                min(cost.message_size, total // _SHARE_OF_MODEL),
+                min(cost.message_size, total // parts),
                 0,
                 cost.lane,
                 set(),

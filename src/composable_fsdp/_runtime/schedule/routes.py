@@ -44,7 +44,8 @@ class Route:
         spec, sharers = self.specs[0].narrow if narrow else self.specs[0], 1
         if self.levels and not self.encode:
             sharers = self.levels.within.size
-        return Known(spec, self.topologies[0].device, sharers, self.can_hold_back)
+        transport = self.topologies[0].shards
+        return Known(spec, transport.device, sharers, self.can_hold_back, transport.tuning.message_bytes)
 
     def is_dead(self) -> bool:
         return any(bucket() is None for bucket in self.buckets)

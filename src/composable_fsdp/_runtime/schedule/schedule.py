@@ -115,7 +115,7 @@ class Schedule:
     def forget(self) -> None:
         """Start afresh. All ranks must do so at the same sync point."""
         self._forecast = Forecast()
-        self._plans: dict[tuple[Trace, bool, int], MessagePlan] = {}
+        self._plans: dict[tuple[Trace, bool, int, int], MessagePlan] = {}
         self._wary = 0
         self._begin(None)
 
@@ -248,8 +248,11 @@ class Schedule:
         self._improvised = self.defers_gathers = False
         self._cursor: Cursor | None = None
         if trace:
-            key = trace, self._wary > 0, self._executor.cache.ahead
-            plan = self._plans.get(key) or MessagePlan(trace, self._executor.cost_of, wary=key[1])
+            cache, wary = self._executor.cache, self._wary > 0
+            key = trace, wary, cache.ahead, cache.parts
+            plan = self._plans.get(key) or MessagePlan(
+                trace, self._executor.cost_of, wary=wary, parts=cache.parts
+            )
             self._cursor = Cursor(remember(self._plans, key, plan), self._executor)
 
     def _open_with(self, op: Op) -> bool:
