@@ -15,7 +15,9 @@ def spare_bytes(device: torch.device, ranks: int) -> int:
     """The memory left at this process's peak, less a margin. Up to `ranks` may share a host's memory."""
     if device.type == "cpu":
         sharing = min(ranks, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
-        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (2 * sharing)
+        # Not the free memory, of which a host that has read its data set has none.
+        fields = Path("/proc/meminfo").read_text().split()
+        return 1024 * int(fields[fields.index("MemAvailable:") + 1]) // (2 * sharing)
     module = torch.get_device_module(device)
     free, total = module.mem_get_info(device)
     unused = module.memory_reserved(device) - module.max_memory_allocated(device)
