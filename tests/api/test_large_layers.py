@@ -1,6 +1,7 @@
 """`policy="auto"` takes large embeddings and heads out of the root, and the root may still use them."""
 
 import copy
+import gc
 import warnings
 from unittest import mock
 
@@ -162,4 +163,8 @@ def test_a_compiled_root_may_use_them_too():
     def shard(model):
         auto(model).compile(backend="aot_eager")
 
-    Twins(lambda: decoder(USES["read, then called"]), shard).train(work, 2)
+    def work_and_collect(model, rank):
+        work(model)
+        gc.collect()  # The compiler leaves cycles that hold what it has looked at.
+
+    Twins(lambda: decoder(USES["read, then called"]), shard).train(work_and_collect)

@@ -129,7 +129,9 @@ def test_when_a_rank_is_killed_the_others_name_it_and_nothing_is_left(fresh, tmp
     assert caught.value.failures == {2: "The process died."}
     for rank in (0, 1):
         assert f"Rank {rank} lost its connection to rank 2" in (tmp_path / str(rank)).read_text()
-    assert set(Path("/dev/shm").iterdir()) <= before
+    # OpenMP and multiprocessing put files there too, in test runs beside this one.
+    new = set(Path("/dev/shm").iterdir()) - before
+    assert [path for path in new if not path.name.startswith(("__KMP", "sem."))] == []
 
 
 MANY_EXCHANGES = "join", "summon_full_params", "load_full_state_dict"
