@@ -1,5 +1,6 @@
 """`checkpoint_module`."""
 
+import contextlib
 import functools
 import sys
 import weakref
@@ -11,8 +12,10 @@ import torch.utils.checkpoint
 from torch import nn
 
 from .._errors import ShardingError
-from .._runtime.units.activations import is_spared, keeping, measured
+from .._runtime.units.activations import is_spared, keeping, measured, offloading
 from .._runtime.units.lookup import HOOKS
+from .._torch.modules import never_compiled, not_compiled_itself
+from .._tree import map_instances
 from .._xla.barriers import checkpoint_lazily, lazy_tensors
 from . import arguments
 from .install import naming
@@ -20,9 +23,13 @@ from .policy import Policy, choose
 
 M = TypeVar("M", bound=nn.Module)
 ContextFn = Callable[[], tuple[Any, Any]]
+Run = Callable[..., Any]
+Values = tuple[Any, ...]
 
 
-def checkpoint_module(module: M, *, policy: Policy = None, context_fn: ContextFn | None = None) -> M:
+def checkpoint_module(
+    module: M, *, policy: Policy = None, context_fn: ContextFn | None = None, offload: bool = False
+) -> M:
     """Recompute `module`'s activations in backward instead of keeping them, in place.
 
     It may be called before or after `fully_shard`, or without it. With `memory`, a module is recomputed only
@@ -33,10 +40,15 @@ def checkpoint_module(module: M, *, policy: Policy = None, context_fn: ContextFn
         policy: Recompute the submodules that this matches, each by itself, instead of `module`.
         context_fn: As for `torch.utils.checkpoint`. `create_selective_checkpoint_contexts` makes one
             that keeps the results of chosen operations.
+        offload: Keep the inputs in pinned host memory between forward and backward. An input moves once the
+            program has dropped it, so a mask that all blocks share stays. With `memory`, only those move
+            that do not fit.
     """
     with naming("checkpoint_module", module):
         if context_fn is not None and not callable(context_fn):
             raise arguments.wrong("context_fn", context_fn, "a function that returns two context managers")
+        if not isinstance(offload, bool):
+            raise arguments.wrong("offload", offload, "True or False")
         chosen = choose(module, policy) or [module]
         names = {id(sub): name or type(sub).__name__ for name, sub in module.named_modules()}
         for target in chosen:
@@ -49,7 +61,8 @@ def checkpoint_module(module: M, *, policy: Policy = None, context_fn: ContextFn
                     f"{names[id(target)]} has no forward. Pass a policy that matches its children."
                 )
         for target in chosen:
-            vars(target)["forward"] = Recomputed(target, vars(target).get("forward"), context_fn)
+            parts = target, vars(target).get("forward"), context_fn
+            vars(target)["forward"] = Offloaded(*parts, names[id(target)]) if offload else Recomputed(*parts)
     return module
 
 
@@ -79,16 +92,74 @@ class Recomputed:
                 with keeping(hooks.unit):
                     return forward(*args, **kwargs)
             forward = measured(hooks.unit, module, forward)
-        run = functools.partial(_run, module, forward, list(kwargs))
+        run: Run = functools.partial(_run, module, forward, list(kwargs))
         options: dict[str, Any] = {"context_fn": self._context_fn} if self._context_fn else {}
         # Tensors among the keyword arguments must be positional, for their device's random state to be kept.
-        values = (*args, *kwargs.values())
+        run, values = self._as_saved(run, (*args, *kwargs.values()))
         if "torch_xla" in sys.modules and lazy_tensors(values):
             return checkpoint_lazily(run, values, options)
         return torch.utils.checkpoint.checkpoint(run, *values, use_reentrant=False, **options)
 
+    def _as_saved(self, run: Run, values: Values) -> tuple[Run, Values]:
+        """The function and the arguments that `checkpoint` gets."""
+        return run, values
+
     def __reduce__(self) -> Any:
         return Recomputed, (self._module(), self._forward, self._context_fn)
+
+
+class Offloaded(Recomputed):
+    """For `offload=True`. It stays outside a compiled graph, which then saves its inputs through our hook."""
+
+    def __init__(
+        self, module: nn.Module, forward: Callable[..., Any] | None, context_fn: ContextFn | None, name: str
+    ) -> None:
+        super().__init__(module, forward, context_fn)
+        self._name = name
+
+    @not_compiled_itself
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return Recomputed.__call__(self, *args, **kwargs)
+        with self._context((args, kwargs)):
+            return Recomputed.__call__(self, *args, **kwargs)
+
+    @never_compiled
+    def _context(self, inputs: Any) -> contextlib.AbstractContextManager[None]:
+        if "torch_xla" in sys.modules and lazy_tensors(inputs):
+            raise ShardingError(
+                f"{self._name} has checkpoint_module(offload=True), which XLA does not support: its compiler "
+                "decides where tensors lie. Leave offload out."
+            )
+        module = self._module()
+        assert module is not None
+        return offloading(module, self._name, inputs)
+
+    def _as_saved(self, run: Run, values: Values) -> tuple[Run, Values]:
+        """`checkpoint` would hold a tuple as it is, and so keep its tensors on the device."""
+        if torch.compiler.is_compiling() or not any(map(_is_plain_tuple, values)):
+            return run, values
+        flat: list[Any] = []
+        return functools.partial(_run_nested, run, _flatten(values, flat)), tuple(flat)
+
+    def __reduce__(self) -> Any:
+        return Offloaded, (self._module(), self._forward, self._context_fn, self._name)
+
+
+def _is_plain_tuple(value: object) -> bool:
+    return type(value) is tuple
+
+
+def _flatten(value: Any, flat: list[Any]) -> Any:
+    """Moves what nested tuples hold to `flat`. Returns the same tuples, of places in `flat`."""
+    if _is_plain_tuple(value):
+        return tuple(_flatten(item, flat) for item in value)
+    flat.append(value)
+    return len(flat) - 1
+
+
+def _run_nested(run: Run, places: Any, *flat: Any) -> Any:
+    return run(*map_instances(int, flat.__getitem__, places))
 
 
 def _run(module: nn.Module, forward: Callable[..., Any], keywords: list[str], *values: Any) -> Any:

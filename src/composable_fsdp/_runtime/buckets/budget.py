@@ -8,7 +8,7 @@ again.
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch import Tensor
 from ..._transport.memory import Gauge
 from ..._transport.timing import Stamp, Stopwatch
 from ..._tree import leaves
+from .choice import Option, Use
 
 _FIRST_STEPS = 2
 """The optimizer makes its state at the end of the first step, so only the second shows the peak."""
@@ -47,11 +48,36 @@ class Measurement(NamedTuple):
     in_passes: int = 0
     between_steps: int = 0
     """The two peaks of which `need` is the higher: up to an optimizer's step, and from there to a forward."""
+    inputs: Mapping[str, int] = {}
+    """For each module that offloads its inputs, the bytes that it would otherwise keep."""
 
     @property
     def room(self) -> int:
         """In forward and backward. A job that needs more than the limit has none."""
         return self.limit - (self.in_passes if self.need <= self.limit else self.need)
+
+    def options(self) -> Iterator[Option]:
+        """What the modules of `checkpoint_module` could keep."""
+        for use, sizes in ((Use.ACTIVATIONS, self.activations), (Use.INPUTS, self.inputs)):
+            yield from (Option(use, name, size) for name, size in sizes.items())
+
+
+def pooled(found: list[Measurement]) -> Measurement:
+    """What all ranks can afford. A late rank makes the others wait, so the step waits only if all do."""
+    recomputed = set.intersection(*(set(each.activations) for each in found))
+    offloading = set[str]().union(*(each.inputs for each in found))
+    tightest = min(found, key=lambda each: each.room)
+    return tightest._replace(
+        between_steps=tightest.limit - min(each.limit - each.between_steps for each in found),
+        waits=all(each.waits for each in found),
+        activations=_largest(recomputed, [each.activations for each in found]),
+        inputs=_largest(offloading, [each.inputs for each in found]),
+    )
+
+
+def _largest(names: set[str], sizes: list[Mapping[str, int]]) -> dict[str, int]:
+    in_order = sorted(names, key=lambda name: (len(name), name))
+    return {name: max(each.get(name, 0) for each in sizes) for name in in_order}
 
 
 class Budget:
@@ -83,6 +109,8 @@ class Budget:
         """The most elements and the longest dimension that each outermost unit was given."""
         self._activations: dict[str, int] = {}
         self._unrecomputed = Counter[str]()
+        self._offloaded, self._most_offloaded = Counter[str](), Counter[str]()
+        """The bytes of each module's inputs that have left: since the last backward, and at most."""
         self._at_set_up = self._since = progress()
         self._forwards = 0
         """Without gradients, since the last forward with them or the last larger input."""
@@ -163,8 +191,14 @@ class Budget:
         size = min(size * self._unrecomputed[module], 2**62)
         self._activations[module] = max(self._activations.get(module, 0), int(size))
 
+    def has_offloaded(self, module: str, size: int) -> None:
+        if self.is_measuring:
+            self._offloaded[module] += size
+            self._most_offloaded[module] = max(self._most_offloaded[module], self._offloaded[module])
+
     def backward_has_ended(self) -> None:
         self._unrecomputed.clear()
+        self._offloaded.clear()
 
     @contextlib.contextmanager
     def span(self, span: tuple[str, str, int]) -> Iterator[None]:
@@ -198,7 +232,8 @@ class Budget:
         self._read_peak()
         self.stop()
         self.is_measuring, peaks = False, (self._need, self._between_steps)
-        return Measurement(self._limit, max(peaks), self._has_waited(), self._activations, *peaks)
+        inputs = dict(self._most_offloaded)
+        return Measurement(self._limit, max(peaks), self._has_waited(), self._activations, *peaks, inputs)
 
     def _has_waited(self) -> bool:
         if not (watch := self._stopwatch) or not self._waits:

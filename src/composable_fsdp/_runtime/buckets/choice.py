@@ -16,6 +16,7 @@ class Use(enum.Enum):
     WEIGHTS = "weights kept gathered"
     GRADIENT_SHARE = "gradients held within the host across micro-batches"
     GRADIENTS = "full gradients held across micro-batches"
+    INPUTS = "inputs kept on the device in place of offload"
     ACTIVATIONS = "activations kept in place of recomputation"
     PREFETCH = "deeper prefetch"
 
@@ -24,6 +25,7 @@ Key = tuple[Use, int | str]
 """A use, and the bucket's number or the recomputed module's name."""
 
 _SHARES = Use.WEIGHT_SHARE, Use.GRADIENT_SHARE
+_TIERS = {Use.INPUTS: 1, Use.ACTIVATIONS: 3, Use.PREFETCH: 5}
 _GOLDEN = 0.618034
 
 
@@ -67,9 +69,10 @@ def choose(
 ) -> Choice:
     """Fill `room`, of which at most `lasting_room` goes to what `lasts`. The order is:
 
-    1. If the step `waits` for its messages: all that saves at least two transfers a step.
-    2. Activations, since recomputation never hides behind anything.
-    3. What saves one transfer, and then prefetch.
+    1. Inputs, so that only those are offloaded that do not fit.
+    2. If the step `waits` for its messages: all that saves at least two transfers a step.
+    3. Activations, since recomputation never hides behind anything. They need their module's inputs.
+    4. What saves one transfer, and then prefetch.
 
     Shares go before whole buckets: they save the network's time, for a fraction of the memory. What was
     chosen `before` wins a tie. Other ties are spread over the model, so that the messages that remain can
@@ -78,14 +81,18 @@ def choose(
 
     def rank(numbered: tuple[int, Option]) -> tuple[object, ...]:
         place, (use, subject, _, saves, _) = numbered
-        is_urgent = waits and saves >= 2
-        tier = 1 if is_urgent else 2 if use is Use.ACTIVATIONS else 4 if use is Use.PREFETCH else 3
+        tier = _TIERS.get(use, 2 if waits and saves >= 2 else 4)
         return tier, use not in _SHARES, -saves, (use, subject) not in before, place * _GOLDEN % 1
 
     sizes: dict[Key, int] = {}
+    offloaded: set[int | str] = set()
     for _, (use, subject, size, _, lasts) in sorted(enumerate(options), key=rank):
+        if use is Use.ACTIVATIONS and subject in offloaded:
+            continue
         if size <= room and size * lasts <= lasting_room:
             room, lasting_room = room - size, lasting_room - size * lasts
             replaced = sizes.pop((Use.WEIGHT_SHARE, subject), 0) if use is Use.WEIGHTS else 0
             sizes[use, subject] = size + replaced
+        elif use is Use.INPUTS:
+            offloaded.add(subject)
     return Choice(sizes)

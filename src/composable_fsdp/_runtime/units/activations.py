@@ -1,4 +1,4 @@
-"""With `memory`, a module of `checkpoint_module` is recomputed only if its activations do not fit."""
+"""With `memory`, a module of `checkpoint_module` is recomputed, or offloads, only what does not fit."""
 
 import contextlib
 import functools
@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..._torch.autograd import (
     base_of,
     in_backward,
+    in_functorch,
     is_checkpoints_hook,
     pop_saved_tensor_hooks,
     push_saved_tensor_hooks,
@@ -24,8 +25,11 @@ from ..._torch.dtensor import is_dtensor, local_of
 from ..._torch.modules import untraced
 from ..._torch.tensors import is_dense
 from ..._tree import leaves
+from ..buckets.choice import Use
 from ..step.graph import push_hooks
 from ..step.weights import Weight
+from .inputs import Offloading, Terms
+from .lookup import unit_around
 from .unit import Unit
 
 
@@ -61,6 +65,19 @@ def keeping(unit: Unit) -> Iterator[None]:
         finally:
             if is_pushed:
                 pop_saved_tensor_hooks()
+
+
+def offloading(module: nn.Module, path: str, inputs: Any) -> contextlib.AbstractContextManager[None]:
+    """Around a call with `offload=True`. Inside another recomputation its inputs are not kept at all."""
+    if _is_nested() or in_functorch() or not saved_tensor_hooks_allowed():
+        return contextlib.nullcontext()
+    unit = unit_around(module)
+    if unit is None or (budget := unit.runtime.executor.cache.budget) is None:
+        return Offloading(path, inputs, Terms())
+    name, chosen = _name_of(unit, module), unit.runtime.executor.cache.choice.sizes
+    is_chosen = (Use.INPUTS, name) in chosen or (Use.ACTIVATIONS, name) in chosen
+    terms = Terms(lambda: is_chosen and not budget.is_short, functools.partial(budget.has_offloaded, name))
+    return Offloading(path, inputs, terms)
 
 
 def _is_nested() -> bool:
