@@ -178,6 +178,15 @@ class Budget:
             self._gauge.restart()
             self._is_between_steps = True
 
+    def pause(self) -> None:
+        """Until `resume` the device serves something else, whose peak says nothing about a step."""
+        if self.is_measuring and self._gauge:
+            self._read_peak()
+
+    def resume(self) -> None:
+        if self._gauge:
+            self._gauge.restart()
+
     def _read_peak(self) -> None:
         assert self._gauge is not None
         if self._is_between_steps:
