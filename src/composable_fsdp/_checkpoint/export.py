@@ -1,11 +1,11 @@
 """Streams a checkpoint's weights into the files that other programs read."""
 
 import contextlib
+import copy
 import functools
 import json
 import mmap
 import os
-import re
 import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -15,9 +15,10 @@ from typing import Any
 import torch
 
 from .._errors import CheckpointError, listing
+from .contents import Computed, Contents, refuse_adapter_beside
+from .libraries import ADAPTER_CONFIG, CONFIG, TRANSFORMERS, Naming
 from .locations import Location, creating, exists, is_dir, make_parents, names_in, sync_folder
 from .merging import parameters_apart
-from .pretrained import INDEX, SINGLE
 from .reader import Checkpoint, Saved
 from .remote import RemotePath
 from .streaming import in_buckets
@@ -28,20 +29,22 @@ Counting = Callable[[Iterable[memoryview]], Iterable[memoryview]]
 """Passes the output on, and may count it."""
 Files = dict[str, list[Item]]
 
-_CONFIG = "config.json"
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+(\.new)*)?\.safetensors(\.index\.json)?")
+_DRAFT = "weights.safetensors"
 
 
 class Export:
-    """The first rank's model state. Output is built under another name, and renamed once it is complete."""
+    """Output is built under another name, and renamed once it is complete."""
 
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None, *, replace: bool) -> None:
-        self._checkpoint, self._dtype, self._replace = checkpoint, dtype, replace
-        for rank in range(checkpoint.world_size):
-            checkpoint.file(rank)
-        self._state = checkpoint.first.model()
-        self.tensors = {key: value for key, value in self._state.items() if isinstance(value, Saved)}
-        if packed := [key for key, saved in self.tensors.items() if saved.quantized]:
+    def __init__(
+        self, checkpoint: Checkpoint, contents: Contents, dtype: torch.dtype | None, *, replace: bool
+    ) -> None:
+        self._checkpoint, self._contents, self._dtype, self._replace = checkpoint, contents, dtype, replace
+        self._state = contents.state
+        self.tensors = {
+            key: value for key, value in self._state.items() if isinstance(value, Saved | Computed)
+        }
+        stored = {key: value for key, value in self.tensors.items() if isinstance(value, Saved)}
+        if packed := [key for key, saved in stored.items() if saved.quantized]:
             raise CheckpointError(
                 f"{packed[0]} is quantized, and only its library can write it for other programs. Load the "
                 "checkpoint into the model, in one process if you like, and save that."
@@ -57,8 +60,10 @@ class Export:
         lacking = (name for name in differing if name not in checkpoint.first.tensors)
         self.elsewhere = [name.removeprefix("model/") for name in lacking if name.startswith("model/")]
         """Buffers that only other ranks have."""
-        self.per_rank = [key for key, saved in self.tensors.items() if saved.name in differing]
-        checkpoint.expect((saved, None) for saved in self.tensors.values())
+        self.per_rank = [key for key, saved in stored.items() if saved.name in differing]
+        self.kept_configs: list[str] = []
+        """Those that were in the folder already, and are not the model's."""
+        checkpoint.expect((saved, None) for saved in stored.values())
         self.nbytes = sum(item.nbytes for item in self._items(iter))
 
     def _items(self, counting: Counting) -> list[Item]:
@@ -100,8 +105,8 @@ class Export:
             write_file(out, items, checksums=False)
             return
         with self._scratch(out.parent) as scratch:
-            write_file(scratch / SINGLE, items, checksums=False)
-            os.replace(scratch / SINGLE, out)
+            write_file(scratch / _DRAFT, items, checksums=False)
+            os.replace(scratch / _DRAFT, out)
 
     def to_torch(self, out: Location, counting: Counting) -> None:
         """`torch.save` wants all tensors at once, so they are mapped from a file and never held."""
@@ -110,12 +115,11 @@ class Export:
         items = self._items(counting)
         self._refuse_to_replace([out] * exists(out))
         with self._scratch(out.parent) as scratch:
-            write_file(scratch / SINGLE, items, checksums=False)
-            mapped = _map(scratch / SINGLE, items)
-            first = {saved.name: key for key, saved in reversed(self.tensors.items())}
+            write_file(scratch / _DRAFT, items, checksums=False)
+            mapped = _map(scratch / _DRAFT, items)
+            first = {tensor: key for key, tensor in reversed(self.tensors.items())}  # Ties stay ties.
             state = OrderedDict(
-                (key, mapped[first[value.name]] if key in mapped else value)
-                for key, value in self._state.items()
+                (key, mapped[first[value]] if key in mapped else value) for key, value in self._state.items()
             )
             with open(scratch / "model.pt", "wb") as file:
                 torch.save(state, file)
@@ -124,62 +128,85 @@ class Export:
             os.replace(scratch / "model.pt", out)
 
     def to_folder(self, out: Location, counting: Counting, most_bytes: int) -> None:
-        """Other files that are there, such as a tokenizer's or a configuration, stay as they are."""
+        """Other files that are there, such as a tokenizer's, stay as they are."""
         if exists(out) and not is_dir(out):
             raise CheckpointError(f"{out} is a file. To write one, end its name in .safetensors or .pt.")
         if out == self._checkpoint.folder:
             raise CheckpointError(f"{out} is the checkpoint itself. Write somewhere else.")
-        items = self._portable_items(counting)
-        groups = list(in_buckets(items, lambda item: item.nbytes, most_bytes)) or [[]]
-        old = sorted(filter(_WEIGHTS.fullmatch, names := names_in(out)), key=lambda name: name != INDEX)
+        naming, names, items = self._contents.naming, names_in(out), self._portable_items(counting)
+        if naming.has_index:
+            refuse_adapter_beside(out, names)
+        old = sorted(filter(naming.matches, names), key=lambda name: name != naming.index)
         self._refuse_to_replace([out / name for name in old])
-        texts = (
-            {_CONFIG: self._config()} if self._checkpoint.manifest["config"] and _CONFIG not in names else {}
-        )
+        configs = self._configs_for(out, names)
+        groups = list(in_buckets(items, lambda item: item.nbytes, most_bytes)) or [[]]
+
+        def files(taken: Collection[str]) -> Files:
+            return _named(naming, groups, taken) if naming.has_index else {naming.single: items}
+
         if isinstance(out, RemotePath):
-            return self._replace_in_store(out, _named(groups, old), texts, old)
+            return self._replace_in_store(out, files(old), configs, old)
         with self._scratch(out if exists(out) else out.parent) as scratch:
             (built := scratch / "model").mkdir()
-            self._write_folder(built, _named(groups, ()), texts)
+            self._write_folder(built, files(()), configs)
             sync_folder(built)
             if not exists(out):
                 return os.rename(built, out)
-            # The index goes first and comes last, so that no reader meets a mix of old and new files.
+            # What a reader opens goes first and comes last, so that none meets a mix of old and new files.
             for name in old:
                 (out / name).unlink()
-            for name in sorted(os.listdir(built), key=lambda name: name == INDEX):
+            for name in sorted(os.listdir(built), key=lambda name: name in (naming.index, naming.single)):
                 os.replace(built / name, out / name)
 
-    def _replace_in_store(self, out: RemotePath, files: Files, texts: dict[str, Any], old: list[str]) -> None:
+    def _configs_for(self, out: Location, names: list[str]) -> dict[str, Any]:
+        """A config that the folder has already stays, unless the export may replace files."""
+        configs = copy.deepcopy(self._contents.configs)
+        if self._dtype and CONFIG in configs and self._contents.naming == TRANSFORMERS:
+            config = configs[CONFIG]
+            config["torch_dtype" if "torch_dtype" in config else "dtype"] = dtype_name(self._dtype)
+        if ADAPTER_CONFIG in configs and ADAPTER_CONFIG in names:
+            self._refuse_to_replace([out / ADAPTER_CONFIG])
+        if self._replace:
+            return configs
+        there = [name for name in configs if name in names]
+        self.kept_configs = [name for name in there if (out / name).read_bytes() != _text_of(configs[name])]
+        return {name: config for name, config in configs.items() if name not in there}
+
+    def _replace_in_store(
+        self, out: RemotePath, files: Files, configs: dict[str, Any], old: list[str]
+    ) -> None:
         """A store has no rename. So the new files go beside the old ones, and the index switches over."""
         out.mkdir()
-        self._write_folder(out, files, texts)
-        for name in sorted(set(old) - {INDEX}, key=lambda name: name != SINGLE):  # which readers prefer
+        self._write_folder(out, files, configs)
+        naming = self._contents.naming
+        stale = set(old) - {naming.index, *files}
+        for name in sorted(stale, key=lambda name: name != naming.single):  # which readers prefer
             (out / name).unlink()
 
-    def _write_folder(self, folder: Location, files: Files, texts: dict[str, Any]) -> None:
+    def _write_folder(self, folder: Location, files: Files, configs: dict[str, Any]) -> None:
         for name, items in files.items():
-            write_file(folder / name, items, checksums=False)
-        index = {
-            "metadata": {"total_size": self.nbytes},
-            "weight_map": {item.name: name for name, items in files.items() for item in items},
-        }
-        for name, value in (*texts.items(), (INDEX, index)):
-            _write_json(folder / name, value)
-
-    def _config(self) -> dict[str, Any]:
-        config: dict[str, Any] = json.loads(self._checkpoint.manifest["config"])
-        if self._dtype:
-            config["torch_dtype" if "torch_dtype" in config else "dtype"] = dtype_name(self._dtype)
-        return config
+            write_file(folder / name, items, checksums=False, metadata=self._contents.metadata)
+        for name, config in configs.items():
+            _write_json(folder / name, config)
+        if self._contents.naming.has_index:
+            places = {item.name: name for name, items in files.items() for item in items}
+            index = {"metadata": {"total_size": self.nbytes}, "weight_map": places}
+            _write_json(folder / self._contents.naming.index, index)
 
 
-def _chunks(key: str, saved: Saved, dtype: torch.dtype) -> Iterator[memoryview]:
-    step = BLOCK // saved.dtype.itemsize
-    for start in range(0, saved.stored.numel, step):
-        piece = saved.read(start, (min(step, saved.stored.numel - start),))
+def _pieces(tensor: Saved | Computed) -> Iterator[torch.Tensor]:
+    step = BLOCK // tensor.dtype.itemsize
+    if isinstance(tensor, Computed):
+        yield from tensor.full().reshape(-1).split(step)
+        return
+    for start in range(0, tensor.stored.numel, step):
+        yield tensor.read(start, (min(step, tensor.stored.numel - start),))
+
+
+def _chunks(key: str, tensor: Saved | Computed, dtype: torch.dtype) -> Iterator[memoryview]:
+    for piece in _pieces(tensor):
         cast = piece.to(dtype)
-        narrows = cast is not piece and torch.finfo(dtype).max < torch.finfo(saved.dtype).max / 2
+        narrows = cast is not piece and torch.finfo(dtype).max < torch.finfo(piece.dtype).max / 2
         if narrows and cast.isinf().any() and (cast.isinf() & piece.isfinite()).any():
             raise CheckpointError(f"{key} has values that are too large for {dtype_name(dtype)}.")
         yield bytes_of(cast)
@@ -198,18 +225,22 @@ def _map(path: Path, items: list[Item]) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _named(groups: list[list[Item]], taken: Collection[str]) -> Files:
+def _named(naming: Naming, groups: list[list[Item]], taken: Collection[str]) -> Files:
     """As Hugging Face numbers them, and with `.new` where such a name is taken."""
     files = {}
     for number, group in enumerate(groups, 1):
-        stem = f"model-{number:05}-of-{len(groups):05}"
+        stem = naming.part(number, len(groups))
         while f"{stem}.safetensors" in taken:
             stem += ".new"
         files[f"{stem}.safetensors"] = group
     return files
 
 
+def _text_of(value: Any) -> bytes:
+    return f"{json.dumps(value, indent=2)}\n".encode()
+
+
 def _write_json(path: Location, value: Any) -> None:
-    text = f"{json.dumps(value, indent=2)}\n".encode()
+    text = _text_of(value)
     with creating(path, len(text)) as file:
         file.write(text)

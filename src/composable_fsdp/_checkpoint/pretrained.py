@@ -15,6 +15,7 @@ from .._errors import CheckpointError, listing
 from .._tensor.sharded import ShardedTensor
 from . import manifest
 from .group import CheckpointGroup
+from .libraries import TRANSFORMERS
 from .locations import (
     Location,
     PathLike,
@@ -32,7 +33,7 @@ from .reader import Saved, Source
 
 Rename = Callable[[str], str | None] | Mapping[str, str | None] | None
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE, INDEX = TRANSFORMERS.single, TRANSFORMERS.index
 
 
 def load_pretrained(

@@ -154,7 +154,9 @@ def _batched(chunks: Iterable[memoryview]) -> Iterator[memoryview]:
     yield memoryview(small)
 
 
-def write_file(path: Location, items: Sequence[Item], *, checksums: bool) -> tuple[int, str]:
+def write_file(
+    path: Location, items: Sequence[Item], *, checksums: bool, metadata: dict[str, str] | None = None
+) -> tuple[int, str]:
     """Write a new file through to the disk or the store. Returns its size and the SHA-256 of its header."""
     items = sorted(items, key=lambda item: -item.dtype.itemsize)  # keeps every tensor aligned
     total, summer = sum(item.nbytes for item in items), _Summer()
@@ -164,7 +166,7 @@ def write_file(path: Location, items: Sequence[Item], *, checksums: bool) -> tup
 
     def header() -> bytes:
         sums = "".join(f"{crc:08x}" for crc in summer.sums).ljust(8 * -(-total // BLOCK), "0")
-        return _header(items, {"format": "pt", "crc32": sums} if checksums else {"format": "pt"})
+        return _header(items, {"format": "pt", **({"crc32": sums} if checksums else {}), **(metadata or {})})
 
     size = len(head := header()) + total
     with creating(path, size) as file:

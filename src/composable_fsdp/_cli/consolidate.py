@@ -1,7 +1,7 @@
 """Join a checkpoint's shards into weights that any program can load.
 
-OUT is a .safetensors file, a .pt file, or a folder for Hugging Face's from_pretrained. It needs no ranks
-and no model code, and little memory.
+OUT is a .safetensors file or a .pt file for the state dict, or a folder that the model's library loads:
+transformers, diffusers, or PEFT if the model has adapters. It needs no ranks and little memory.
 """
 
 import argparse
@@ -12,10 +12,13 @@ from pathlib import Path
 
 import torch
 
+from .._checkpoint.contents import Contents, SavedModel
 from .._checkpoint.export import Export
-from .._checkpoint.locations import is_dir, location_of
+from .._checkpoint.libraries import CONFIG
+from .._checkpoint.locations import Location, is_dir, location_of, names_in
 from .._checkpoint.reader import Checkpoint
 from .._errors import CheckpointError, listing
+from ..integrations._support import require
 from ._progress import Progress, human_bytes, printable
 
 _DTYPES = {
@@ -50,7 +53,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-shard-size", type=_size, default="5GB", metavar="SIZE", help="of a folder's files (5GB)"
     )
-    parser.add_argument("--force", action="store_true", help="replace weights that are already at OUT")
+    parser.add_argument("--module", default="", metavar="NAME", help="write only this submodule, such as ema")
+    parser.add_argument(
+        "--adapter", metavar="NAME", help="the PEFT adapter to write or merge (the active one)"
+    )
+    parser.add_argument("--merge", action="store_true", help="merge PEFT adapters into the model's weights")
+    parser.add_argument("--force", action="store_true", help="replace weights and configs that are at OUT")
+
+
+def _contents(model: SavedModel, args: argparse.Namespace, folder: Location | None) -> Contents:
+    """`folder` is None where a file is written."""
+    if args.merge:
+        model.chosen_adapters(args.adapter)  # before PEFT is asked for
+        require("peft")
+        from ..integrations._merged_export import merged_state
+
+        return model.base_in_folder(merged_state(model, args.adapter))
+    if folder is None:
+        if args.adapter is not None:
+            raise CheckpointError("An adapter is written as a folder. Give one as OUT, or pass --merge.")
+        return Contents(model.state)
+    if model.inner and not model.described and CONFIG in names_in(folder):
+        raise CheckpointError(
+            f"{folder} has a {CONFIG}, but the checkpoint's names are those of a wrapper, so from_pretrained "
+            f"would find no weights. Choose the model in it with --module: {listing(model.inner)}."
+        )
+    return model.in_folder(args.adapter)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -63,7 +91,9 @@ def run(args: argparse.Namespace) -> int:
         )
     pickled = suffix in (".pt", ".pth", ".bin")
     with contextlib.closing(Checkpoint(args.checkpoint)) as checkpoint:
-        export = Export(checkpoint, args.dtype, replace=args.force)
+        model, is_file = SavedModel(checkpoint, args.module), pickled or suffix == ".safetensors"
+        contents = _contents(model, args, None if is_file else out)
+        export = Export(checkpoint, contents, args.dtype, replace=args.force)
         with Progress("consolidating", export.nbytes) as progress:
             if pickled:
                 export.to_torch(out, progress.counting)
@@ -71,9 +101,14 @@ def run(args: argparse.Namespace) -> int:
                 export.to_file(out, progress.counting)
             else:
                 export.to_folder(out, progress.counting, args.max_shard_size)
+    is_state_dict = contents.state is model.state
     notes = {
         "Left out, since only a .pt file can hold them": [] if pickled else list(export.others),
-        "Not in the checkpoint, which has only the trainable parameters": checkpoint.first.state["omitted"],
+        "Not in the checkpoint, which has only the trainable parameters": model.omitted * is_state_dict,
+        "This is a wrapper's state dict. For a folder that from_pretrained loads, pass --module": (
+            model.inner * (not is_file and not model.described)
+        ),
+        "Left as they were, though they are not the model's (--force replaces them)": export.kept_configs,
         "Left out, since rank 0 does not have them": export.elsewhere,
         "Taken from rank 0, though the ranks' values differ": export.per_rank,
     }

@@ -44,9 +44,9 @@ def iter_full_state(
             f"{quantized[0]} is quantized, so merging would round the adapters away. Stream them by "
             "themselves, with composable_fsdp.iter_full_state(model, trainable_only=True)."
         )
-    layers = dict(_adapted_layers(base, ""))
+    layers = dict(adapted_layers(base, ""))
     runs = []
-    for name, keys in itertools.groupby(tensors, lambda key: _layer_around(key, layers) or key):
+    for name, keys in itertools.groupby(tensors, lambda key: layer_around(key, layers) or key):
         values = _tensors_in(layers[name]) if name in layers else [tensors[key] for key in keys]
         if not trainable_only or name in layers or values[0].requires_grad:
             runs.append((name, values))
@@ -59,7 +59,9 @@ def iter_full_state(
             if group.rank and rank0_only:
                 continue
             found = {id(value): take() for value, take in zip(values, own, strict=True)}
-            plain = _merged(name, layers[name], found) if name in layers else {name: found[id(values[0])]}
+            plain = (
+                merged_layer(name, layers[name], found) if name in layers else {name: found[id(values[0])]}
+            )
             for key, full in plain.items():
                 yield key, full.to(target, dtype if full.is_floating_point() else None)
         next(takes, None)
@@ -77,15 +79,15 @@ def _base_of(model: Any) -> nn.Module:
     return base
 
 
-def _adapted_layers(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+def adapted_layers(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
     for name, child in submodules_of(module).items():
         if isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
             yield plain_name(path + name), child  # type: ignore[misc,unused-ignore]
         elif child is not None:
-            yield from _adapted_layers(child, f"{path}{name}.")
+            yield from adapted_layers(child, f"{path}{name}.")
 
 
-def _layer_around(key: str, layers: Mapping[str, nn.Module]) -> str | None:
+def layer_around(key: str, layers: Mapping[str, nn.Module]) -> str | None:
     prefixes = itertools.accumulate(key.split("."), "{}.{}".format)
     return next((prefix for prefix in prefixes if prefix in layers), None)
 
@@ -113,7 +115,7 @@ def _plain_copy(module: nn.Module, found: Mapping[int, Tensor]) -> Any:
 
 
 @torch.no_grad()
-def _merged(name: str, layer: Any, found: Mapping[int, Tensor]) -> dict[str, Tensor]:
+def merged_layer(name: str, layer: Any, found: Mapping[int, Tensor]) -> dict[str, Tensor]:
     twin, merges = _plain_copy(layer, found), not (layer.disable_adapters or getattr(layer, "merged", False))
     if hasattr(twin, "unload_and_optionally_merge_module"):
         plain = twin.unload_and_optionally_merge_module(merge=merges, safe_merge=False, adapter_names=None)

@@ -7,15 +7,16 @@ import inspect
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from .._api.sharding import fully_shard
+from .._api.summon import summon_full_params
 from .._api.training import units_of
-from .._checkpoint.group import CheckpointGroup
+from .._checkpoint.group import CheckpointGroup, attempt, verdict
 from .._checkpoint.locations import local_path_of
 from .._errors import CheckpointError, ShardingError
 from .._tensor.sharded import ShardedTensor
@@ -94,6 +95,17 @@ def drafting(group: CheckpointGroup, path: str | os.PathLike[str]) -> Iterator[t
 
         yield folder, Path(group.from_first(begin))
     group.do(lambda: None)
+
+
+def with_whole_model(
+    group: CheckpointGroup, model: nn.Module, work: Callable[[], object], *, rank0_only: bool = True
+) -> None:
+    """Run code that expects a plain model. If it raises on any rank, this does on all."""
+    with summon_full_params(model, writeback=False, rank0_only=rank0_only):
+        report, error = attempt(work)
+    report.pop("value", None)
+    if problem := verdict(group.api, group.ranks, group.ask(lambda: report)):
+        raise CheckpointError(problem) from error
 
 
 def move_files(draft: Path, folder: Path) -> None:

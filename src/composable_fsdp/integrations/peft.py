@@ -12,14 +12,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._checkpoint.adapters import adapter_config, adapter_keys
+from .._checkpoint.contents import diffusers_metadata
 from .._checkpoint.group import CheckpointGroup
+from .._checkpoint.libraries import DIFFUSERS_LORA, library_of
 from .._checkpoint.model import ModelState
-from .._errors import ShardingError
+from .._errors import ShardingError, listing
 from ._support import drafting, gathered, has_adapters, move_files, require
 
 require("peft")
 
 from peft import get_peft_model_state_dict  # noqa: E402
+from safetensors.torch import save_file  # noqa: E402
 
 from ._lora import show_quantized_layers_to_lora  # noqa: E402
 from ._merging import iter_full_state  # noqa: E402
@@ -33,9 +37,10 @@ def save_adapter(model: nn.Module, path: str | os.PathLike[str], **options: Any)
     """Write the adapters in PEFT's format, gathering nothing of the frozen base. All ranks must call this.
 
     Args:
-        model: A `PeftModel`, or a Hugging Face model after `add_adapter`.
+        model: A `PeftModel`, or a model of transformers or diffusers after `add_adapter`.
         path: The folder.
         options: Keywords of the model's own `save_pretrained`, such as `selected_adapters`.
+            For diffusers, `adapter_name`.
     """
     group = CheckpointGroup(model, "save_adapter")
     tuned: Any = getattr(model, "_orig_mod", model)
@@ -43,6 +48,8 @@ def save_adapter(model: nn.Module, path: str | os.PathLike[str], **options: Any)
         raise ShardingError(f"save_adapter takes a PeftModel, and {type(model).__name__} is not one.")
     group.prepare_to_save()
     state = group.do(lambda: ModelState(tuned, group).values)
+    if library_of(tuned) == "diffusers":
+        return _save_for_diffusers(group, tuned, state, path, options)
     wanted = group.do(lambda: _adapter_tensors(tuned, state, options))
     # PEFT looks through all the keys, so the rest is there, without values. Every rank runs its
     # `save_pretrained`, which for prompt tuning calls a part of the model.
@@ -56,6 +63,33 @@ def save_adapter(model: nn.Module, path: str | os.PathLike[str], **options: Any)
                 )
             )
         group.from_first(lambda: move_files(draft, folder))
+
+
+def _save_for_diffusers(
+    group: CheckpointGroup, model: Any, state: dict[str, Any], path: str | os.PathLike[str], options: Any
+) -> None:
+    """The file that `load_lora_adapter` reads. Its own `save_lora_adapter` would write one rank's shards."""
+
+    def choose() -> tuple[dict[str, str], dict[str, str]]:
+        if unknown := options.keys() - {"adapter_name"}:
+            raise ShardingError(
+                f"For a model of diffusers, the only option is adapter_name, not {min(unknown)}."
+            )
+        names = [options["adapter_name"]] if options else list(model.peft_config)
+        if len(names) != 1 or names[0] not in model.peft_config:
+            raise ShardingError(f"Choose one adapter with adapter_name: {listing(model.peft_config)}.")
+        return adapter_keys(model, names[0], state), diffusers_metadata(adapter_config(model, names[0]))
+
+    keys, metadata = group.do(choose)
+    tensors = gathered({saved_as: state[key] for saved_as, key in keys.items()}, keep=group.rank == 0)
+    with drafting(group, path) as (folder, draft):
+
+        def write() -> None:
+            contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+            save_file(contiguous, draft / DIFFUSERS_LORA.single, {"format": "pt", **metadata})
+            move_files(draft, folder)
+
+        group.from_first(write)
 
 
 def _without_values(state: dict[str, Any]) -> dict[str, Any]:

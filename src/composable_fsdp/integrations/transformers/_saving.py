@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -12,28 +11,29 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
 from ..._api import arguments
+from ..._checkpoint.contents import refuse_adapter_beside
 from ..._checkpoint.group import CheckpointGroup
+from ..._checkpoint.libraries import DIFFUSERS, TRANSFORMERS, class_name, configs_of, library_of
 from ..._checkpoint.model import ModelState, plain_name
-from ..._checkpoint.pretrained import INDEX, SINGLE
 from ..._errors import CheckpointError
 from ..._quantized.checkpoint_weights import entries_of
 from ..._runtime.units.lookup import unit_around
 from ..._tensor.sharded import sharded_packing
 from ..._torch.tensors import is_dense
-from .._support import drafting, gathered, has_adapters, move_files
-
-_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5}(\.new)*)?\.safetensors(\.index\.json)?")
+from .._support import drafting, gathered, has_adapters, move_files, with_whole_model
 
 
 def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard_bytes: int = 2**31) -> None:
-    """Write a folder that transformers' `from_pretrained` loads. All ranks must call this.
+    """Write a folder that the model's own `from_pretrained` loads. All ranks must call this.
 
     The first rank gathers and writes one file at a time. A model with PEFT adapters saves only those.
 
     Args:
-        model: Sharded or plain. For any other module than a Hugging Face one, only weights are written.
+        model: Sharded or plain, from transformers or diffusers. Another library's is gathered whole on the
+            first rank, for its own `save_pretrained`. Of a module without one, only weights are written.
         path: The folder. Weights that were saved there before are replaced once the new ones are written.
         max_shard_bytes: The most that a file holds, unless one unit is larger.
     """
@@ -44,6 +44,9 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard
 
         return save_adapter(model, path)
     group.prepare_to_save()
+    if (library := library_of(model)) == "other":
+        return _save_by_its_own_method(group, model, path)
+    naming = DIFFUSERS if library == "diffusers" else TRANSFORMERS
 
     def plan() -> list[dict[str, Tensor]]:
         if type(max_shard_bytes) is not int or max_shard_bytes < 1:
@@ -53,6 +56,7 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard
     groups, places, sizes = group.do(plan), dict[str, str](), list[int]()
     metadata = group.do(lambda: _metadata(groups))
     with drafting(group, path) as (folder, draft):
+        group.from_first(lambda: refuse_adapter_beside(folder, os.listdir(folder)))
 
         def write(name: str, own: dict[str, Tensor], full_tensors: dict[str, Tensor]) -> None:
             tensors = _flattened(_entries(own, full_tensors))[0]
@@ -66,19 +70,24 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard
         def finish() -> None:
             if len(groups) > 1:
                 index = {"metadata": {"total_size": sum(sizes)}, "weight_map": places}
-                (draft / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
-            if isinstance(model, PreTrainedModel):
-                _save_configs(model, draft)
-            stale = set(filter(_WEIGHT_FILE.fullmatch, os.listdir(folder))) - set(os.listdir(draft))
+                (draft / naming.index).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+            _save_configs(model, draft)
+            stale = set(filter(naming.matches, os.listdir(folder))) - set(os.listdir(draft))
             move_files(draft, folder)
             for name in stale:
                 (folder / name).unlink()
 
         for number, tensors in enumerate(groups, 1):
-            name = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else SINGLE
+            name = f"{naming.part(number, len(groups))}.safetensors" if len(groups) > 1 else naming.single
             full_tensors = gathered(tensors, keep=group.rank == 0)
             group.from_first(lambda: write(name, tensors, full_tensors))  # noqa: B023
         group.from_first(finish)
+
+
+def _save_by_its_own_method(group: CheckpointGroup, model: Any, path: str | os.PathLike[str]) -> None:
+    with drafting(group, path) as (folder, draft):
+        with_whole_model(group, model, lambda: None if group.rank else model.save_pretrained(str(draft)))
+        group.from_first(lambda: move_files(draft, folder))
 
 
 def _entries(own: dict[str, Tensor], full_tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -135,8 +144,14 @@ def _split(model: nn.Module, tensors: dict[str, Tensor], most: int) -> list[dict
     return groups
 
 
-def _save_configs(model: PreTrainedModel, folder: Path) -> None:
-    model.config.dtype, model.config.architectures = model.dtype, [type(model).__name__]
+def _save_configs(model: nn.Module, folder: Path) -> None:
+    if not isinstance(model, PreTrainedModel):
+        for name, config in configs_of(model).items():
+            (folder / name).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        return
+    model.config.dtype, model.config.architectures = model.dtype, [class_name(model)]
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=model.config)  # type: ignore[arg-type]
     model.config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)

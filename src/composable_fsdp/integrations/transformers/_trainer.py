@@ -13,12 +13,11 @@ from transformers.trainer import TRAINING_ARGS_NAME
 
 from ..._api.clipping import clip_grad_norm_
 from ..._api.sharding import fully_shard
-from ..._api.summon import summon_full_params
 from ..._checkpoint import load_checkpoint, save_checkpoint
-from ..._checkpoint.group import CheckpointGroup, attempt, verdict
-from ..._errors import CheckpointError, ShardingError
+from ..._checkpoint.group import CheckpointGroup
+from ..._errors import ShardingError
 from ..._runtime.units.lookup import unit_around
-from .._support import check_ranks, has_adapters, shard_options, tables_with_addresses
+from .._support import check_ranks, has_adapters, shard_options, tables_with_addresses, with_whole_model
 from ._loading import initialize, load_weights
 from ._saving import save_pretrained
 
@@ -99,11 +98,12 @@ class ShardedTrainer(Trainer):
         """All ranks must call this."""
         output_dir = str(self.args.output_dir) if output_dir is None else output_dir
         if self._has_own_format():
-            with summon_full_params(self.model, writeback=False, rank0_only=not self.args.save_on_each_node):
-                report, error = attempt(lambda: self._save(output_dir) if self.args.should_save else None)
-            group = CheckpointGroup(self.model, "save_model")
-            if problem := verdict(group.api, group.ranks, group.ask(lambda: report)):
-                raise CheckpointError(problem) from error
+            with_whole_model(
+                CheckpointGroup(self.model, "save_model"),
+                self.model,
+                lambda: self._save(output_dir) if self.args.should_save else None,
+                rank0_only=not self.args.save_on_each_node,
+            )
         else:
             self._save_by_units(output_dir)
         if self.args.push_to_hub and not _internal_call:
