@@ -47,8 +47,7 @@ def checkpoint_module(
     with naming("checkpoint_module", module):
         if context_fn is not None and not callable(context_fn):
             raise arguments.wrong("context_fn", context_fn, "a function that returns two context managers")
-        if not isinstance(offload, bool):
-            raise arguments.wrong("offload", offload, "True or False")
+        offload = arguments.flag("offload", offload)
         chosen = choose(module, policy) or [module]
         names = {id(sub): name or type(sub).__name__ for name, sub in module.named_modules()}
         for target in chosen:
@@ -61,8 +60,8 @@ def checkpoint_module(
                     f"{names[id(target)]} has no forward. Pass a policy that matches its children."
                 )
         for target in chosen:
-            parts = target, vars(target).get("forward"), context_fn
-            vars(target)["forward"] = Offloaded(*parts, names[id(target)]) if offload else Recomputed(*parts)
+            forward = Recomputed(target, vars(target).get("forward"), context_fn)
+            vars(target)["forward"] = forward.with_offload(names[id(target)]) if offload else forward
     return module
 
 
@@ -73,6 +72,11 @@ class Recomputed:
         self, module: nn.Module, forward: Callable[..., Any] | None, context_fn: ContextFn | None
     ) -> None:
         self._module, self._forward, self._context_fn = weakref.ref(module), forward, context_fn
+
+    def with_offload(self, name: str) -> "Offloaded":
+        module = self._module()
+        assert module is not None
+        return Offloaded(module, self._forward, self._context_fn, name)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

@@ -64,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--optimizer", default="adamw", help=f"{', '.join(NAMED)} (default: adamw)")
     add("--recompute", action="store_true", help="recompute each unit's activations in backward")
     add("--offload", action="store_true", help="keep shards, gradients and optimizer in host memory")
+    add("--offload-inputs", action="store_true", help="with --recompute: keep units' inputs in host memory")
     add("--flatten", action="store_true", help="cut each unit as one vector, which pads less")
     add("--prefetch", metavar="N", help="how many units are gathered ahead")
     add(
@@ -114,6 +115,7 @@ def run(args: argparse.Namespace) -> int:
             optimizer=optimizer,
             example_inputs=inputs,
             recompute=args.recompute,
+            offload_inputs=args.offload_inputs,
             cpu_offload=args.offload,
             shard_group_size=group,
             flatten_parameters=args.flatten,

@@ -32,17 +32,19 @@ def alternatives(study: Study, job: Job, limit: int) -> list[Alternative]:
     if job.budget:
         return _alternatives_with_budget(study, job, limit)
     found: list[Alternative] = []
-    needs_recomputation = study.costs(job).memory.activations > limit
     for changes in _combinations(study, job):
-        if needs_recomputation and "recompute" not in changes:
+        if any(includes(changes, other.changes) for other in found):
             continue
-        if not any(includes(changes, other.changes) for other in found):
+        if study.activation_bytes(changed(job, changes)) <= limit:  # It is known without a replay.
             peak = study.peak(changed(job, changes))
             found += [Alternative(changes, peak)] * (peak <= limit)
     sharded: dict[str, Any] = {"shard_group_size": None} if job.shard_group_size else {}
     if job.strategy is not ShardingStrategy.FULL_SHARD:
         sharded["strategy"] = ShardingStrategy.FULL_SHARD
-    bases = [sharded, {**sharded, "recompute": True}] if _could_recompute(study, job) else [sharded]
+    bases = [sharded]
+    for key in ("recompute", "offload_inputs"):
+        if _choices(study, job)[key]:
+            bases.append({**bases[-1], key: True})
     for base in bases:
         if study.peak(changed(job, base)) <= limit:
             break
@@ -104,40 +106,45 @@ def largest_batch(study: Study, job: Job, limit: int) -> int | None:
     return fits
 
 
-def _could_recompute(study: Study, job: Job) -> bool:
-    return study.has_inputs and not job.recompute
-
-
 def leanest(study: Study, job: Job) -> dict[str, Any]:
     """All changes on the same ranks that lower the peak."""
     changes = {key: values[-1] for key, values in _choices(study, job).items() if values}
-    for key in list(changes):
+    for key in reversed(list(changes)):
         others = {other: value for other, value in changes.items() if other != key}
-        if study.peak(changed(job, others)) <= study.peak(changed(job, changes)):
+        if _is_possible(study, job, others) and study.peak(changed(job, others)) <= study.peak(
+            changed(job, changes)
+        ):
             changes = others
     return changes
 
 
 def _choices(study: Study, job: Job) -> dict[str, list[Any]]:
     order = [ShardingStrategy.NO_SHARD, ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy.FULL_SHARD]
+    has_host = job.hardware.name != "cpu"
     return {
         "weight_cache": [0] * bool(job.cache),
         "strategy": order[order.index(job.strategy) + 1 :] if job.data_size > 1 else [],
         "shard_group_size": [None] * (job.shard_group_size not in (None, job.data_size)),
-        "recompute": [True] * _could_recompute(study, job),
-        "cpu_offload": [True] * (not job.offload and job.hardware.name != "cpu"),
+        "recompute": [True] * (study.has_inputs and not job.recompute),
+        "offload_inputs": [True] * (study.has_inputs and has_host and not job.offload_inputs),
+        "cpu_offload": [True] * (has_host and not job.offload),
     }
 
 
 def _combinations(study: Study, job: Job) -> list[dict[str, Any]]:
     """Fewest changes first, and among as many, those that cost the least speed."""
     choices = _choices(study, job)
-    return [
+    combinations = (
         dict(zip(keys, values, strict=True))
         for count in range(1, len(choices) + 1)
         for keys in itertools.combinations(choices, count)
         for values in itertools.product(*(choices[key] for key in keys))
-    ]
+    )
+    return [changes for changes in combinations if _is_possible(study, job, changes)]
+
+
+def _is_possible(study: Study, job: Job, changes: dict[str, Any]) -> bool:
+    return "offload_inputs" not in changes or study.recomputes(changed(job, changes))
 
 
 def includes(changes: dict[str, Any], other: dict[str, Any]) -> bool:

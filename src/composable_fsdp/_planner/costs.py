@@ -1,8 +1,9 @@
 """The figures of a plan, read off the steps of a replay model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from .._runtime.buckets.choice import Key
 from .._runtime.step.handle import Handle
 from .._runtime.units.param import managed_of
 from .events import Kind, Recording
@@ -74,9 +75,7 @@ class Costs:
     """The one that the last step played."""
 
 
-def costs_of(
-    skeleton: Skeleton, recording_for: Callable[[frozenset[int | str]], Recording], job: Job
-) -> Costs:
+def costs_of(skeleton: Skeleton, recording_for: Callable[[frozenset[Key]], Recording], job: Job) -> Costs:
     trace = recording_for(frozenset())
     replay_model = ReplayModel(skeleton, trace, job)
     root, below = replay_model.root, replay_model.root.tree()[:-1]
@@ -119,7 +118,7 @@ def costs_of(
         memory=Memory(**stored, **most),
         at_peak=Memory(**stored, **at_peak),
         peak_phase=ledger.peak_phase,
-        host=host,
+        host=replace(host, activations=replay_model.recording.offloaded_bytes),
         traffic=replay_model.sent,
         spending=spending,
         recording=replay_model.recording,

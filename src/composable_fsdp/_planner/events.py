@@ -20,6 +20,8 @@ class Kind(enum.Enum):
     """A forward looks at the weights of a large layer below it, and has them until it ends."""
     MEASURED = enum.auto()
     """A recomputed module tells the budget how many bytes it would otherwise keep."""
+    OFFLOADED = enum.auto()
+    """It tells the budget that so many bytes of its inputs have left for the host."""
     BACKWARD = enum.auto()
     REACHED = enum.auto()
     """Backward has come to a call's output."""
@@ -70,6 +72,8 @@ class Recording:
     logits: Logits | None = None
     logits_bytes: int = 0
     """What the logits, their copies and their gradients take of `activations`."""
+    offloaded_bytes: int = 0
+    """The most that recomputed modules' inputs take on the host."""
 
 
 def assumed_recording(skeleton: Skeleton) -> Recording:

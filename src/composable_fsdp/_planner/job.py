@@ -83,6 +83,7 @@ class Job:
     precision: MixedPrecision
     optimizer: str | Factory
     recompute: bool
+    offload_inputs: bool
     offload: bool
     flatten: bool
     multiple: int | None

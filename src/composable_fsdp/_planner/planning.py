@@ -41,7 +41,7 @@ class Plan:
         peak_bytes: That sum.
         peak_phase: `"forward"`, `"backward"` or `"optimizer step"`.
         activations: `memory.activations` by the module that made them, the largest first.
-        host: What `cpu_offload` keeps in host memory, for each rank.
+        host: What offload keeps in host memory, for each rank.
         traffic: The bytes that each rank sends.
         spending: What `memory` is spent on, or None. All other figures are those with this choice.
         notes: What had to be assumed.
@@ -123,6 +123,7 @@ def plan(
     memory: int | str | None = None,
     micro_batches: int = 1,
     ranks_per_host: int | None = None,
+    offload_inputs: bool = False,
 ) -> Plan:
     """Work out the memory and traffic of training `model` sharded, in this process and with no ranks.
 
@@ -145,6 +146,7 @@ def plan(
         memory: `fully_shard`'s budget, as a size. A device's size goes to `fits` and the other methods.
         micro_batches: How many forward and backward passes a step has, each on `example_inputs`.
         ranks_per_host: How many neighbouring ranks share a host. The default is 8, and for the CPU all.
+        offload_inputs: Plan for `offload=True` on each module that is recomputed.
 
     Raises:
         ShardingError: If an argument is wrong, or the model does not run on the meta device.
@@ -188,6 +190,7 @@ def plan(
             precision=arguments.precision_of(mixed_precision),
             optimizer=optimizer_of(optimizer),
             recompute=bool(recompute),
+            offload_inputs=arguments.flag("offload_inputs", offload_inputs),
             offload=arguments.offload_of(cpu_offload)[0],
             flatten=arguments.flag("flatten_parameters", flatten_parameters),
             multiple=arguments.count("shard_size_multiple", shard_size_multiple, 1),
@@ -200,10 +203,15 @@ def plan(
             quantize=scheme,
             hardware=Hardware.of(kind),
         )
-        if job.offload and kind == "cpu":
-            raise ShardingError("cpu_offload frees an accelerator's memory, and this plan is for the CPU.")
+        if (job.offload or job.offload_inputs) and kind == "cpu":
+            raise ShardingError("Offload frees an accelerator's memory, and this plan is for the CPU.")
         batch = _batch_of(example_inputs, loss_fn)
-        return Plan(Study(Skeleton(model, policy, recompute, job), batch), job)
+        study = Study(Skeleton(model, policy, recompute, job), batch)
+        if job.offload_inputs and not study.recomputes(job):
+            raise ShardingError(
+                "Only the inputs of recomputed modules are offloaded. Plan with recompute too."
+            )
+        return Plan(study, job)
 
 
 def _batch_of(inputs: Any, loss_fn: Callable[[Any], Tensor] | None) -> Batch | None:

@@ -162,6 +162,9 @@ class ReplayModel:
         elif event.kind is Kind.MEASURED:
             if (budget := self.root.runtime.executor.cache.budget) and budget.is_measuring:
                 budget.will_recompute(*event.measured)
+        elif event.kind is Kind.OFFLOADED:
+            if budget := self.root.runtime.executor.cache.budget:
+                budget.has_offloaded(event.measured[0], int(event.measured[1]))
         elif event.kind is Kind.REACHED and event.call in self._deferring:
             self.root.runtime.schedule.backward_has_begun()
         elif event.kind is Kind.BACKWARD:

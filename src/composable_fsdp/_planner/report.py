@@ -51,6 +51,7 @@ def as_dict(study: Study, job: Job, limit: int | None) -> dict[str, Any]:
         **{key: dtype and str(dtype).removeprefix("torch.") for key, dtype in dtypes.items()},
         "optimizer": job.optimizer if isinstance(job.optimizer, str) else "custom",
         "recompute": job.recompute,
+        "offload_inputs": job.offload_inputs,
         "cpu_offload": job.offload,
         "weight_cache": job.cache,
         "budget": job.budget,
@@ -131,6 +132,7 @@ def _heading(data: dict[str, Any]) -> list[str]:
         data["lora_rank"] and f"LoRA of rank {data['lora_rank']}",
         f"{data['optimizer']} optimizer",
         data["recompute"] and "recomputation",
+        data["offload_inputs"] and "offloaded inputs",
         data["cpu_offload"] and "CPU offload",
         data["weight_cache"] and f"a weight cache of {format_size(data['weight_cache'])}",
         data["budget"] and f"a budget of {format_size(data['budget'])}",
@@ -158,7 +160,7 @@ def _units(units: list[dict[str, Any]]) -> list[str]:
 
 def _memory(data: dict[str, Any]) -> list[str]:
     columns = {"at most": data["memory"], "at the peak": data["at_peak"]}
-    if data["cpu_offload"]:
+    if any(data["host"].values()):
         columns["on the host"] = data["host"]
     rows = [["Memory per rank", *columns]]
     for key, label in _ROWS.items():
@@ -268,8 +270,9 @@ def _obstacle(obstacle: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _changes(changes: dict[str, Any], separator: str = ", ") -> str:
-    return separator.join(itertools.starmap(_change, changes.items()))
+def _changes(changes: dict[str, Any], before_last: str = ", ") -> str:
+    words = list(itertools.starmap(_change, changes.items()))
+    return before_last.join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def _change(key: str, value: Any) -> str:
@@ -277,6 +280,7 @@ def _change(key: str, value: Any) -> str:
         "strategy": f"{value}",
         "shard_group_size": "sharding over all ranks",
         "recompute": "recomputation",
+        "offload_inputs": "offloaded inputs",
         "weight_cache": "no weight cache",
         "memory": "no budget",
         "cpu_offload": "CPU offload",

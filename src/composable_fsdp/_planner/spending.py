@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from .._runtime.buckets.cache import WeightCache
+from .._runtime.buckets.choice import Key
 from .._tensor.parameter import watch_gradients
 from .events import Recording
 from .replay import ReplayModel
@@ -22,7 +23,7 @@ class Spending:
         memory: The budget.
         need: The peak of a step on which nothing is spent.
         uses: The bytes of each use that was chosen: `"weight_share"`, `"weights"`, `"gradient_share"`,
-            `"gradients"`, `"activations"` and `"prefetch"`.
+            `"gradients"`, `"inputs"`, `"activations"` and `"prefetch"`.
         spared: How many modules keep their activations, and so are not recomputed.
         announcement: What rank 0 would say.
     """
@@ -46,11 +47,11 @@ class Spending:
 
 
 def spend(
-    model: ReplayModel, recording_for: Callable[[frozenset[int | str]], Recording], steps: int
+    model: ReplayModel, recording_for: Callable[[frozenset[Key]], Recording], steps: int
 ) -> Spending | None:
     """Step until the choice has lasted for `steps` steps. None if the runtime keeps giving its memory back.
 
-    `recording_for` takes the names of the modules that are not to be recomputed.
+    `recording_for` takes what the recomputed modules are to keep.
     """
     runtime = model.root.runtime
     cache, lasted = runtime.executor.cache, 0
@@ -58,7 +59,7 @@ def spend(
         with _unannounced():
             for _ in range(_MOST_STEPS):
                 before = dict(cache.choice.sizes) if cache.measurement else None
-                model.load(recording_for(frozenset(cache.unrecomputed)))
+                model.load(recording_for(cache.choice.for_modules()))
                 model.step()
                 lasted = lasted + 1 if cache.measurement and cache.choice.sizes == before else 0
                 if lasted == steps:

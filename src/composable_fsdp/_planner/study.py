@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from .._api.recompute import Recomputed
+from .._runtime.buckets.choice import Key
 from .activations import Logits
 from .costs import Costs, costs_of
 from .events import Recording, assumed_recording
@@ -42,7 +43,7 @@ class Study:
         self.numel, self._skeleton, self._batch = skeleton.numel, skeleton, batch
         self._uncounted = uncounted
         self._without_logits: Study | None = None
-        self._traces: dict[tuple[bool, frozenset[int | str] | None], Recording] = {}
+        self._traces: dict[tuple[bool, bool, frozenset[Key] | None], Recording] = {}
         self._costs: dict[Job, Costs] = {}
         self._resized: dict[int, Study] = {}
 
@@ -51,17 +52,19 @@ class Study:
         return self.costs(job).recording if job.budget else self._trace(job, frozenset())
 
     @undisturbed()
-    def _trace(self, job: Job, spared: frozenset[int | str]) -> Recording:
+    def _trace(self, job: Job, kept: frozenset[Key]) -> Recording:
         skeleton, batch = self._skeleton, self._batch
-        recomputes = job.recompute or any(
-            isinstance(vars(module).get("forward"), Recomputed) for module in skeleton.modules
-        )
-        key = job.recompute, spared if job.budget and recomputes else None
+        key = job.recompute, job.offload_inputs, kept if job.budget and self.recomputes(job) else None
         if key not in self._traces:
             self._traces[key] = (
-                trace(skeleton, batch, job, self._uncounted, key[1]) if batch else assumed_recording(skeleton)
+                trace(skeleton, batch, job, self._uncounted, key[2]) if batch else assumed_recording(skeleton)
             )
         return self._traces[key]
+
+    def recomputes(self, job: Job) -> bool:
+        """Whether the job asks for recomputation, or the model came with it."""
+        forwards = (vars(module).get("forward") for module in self._skeleton.modules)
+        return job.recompute or any(isinstance(forward, Recomputed) for forward in forwards)
 
     @undisturbed()
     def costs(self, job: Job) -> Costs:
@@ -101,6 +104,9 @@ class Study:
         if job.budget and not self.costs(job).spending:
             notes.append("The budget's choice does not settle, so the figures are those of only one step.")
         return notes
+
+    def activation_bytes(self, job: Job) -> int:
+        return max(event.peak for event in self.trace(job).events)
 
     def peak(self, job: Job) -> int:
         return self.costs(job).at_peak.total

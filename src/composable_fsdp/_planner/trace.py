@@ -12,9 +12,11 @@ from .._api.recompute import Recomputed, checkpoint_module
 from .._errors import ShardingError
 from .._runtime.buckets.bucket import Bucket
 from .._runtime.buckets.budget import Budget, Progress
+from .._runtime.buckets.choice import Choice, Key
 from .._runtime.step.protocols import Observer, RunningForward
 from .._runtime.step.weights import WeightBinding
 from .._runtime.units.forward import Forward
+from .._runtime.units.inputs import offloading_on_meta
 from .._text import first_line
 from .._torch.autograd import graph_task, in_backward, run_when_ready
 from .._torch.tensors import Operator, Unobserved
@@ -24,25 +26,30 @@ from .events import Call, Event, Kind, Recording
 from .job import Batch, Job
 from .kernels import kernels_of_device
 from .meter import META, blank_like, on_free, storage_id, tensors_of
+from .offload import DryCopy, Host
 from .skeleton import Skeleton
 
 _READS = "Some parameters are used outside their unit's forward, and are gathered for each such use."
 
 
 def trace(
-    skeleton: Skeleton, batch: Batch, job: Job, uncounted: Logits | None, spared: frozenset[int | str] | None
+    skeleton: Skeleton, batch: Batch, job: Job, uncounted: Logits | None, kept: frozenset[Key] | None
 ) -> Recording:
-    """With a budget, `spared` names the modules that the runtime has chosen not to recompute."""
-    recorder = _Recorder(skeleton, uncounted)
+    """With a budget, `kept` is what the runtime has chosen neither to recompute nor to offload."""
+    recorder, host = _Recorder(skeleton, uncounted), Host(skeleton.values)
     with contextlib.ExitStack() as stack:
         stack.enter_context(kernels_of_device(accelerator=job.hardware.fused_kernels))
         for module in skeleton.recomputed if job.recompute else ():
             if not isinstance(own := vars(module).get("forward"), Recomputed):
                 checkpoint_module(module)
                 stack.callback(_restore_forward, module, own)
+        if job.offload_inputs:
+            _offload_inputs(skeleton.model, stack)
+        if job.hardware.name != "cpu":
+            stack.enter_context(offloading_on_meta(functools.partial(DryCopy, host)))
         recorder.install(stack)
-        if spared is not None:
-            recorder.act_as_budget(spared, stack)
+        if kept is not None:
+            recorder.act_as_budget(kept, stack)
         try:
             recorder.step(batch)
         except ShardingError:
@@ -58,7 +65,16 @@ def trace(
         raise ShardingError(f"The forward makes the parameter {new[0]}. Run one forward before planning.")
     events = list(recorder.events)
     notes = [*recorder.notes, *skeleton.values.notes, *_unreached(skeleton, events)]
-    return Recording(events, notes, recorder.by_module(), recorder.logits(), recorder.logits_bytes())
+    return Recording(
+        events, notes, recorder.by_module(), recorder.logits(), recorder.logits_bytes(), host.peak
+    )
+
+
+def _offload_inputs(model: nn.Module, stack: contextlib.ExitStack) -> None:
+    for name, module in model.named_modules():
+        if isinstance(own := vars(module).get("forward"), Recomputed):
+            vars(module)["forward"] = own.with_offload(name)
+            stack.callback(_restore_forward, module, own)
 
 
 def _unreached(skeleton: Skeleton, events: list[Event]) -> list[str]:
@@ -103,7 +119,7 @@ _tap: Callable[..., Tensor] = _Tap.apply
 class _Listener(Budget):
     """Passes on what recomputed modules report, for the replay model's budget. It measures nothing itself."""
 
-    def __init__(self, report: Callable[[tuple[str, float]], None]) -> None:
+    def __init__(self, report: Callable[..., None]) -> None:
         super().__init__(0, cast(Any, None), lambda: Progress(0, 0, 0), [])
         self._report = report
 
@@ -111,7 +127,10 @@ class _Listener(Budget):
         pass
 
     def will_recompute(self, module: str, size: float) -> None:
-        self._report((module, size))
+        self._report(Kind.MEASURED, measured=(module, size))
+
+    def has_offloaded(self, module: str, size: int) -> None:
+        self._report(Kind.OFFLOADED, measured=(module, size))
 
 
 class _Recorder(Census, Observer):
@@ -145,12 +164,12 @@ class _Recorder(Census, Observer):
             if (module := unit.module()) is not None and not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_hook(self._watch_output))
 
-    def act_as_budget(self, spared: frozenset[int | str], stack: contextlib.ExitStack) -> None:
+    def act_as_budget(self, kept: frozenset[Key], stack: contextlib.ExitStack) -> None:
         cache, self._has_budget = self._skeleton.root.runtime.executor.cache, True
-        cache.start_measuring(_Listener(lambda measured: self._record(Kind.MEASURED, measured=measured)))
         stack.callback(cache.start_measuring, None)
-        stack.callback(setattr, cache, "unrecomputed", cache.unrecomputed)
-        cache.unrecomputed = set(spared)
+        stack.callback(setattr, cache, "choice", cache.choice)
+        cache.choice = Choice(dict.fromkeys(kept, 0))
+        cache.start_measuring(_Listener(self._record))
 
     def step(self, batch: Batch) -> None:
         def stand_in(tensor: Tensor) -> Tensor:

@@ -41,6 +41,13 @@ class Values:
             self._keep(blank, tensor)
         return blank
 
+    def of_storage(self, storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
+        return self._known[id(storage)][0] if id(storage) in self._known else None
+
+    def attach(self, tensor: Tensor, values: torch.UntypedStorage) -> None:
+        key = storage_id(tensor)
+        self._known[key] = values, on_free(tensor, lambda: self._known.pop(key, None))
+
     def run(
         self, func: Operator, args: Any, kwargs: Any, storages: list[int], on_meta: Callable[[], Any]
     ) -> Any:
@@ -116,9 +123,9 @@ class Values:
 
     def _keep(self, tensor: Tensor, value: Tensor) -> None:
         if tensor.numel() <= _MOST_ELEMENTS and tensor.shape == value.shape:
-            key, storage = storage_id(tensor), torch.UntypedStorage(tensor.untyped_storage().nbytes())
+            storage = torch.UntypedStorage(tensor.untyped_storage().nbytes())
             _view(storage, tensor).copy_(value.detach())
-            self._known[key] = storage, on_free(tensor, lambda: self._known.pop(key, None))
+            self.attach(tensor, storage)
 
 
 _name, _written = functools.cache(name_of), functools.cache(mutated_arguments)

@@ -25,14 +25,14 @@ def _side_streams(device: torch.device) -> tuple[torch.Stream, torch.Stream]:
 
 
 class HostCopy:
-    """One storage, which must not be written to once its download has started."""
+    """A tensor's whole storage, which must not be written to once its download has started."""
 
-    def __init__(self, storage: torch.UntypedStorage) -> None:
+    def __init__(self, tensor: Tensor) -> None:
         self._copying: torch.Event | None = None
         """The end of a copy that `_home` has yet to wait for."""
-        self.storage: torch.UntypedStorage | None = storage
+        self.storage: torch.UntypedStorage | None = tensor.untyped_storage()
         """None while only the host has the bytes."""
-        self.size, self._device = storage.nbytes(), storage.device
+        self.size, self._device = self.storage.nbytes(), tensor.device
         self._home = torch.accelerator.current_stream(self._device.index)
         self._pieces: list[Tensor] = []
 

@@ -47,6 +47,10 @@ class Choice:
     def subjects(self, use: Use) -> set[int | str]:
         return {subject for kind, subject in self.sizes if kind is use}
 
+    def for_modules(self) -> frozenset[Key]:
+        """What the modules of `checkpoint_module` keep."""
+        return frozenset(key for key in self.sizes if key[0] in (Use.INPUTS, Use.ACTIVATIONS))
+
     def by_use(self) -> dict[Use, int]:
         """The bytes of each use that was chosen."""
         uses = [use for use in Use if self.subjects(use)]

@@ -12,11 +12,12 @@ back                            B   A
 ```
 """
 
+import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -44,11 +45,23 @@ class Terms(NamedTuple):
     on_move: Callable[[int], None] = lambda size: None
 
 
+class Copy(Protocol):
+    """A `HostCopy`, or the planner's stand-in for one."""
+
+    storage: torch.UntypedStorage | None
+    size: int
+
+    def start_download(self) -> None: ...
+    def leave_device(self) -> None: ...
+    def start_upload(self) -> None: ...
+    def wait(self) -> torch.UntypedStorage: ...
+
+
 class _Stash:
     """One storage, however many calls were given views of it. It lives as long as their graphs do."""
 
-    def __init__(self, storage: torch.UntypedStorage, terms: Terms) -> None:
-        self.copy, self._terms = HostCopy(storage), terms
+    def __init__(self, copy: Copy, terms: Terms) -> None:
+        self.copy, self._terms = copy, terms
         self.users = weakref.WeakSet["_SavedInput"]()
         self._uses_left = 0
 
@@ -118,9 +131,20 @@ class _Forwards(threading.local):
         self.on_device = weakref.WeakValueDictionary[int, _Stash]()
         """The stashes that have never moved, by the `id` of their storage."""
         self.last_call: Callable[[], Offloading | None] = lambda: None
+        self.copy_on_meta: Callable[[Tensor], Copy] | None = None
 
 
 _forwards = _Forwards()
+
+
+@contextlib.contextmanager
+def offloading_on_meta(make_copy: Callable[[Tensor], Copy]) -> Iterator[None]:
+    """For the planner: in this block the meta device counts as an accelerator."""
+    _forwards.copy_on_meta = make_copy
+    try:
+        yield
+    finally:
+        _forwards.copy_on_meta = None
 
 
 class Offloading(PassingHook):
@@ -128,9 +152,8 @@ class Offloading(PassingHook):
 
     def __init__(self, name: str, inputs: Any, terms: Terms) -> None:
         self.name, self._terms = name, terms
-        self._inputs = {
-            id(storage) for storage in map(_movable_storage, leaves(inputs)) if storage is not None
-        }
+        plain = map(_movable, leaves(inputs))
+        self._inputs = {id(tensor.untyped_storage()) for tensor in plain if tensor is not None}
         self._stashes: list[weakref.ref[_Stash]] = []
         self._leaving: list[_Stash] = []
         self._previous = _forwards.last_call
@@ -160,10 +183,11 @@ class Offloading(PassingHook):
     @untraced
     def __call__(self, tensor: Tensor) -> Any:
         """Gives what `unpack` takes."""
-        storage = _movable_storage(tensor)
-        if storage is not None and id(storage) in self._inputs:
-            if (stash := _forwards.on_device.get(id(storage))) is None:
-                stash = _forwards.on_device[id(storage)] = _Stash(storage, self._terms)
+        plain = _movable(tensor)
+        if plain is not None and (key := id(plain.untyped_storage())) in self._inputs:
+            if (stash := _forwards.on_device.get(key)) is None:
+                copy = (_forwards.copy_on_meta or HostCopy)(plain)
+                stash = _forwards.on_device[key] = _Stash(copy, self._terms)
             self._stashes.append(weakref.ref(stash))
             return _SavedInput(tensor, stash, self)
         if self.outer:
@@ -178,9 +202,10 @@ class Offloading(PassingHook):
                     stash.fetch()
 
 
-def _movable_storage(value: object) -> torch.UntypedStorage | None:
-    """That of a plain tensor, or of a DTensor's local one, on an accelerator."""
+def _movable(value: object) -> Tensor | None:
+    """The value, or a DTensor's local part, if that is a plain tensor on an accelerator."""
     tensor = local_of(value) if is_dtensor(value) else value
     if type(tensor) is not Tensor or not is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
         return None
-    return tensor.untyped_storage() if tensor.numel() and streams_of(tensor.device).asynchronous else None
+    is_on_device = tensor.is_meta if _forwards.copy_on_meta else streams_of(tensor.device).asynchronous
+    return tensor if is_on_device and tensor.numel() else None
