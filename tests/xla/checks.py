@@ -274,6 +274,8 @@ def check_what_xla_cannot_do_is_refused_by_name():
         by_block(build(), weight_cache="1MiB")
     with pytest.raises(ShardingError, match="memory is not available on XLA"):
         by_block(build(), memory="auto")
+    with pytest.raises(ShardingError, match=r"Linear has checkpoint_module\(offload=True\), which XLA"):
+        fsdp.checkpoint_module(nn.Linear(2, 2), offload=True)(torch.ones(2, device=torch_xla.device()))
     with pytest.raises(ShardingError, match="distribute_optimizer is not available on XLA"):
         distribute_optimizer(torch.optim.SGD, by_block(build()).parameters())
     with pytest.raises(ShardingError, match="post_local_sgd is not available on XLA"):

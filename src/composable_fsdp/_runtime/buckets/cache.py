@@ -28,7 +28,7 @@ from ..._text import format_size
 from ..._transport.context import CommContext
 from ..._transport.storage import BucketSpec, Kept, Unsharded
 from .bucket import Bucket
-from .budget import Budget, Measurement
+from .budget import Budget, Measurement, pooled
 from .choice import Choice, Option, Use, choose
 
 _log = logging.getLogger("composable_fsdp")
@@ -338,19 +338,12 @@ class WeightCache:
         return self._iterations in (2, 4, 8) or self._iterations % _PERIOD == 0
 
     def _pool(self, own: Measurement) -> None:
-        """Collective. A late rank makes the others wait, so the step waits only if all ranks do."""
-        found = [Measurement(*each) for each in self._comm.control.exchange(own)]
-        names = sorted(set.intersection(*(set(each.activations) for each in found)), key=_naturally)
-        tightest = min(found, key=lambda each: each.room)
-        self.measurement = tightest._replace(
-            between_steps=tightest.limit - min(each.limit - each.between_steps for each in found),
-            waits=all(each.waits for each in found),
-            activations={name: max(each.activations[name] for each in found) for name in names},
-        )
+        """Collective."""
+        self.measurement = pooled([Measurement(*each) for each in self._comm.control.exchange(own)])
         self._choose()
         if self.budget and not self._has_announced:
             self._has_announced = True
-            if tightest.room < 0:
+            if self.measurement.room < 0:
                 warnings.warn(self.announcement(), stacklevel=1)
             elif self._comm.rank == 0:
                 _log.warning(self.announcement())
@@ -418,12 +411,7 @@ class WeightCache:
                     )
                 elif (saves := passes * known.size(spec.sent_dtype) / max(size, 1) - 1) > 0:
                     yield Option(Use.GRADIENTS, number, max(size - spared, 0), saves)
-        for name, size in self.measurement.activations.items():
-            yield Option(Use.ACTIVATIONS, name, size)
+        yield from self.measurement.options()
         if sizes := [known.size(known.spec.compute_dtype) for known in self._gathered.values()]:
             most = max(known.message_bytes for known in self._gathered.values())
             yield Option(Use.PREFETCH, "", max(sizes) + _MESSAGES_ALIVE * min(most, sum(sizes) // _PARTS))
-
-
-def _naturally(name: str) -> tuple[int, str]:
-    return len(name), name
