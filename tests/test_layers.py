@@ -25,7 +25,7 @@ LAYERS = [
     {"_cli", "_profile"},
     {"__init__", "__main__"},
 ]
-FEATURES = {"_facade", "_quantized", "_xla"}
+FEATURES = {"_facade", "_offload", "_quantized", "_xla"}
 """Each has files for several layers. The test for circles covers them."""
 RUNTIME = ["buckets", "schedule", "step", "runtime", "units", "optim", "setup", "join"]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}

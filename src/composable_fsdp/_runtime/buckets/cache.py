@@ -134,7 +134,7 @@ class WeightCache:
 
     def resize(self, size: CacheSize) -> None:
         """Start afresh. All ranks must do so at the same sync point."""
-        self._drop({*self._whole, *self._shared})
+        self.drop_all()
         self._forget()
         if self.budget:
             self.budget.measure_again()
@@ -208,6 +208,10 @@ class WeightCache:
         """What has changed a bucket before the cache first sees it is no news."""
         if number not in self._gathered and number not in self._reduced and (bucket := self._find(number)):
             bucket.take_change()
+
+    def drop_all(self) -> None:
+        """All ranks must do so at the same point. The choice stays, so the next gathers fill the cache."""
+        self._drop({*self._whole, *self._shared})
 
     def _drop(self, numbers: set[int]) -> None:
         for number in numbers & (self._whole | self._shared):
@@ -323,7 +327,7 @@ class WeightCache:
         assert self.budget is not None
         self.measurement, self.holding = None, {}
         self._adopt(Choice({}))
-        self._drop({*self._whole, *self._shared})
+        self.drop_all()
         self.park(())  # The gradients that are held already.
         self._comm.release_memory()
         self.budget.measure_again()

@@ -105,6 +105,8 @@ class Schedule:
         """Whether the forward has all its gathers, and the plan has some for `backward_has_begun`."""
         self.has_read = False
         """Whether a forward or a read since the last hard sync may have left gathers for a backward to do."""
+        self.sleepers = 0
+        """How many models are offloaded. A wrong guess would then fill a device that others are using."""
         self._forwards = 0
         """Counts forwards, starting with the first that a backward may follow."""
         self._comm, self._executor, self._program = comm, executor, program
@@ -297,7 +299,7 @@ class Schedule:
                     for roles in self._comm.control.exchange(self._mine.hex())
                 )
         self._forecast.record(trace, self._opening, ends_step=self._executor.cache.ends_step)
-        self._begin(self._forecast.certain())
+        self._begin(None if self.sleepers else self._forecast.certain())
         if hard:
             self._forwards, self.has_read = 0, False
         self._program.iteration_closed(hard=hard)

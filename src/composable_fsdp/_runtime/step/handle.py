@@ -114,7 +114,7 @@ class Handle:
         for bucket in self.buckets:
             if bucket.is_vacant:
                 raise ShardingError(
-                    f"{self.name} was cast or moved between a forward and its backward. "
+                    f"{self.name} was cast or moved between a forward and its backward, or is offloaded. "
                     "Run the forward again."
                 )
         if residents.access is _WRITABLE:
