@@ -21,10 +21,15 @@ from composable_fsdp._transport.traffic import Traffic
 
 NARROW = MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 LARGE_LAYER = 30_000
+OFFLOADED_INPUTS = {"recompute": True, "offload_inputs": True}
 
 
 def stack():
     return Stack(depth=6, width=64, hidden=256), torch.randn(48, 64)
+
+
+def long_stack():
+    return Stack(depth=6, width=64, hidden=64), torch.randn(512, 64)
 
 
 def through_head(self, tokens):
@@ -50,13 +55,14 @@ def train(build, options):
     """The figures of a settled step. Tensors that earlier tests have left count for nothing."""
     options, device = dict(options), torch.get_device_module(here())
     recompute, micro_batches = options.pop("recompute", False), options.pop("micro_batches", 1)
+    offload_inputs = options.pop("offload_inputs", False)
     gc.collect()
     left = device.memory_allocated(here())
     if "memory" in options:
         options["memory"] += left
     model, batch = build()
     if recompute:
-        checkpoint_module(model, policy="auto")
+        checkpoint_module(model, policy="auto", offload=offload_inputs)
     # With no stopwatch the step is taken to wait for its messages, as it is in a plan.
     with (
         mock.patch.object(policy, "LARGE_LAYER", LARGE_LAYER),
@@ -125,6 +131,9 @@ CASES = {
     "some weights": (stack, {}, 300_000, {"weights"}),
     "some activations": (stack, {"recompute": True}, 200_000, {"activations"}),
     "weights before activations": (stack, {"recompute": True, "micro_batches": 2}, 550_000, {"weights"}),
+    "offloaded inputs": (long_stack, OFFLOADED_INPUTS, None, set()),
+    "some inputs": (long_stack, OFFLOADED_INPUTS, 300_000, {"inputs"}),
+    "inputs and activations": (long_stack, OFFLOADED_INPUTS, 1_300_000, {"inputs", "activations"}),
     "everything": (
         stack,
         {"recompute": True, "micro_batches": 3, "mixed_precision": NARROW},
