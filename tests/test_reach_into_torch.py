@@ -34,7 +34,7 @@ PRIVATE = {
     "_accelerator_getStream _set_throw_on_mutable_data_ptr "
     "_swap_tensor_impl _will_engine_execute_node",
     "torch:_C._autograd": "_pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks "
-    "_saved_tensors_hooks_is_enabled _top_saved_tensors_default_hooks",
+    "_get_sequence_nr _saved_tensors_hooks_is_enabled _top_saved_tensors_default_hooks",
     "torch:_C._dynamo.eval_frame": "_FrameAction _FrameExecStrategy",
     "torch:Tensor": "_backward_hooks _base _make_subclass _make_wrapper_subclass "
     "_post_accumulate_grad_hooks _use_count _version _view_func_unsafe",
@@ -45,7 +45,7 @@ PRIVATE = {
     "torch:autograd.function.BackwardCFunction": "_set_sequence_nr",
     "torch:autograd.profiler": "_is_profiler_enabled",
     "torch:distributed.ProcessGroup": "_device_types _get_backend",
-    "torch:distributed.ProcessGroupGloo": "_Options",
+    "torch:distributed.ProcessGroupGloo": "_Options _get_sequence_number_for_group",
     "torch:distributed.ProcessGroupGloo._Options": "_devices _timeout",
     "torch:ops.aten": "_to_copy",
     "torch:ops.aten.add.Tensor": "_schema",

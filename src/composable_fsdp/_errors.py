@@ -11,6 +11,10 @@ class RankMismatchError(ShardingError):
     """The ranks are not running the same program, or one of them is gone."""
 
 
+class PeerOutOfMemoryError(RankMismatchError):
+    """Some ranks have left a step because they ran out of memory, and none for another reason."""
+
+
 class CheckpointError(ShardingError):
     """State can't be saved or loaded."""
 

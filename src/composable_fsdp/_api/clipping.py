@@ -57,11 +57,20 @@ def clip_grad_norm_(
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     for runtime in dict.fromkeys(unit.runtime for unit in units):
         runtime.note_change("the gradients by clipping", hash((max_norm, order)))
-    for (device, *_), group in by_kind(_to_scale(grads, buffers)).items():
-        moved = factor.to(device)
+    _scale(grads, buffers, factor)
+    return norm
+
+
+def scale_gradients(units: list[Unit], grads: list[Tensor], factor: Tensor) -> None:
+    """`factor` must be equal on all ranks."""
+    _scale(grads, _full_buckets(units, grads), factor)
+
+
+def _scale(grads: list[Tensor], buffers: "Buffers", factor: Tensor) -> None:
+    for (device, dtype, _), group in by_kind(_to_scale(grads, buffers)).items():
+        moved = factor.to(device, torch.promote_types(dtype, torch.float32).to_real())
         setattr(moved, EQUAL_ON_ALL_RANKS, True)
         foreach_mul(group, moved)
-    return norm
 
 
 def _contents(model: nn.Module) -> tuple[list[nn.Parameter], list[Unit], bool]:

@@ -5,7 +5,7 @@ import enum
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,11 +26,12 @@ from .buckets.aliases import warn_of_aliases
 from .buckets.bucket import Bucket
 from .buckets.budget import Budget, Progress
 from .schedule.executor import Executor
-from .schedule.ops import IDLE, Read, SmallGather, SyncPoint
+from .schedule.ops import IDLE, SmallGather, SyncPoint
 from .schedule.schedule import Schedule
 from .step.backward import Backward
 from .step.edits import Edits
 from .step.handle import Access, Residents
+from .step.own_collectives import OwnCollectives
 from .step.peer_draws import PeerDraws
 from .step.protocols import Observer, RunningForward, StoredParam
 
@@ -145,6 +146,7 @@ class Runtime:
         self.backward = Backward(self.residents)
         self.state = RuntimeState()
         self.peer_draws = PeerDraws(comm, self.executor.devices)
+        self.own_collectives = OwnCollectives()
         self.active: list[RunningForward] = []
         """Outermost first."""
         self.observer: Observer | None = None
@@ -157,6 +159,7 @@ class Runtime:
         """Aliased buckets that the running forward has written to."""
         self._at_set_up = 0, 0, 0
         """The steps and backward passes before the last set-up, and the iterations with a gather since."""
+        comm.watchdog.step = self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
         return self
@@ -220,19 +223,15 @@ class Runtime:
         )
         return stacked
 
-    def read(self, bucket: Bucket, index: int) -> Tensor:
+    def read(self, bucket: Bucket, index: int, *, casts: bool = False) -> Tensor:
+        """A parameter outside its unit. If it `casts`, in the dtype that the unit computes in."""
         self.recover()
         if self.observer:
             self.observer.observe_read(bucket, index)
-        if index in bucket.adapters:
-            self.schedule.has_read = True
-            return cast(Tensor, self.schedule.ask(Read(bucket.number, index)))
-        if bucket.topologies[0].shards.size == 1:
-            full = bucket.shards.local_shards[index]
-        else:
-            self.schedule.has_read = True
-            full = self.schedule.ask(Read(bucket.number, index))
-        return bucket.edited.tensors[index].to(full.device, full.dtype) if bucket.edited else full
+        is_plain = index not in bucket.adapters
+        dtype = bucket.spec.compute_dtype if casts and is_plain else bucket.spec.dtype
+        full = self.residents.reads.full(bucket, index, dtype)
+        return bucket.edited.tensors[index].to(full.device, dtype) if bucket.edited and is_plain else full
 
     def before_write(
         self, name: str, digest: int, owners: Sequence[StoredParam], versioned: Sequence[StoredParam] = ()
@@ -269,6 +268,7 @@ class Runtime:
 
     def let_go_of(self, bucket: Bucket) -> None:
         """The bucket may now be written unseen, so its unit must not stay gathered for a later forward."""
+        bucket.reads.clear()
         if (handle := bucket.handle()) and handle.held and not self.computing():
             self.residents.let_go([handle])
 
@@ -386,6 +386,15 @@ class Runtime:
     def _progress(self) -> Progress:
         return Progress(self.schedule.steps, self.executor.cache.updates, self.backward.passes)
 
+    # What the watchdog asks
+
+    def why_left(self) -> str | None:
+        return self.schedule.left or self.backward.why_left()
+
+    def is_in_own_collectives(self) -> bool:
+        own = self.own_collectives
+        return own.have_run() or bool(own.peers and (self.active or self.backward.is_running))
+
     # What the schedule asks
 
     def running_handles(self) -> set[int]:
@@ -402,6 +411,7 @@ class Runtime:
         if residents.access is Access.WRITABLE:
             residents.access = Access.READ  # Other ranks may have gathered, with this one taking part.
         if hard:
+            residents.reads.follows_forward = False
             residents.note_sync(aliased=self.weights_are_aliased, gathered=self.executor.gathered)
             if self.observer:
                 self.observer.observe_sync()

@@ -20,6 +20,8 @@ CastNode: type[Node] = _C._functions.ToCopyBackward0
 
 graph_task: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Node | None] = _C._current_autograd_node
+next_priority: Callable[[], int] = _C._autograd._get_sequence_nr
+"""That of the next node which this thread records."""
 will_run: Callable[[Node], bool] = _C._will_engine_execute_node
 accumulates_all: Callable[[], bool] = _torch.autograd._is_checkpoint_valid
 """In a backward: false for `autograd.grad`, and for `backward(inputs=...)`."""

@@ -1,8 +1,11 @@
 """Process groups and their back ends."""
 
 import datetime
+import functools
+import operator
 import os
 import secrets
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, cast
 
@@ -58,6 +61,32 @@ def _backends_of(group: dist.ProcessGroup) -> list[Any]:
     """A group that is written in Python has none. `TORCH_DISTRIBUTED_DEBUG=DETAIL` wraps each."""
     backends = map(group._get_backend, group._device_types)
     return [getattr(backend, "wrapped_pg", backend) for backend in backends]
+
+
+def programs_backends() -> list[tuple[dist.ProcessGroup, Any]]:
+    """Those of the groups that the program has made, and that have other ranks."""
+    groups = [group for group, name in list(_c10d._world.pg_names.items()) if not name.startswith(_PREFIX)]
+    return [(group, backend) for group in groups if group.size() > 1 for backend in _backends_of(group)]
+
+
+collectives_of: Callable[[Any], int] = operator.methodcaller("_get_sequence_number_for_group")
+"""How many a back end has launched. One that does not count them raises a `RuntimeError`."""
+transfers = Counter[str]()
+"""By a group's name: its sends and receives, which NCCL does not count among its collectives."""
+
+
+@functools.cache
+def count_transfers() -> None:
+    def counting(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def transfer(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            transfers[_c10d._world.pg_names.get(group, "")] += 1
+            return method(group, *args, **kwargs)
+
+        return transfer
+
+    for name in ("send", "recv"):
+        setattr(dist.ProcessGroup, name, counting(getattr(dist.ProcessGroup, name)))
 
 
 def checks_each_collective() -> bool:

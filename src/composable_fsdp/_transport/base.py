@@ -202,8 +202,8 @@ class Transport(ABC):
 
     def _empty_unsharded(self, shards: Shards) -> Unsharded:
         if full := shards.emptied:
-            shards.emptied = None
             full.refill()
+            shards.emptied = None
             return full
         flat = self.scratch.take(shards.spec.layout.full_numel, shards.spec.compute_dtype)
         return Unsharded(

@@ -10,10 +10,11 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-Flag = Literal["waiting", "present"]
-"""`waiting`: a rank has waited long. `present`: it has lost a connection, or answers one that has."""
+Flag = Literal["waiting", "present", "left", "away"]
+"""`waiting`: a rank has waited long. `present`: it has lost a connection, or answers one that has. `left`: an
+error has ended its step halfway. `away`: it has left, and does not take part in the others' messages."""
 
-_FLAGS: tuple[Flag, ...] = ("waiting", "present")
+_FLAGS: tuple[Flag, ...] = ("waiting", "present", "left", "away")
 _BITS = 62
 
 
@@ -36,21 +37,18 @@ class HealthFlags:
             self.is_gone = True
             return None
 
-    def show(self, flag: Flag, raised: bool = True) -> None:
+    def show(self, flag: Flag, raised: bool = True, *, note: str | None = None) -> None:
         with self._lock:
             if change := raised - (flag in self._raised):
                 self._raised ^= {flag}
+                if raised and note:
+                    self._ask("set", f"{flag}/note", note)
                 self._ask("add", f"{flag}/{self._word}", change << self._bit)
                 self._ask("add", flag, change)
 
-    def show_waiting(self, doing: str) -> None:
-        if "waiting" not in self._raised:
-            self._ask("set", "doing", doing)
-            self.show("waiting")
-
-    def awaited_for(self) -> str:
-        """What the rank that last began to wait was doing. Ask only if there is one."""
-        return str((self._ask("get", "doing") or b"").decode())
+    def note_of(self, flag: Flag) -> str:
+        """That of the rank that last raised the flag. Ask only if one has, with a note."""
+        return str((self._ask("get", f"{flag}/note") or b"").decode())
 
     def counts(self) -> dict[Flag, int]:
         values = self._ask("multi_get", list(_FLAGS)) or [0] * len(_FLAGS)

@@ -79,27 +79,27 @@ class TwoLevelTransport(Transport):
         """A share in `kept` saves the first level. One that is still empty is filled."""
         new, hosts = defaultdict[BucketSpec, Kept](Kept), self.across.size
         kept = kept or [new[shards.spec] for shards in buckets]
-        self.begin_gather([shards for shards, share in zip(buckets, kept, strict=True) if share.is_empty])
+        # All memory is taken before anything is sent. See Note [Out of memory].
         unsharded, arrivals, unpacks = list(map(self._empty_unsharded, buckets)), [], []
         outs: list[Tensor] = []
-        pieces: list[Tensor] = []
-        for shards, full, share in zip(buckets, unsharded, kept, strict=True):
-            if not (layout := shards.spec.layout).shard_numel:
-                continue
-            if share.is_empty:
-                share.flat, arrival = self._begun.pop(shards.spec)
-                arrivals.append(arrival)
+        for full, share in zip(unsharded, kept, strict=True):
             share.fetch()
-            rows = share.flat.view(hosts, -1)
-            for stretch, run in zip(layout.gathered, full.runs or full.make_runs(self.rank), strict=True):
-                if not (width := run.layout.shard_numel):
-                    continue
+            for run in full.runs or full.make_runs(self.rank):
                 target = run.flat
-                if not run.layout.in_rank_order:
+                if run.layout.shard_numel and not run.layout.in_rank_order:
                     target = self.scratch.take(target.numel(), target.dtype)
                     unpacks.append(functools.partial(unpack_weights, target, [run]))
-                outs += target.view(hosts, -1).unbind()
-                pieces += rows[:, stretch.start : stretch.start + width].unbind()
+                if run.layout.shard_numel:
+                    outs += target.view(hosts, -1).unbind()
+        self.begin_gather([shards for shards, share in zip(buckets, kept, strict=True) if share.is_empty])
+        pieces: list[Tensor] = []
+        for shards, share in zip(buckets, kept, strict=True):
+            if share.is_empty and shards.spec.layout.shard_numel:
+                share.flat, arrival = self._begun.pop(shards.spec)
+                arrivals.append(arrival)
+            for start, _, run_layout in shards.spec.layout.gathered:
+                if width := run_layout.shard_numel:
+                    pieces += share.flat.view(hosts, -1)[:, start : start + width].unbind()
         if not outs:
             return Pending(unsharded, [])
         if not self.streams.asynchronous:  # To wait would block the host, so it is put off.

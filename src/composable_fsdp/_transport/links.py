@@ -6,13 +6,15 @@ power of two ahead or behind, so that its sockets grow with the logarithm of the
 
 import contextlib
 import datetime
+import threading
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._torch.groups import gloo_backend
+from .._torch.groups import gloo_backend, programs_backends
 from .streams import Wait
 
 MOST_DIRECT = 8
@@ -72,24 +74,37 @@ class Links:
                 [(ahead, piece) for piece in _run(rows, ahead, count)],
             )()
 
-    def _listen(self, peer: int) -> dist.Work:
-        work: dist.Work = self.backend.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT)
-        return work
-
     def is_broken(self) -> bool:
         """Whether a peer has died or hung up. gloo remembers each question, so ask only on suspicion."""
         try:
             for peer in self.peers:
-                self._listen(peer)
+                _listen(self.backend, peer)
         except RuntimeError:
             return True
         return False
 
     def hang_up(self) -> None:
-        """gloo has no call that closes its connections, but a receive that times out does."""
-        for peer in self.peers:
-            with contextlib.suppress(RuntimeError):
-                self._listen(peer).wait(datetime.timedelta(milliseconds=1))
+        _hang_up(self.backend, self.peers)
+
+
+def _listen(gloo: Any, peer: int) -> dist.Work:
+    work: dist.Work = gloo.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT)
+    return work
+
+
+def _hang_up(gloo: Any, peers: Sequence[int]) -> None:
+    """gloo has no call that closes its connections, but a receive that times out does."""
+    for peer in peers:
+        with contextlib.suppress(RuntimeError):
+            _listen(gloo, peer).wait(datetime.timedelta(milliseconds=1))
+
+
+def abort_programs_groups() -> None:
+    """End the program's own collectives, which would wait for ever for a rank that has left its step."""
+    for group, backend in programs_backends():
+        if isinstance(backend, dist.ProcessGroupGloo):
+            _hang_up(backend, [peer for peer in range(group.size()) if peer != group.rank()])
+        threading.Thread(target=group.abort, daemon=True).start()  # It waits for the device.
 
 
 def _run(rows: Tensor, first: int, count: int) -> list[Tensor]:

@@ -41,7 +41,9 @@ class Topology:
         if cut.flat:
             full = unpadded(rows, cut)
         else:
-            full = rows.view(-1) if rows.numel() == cut.numel else rows.view(-1)[: cut.numel].clone()
+            full = rows.view(-1)[: cut.numel]
+            if rows.numel() > cut.numel and not in_step:  # Whoever saves it would save the padding too.
+                full = full.clone()
         return full.view(cut.shape).to(local_shard.device)
 
     def broadcast(self, tensor: Tensor) -> Tensor:

@@ -6,6 +6,10 @@ Note [Stuck on the device]: a collective whose peer has died never ends, and not
 finds out only by blocking, most often in the program's own `loss.item()`. So the thread looks for
 collectives that make no progress, and if a peer is gone it aborts them. What they leave in their
 buffers is garbage, and the program must not read it: the thread first raises the error in the program.
+
+Note [Leaving a step]: a rank that runs out of memory, or whose backward raises, says so in the store. As a
+rule its program comes back to the library, and all ranks then learn of it at a sync point. If it stays away,
+or the others are held in a collective of the model's own, they can't get there. They then fail, and name it.
 """
 
 import atexit
@@ -26,6 +30,7 @@ import torch.distributed as dist
 from .._errors import RankMismatchError, name_ranks
 from .._torch.frames import frame_of
 from .health import HealthFlags
+from .links import abort_programs_groups
 
 NOTICE_SECONDS = 30.0
 _IDLE_WORKER = concurrent.futures.thread._worker.__code__
@@ -41,6 +46,16 @@ class Device(Protocol):
         """
 
     def abort(self) -> None: ...
+
+
+class Step(Protocol):
+    """This rank's forward and backward. Any thread may ask."""
+
+    def why_left(self) -> str | None:
+        """What has ended the step halfway on this rank, until the ranks have synced again."""
+
+    def is_in_own_collectives(self) -> bool:
+        """Whether a forward or a backward is running, of a model with collectives of its own."""
 
 
 def _notice(text: str) -> None:
@@ -86,6 +101,11 @@ class Watchdog:
         self.doing = "starting"
         self.device: Device | None = None
         self.peer_is_gone: Callable[[], bool] = lambda: False
+        self.step: Step | None = None
+        self.is_rejoining = False
+        """Whether this rank has left its step, and takes part in the others' up to a sync point."""
+        self.entries = 0
+        """How often it has been entered. Every launch of a message enters it."""
         self._rank, self._ranks = rank, ranks
         self._since: float | None = None
         self.failure: str | None = None
@@ -105,6 +125,7 @@ class Watchdog:
         if self.failure:
             raise self._error()
         self._since = time.monotonic()
+        self.entries += 1
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         since, self._since = self._since, None
@@ -124,8 +145,17 @@ class Watchdog:
     def on_close(self, closer: Callable[[], None]) -> None:
         self._closers.append(closer)
 
+    def show_if_left(self) -> str | None:
+        """See Note [Leaving a step]."""
+        reason = self.step.why_left() if self.step else None
+        if self._connected:
+            self._health.show("left", bool(reason), note=reason)
+            self._health.show("away", bool(reason) and not self.is_rejoining)
+        return reason
+
     def stop(self) -> None:
         atexit.unregister(self.stop)
+        self.show_if_left()
         self._stop.set()
         if self._thread.is_alive():
             self._thread.join(5)
@@ -166,10 +196,12 @@ class Watchdog:
             self.close()
             if self.device:
                 self.device.abort()
+            if self.step and self.step.is_in_own_collectives():
+                abort_programs_groups()
 
     def _give_up(self) -> str:
         who = self._without(self._health.ranks_with("waiting"))
-        self._health.show_waiting(self.doing)
+        self._health.show("waiting", note=self.doing)
         return f"Rank {self._rank} waited {self.timeout:.0f} s for {who} while {self.doing}, and gives up."
 
     def _call_the_roll(self, cause: BaseException | None) -> str:
@@ -181,6 +213,11 @@ class Watchdog:
                 break
             time.sleep(self._period / 10)
         time.sleep(self._period / 4)  # The last rank may be failing just as this one is.
+        if left := health.ranks_with("left"):
+            return (
+                f"Rank {self._rank} can't go on while {self.doing}, since {name_ranks(left)} left the step "
+                f"after {health.note_of('left')}."
+            )
         present = health.ranks_with("present")
         if len(present) == len(self._ranks) and cause is not None:
             return f"Rank {self._rank} failed while {self.doing}, and all ranks are alive: {cause}"
@@ -193,22 +230,30 @@ class Watchdog:
 
     def _run(self) -> None:
         told = awaited_since = None
+        held_since = -1, 0.0
         while not self._stop.wait(self._period):
             if self._owner != threading.main_thread().ident and _has_returned(self._owner):
                 return self.close()
+            has_left = self.show_if_left()
             counts, now = self._health.counts(), time.monotonic()
             if counts["present"]:
                 self._health.show("present")
+                if has_left:
+                    return self.close()  # A wait for shared memory ends only when its peer hangs up.
             suspects = bool(self.device and (counts["present"] or self.peer_is_gone()))
             patience = 0 if suspects else NOTICE_SECONDS / 2
             stalled_since = self.device.stalled_since(patience) if self.device else None
             if stalled_since and suspects:
                 return self._fail()
             since = self._since or stalled_since
-            if since is not None and now - since > NOTICE_SECONDS / 2:
-                self._health.show_waiting(self.doing)
-            else:
-                self._health.show("waiting", False)
+            is_held = (counts["away"] and since) or (
+                counts["left"] and self.step and self.step.is_in_own_collectives()
+            )
+            if has_left or not is_held or self.entries != held_since[0]:
+                held_since = self.entries, now
+            elif now - held_since[1] > NOTICE_SECONDS / 3:
+                return self._fail()
+            self._health.show("waiting", bool(since and now - since > NOTICE_SECONDS / 2), note=self.doing)
             if since is None and counts["waiting"]:
                 awaited_since = awaited_since or now
                 if told != awaited_since and now - awaited_since > NOTICE_SECONDS / 4:
@@ -232,5 +277,5 @@ class Watchdog:
         if waiting := self._health.ranks_with("waiting"):
             _notice(
                 f"rank {self._rank} is busy or blocked at {_position_of(self._owner)}, and is awaited by "
-                f"{name_ranks(waiting)} for {self._health.awaited_for()}."
+                f"{name_ranks(waiting)} for {self._health.note_of('waiting')}."
             )

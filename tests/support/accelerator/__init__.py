@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 DEVICE, BACKEND, COUNT = "sim", "simnccl", 8
 MEMORY = 1 << 33
-"""What a device says it has. Nothing enforces it."""
+"""What a device says it has. Only `capacity` enforces a limit."""
 _HERE = Path(__file__).parent
 
 
@@ -74,6 +74,31 @@ def host_syncs():
 def devices_used():
     """The indices of the devices that have allocated or computed since the last call."""
     return torch.ops.sim.take_devices_used()
+
+
+@contextlib.contextmanager
+def capacity(device, size):
+    """In this block an allocation fails if the device's tensors would then take more than `size` bytes."""
+    torch.ops.sim.set_capacity(_index(device), size)
+    try:
+        yield
+    finally:
+        torch.ops.sim.set_capacity(_index(device), 2**63 - 1)
+
+
+def allocations(device):
+    """How many the device has been asked for."""
+    return torch.ops.sim.allocations(_index(device))
+
+
+@contextlib.contextmanager
+def failing_allocation(device, number):
+    """The block's allocation of this number, counted from 0, runs out of memory."""
+    torch.ops.sim.fail_allocation(_index(device), allocations(device) + number)
+    try:
+        yield
+    finally:
+        torch.ops.sim.fail_allocation(_index(device), -1)
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,9 @@ TORCH_LIBRARY(sim, m) {
   m.def("live_bytes", [](int64_t device) { return usage[device].live; });
   m.def("peak_bytes", [](int64_t device) { return usage[device].peak; });
   m.def("reset_peak", [](int64_t device) { usage[device].peak = usage[device].live; });
+  m.def("set_capacity", [](int64_t device, int64_t bytes) { usage[device].capacity = bytes; });
+  m.def("allocations", [](int64_t device) { return usage[device].allocations; });
+  m.def("fail_allocation", [](int64_t device, int64_t number) { usage[device].failing = number; });
   m.def("generator", [](int64_t device) { return hooks->getDefaultGenerator(device); });
   m.def("abort", abort_communicator);
 }

@@ -11,7 +11,8 @@
 // record_stream it stays taken until the host knows that the other streams are done with it.
 
 struct Usage {
-  int64_t live = 0, peak = 0;
+  int64_t live = 0, peak = 0, capacity = INT64_MAX;
+  int64_t allocations = 0, failing = -1;  // how many there have been, and the number of one that is to fail
   std::vector<std::pair<Clock, size_t>> lingering;
 };
 static Usage* usage = new Usage[DEVICES];
@@ -38,15 +39,17 @@ struct DeviceMemory : Allocator {
     Stream stream = current_stream(kPrivateUse1);
     if (!bytes) return {nullptr, stream.device()};
     LOCKED;
+    Usage& used = usage[current_device];
+    bool fits = used.allocations++ != used.failing && used.live + int64_t(bytes) <= used.capacity;
+    TORCH_CHECK_WITH(OutOfMemoryError, fits, "The simulated device is out of memory. Tried to allocate ", bytes, " bytes.");
     Lane lane = lane_of(stream);
     if (!clock_of(lane).covers(std::exchange(freed[lane], {})))
       state.hazards.push_back(c10::str("stream ", lane, " may reuse freed memory that another stream still uses"));
     void* data = aligned_alloc(512, (bytes + 511) / 512 * 512);
-    TORCH_CHECK_WITH(OutOfMemoryError, data, "The simulated device is out of memory.");
+    TORCH_CHECK_WITH(OutOfMemoryError, data, "The host is out of memory.");
     memset(data, 0xFF, bytes);  // NaN in every float type
     state.blocks[(char*)data] = {bytes, current_device, lane};
     state.devices_used.insert(current_device);
-    Usage& used = usage[current_device];
     used.peak = std::max(used.peak, used.live += bytes);
     return {data, data, &release, stream.device()};
   }

@@ -84,6 +84,8 @@ class Bucket:
         """The bucket's weights, sharded only within the host. See Note [One cache] for both."""
         self.held_back: Kept | None = None
         """The sum of earlier micro-batches' gradients, full or as a share. See Note [Held back]."""
+        self.reads: dict[tuple[int, torch.dtype], Tensor] = {}
+        """By index and dtype: the full weights that the program has lately used outside their unit."""
         self._refills = False
         self.hits = 0
         """How often the unit has taken `cached` since the ranks last agreed on the cache."""
@@ -127,6 +129,7 @@ class Bucket:
     def lose_parameter(self, *, may_vacate: bool) -> None:
         """A parameter has been cast or moved. The last one frees the memory, as set-up may be far off."""
         self.retired, self._residents = True, self._residents - 1
+        self.reads.clear()
         if may_vacate and not self._residents and self.shards.local_shards:
             self.is_vacant, self.shards = True, Shards(self.spec, [])
             self.cached, self.share, self.aliased, self.gradients = None, None, [], None

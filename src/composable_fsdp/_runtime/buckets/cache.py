@@ -4,10 +4,9 @@ Note [One cache]: a rank skips the gather of a cached bucket, and the reduction 
 must keep the same ones. They do, because all ranks take part in every gather and reduction, and decide only
 from those and from one message on the control plane. That message comes before the first of them in each
 iteration, and says which buckets any rank has changed. No write that the library sees can follow it in the
-same
-iteration: see Note [Writes wait for readers]. A write through `to_local()` can, so the message is sent again
-before each further forward. After the message, a unit whose buckets are all cached takes them without an op,
-and the next message says how often it did.
+same iteration: see Note [Writes wait for readers]. A write through `to_local()` can, so the message is sent
+again before each further forward. After the message, a unit whose buckets are all cached takes them without
+an op, and the next message says how often it did.
 
 A rank that runs short of memory between two messages parks what it keeps on the host, which changes no
 message.
@@ -63,6 +62,8 @@ class CacheSize:
     """Infinite for `"auto"`. Any `memory` takes the place of the other two."""
     keeps_shares: bool = False
     """For `reshard_after_forward=n`: shares stay from forward to backward, whatever they cost."""
+    is_lean: bool = False
+    """Whether messages are to be small, since the job is so short of memory that it offloads."""
 
     def __bool__(self) -> bool:
         return bool(self.bytes or self.auto or self.memory or self.keeps_shares)
@@ -70,7 +71,8 @@ class CacheSize:
     def __or__(self, other: "CacheSize") -> "CacheSize":
         memory = min(filter(None, (self.memory, other.memory)), default=0)
         keeps_shares = self.keeps_shares or other.keeps_shares
-        return CacheSize(max(self.bytes, other.bytes), self.auto or other.auto, memory, keeps_shares)
+        size, auto = max(self.bytes, other.bytes), self.auto or other.auto
+        return CacheSize(size, auto, memory, keeps_shares, self.is_lean or other.is_lean)
 
 
 class Known(NamedTuple):
@@ -106,6 +108,12 @@ class WeightCache:
         self.measurement: Measurement | None = None
         """That of the rank with the least room."""
         self.may_hold_back = True
+        self.announced_passes: int | None = None
+        """How many backward passes the running step has, if the program has said so."""
+        self.spent_when_reset = 0
+        """What a budget had spent when the cache was last started afresh with anything to give back."""
+        self.withheld = 0
+        """What a budget leaves unspent, since the device has run out of memory with it."""
         self.updates = 0
         """How often the weights have changed after a backward."""
         self._comm, self._find, self._spare = comm, find, spare
@@ -134,11 +142,13 @@ class WeightCache:
 
     def resize(self, size: CacheSize) -> None:
         """Start afresh. All ranks must do so at the same sync point."""
+        if self.budget and self.choice.sizes:
+            self.spent_when_reset = max(sum(self.choice.sizes.values()), 1)
         self.drop_all()
+        self.size, self.is_on = size, bool(size)
         self._forget()
         if self.budget:
             self.budget.measure_again()
-        self.size, self.is_on = size, bool(size)
         self.measurement = self.measurement if size.auto and not size.memory else None
 
     def start_measuring(self, budget: Budget | None) -> None:
@@ -151,7 +161,11 @@ class WeightCache:
     @property
     def _room(self) -> int:
         measured = self.measurement.room if self.measurement else 0
-        return measured if self.budget else max(self.size.bytes, measured)
+        return measured - self.withheld if self.budget else max(self.size.bytes, measured)
+
+    @property
+    def _passes_in_a_step(self) -> int:
+        return self.announced_passes or min(self._runs, default=1)
 
     # Gathers
 
@@ -167,16 +181,14 @@ class WeightCache:
         """Whether the bucket's gather would stay off the network."""
         return number in self._whole or number in self._shared
 
-    def share_for(self, number: int, known: Known, *, is_wanted: bool, is_last_use: bool) -> Kept | None:
+    def share_for(self, number: int, known: Known, *, is_wanted: bool) -> Kept | None:
         """The share from which to gather the bucket, an empty one to fill, or None.
 
-        A share that `is_wanted` is kept until `is_last_use`, even if it was not chosen.
+        A share that `is_wanted` is kept until its last use, even if it was not chosen.
         """
         bucket, is_chosen = self._find(number), (Use.WEIGHT_SHARE, number) in self.choice.sizes
         if number in self._shared:
             share = bucket.share if bucket else None
-            if is_last_use and not is_chosen:
-                self._drop({number})
             if share is None:  # This rank has dropped the model, and only takes part.
                 numel = known.spec.layout.full_numel // known.sharers
                 return Kept(torch.zeros(numel, dtype=known.spec.compute_dtype, device=known.device))
@@ -189,8 +201,10 @@ class WeightCache:
             bucket.share = share
         return share
 
-    def offer(self, number: int, known: Known, full: Unsharded) -> None:
+    def offer(self, number: int, known: Known, full: Unsharded, *, is_last_use: bool) -> None:
         """The bucket is being gathered into `full`."""
+        if is_last_use and number in self._shared and (Use.WEIGHT_SHARE, number) not in self.choice.sizes:
+            self._drop({number})
         if full.lasting:
             return
         self._current.add(number)
@@ -231,7 +245,7 @@ class WeightCache:
         """Some rank has had a gradient in this iteration."""
         if not self._has_counted:
             self.passes, self._has_counted = self.passes + 1, True
-            self.ends_step = self.passes >= min(self._runs, default=1)
+            self.ends_step = self.passes >= self._passes_in_a_step
 
     # Memory
 
@@ -283,7 +297,7 @@ class WeightCache:
         elif opens_iteration and self._is_due():
             self._choose()
         if opens_iteration:
-            is_last = self.passes + 1 >= min(self._runs, default=1)
+            is_last = self.passes + 1 >= self._passes_in_a_step
             chosen = () if is_last else self.choice.sizes
             self.holding = {
                 number: use
@@ -383,7 +397,8 @@ class WeightCache:
         self.ahead = 1 + bool(choice.subjects(Use.PREFETCH))
         """How many messages are gathered ahead."""
         has_room = not self.measurement or self.measurement.room >= 0
-        self.parts = _LEAN_PARTS if self.budget and has_room and self.ahead == 1 else _PARTS
+        is_lean = self.size.is_lean or (self.budget and has_room)
+        self.parts = _LEAN_PARTS if is_lean and self.ahead == 1 else _PARTS
         if self.budget:
             self.budget.spent = sum(choice.sizes.values()) if choice.sizes else None
 
@@ -401,7 +416,7 @@ class WeightCache:
 
     def _budget_options(self, waits: bool) -> Iterator[Option]:
         assert self.measurement is not None
-        passes = min(self._runs, default=1)
+        passes = self._passes_in_a_step
         if waits and passes > 1:  # To hold gradients costs an addition, so it is no use where they hide.
             for number, known in self._reduced.items():
                 spec, size = known.spec, known.size(known.spec.reduce_dtype)

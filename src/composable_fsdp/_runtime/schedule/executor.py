@@ -25,6 +25,7 @@ from .held_back import HeldBack
 from .ops import FIRST_LEVEL, AllGather, ModelOp, Op, Read, Reduce, SmallGather
 from .plan import Cost
 from .routes import Route
+from .shortage import Shortage
 from .spans import Tracer, traced
 
 _IN_FLIGHT = 2
@@ -88,19 +89,18 @@ class _Reduction:
         self._downloads = any(map(_is_offloaded, specs)) and not is_held_back
         # See Note [Memory belongs to a stream]. A wait holds the message that was sent.
         self._held = [*first.waits, first.value] if self._streams.asynchronous else []
-        self._releases = first.value.releases
+        self.releases = first.value.releases
         if self.replicas and (self._streams.asynchronous or shards.size == 1):
             self.sum_replicas(self.replicas)
         if self._downloads and self._streams.asynchronous:
             self._download()
-        self.has_stages = bool(self._releases)
 
     def sum_replicas(self, replicas: Transport) -> None:
         """Start the second stage. All ranks must do so at the same point among their messages."""
         with self._streams.aside("relay"):
             reduced, self.replicas = self._pending.wait(), None
-            if self._held and not self._releases:
-                self._releases.append(holding(self._streams.mark(), self._held[:-1]))
+            if self._held and not self.releases:
+                self.releases.append(holding(self._streams.mark(), self._held[:-1]))
                 self._held = [reduced]
             waits = [
                 replicas.all_reduce(local_shard, self._scale)
@@ -111,8 +111,8 @@ class _Reduction:
 
     def release(self) -> None:
         """Wait for the first of several stages, which frees the full gradients. The rest is small."""
-        while self._releases:
-            self._releases.pop()()
+        while self.releases:
+            self.releases.pop()()
             self.is_unit = False
 
     def _download(self) -> None:
@@ -161,11 +161,14 @@ class Executor:
         """Whether any route has an `encode`."""
         self.offer: Callable[[Bucket], list[Tensor | None]] | None = None
         """Gives the gradients that this rank adds to a reduction that only other ranks need."""
-        self.held_back = HeldBack(self, self.routes, self.cache)
+        self.shortage = Shortage(comm.watchdog)
+        self.held_back = HeldBack(self, self.routes, self.cache, self.shortage)
         self.tracers: list[Tracer] = []
         self.messages = 0
         """Counts messages and sync points, so that a span can name one."""
         self._watchdog = comm.watchdog
+        self._entries = 0
+        """The watchdog's, when the message that is being sent could last have been begun anew."""
         self._descriptions: dict[Op, str] = {}
         self._numbers = itertools.count()
         self._fenced: set[Transport] = set()
@@ -233,6 +236,9 @@ class Executor:
     def send(self, ops: Sequence[Any], payloads: list[Any]) -> list[Callable[[], Any]]:
         """Start one message, of ops of one type. Returns a wait function for each op that has a result."""
         op = ops[0]
+        if self.shortage.owed:
+            self.shortage.owed.append(functools.partial(self._take_part, ops))
+            return []
         self.messages += 1
         if isinstance(op, SmallGather):
             self._watchdog.doing = op.doing
@@ -251,10 +257,20 @@ class Executor:
             if isinstance(op, Read)
             else self._reduce
         )
-        if not (self.tracers or profiling()):
-            return start(ops, routes, payloads)
-        with traced(self.tracers, op.kind, routes, self.messages):
-            return start(ops, routes, payloads)
+        try:
+            if not (self.tracers or profiling()):
+                return start(ops, routes, payloads)
+            with traced(self.tracers, op.kind, routes, self.messages):
+                return start(ops, routes, payloads)
+        except torch.OutOfMemoryError as error:
+            if isinstance(op, Reduce):  # What can be made up for, `start_reduction` has caught.
+                raise
+            self.shortage.owe(functools.partial(self._take_part, ops), error, self._entries)
+            return []
+
+    def _take_part(self, ops: Sequence[Any]) -> None:
+        for wait in self.send(ops, [None] * len(ops)):
+            wait()
 
     # Weights
 
@@ -276,6 +292,7 @@ class Executor:
             self.cache.agree(ops[0].purpose)
         if not (self.gathered and transport in self._fenced):
             self._before_reading(transport)
+        self._entries = self._watchdog.entries
         wanted: list[_Wanted] = []
         for route in routes:
             wanted += zip(route.buckets, route.numbers, route.specs, strict=True)
@@ -321,10 +338,8 @@ class Executor:
         for number in missing:
             route, share = self.routes[number], None
             if route.levels and not route.encode:
-                is_wanted, is_last_use = route.keeps_share and purpose == "forward", purpose == "backward"
-                share = self.cache.share_for(
-                    number, route.known(), is_wanted=is_wanted, is_last_use=is_last_use
-                )
+                is_wanted = route.keeps_share and purpose == "forward"
+                share = self.cache.share_for(number, route.known(), is_wanted=is_wanted)
             ways.setdefault(route.levels if share else None, {})[number] = share
         fresh, waits = dict[int, Unsharded](), []
         for levels, shares in ways.items():
@@ -333,7 +348,7 @@ class Executor:
             fresh.update(zip(shares, pending.value, strict=True))
             waits += pending.waits
         for number, full in fresh.items():
-            self.cache.offer(number, self.routes[number].known(), full)
+            self.cache.offer(number, self.routes[number].known(), full, is_last_use=purpose == "backward")
         # A rank that has dropped the model only takes part, and never looks at the result.
         found = [
             fresh.get(number) or (bucket.cached if (bucket := ref()) else None) for ref, number, _ in wanted
@@ -344,13 +359,16 @@ class Executor:
         self, pending: Pending[list[Unsharded]], route: Route, doing: str, message: int
     ) -> list[Unsharded]:
         """Take a route's unsharded buckets off the front of a message, so that it no longer holds them."""
-        if pending.waits:
+        while pending.waits:
             self._watchdog.doing = doing
-            if self.tracers or profiling():
-                with traced(self.tracers, "wait for gather", [route], message):
+            try:
+                if self.tracers or profiling():
+                    with traced(self.tracers, "wait for gather", [route], message):
+                        pending.wait()
+                else:
                     pending.wait()
-            else:
-                pending.wait()
+            except torch.OutOfMemoryError as error:
+                self.shortage.note(error)
         unsharded = pending.value[: len(route.specs)]
         del pending.value[: len(route.specs)]
         if self.cache.is_on:
@@ -362,13 +380,16 @@ class Executor:
         route, index = routes[0], ops[0].param
         topology, stored = route.topologies[0], _stored_shards(route.buckets[0])
         self._before_reading(topology.shards)
+        self._entries = self._watchdog.entries
         shards = stored or topology.shards.private_shards(route.specs[0])
+        cut = shards.spec.layout.cuts[index]
+        dtype = shards.spec.compute_dtype if ops[0].casts else shards.spec.dtype
         if isinstance(topology.shards, VisibleTransport) and not stored:
-            full = shards.local_shards[index].new_zeros(shards.spec.layout.cuts[index].shape)
+            full = shards.local_shards[index].new_zeros(cut.shape, dtype=dtype)
         elif shards.visible:
-            full = shards.visible.tensors[index]
+            full = shards.visible.tensors[index].to(dtype)
         else:
-            full = topology.full(shards.local_shards[index], shards.spec.layout.cuts[index], in_step=True)
+            full = topology.full(shards.local_shards[index].to(dtype), cut, in_step=True)
         if complete := route.completions.get(index):
             full = complete(full)
         return [lambda: full]
@@ -418,10 +439,21 @@ class Executor:
         is_summed: bool = False,
         reduce: Callable[..., Pending[Reduced]] | None = None,
     ) -> None:
-        topology, in_flight = routes[0].topologies[ops[0].stage], self._in_flight
-        transport = topology.shards
-        self._make_room(transport)
-        specs, into, size, lasting = [], [], 0, False
+        self._launch(
+            routes[0].topologies[ops[0].stage].shards,
+            functools.partial(self._reduction, ops, routes, gradients, is_summed, reduce),
+        )
+
+    def _reduction(
+        self,
+        ops: Sequence[Reduce],
+        routes: list[Route],
+        gradients: Sequence[Gradients],
+        is_summed: bool,
+        reduce: Callable[..., Pending[Reduced]] | None,
+    ) -> _Reduction:
+        topology = routes[0].topologies[ops[0].stage]
+        transport, specs, into, size, lasting = topology.shards, [], [], 0, False
         for op, route, grads in zip(ops, routes, gradients, strict=True):
             spec, bucket, place = route.specs[0], route.buckets[0](), None
             self.reduced[op.route] = route.buckets[0]
@@ -434,36 +466,40 @@ class Executor:
             if transport.size > 1 or not (lasting or place is not None):  # or else the message is `.grad`
                 size += spec.layout.full_numel * spec.reduce_dtype.itemsize
         start = functools.partial(reduce or transport.reduce, specs, gradients, lasting=lasting, into=into)
-        in_flight.append(_Reduction(topology, routes, specs, start, size))
-        in_flight[-1].message = self.messages
-        while len(in_flight) > _IN_FLIGHT and sum(map(_size, in_flight)) > transport.tuning.slack_bytes:
-            self._finish_oldest()
+        return _Reduction(topology, routes, specs, start, size)
 
-    def _make_room(self, transport: Transport) -> None:
-        """Before the next message is packed. Where a wait would block the host, it is put off."""
-        in_flight = self._in_flight
+    def _launch(self, transport: Transport, start: Callable[[], _Reduction]) -> None:
+        """Make room, then start a reduction. Where a wait would block the host, it is put off."""
+        in_flight, shortage = self._in_flight, self.shortage
+        if shortage.owed:
+            shortage.owed.append(functools.partial(self._launch, transport, start))
+            return
         if in_flight and (replicas := in_flight[-1].replicas):
             in_flight[-1].sum_replicas(replicas)
-        if not transport.streams.asynchronous:
-            return
-        if in_flight and (last := in_flight[-1]).is_unit and last.has_stages:
-            if self.tracers or profiling():
+        if transport.streams.asynchronous:
+            if in_flight and (last := in_flight[-1]).is_unit and last.releases:
                 with traced(self.tracers, "wait for reduce", last.routes, last.message):
                     last.release()
-            else:
-                last.release()
-        while len(in_flight) >= _IN_FLIGHT or any(map(_is_unit, in_flight)):
+            while len(in_flight) >= _IN_FLIGHT or any(map(_is_unit, in_flight)):
+                self._finish_oldest()
+        entries = self._watchdog.entries
+        try:
+            in_flight.append(reduction := start())
+        except torch.OutOfMemoryError as error:
+            shortage.owe(functools.partial(self._launch, transport, start), error, entries)
+            return
+        reduction.message = self.messages
+        slack = 0 if reduction.is_held_back else transport.tuning.slack_bytes
+        while len(in_flight) > _IN_FLIGHT and sum(map(_size, in_flight)) > slack:
             self._finish_oldest()
 
     def start_share(self, route: Route, spec: BucketSpec, start: Callable[[float], Pending[Reduced]]) -> None:
         """Start a reduction that ends within the host. Its result goes to `held_back`."""
-        topology = route.topologies[0]
-        self._make_room(topology.shards)
-        reduction = _Reduction(topology, [route], [spec], start, _reduced_bytes(route), is_held_back=True)
-        reduction.message = self.messages
-        self._in_flight.append(reduction)
-        while len(self._in_flight) > _IN_FLIGHT:
-            self._finish_oldest()
+        topology, size = route.topologies[0], _reduced_bytes(route)
+        self._launch(
+            topology.shards,
+            functools.partial(_Reduction, topology, [route], [spec], start, size, is_held_back=True),
+        )
 
     def finish_share(self, route: Route) -> None:
         while any(reduction.is_held_back and route in reduction.routes for reduction in self._in_flight):
@@ -487,11 +523,14 @@ class Executor:
                 shards = reduction.wait()
         else:
             shards = reduction.wait()
-        for route, shard in zip(reduction.routes, shards, strict=True):
-            if (bucket := route.buckets[0]()) and reduction.is_held_back:
-                self.held_back.keep(bucket, Kept(shard))
-            elif bucket:
-                bucket.receive(shard, now=self.accumulating)
+        try:
+            for route, shard in zip(reduction.routes, shards, strict=True):
+                if (bucket := route.buckets[0]()) and reduction.is_held_back:
+                    self.held_back.keep(bucket, Kept(shard))
+                elif bucket:
+                    bucket.receive(shard, now=self.accumulating)
+        except torch.OutOfMemoryError as error:
+            self.shortage.note(error)
 
     def discard(self) -> None:
         """Drop a backward's results. All ranks do so at one sync point, so none owes the others another."""
@@ -501,6 +540,11 @@ class Executor:
         for number in self.reduced.keys() - self.held_back.overdue.keys():
             if bucket := self.reduced.pop(number)():
                 bucket.discard()
+
+    def drop_gradients(self) -> None:
+        """As `discard`, with those of earlier backward passes that are held back."""
+        self.held_back.drop()
+        self.discard()
 
     # Sync points
 

@@ -19,6 +19,7 @@ from ..buckets.cache import WeightCache
 from ..buckets.choice import Use
 from .ops import Reduce
 from .routes import Route
+from .shortage import Shortage
 
 
 class Reducer(Protocol):
@@ -44,7 +45,9 @@ class Reducer(Protocol):
 class HeldBack:
     """Knows by the buckets' numbers what all ranks hold. The sums themselves are in `Bucket.held_back`."""
 
-    def __init__(self, reducer: Reducer, routes: Mapping[int, Route], cache: WeightCache) -> None:
+    def __init__(
+        self, reducer: Reducer, routes: Mapping[int, Route], cache: WeightCache, shortage: Shortage
+    ) -> None:
         self.forms: dict[int, tuple[Reduce, Use]] = {}
         """The op that each bucket was last held back from, and in which form."""
         self.overdue: dict[int, int] = {}
@@ -52,15 +55,22 @@ class HeldBack:
 
         Each has a bit for each parameter of which some rank holds back a gradient.
         """
-        self._reducer, self._routes, self._cache = reducer, routes, cache
+        self._reducer, self._routes, self._cache, self._shortage = reducer, routes, cache, shortage
 
     def hold_or_reduce(self, op: Reduce, grads: Gradients, use: Use | None) -> None:
         """Add `grads` to what is held, if `use` is its form. Otherwise reduce both."""
         route, form = self._routes[op.route], self.forms.get(op.route, (op, use))[1]
         self._reducer.finish_share(route)
         bucket, holds = route.buckets[0](), use is not None and use is form
-        if earlier := bucket.held_back if bucket else None:
-            earlier.fetch()
+        earlier = bucket.held_back if bucket else None
+        try:
+            if earlier:
+                earlier.fetch()
+            if form is Use.GRADIENTS and (bucket or not holds):
+                earlier = _added_to(cast(Unsharded | None, earlier), grads, route)
+        except torch.OutOfMemoryError as error:
+            self._shortage.note(error)
+            earlier, grads = None, [None] * len(grads)
         if use and holds:
             self.forms[op.route] = op, use
         elif self.forms.pop(op.route, None) and bucket:
@@ -72,10 +82,10 @@ class HeldBack:
         elif form is None:
             self._reducer.start_reduction([op], [route], [grads])
         elif not holds:
-            total = _added_to(cast(Unsharded | None, earlier), grads, route)
-            self._reducer.start_reduction([op], [route], [total.tensors if total else grads], is_summed=True)
+            summed = cast(Unsharded, earlier).tensors if earlier else grads
+            self._reducer.start_reduction([op], [route], [summed], is_summed=True)
         elif bucket:
-            self.keep(bucket, _added_to(cast(Unsharded | None, earlier), grads, route))
+            self.keep(bucket, earlier)
 
     def _with_share(
         self, op: Reduce, route: Route, grads: Gradients, earlier: Kept | None, *, holds: bool
@@ -107,6 +117,13 @@ class HeldBack:
 
     def note_delivery(self) -> None:
         self.overdue = {number: used for number, used in self.overdue.items() if number in self.forms}
+
+    def drop(self) -> None:
+        """All ranks must do so at the same sync point."""
+        for number in self.forms:
+            if bucket := self._routes[number].buckets[0]():
+                bucket.held_back = None
+        self.forms, self.overdue = {}, {}
 
     def forget_dead_routes(self) -> None:
         self.forms = {number: form for number, form in self.forms.items() if number in self._routes}

@@ -25,6 +25,8 @@ class Read(NamedTuple):
 
     route: int
     param: int
+    casts: bool = False
+    """Whether it is wanted, and so travels, in the dtype that its unit computes in."""
     kind: str = "read"
 
 
@@ -73,7 +75,7 @@ FORWARD_END = Signal("forward end", "finishing a forward pass")
 """An outermost forward has returned. Here a rank takes part in the gathers of the units that it skipped."""
 IDLE = Signal("idle", "finishing a forward pass")
 """Closes the iteration once no rank needs anything, whatever the others wait for."""
-JOINED = Signal("joined", "waiting at the end of join")
+JOINED = Signal("joined", "waiting for the ranks that still have batches")
 
 Op = AllGather | Read | Reduce | SmallGather | SyncPoint | Signal
 ModelOp = AllGather | Read | Reduce

@@ -21,7 +21,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from ..._errors import RankMismatchError, ShardingError, name_ranks
+import torch
+
+from ..._errors import PeerOutOfMemoryError, RankMismatchError, ShardingError, name_ranks
 from ..._torch.modules import profiling
 from ..._torch.tensors import Unobserved
 from ..._transport.context import CommContext
@@ -38,6 +40,8 @@ _WARY_ITERATIONS = 64
 _FORWARDS_WITHOUT_BACKWARD = 16
 """After this many the program is taken to be evaluating, and each forward closes its iteration."""
 _NOT_YET = object()
+OUT_OF_MEMORY = "running out of memory"
+_GOING_ON = "going on after "
 
 _DIFFERENT_THINGS = "The ranks are doing different things"
 _OTHER_CHANGES = "not made the same changes to the weights"
@@ -45,6 +49,7 @@ _USE_JOIN = "If ranks have different numbers of batches, run them inside `with j
 _SAME_CALLS = (
     f"Every rank must make the same collective calls, also when only one uses the result. {_USE_JOIN}"
 )
+_SKIP_ON_ALL = "A step that fails on one rank can't go on. `accumulate` repeats one that runs out of memory."
 _SAME_CHANGES = (
     "Every rank must take the same optimizer steps, with the same learning rate and other options, zero "
     f"the same gradients and make the same edits. {_USE_JOIN}"
@@ -82,8 +87,8 @@ class Schedule:
 
     An iteration starts with a forecast plan or with none. Once the plan has run out, the ranks agree on each
     further op at a sync point, until one closes the iteration. A `RankMismatchError` is raised on all ranks
-    at one sync point, and all start afresh. Any other error leaves this rank out of step, so the schedule is
-    then broken for good.
+    at one sync point, and all start afresh. A rank that has `left` its step, as by running out of memory, can
+    `rejoin` the others. Any other error leaves this rank out of step, and breaks the schedule for good.
     """
 
     def __init__(self, comm: CommContext, executor: Executor, program: Program) -> None:
@@ -105,6 +110,8 @@ class Schedule:
         """Whether the forward has all its gathers, and the plan has some for `backward_has_begun`."""
         self.has_read = False
         """Whether a forward or a read since the last hard sync may have left gathers for a backward to do."""
+        self.left: str | None = None
+        """What has ended the step halfway on this rank. See Note [Leaving a step]."""
         self.sleepers = 0
         """How many models are offloaded. A wrong guess would then fill a device that others are using."""
         self._forwards = 0
@@ -126,21 +133,56 @@ class Schedule:
         with self._lock, Unobserved():
             if self._broken:
                 raise ShardingError(self._broken)
+            if self.left and work != self._catch_up:
+                raise ShardingError(f"Rank {self._comm.global_rank} can't finish its step after {self.left}.")
             self.is_busy = True
             try:
-                return at_home(self._executor.devices, work or self._ask, op, payload)
+                result = at_home(self._executor.devices, work or self._ask, op, payload)
+                if self._executor.shortage.error:
+                    raise self._executor.shortage.error
+                return result
             except RankMismatchError:
                 raise
             except BaseException as error:
-                if not self._comm.simulated:
-                    # The others are at another message now, so they must fail rather than wait.
-                    doing = self._executor.describe(op)
-                    self._broken = f"This rank left the others after {error!r} while {doing}."
-                    self._comm.watchdog.close()
-                self._begin(None)
+                if error is self._executor.shortage.take_error():
+                    self.leave(OUT_OF_MEMORY)
+                else:
+                    self._break(op, error)
                 raise
             finally:
                 self.is_busy = False
+
+    def _break(self, op: Op, error: BaseException) -> None:
+        """The others are at another message now, so they must fail rather than wait."""
+        if not self._comm.simulated:
+            self.leave(OUT_OF_MEMORY if isinstance(error, torch.OutOfMemoryError) else repr(error))
+            doing = self._executor.describe(op)
+            self._broken = f"The job has lost rank {self._comm.global_rank}, after {error!r} while {doing}."
+            self._comm.watchdog.close()
+        self._begin(None)
+
+    def leave(self, reason: str) -> None:
+        """An error has ended this rank's step. It can do no further op before `rejoin`."""
+        self.left = self.left or reason
+        self._comm.watchdog.show_if_left()
+
+    def rejoin(self) -> None:
+        """Take part in the others' step up to a sync point, where all raise unless all have left alike."""
+        watchdog, shortage = self._comm.watchdog, self._executor.shortage
+        watchdog.is_rejoining = shortage.is_fatal = True
+        try:
+            watchdog.show_if_left()
+            self.ask(SyncPoint(f"{_GOING_ON}{self.left}"), work=self._catch_up)
+            self._executor.discard()
+        finally:
+            watchdog.is_rejoining = shortage.is_fatal = False
+            if not (self._broken or watchdog.failure):
+                self.left = None
+            watchdog.show_if_left()
+
+    def _catch_up(self, op: Op, payload: Any) -> None:
+        self._executor.shortage.send_what_is_owed()
+        self._ask(op, payload)
 
     def count_write(self, what: str, digest: int) -> None:
         self.writes = (self.writes + digest) % 2**61
@@ -309,6 +351,8 @@ class Schedule:
     def _sync_ranks(self, request: Op) -> list[Op]:
         """The ranks' requests, without repeats. Raises on all of them if they can't go on together."""
         masks = self._executor.report()
+        if self._executor.shortage.error:
+            raise self._executor.shortage.error
         report = bytes([self._program.flags()]) + masks
         self._comm.watchdog.doing = self._executor.describe(request)
         digest = hashlib.blake2b(repr((*request, self.writes)).encode(), digest_size=8).digest()
@@ -339,6 +383,11 @@ class Schedule:
         encoded, writes, last_writes, notes = zip(*said, strict=True)
         requests = list(map(from_json, encoded))
         distinct, doings = list(dict.fromkeys(requests)), list(map(self._executor.describe, requests))
+        is_in_step = any(isinstance(op, ModelOp) or op == FORWARD_END for op in distinct)
+        reasons = {doing.removeprefix(_GOING_ON) for doing in doings if doing.startswith(_GOING_ON)}
+        if reasons and not is_in_step:
+            error = self._mismatch(_DIFFERENT_THINGS, doings, _SKIP_ON_ALL)
+            raise PeerOutOfMemoryError(*error.args) if reasons == {OUT_OF_MEMORY} else error
         if len(set(writes)) > 1:
             doings = [f"{doing}, after {last}" for doing, last in zip(doings, last_writes, strict=True)]
             # A rank that is held up in a call of its own may just not have got to the others' changes.
@@ -355,7 +404,7 @@ class Schedule:
         first, *others = [request for request in distinct if request != JOINED]
         if JOINED in distinct:
             self.leader = Leader(requests.index(first), first, notes[requests.index(first)])
-        can_go_on = any(isinstance(op, ModelOp) or op in (FORWARD_END, IDLE) for op in distinct)
+        can_go_on = is_in_step or IDLE in distinct
         if not can_go_on and (others or not (isinstance(first, SyncPoint) and first.followed)):
             raise self._mismatch(_DIFFERENT_THINGS, doings, _SAME_CALLS)
         return distinct

@@ -36,6 +36,7 @@ from .handle import Handle, Residents
 from .protocols import StoredParam
 
 END = SyncPoint("finishing a backward pass", followed=True)
+_RAISED = "a backward pass that raised an error"
 _READING = SyncPoint("reading gradients that memory= has held back")
 
 
@@ -63,7 +64,7 @@ class Backward:
         self._residents, self._schedule, self._executor = residents, residents.schedule, residents.executor
         self._no_handle = Handle(residents, "a dropped module")
         self._callback: weakref.ref[Callable[[], None]] | None = None
-        self._task, self._watched_task, self._owes_sync = -1, -1, False
+        self._task = self._watched_task = self._mismatches = -1
         self._awaited: dict[tuple[Bucket, int], int] = {}
         """How many more gradients each bucket gets from each (nested) call of the engine."""
         self._reached: set[int] = set()
@@ -180,6 +181,7 @@ class Backward:
         self.recover()
         callback = functools.partial(self._engine_is_done)
         self._callback, self._task = weakref.ref(callback), graph_task()
+        self._mismatches = self._schedule.mismatches
         after_backward(callback)
 
     @untraced
@@ -272,18 +274,29 @@ class Backward:
         """Whether the running backward has given `bucket` a gradient, which is not in `.grad` yet."""
         return bucket.number in self._reached
 
+    @property
+    def is_running(self) -> bool:
+        return self._callback is not None and self._callback() is not None
+
+    def why_left(self) -> str | None:
+        """If a backward that was to reduce has raised. After a mismatch the ranks have started afresh."""
+        has_raised = self._callback is not None and not self.is_running
+        return _RAISED if has_raised and self._owes_sync() else None
+
+    def _owes_sync(self) -> bool:
+        return self._executor.accumulating and self._mismatches == self._schedule.mismatches
+
     def recover(self, *, alone: bool = False) -> None:
         """Drop what is left of a backward that raised. It must have raised on every rank.
 
         `alone` leaves the sync point for later, since the other ranks need not take part in what comes next.
         """
         if self._callback is not None and (self._callback() is None or not in_backward()):
-            self._owes_sync |= self._executor.accumulating
+            if self._owes_sync():
+                self._schedule.leave(_RAISED)
             self._reset()
-        if self._owes_sync and not alone:
-            self._owes_sync = False
-            self._schedule.ask(SyncPoint("going on after a backward pass that raised an error"))
-            self._executor.discard()
+        if self._schedule.left and not alone:
+            self._schedule.rejoin()
 
     def _reset(self) -> None:
         for bucket, _ in self._awaited:

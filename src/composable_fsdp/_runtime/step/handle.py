@@ -19,6 +19,7 @@ from ..schedule.executor import Executor
 from ..schedule.ops import AllGather, Reduce
 from ..schedule.schedule import Schedule
 from .edits import Edits
+from .reads import Reads
 
 
 class Access(enum.Enum):
@@ -155,6 +156,7 @@ class Handle:
         is_done = is_final and None not in dtypes and len(self.buckets) == 1 and not self.has_children
         if is_done and self.unsharded and not (self.users or self.held or bucket.always_reduced):
             self.reshard()
+        bucket.reads.clear()
         dtypes.discard(None)
         if dtypes or bucket.always_reduced:
             narrow = may_be_narrow and dtypes == bucket.narrow_dtypes and not bucket.always_reduced
@@ -200,6 +202,7 @@ class Residents:
         self.aliased: weakref.WeakSet[Bucket] = weakref.WeakSet()
         self.swapped_in: dict[Handle, Callable[[], None]] = {}
         """The units that the program has unsharded outside any forward, with what puts them back."""
+        self.reads = Reads(schedule, executor)
         self._waiting: weakref.WeakSet[Handle] = weakref.WeakSet()
         """The handles that await their backward, kept apart so that each gather need not look at them."""
 
@@ -207,6 +210,8 @@ class Residents:
 
     def evict(self, *, spare: Container[int] = (), also_in_use: bool = False) -> None:
         """Reshard the gathered handles, but for those whose numbers are in `spare`."""
+        if self.reads.kept:
+            self.reads.drop()
         kept = []
         for ref in self.gathered:
             if handle := ref():

@@ -18,13 +18,15 @@ from ..._torch.autograd import (
     in_autocast,
     in_backward,
     in_functorch,
+    next_priority,
     outside_functorch,
     pop_saved_tensor_hooks,
+    set_priority,
     version_of,
 )
 from ..._torch.frames import running_calls
 from ..._torch.modules import HOOK_KEY, any_compiled, forget_cached_weights, hook_tables_of, profiling
-from ..._torch.tensors import Unobserved, checksum
+from ..._torch.tensors import Unobserved, checksum, native_grad_fn
 from ..._transport.storage import EncodedUnsharded, ReusedTensors, Unsharded
 from ..._transport.streams import DeviceStreams
 from ..schedule.spans import traced
@@ -61,6 +63,8 @@ class Forward:
         """After `unwind`: a weight that the forward has cast, and whose parameter keeps its dtype."""
         self.mismatches = unit.runtime.schedule.mismatches
         """How many mismatches the ranks had found before this forward."""
+        self.is_fixed = unit.fixed or bool(unit.bindings and unit.bindings[0].bucket.always_reduced)
+        """See Note [Fixed places]."""
         self._handle, self._writes = unit.handle, unit.runtime.schedule.writes
         forwards = unit.handle.forwards
         forwards[self.recorded] += 1
@@ -75,6 +79,7 @@ class Forward:
         self._buffers: CastBuffers | None = None
         self._contexts: list[contextlib.AbstractContextManager[Any]] = []
         self._pushed = self._using = False
+        self._priority = 0
 
     # Opening
 
@@ -91,6 +96,7 @@ class Forward:
                     self._idle_hooks.append((*tables, tables[0].pop(HOOK_KEY), tables[1].pop(HOOK_KEY)))
         if (self.swap_in() or unit.large_layers) and self.recorded:
             self._pushed = push_hooks()
+        self._priority = next_priority() - 1
         if settings.facade and not self.recorded:
             self._keep_for_next_evaluation()
         # Without casts a recomputation is right either way, and a parent most often recomputes only a child.
@@ -212,6 +218,17 @@ class Forward:
         if param := [original for *_, swapped, original in self._swapped if swapped is weight]:
             self._swapped.append((holder, key, weight, param[0]))
 
+    def fix_places(self) -> None:
+        """Put the weights into autograd's order as if the unit had been fixed when it opened."""
+        self.is_fixed = True
+        by_origin: dict[WeightOrigin, list[Tensor]] = {}
+        for _, _, swapped, _ in self._swapped:
+            if isinstance(weight := vars(swapped).get(ASSEMBLED, swapped), Weight):
+                by_origin.setdefault(weight.origin, []).append(weight)
+                if node := native_grad_fn.__get__(weight):
+                    set_priority(node, max(self._priority, 0))
+        self._fixed = list(by_origin.items())
+
     def routes(self) -> set[int]:
         return {unit.handle.number for unit in self.unit.tree()}
 
@@ -302,6 +319,25 @@ class Forward:
             for _, weights in fixed
         )
         return reaching(output, [origin for origin, _ in fixed], [w for first in tied for w in first])
+
+
+def fix_places(unit: Unit) -> None:
+    """The running forward has shown that `unit`'s model has collectives of its own.
+
+    The units that have already ended come after those collectives in backward, and so can stay as they are.
+    """
+    running = cast(list[Forward], unit.runtime.active)
+    for each in {*unit.root().tree(), *(forward.unit for forward in running)}:
+        for bucket in each.handle.own:
+            bucket.always_reduced = True
+        for binding in each.bindings:
+            binding.reused.clear()
+            if binding.origin:
+                binding.origin.fixed = True
+    for forward in running:
+        if not forward.is_fixed:
+            forward.fix_places()
+    unit.runtime.comm.communicators.expect_others()
 
 
 def _weights(

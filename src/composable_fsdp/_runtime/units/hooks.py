@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
@@ -20,9 +21,10 @@ from ..._torch.modules import (
     submodules_of,
 )
 from ..._xla.barriers import anchored, guard_outputs
+from ..schedule.schedule import OUT_OF_MEMORY
 from ..step.casting import PRODUCTS, cast_floats, cast_leading, move
 from .copies import unit_for_copy
-from .forward import Forward
+from .forward import Forward, fix_places
 from .lookup import HOOKS
 from .peers import compare_copies
 from .unit import Unit
@@ -41,6 +43,8 @@ class UnitHooks:
         self.forward: Forward | None = None
         """Set while the unit is open by a call of this module."""
         self._recursion, self._hooked = 0, False
+        self._handled = 0
+        """Identifies the error, if any, in whose handler the last outermost forward was called."""
         # A recomputation has no outer unit to go by, so it treats the inputs as the last forward did.
         self._was_outermost, self._did_cast = True, False
 
@@ -112,9 +116,13 @@ class UnitHooks:
             if outer is None:
                 budget.forward_starts(unit.name, (args, kwargs), recorded=torch.is_grad_enabled())
             budget.unit_starts(unit.name)
-        if unit.fixed and outer is None and not recomputing:
-            compare_copies(unit.root())
-            unit.runtime.peer_draws.forward_starts(unit.settings.data_ranks)
+        if outer is None and not recomputing:
+            self._handled, unit.runtime.residents.reads.follows_forward = id(sys.exc_info()[1]), True
+            if unit.fixed:
+                compare_copies(unit.root())
+                unit.runtime.peer_draws.forward_starts(unit.settings.data_ranks)
+            if not (unit.runtime.comm.simulated or unit.runtime.comm.lockstep):
+                unit.runtime.own_collectives.forward_starts()
         if not recomputing:
             precision = unit.settings.precision
             changes = precision.param_dtype != (outer.settings.precision.param_dtype if outer else None)
@@ -192,16 +200,26 @@ class UnitHooks:
     # Closing
 
     def _close(self, forward: Forward, output: Any) -> Any:
-        forward.unwind()
         runtime = self.unit.runtime
+        if not forward.is_fixed and runtime.own_collectives.have_run():
+            fix_places(self.unit)
+        forward.unwind()
+        if not (runtime.active or in_backward()):
+            runtime.own_collectives.forward_ends()
         if runtime.schedule.mismatches != forward.mismatches or runtime.comm.watchdog.failure:
             return None  # The other ranks have left, and nothing more may be asked of them.
+        if output is None and not runtime.active:  # torch also calls the hook as it passes an error on.
+            error = sys.exc_info()[1]
+            if isinstance(error, torch.OutOfMemoryError) and id(error) != self._handled:
+                runtime.schedule.leave(OUT_OF_MEMORY)
+        if output is None and runtime.schedule.left:
+            return None
         if name := forward.lost_cast:
             raise ShardingError(
                 f"{name} is sharded, so it can't be cast while its unit's forward runs. Cast the module "
                 "before the forward, or use a cast copy of the weight, as in self.weight.double()."
             )
-        if self.unit.fixed:
+        if forward.is_fixed:
             output = forward.with_fixed_order(output)
         if not in_backward():
             self._prepare_backward(output, recorded=forward.recorded)

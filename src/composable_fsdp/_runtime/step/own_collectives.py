@@ -1,0 +1,46 @@
+"""Notices that a model's forward runs collectives of its own, as ring and all-to-all attention do.
+
+Such a model needs Note [Fixed places]. Its parameters may all be plain, so only torch's counts of each
+group's launches can tell. They are read as each unit's forward ends.
+"""
+
+import contextlib
+from typing import Any
+
+import torch.distributed as dist
+
+from ..._torch.groups import collectives_of, count_transfers, programs_backends, transfers
+
+
+class OwnCollectives:
+    """Owns the counts as they were when the outermost forward began."""
+
+    def __init__(self) -> None:
+        self.peers: set[tuple[int, ...]] = set()
+        """The ranks of each group that some forward has used."""
+        self._watched: list[tuple[dist.ProcessGroup, int]] = []
+        self._backends: list[Any] = []
+        self._counts: list[int] = []
+        self._transfers: dict[str, int] = {}
+
+    def forward_starts(self) -> None:
+        count_transfers()
+        self._watched, self._backends, self._counts = [], [], []
+        for group, backend in programs_backends():
+            with contextlib.suppress(RuntimeError):
+                self._counts.append(collectives_of(backend))
+                self._watched.append((group, transfers[group.group_name]))
+                self._backends.append(backend)
+        self._transfers = dict(transfers)
+
+    def have_run(self) -> bool:
+        """In the running forward. Any thread may ask."""
+        counts = list(map(collectives_of, self._backends))
+        return bool(counts) and (counts != self._counts or self._transfers != transfers)
+
+    def forward_ends(self) -> None:
+        """Lets go of the groups, which the program may destroy."""
+        for (group, sent), backend, count in zip(self._watched, self._backends, self._counts, strict=True):
+            if (collectives_of(backend), transfers[group.group_name]) != (count, sent):
+                self.peers.add(tuple(dist.get_process_group_ranks(group)))
+        self._watched, self._backends = [], []

@@ -1,0 +1,67 @@
+"""Weights that the program uses outside their unit, as a loss in chunks uses the head's.
+
+Each is gathered once, and then stays as a unit does: until another unit is gathered, its gradient is reduced,
+anything is written, or the iteration closes.
+"""
+
+import weakref
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from ..._transport.storage import EncodedUnsharded
+from ..._transport.streams import at_home
+from ..buckets.bucket import Bucket
+from ..schedule.executor import Executor
+from ..schedule.ops import Read
+from ..schedule.schedule import Schedule
+
+_UNITS = 2
+"""Of how many units the weights stay. A loss may use two models' heads in turn; a penalty reads them all."""
+
+
+class Reads:
+    """Knows which buckets have any. The tensors themselves are in `Bucket.reads`."""
+
+    def __init__(self, schedule: Schedule, executor: Executor) -> None:
+        self.kept: dict[int, weakref.WeakSet[Bucket]] = {}
+        """By the number of their unit, the latest last."""
+        self.follows_forward = False
+        """Whether a forward has begun since all ranks synced. Until then they may write unseen."""
+        self._schedule, self._executor = schedule, executor
+
+    def full(self, bucket: Bucket, index: int, dtype: torch.dtype) -> Tensor:
+        """One parameter, as it is stored or in its bucket's `compute_dtype`. It must not be written to."""
+        if (known := self._known(bucket, index, dtype)) is not None:
+            return at_home(self._executor.devices, known.detach)
+        transport = bucket.topologies[0].shards
+        if transport.size == 1 and index not in bucket.adapters:
+            return bucket.shards.local_shards[index].to(dtype)
+        self._schedule.has_read = True
+        full: Tensor = self._schedule.ask(Read(bucket.number, index, dtype != bucket.spec.dtype))
+        if self.follows_forward and not (transport.lazy or (bucket.is_lent and bucket.shards.is_aliased())):
+            self._keep(bucket)
+            bucket.reads[index, dtype] = full
+        return full
+
+    def _known(self, bucket: Bucket, index: int, dtype: torch.dtype) -> Tensor | None:
+        if (kept := bucket.reads.get((index, dtype))) is not None:
+            return kept
+        handle = bucket.handle()
+        if not (handle and handle.unsharded) or index in bucket.adapters or bucket.topologies[0].shards.lazy:
+            return None
+        full = handle.unsharded[handle.buckets.index(bucket)]
+        is_usable = full.flat.dtype == dtype and type(full) is not EncodedUnsharded and not full.lasting
+        return cast(Tensor, full.tensors[index]) if is_usable and not bucket.is_lent else None
+
+    def _keep(self, bucket: Bucket) -> None:
+        unit = self._executor.routes[bucket.number].unit
+        self.kept[unit] = self.kept.pop(unit, weakref.WeakSet())
+        self.kept[unit].add(bucket)
+        self.drop(but=_UNITS)
+
+    def drop(self, *, but: int = 0) -> None:
+        while len(self.kept) > but:
+            for bucket in self.kept.pop(next(iter(self.kept))):
+                bucket.reads.clear()
