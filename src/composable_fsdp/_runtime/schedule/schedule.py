@@ -112,8 +112,8 @@ class Schedule:
         """Whether a forward or a read since the last hard sync may have left gathers for a backward to do."""
         self.left: str | None = None
         """What has ended the step halfway on this rank. See Note [Leaving a step]."""
-        self.sleepers = 0
-        """How many models are offloaded. A wrong guess would then fill a device that others are using."""
+        self.asleep: frozenset[int] = frozenset()
+        """The numbers of the buckets that are offloaded."""
         self._forwards = 0
         """Counts forwards, starting with the first that a backward may follow."""
         self._comm, self._executor, self._program = comm, executor, program
@@ -124,8 +124,15 @@ class Schedule:
     def forget(self) -> None:
         """Start afresh. All ranks must do so at the same sync point."""
         self._forecast = Forecast()
+        self._resting: dict[frozenset[int], Forecast] = {}
         self._plans: dict[tuple[Trace, bool, int, int], MessagePlan] = {}
         self._wary = 0
+        self._begin(None)
+
+    def set_asleep(self, numbers: frozenset[int]) -> None:
+        """Right after a sync point. Each set has a forecast of its own, so no plan has a sleeping bucket."""
+        remember(self._resting, self.asleep, self._forecast)
+        self.asleep, self._forecast = numbers, self._resting.pop(numbers, Forecast())
         self._begin(None)
 
     def ask(self, op: Op, payload: Any = None, *, work: Callable[[Op, Any], Any] | None = None) -> Any:
@@ -341,7 +348,7 @@ class Schedule:
                     for roles in self._comm.control.exchange(self._mine.hex())
                 )
         self._forecast.record(trace, self._opening, ends_step=self._executor.cache.ends_step)
-        self._begin(None if self.sleepers else self._forecast.certain())
+        self._begin(self._forecast.certain())
         if hard:
             self._forwards, self.has_read = 0, False
         self._program.iteration_closed(hard=hard)
