@@ -5,7 +5,6 @@ import functools
 import hashlib
 import json
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -23,7 +22,7 @@ from .._tensor.sharded import ShardedTensor
 from .._tensor.views import ShardedView
 from .._torch.dtensor import is_dtensor
 from .._torch.tensors import is_dense
-from . import manifest, optimizer, pipeline, progress, values
+from . import libraries, manifest, optimizer, pipeline, progress, values
 from .group import CheckpointGroup
 from .manifest import Stored
 from .model import ModelState
@@ -325,7 +324,7 @@ class Snapshot:
             "trained_apart": self._apart,
             "replicas": self._replicas,
             "extra": self._extra,
-            "config": _config_of(self._model),
+            **libraries.manifest_fields(self._model.model, self._model.values),
             "state": self._state,
             **manifest.tensors_to_json(self._table),
         }
@@ -373,12 +372,3 @@ def _refuse_difference(group: CheckpointGroup, common: dict[str, str], first: in
         f"{group.api} was given different state on {name_ranks([group.ranks[first], group.ranks[odd]])}: "
         f"they differ in {listing(names) or 'its order'}. Pass the same model, optimizers and options on all."
     )
-
-
-def _config_of(model: ModelState) -> Any:
-    """A Hugging Face model's configuration, with which `consolidate` makes a folder that loads by itself."""
-    to_json: Callable[[], str] | None = getattr(getattr(model.model, "config", None), "to_json_string", None)
-    try:
-        return to_json() if to_json else None
-    except (TypeError, ValueError):  # the weights are worth saving without it
-        return None
