@@ -1,5 +1,6 @@
 """Fully sharded data-parallel training for plain PyTorch programs."""
 
+from ._api.accumulate import accumulate
 from ._api.clipping import clip_grad_norm_
 from ._api.join import join
 from ._api.recompute import checkpoint_module
@@ -20,6 +21,7 @@ from ._checkpoint import (
 )
 from ._distribute.api import distribute_optimizer
 from ._errors import CheckpointError, RankMismatchError, ShardingError
+from ._offload.sleep import offloaded
 from ._options import CPUOffload, MixedPrecision, PostLocalSGD, ShardingStrategy
 from ._planner import Plan, plan
 from ._profile import profile
@@ -38,6 +40,7 @@ __all__ = [
     "ShardingStrategy",
     "_FSDPState",
     "_get_fsdp_states",
+    "accumulate",
     "checkpoint_module",
     "clip_grad_norm_",
     "distribute_optimizer",
@@ -50,6 +53,7 @@ __all__ = [
     "load_pretrained",
     "load_sharded_state_dict",
     "no_sync",
+    "offloaded",
     "plan",
     "profile",
     "replicate",

@@ -66,12 +66,20 @@ class ReducedAsStored(MixedPrecision):
 
 @dataclass(frozen=True)
 class CPUOffload:
-    """Keep shards, their gradients and so the optimizer's state in host memory."""
+    """What to keep in host memory.
+
+    Attributes:
+        offload_params: Shards, their gradients and so the optimizer's state. The optimizer runs on the host.
+        offload_optimizer: Without `offload_params`, only the optimizer's state. It passes through the device
+            for its step, a part at a time.
+    """
 
     offload_params: bool = True
+    offload_optimizer: bool = False
 
     def __post_init__(self) -> None:
-        _require(self, "offload_params", isinstance(self.offload_params, bool), "True or False")
+        for field in ("offload_params", "offload_optimizer"):
+            _require(self, field, isinstance(getattr(self, field), bool), "True or False")
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def pinned_for(size):
     "sizes", [[GIB] * 33, [86 * MIB, 32 * MIB, 64] * 290, [1100 * MIB] * 30 + [5 * MIB] * 99]
 )
 def test_little_more_is_pinned_than_is_saved(sizes):
-    places = staging.arrange(sizes, capacities := [])
+    places = staging.arrange(sizes, capacities := [], [])
     assert sum(map(pinned_for, capacities)) < 1.1 * sum(sizes)
     ends = [0] * len(capacities)
     for (block, start), size in sorted(zip(places, sizes, strict=True)):

@@ -173,7 +173,9 @@ def offload_of(value: Any) -> tuple[bool, bool]:
     """Whether to offload, and whether to pin."""
     if value is None or isinstance(value, bool):
         return bool(value), True
-    if isinstance(value, CPUOffload) or _is_torchs(value, "CPUOffload"):
+    if isinstance(value, CPUOffload):
+        return value.offload_params, True
+    if _is_torchs(value, "CPUOffload"):
         refuse_other_fields(value, "offload_params")
         return bool(value.offload_params), True
     if _is_torchs(value, "CPUOffloadPolicy"):
@@ -188,6 +190,11 @@ def offload_of(value: Any) -> tuple[bool, bool]:
         refuse_other_fields(value)
         return False, True
     raise wrong("cpu_offload", value, "True, False or a CPUOffload")
+
+
+def offloads_optimizer(value: object) -> bool:
+    """Whether only the optimizer's state is offloaded. Beside offloaded shards it is on the host anyway."""
+    return isinstance(value, CPUOffload) and value.offload_optimizer and not value.offload_params
 
 
 def device_of(value: Any, keyword: str = "device_id") -> torch.device | None:

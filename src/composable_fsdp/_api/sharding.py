@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from .._errors import ShardingError
+from .._offload.stepping import watch_steps
 from .._options import CPUOffload, MixedPrecision, PostLocalSGD, ShardingStrategy
 from .._runtime.runtime import Runtime
 from .._runtime.setup.build import CALLBACKS
@@ -89,7 +90,8 @@ def fully_shard(
         mesh: The data-parallel ranks. Two dimensions, named `replicate` and `shard`, give hybrid sharding.
         process_group: The ranks, instead of `mesh`. With neither, the default group.
         mixed_precision: The dtypes in which to compute and reduce.
-        cpu_offload: Keep shards, gradients and so the optimizer in host memory.
+        cpu_offload: Keep shards, gradients and so the optimizer in host memory. A `CPUOffload` can also keep
+            only the optimizer's state there.
         ignored_modules: Never sharded or averaged.
         ignored_params: Never sharded or averaged.
         device_id: Where to compute. Without it nothing is moved.
@@ -117,6 +119,7 @@ def fully_shard(
         if param_init_fn is not None and not callable(param_init_fn):
             raise arguments.wrong("param_init_fn", param_init_fn, "a function of a module")
         options: dict[str, Any] = {
+            "offload_optimizer": arguments.offloads_optimizer(cpu_offload),
             "precision": arguments.precision_of(mixed_precision),
             "device": arguments.device_of(device_id),
             "sync_module_states": arguments.flag("sync_module_states", sync_module_states),
@@ -130,7 +133,11 @@ def fully_shard(
         shard = strategy is not ShardingStrategy.NO_SHARD
         device = compute_device(module, options["device"])
         cache = options["cache"] = arguments.cache_of(weight_cache, memory, device)
-        refused = {"cpu_offload": offload, "memory": bool(cache.memory), "weight_cache": bool(cache)}
+        refused = {
+            "cpu_offload": offload or options["offload_optimizer"],
+            "memory": bool(cache.memory),
+            "weight_cache": bool(cache),
+        }
         runtime, groups = _connect(module, device, mesh, process_group, refused, ignored[1], shard)
         settings = Settings(
             api="fully_shard",
@@ -145,6 +152,8 @@ def fully_shard(
         layers = [layer for layer in layers if not unit_around(layer)]
         with lending(layers):
             install([module], _FSDPState(settings, runtime, CALLBACKS), [*chosen, *layers], ignored)
+    if settings.offload_optimizer:
+        watch_steps()
     return module
 
 

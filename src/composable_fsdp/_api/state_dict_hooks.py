@@ -17,9 +17,11 @@ from torch.optim import Optimizer
 from .._errors import ShardingError
 from .._facade.tensors import as_real, facade_of
 from .._layout import Cut
+from .._offload.paging import offloads_state, put_away
 from .._quantized import local_step
 from .._quantized.low_bit import library_of
 from .._quantized.packing import misfit_text, same_meaning
+from .._runtime.optim.optimizers import params_of, takes_parts
 from .._runtime.setup.meshes import grid_of
 from .._runtime.units.lookup import unit_around, unit_of
 from .._runtime.units.param import managed_of
@@ -188,6 +190,13 @@ def add_optimizer_hook(optimizer: Optimizer) -> None:
         vars(optimizer)[_HOOKED] = True
         with contextlib.suppress(AttributeError):  # a wrapper has no hooks of its own
             optimizer.register_state_dict_post_hook(_after_optimizer_state_dict)
+            optimizer.register_load_state_dict_post_hook(_after_optimizer_load)
+
+
+def _after_optimizer_load(optimizer: Optimizer) -> None:
+    """torch has put the state beside its parameters, where `offload_optimizer` does not want it."""
+    if any(map(offloads_state, params := params_of(optimizer))) and takes_parts(optimizer):
+        put_away(optimizer, params)
 
 
 def _after_optimizer_state_dict(optimizer: Optimizer, packed: dict[str, Any]) -> None:

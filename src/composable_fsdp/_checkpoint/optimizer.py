@@ -20,11 +20,13 @@ from torch.optim import Optimizer
 from .._api.state_dict_hooks import add_optimizer_hook
 from .._distribute.api import OWNER, WHOLE, DistributedOptimizer
 from .._errors import CheckpointError, listing
+from .._offload.paging import is_offloadable, offloads_state, put_away
 from .._quantized import checkpoint_state, local_step
 from .._quantized.low_bit import library_of
-from .._runtime.optim.optimizers import managed_by, params_of
+from .._runtime.optim.optimizers import managed_by, params_of, takes_parts
 from .._runtime.units.param import managed_of
 from .._tensor.sharded import ShardedTensor, wrap
+from .._tree import map_instances
 from . import values
 from .model import ModelState
 from .reader import Checkpoint, Saved, View
@@ -60,10 +62,10 @@ def _names(optimizer: Optimizer, model: ModelState, label: str) -> list[list[str
     return [[names[id(param)] for param in group["params"]] for group in optimizer.param_groups]
 
 
-def _layers(optimizer: Optimizer) -> list[Optimizer]:
+def layers_of(optimizer: Optimizer) -> list[Optimizer]:
     """Wrappers such as accelerate's and post-local SGD's, and last the optimizer that they wrap."""
     inner = vars(optimizer).get("optimizer") or vars(optimizer).get("optim")
-    return [optimizer, *(_layers(inner) if isinstance(inner, Optimizer) else ())]
+    return [optimizer, *(layers_of(inner) if isinstance(inner, Optimizer) else ())]
 
 
 def needs_parts(optimizer: object) -> bool:
@@ -71,12 +73,12 @@ def needs_parts(optimizer: object) -> bool:
 
     It would be read for the full parameter, and so be quantized twice more.
     """
-    low_bits = [last for each in by_name(optimizer).values() if library_of(last := _layers(each)[-1])]
+    low_bits = [last for each in by_name(optimizer).values() if library_of(last := layers_of(each)[-1])]
     return any(not managed_of(p) for each in low_bits for p in params_of(each))
 
 
 def _classes(optimizer: Optimizer) -> list[str]:
-    last = _layers(optimizer)[-1]
+    last = layers_of(optimizer)[-1]
     last = last.inner if isinstance(last, DistributedOptimizer) else last
     return [kind.__name__ for kind in type(last).__mro__ if kind not in Optimizer.__mro__]
 
@@ -89,7 +91,7 @@ def describe(
     put_own: values.Put,
 ) -> dict[str, Any]:
     """`put` is told which parameter the tensors belong to. `put_own` is for those that no other rank has."""
-    managed_by(_layers(optimizer)[-1])  # shards what the next step would: see Note [State keeps its form]
+    managed_by(layers_of(optimizer)[-1])  # shards what the next step would: see Note [State keeps its form]
     names, packed, where = (
         _names(optimizer, model, label),
         dict(optimizer.state_dict()),
@@ -97,13 +99,15 @@ def describe(
     )
     groups, state = packed.pop("param_groups"), dict(packed.pop("state"))
     numbered = zip(itertools.chain(*(g["params"] for g in groups)), itertools.chain(*names), strict=True)
-    described, distributed = {}, isinstance(_layers(optimizer)[-1], DistributedOptimizer)
+    described, distributed = {}, isinstance(layers_of(optimizer)[-1], DistributedOptimizer)
     for number, name in numbered:
         if number in state:
             param = model.parameters[name]
             entry, cut = state.pop(number), isinstance(param, ShardedTensor) and not distributed
             found = entry.get(WHOLE) if distributed else entry
-            place, found = local_step.unnested(found) if library_of(_layers(optimizer)[-1]) else (None, found)
+            place, found = (
+                local_step.unnested(found) if library_of(layers_of(optimizer)[-1]) else (None, found)
+            )
             if problem := local_step.foreign_state(optimizer, param, place):
                 raise CheckpointError(problem)
             store = put_own if place else put(None if distributed else param)
@@ -141,12 +145,18 @@ class Staged:
     def apply(self) -> None:
         optimizer, state = self.optimizer, self.packed["state"]
         params = params_of(optimizer)
-        *wrappers, inner = _layers(optimizer)
+        *wrappers, inner = layers_of(optimizer)
         groups = inner.param_groups
         optimizer.state.clear()  # before the new state takes its room on the device
+        is_offloaded = any(map(offloads_state, params)) and (
+            takes_parts(inner) or isinstance(inner, DistributedOptimizer)
+        )
+        packed = self.packed
+        if is_offloaded and type(inner).load_state_dict is Optimizer.load_state_dict:
+            packed = {**packed, "state": _without_offloaded(state, params)}
         # Newer releases of torch warn of the cast that `_as_saved` undoes, unless told to leave it out.
         with getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)():
-            optimizer.load_state_dict(self.packed)
+            optimizer.load_state_dict(packed)
         add_optimizer_hook(optimizer)
         for wrapper in wrappers:
             if vars(wrapper).get("param_groups") is groups:  # or its scheduler would steer the old groups
@@ -158,6 +168,17 @@ class Staged:
         optimizer.state.clear()
         managed_by(inner)  # see Note [State keeps its form]
         optimizer.state.update(loaded)
+        if is_offloaded:
+            put_away(inner, params)
+
+
+def _without_offloaded(state: dict[Any, Any], params: list[Tensor]) -> dict[Any, Any]:
+    """`load_state_dict` would put it all on the device. So it gets None, for which `_as_saved` makes up."""
+    return state | {
+        number: map_instances(Tensor, lambda value: None if is_offloadable(value) else value, state[number])
+        for number, param in enumerate(params)
+        if number in state and offloads_state(param)
+    }
 
 
 def _as_saved(loaded: Any, saved: Any) -> Any:
@@ -170,7 +191,8 @@ def _as_saved(loaded: Any, saved: Any) -> Any:
         return type(loaded)(map(_as_saved, loaded, saved))
     if type(loaded) is deque and type(saved) is deque:
         return deque(map(_as_saved, loaded, saved), saved.maxlen)
-    return saved if isinstance(saved, str) else loaded
+    is_left_out = loaded is None and isinstance(saved, Tensor)
+    return saved if is_left_out or isinstance(saved, str) else loaded
 
 
 def reads(
@@ -195,6 +217,8 @@ def stage(
 ) -> Staged:
     """`view` is this rank's, and `view_of` gives another's."""
     names = _names(optimizer, model, label)
+    for managed in filter(None, map(managed_of, params_of(optimizer))):
+        managed.require_awake("load an optimizer's state")
     saved, classes = view.state["optimizers"][label], _classes(optimizer)
     if classes and saved["classes"] and not set(classes) & set(saved["classes"]):
         raise CheckpointError(f"{label} was saved from {saved['classes'][0]}, but is {classes[0]} now.")
@@ -224,7 +248,7 @@ def stage(
                 if param in optimizer.state:
                     staged.packed["state"][number] = optimizer.state[param]
             elif name in source.state["optimizers"][label]["state"]:
-                last = _layers(optimizer)[-1]
+                last = layers_of(optimizer)[-1]
                 read = functools.partial(_read, label, name, param, last, source)
                 if isinstance(last, DistributedOptimizer):
                     state = last.entry_for(param, read)

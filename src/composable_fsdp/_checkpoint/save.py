@@ -10,6 +10,7 @@ from torch import nn
 
 from .._api import arguments
 from .._errors import CheckpointError
+from .._runtime.optim.optimizers import in_parts
 from . import manifest
 from .background import Background, wait_for_saves
 from .folder import Draft, sweep
@@ -127,6 +128,8 @@ def save(
     def look() -> tuple[Any, Snapshot]:
         arguments.flag("blocking", blocking)
         group.refuse_half_a_step()
+        if in_parts:
+            raise CheckpointError("An optimizer is in the middle of its step. Save between two steps.")
         folder, snapshot = location(), Snapshot(ModelState(model, group), group)
         wait_for_saves(group.runtime, folder)
         snapshot.take(by_name(optimizer), extra, rank_extra, arguments.flag("trainable_only", trainable_only))

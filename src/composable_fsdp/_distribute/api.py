@@ -1,8 +1,9 @@
 """`distribute_optimizer`, and the optimizer that it returns."""
 
+import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 from .._api import arguments
 from .._errors import ShardingError
+from .._offload.paging import offloads_state, pager_of
 from .._runtime.optim.optimizers import params_of
 from .._runtime.runtime import Runtime
 from .._runtime.units.lookup import unit_of
@@ -257,13 +259,29 @@ class DistributedOptimizer(Optimizer):
         ]
         states = [self.state.get(param, {}).get(WHOLE) for param in params]
         try:
-            stepped = self._stepper.call(params, at_home, states)
+            with self._state_on_device(params):
+                stepped = self._stepper.call(params, at_home, states)
+                for param, (_, state) in zip(params, stepped, strict=True):
+                    self.state[param] = {OWNER: self._global_owner(param), WHOLE: state}
         except Exception as error:
             self._failure = self._failure or error
             return [full for full, _ in at_home]
-        for param, (_, state) in zip(params, stepped, strict=True):
-            self.state[param] = {OWNER: self._global_owner(param), WHOLE: state}
         return [full for full, _ in stepped]
+
+    @contextlib.contextmanager
+    def _state_on_device(self, params: Sequence[Tensor]) -> Iterator[None]:
+        """For `offload_optimizer`. The parameters are those of one round, and so on one device."""
+        if not (paged := list(filter(offloads_state, params))):
+            yield
+            return
+        pager, device = pager_of(self), paged[0].device
+        pager.begin(self)
+        pager.fetch(self.inner, list(map(self.state.get, paged)), device)()
+        try:
+            yield
+        finally:
+            pager.evict(self.inner, list(map(self.state.get, paged)), device)
+            pager.finish()
 
     def _store(self, parts: Sequence[tuple[Owned, Tensor]]) -> None:
         params, values = [entry.param for entry, _ in parts], []

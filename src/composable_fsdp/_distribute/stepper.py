@@ -26,11 +26,15 @@ def _placeholder(param: Tensor) -> Tensor:
     return torch.full((), value, dtype=param.dtype, device=param.device).expand(param.shape)
 
 
+def stand_in_for(param: Tensor) -> nn.Parameter:
+    return nn.Parameter(_placeholder(param), param.requires_grad)
+
+
 def options_of(group: Group) -> Group:
     return {key: value for key, value in group.items() if key not in _NOT_OPTIONS}
 
 
-def _by_name(state: dict[Any, Any]) -> dict[Any, Any]:
+def by_name(state: dict[Any, Any]) -> dict[Any, Any]:
     """The entries of an optimizer's state that belong to no parameter."""
     return {key: value for key, value in state.items() if isinstance(key, str)}
 
@@ -41,7 +45,7 @@ def _completed(packed: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
     return {
         **other,
         **packed,
-        "state": _by_name(other.get("state", {})) | packed["state"],
+        "state": by_name(other.get("state", {})) | packed["state"],
         "param_groups": [theirs | group for theirs, group in zip(added, packed["param_groups"], strict=True)],
     }
 
@@ -67,19 +71,55 @@ def common_of(optimizer: Optimizer) -> Iterator[tuple[str, MutableMapping[Any, A
             yield f"self {key}", attributes, key
 
 
+class Counters:
+    """Lets one step of an optimizer take several calls of its `step`, and count once.
+
+    Each call comes between `rewind` and `note`. So it starts from the counters and options as they were when
+    this was made.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._attributes = optimizer, dict(vars(optimizer))
+        self._before: Changes = {name: holder[key] for name, holder, key in common_of(optimizer)}
+        self.changes: Changes = {}
+
+    def rewind(self) -> None:
+        for name, holder, key in common_of(self._optimizer):
+            if name in self._before:
+                value = self._before[name]
+                holder[key] = value.clone() if isinstance(value, Tensor) else value
+            elif holder is vars(self._optimizer) and key in self._attributes:
+                holder[key] = self._attributes[key]  # It was no number yet, but None or the like.
+            else:
+                del holder[key]
+
+    def note(self) -> None:
+        for name, holder, key in common_of(self._optimizer):
+            value, old = holder[key], self._before.get(name)
+            if value is not old and not (is_number(value) and is_number(old) and value == old):
+                self.changes.setdefault(name, value)
+
+    def apply(self, outer: Optimizer, changes: Changes) -> None:
+        """`outer` has the groups and the state that count."""
+        holders: dict[str, Any] = {str(number): group for number, group in enumerate(outer.param_groups)}
+        holders.update(state=outer.state, self=vars(self._optimizer))
+        for name, value in changes.items():
+            where, key = name.split(" ", 1)
+            old = self._before.get(name)
+            if isinstance(old, Tensor) and isinstance(value, Tensor) and old.shape == value.shape:
+                value = old.copy_(value)  # A scheduler may hold a learning rate that is a tensor.
+            holders[where][key] = value
+
+
 class Stepper:
     """Owns the plain optimizer, `inner`, and the placeholder parameters that it was built with.
 
     A placeholder has its real parameter's values only during a `call`. One step of `outer` is `begin`, any
-    number of `call`s, and `finish`. Each call starts from the counters and options as they were at `begin`,
-    so the step counts once however many calls it takes.
+    number of `call`s, and `finish`.
     """
 
     def __init__(self, outer: Optimizer, kind: Callable[..., Optimizer], defaults: dict[str, Any]) -> None:
         self._placeholders: dict[Tensor, nn.Parameter] = {}
-        self._before: Changes = {}
-        self._attributes: dict[str, Any] = {}
-        self._changes: Changes = {}
         self.was_called = False
         self.inner = kind(list(map(self._inner_group, outer.param_groups)), **defaults)
         if not isinstance(self.inner, Optimizer) or len(self.inner.param_groups) != len(outer.param_groups):
@@ -88,17 +128,18 @@ class Stepper:
             )
         self._refuse_copies_of_weights()
         self._lead(outer)
+        self._counters = Counters(self.inner)
 
     def _lead(self, outer: Optimizer) -> None:
         for group, inner in zip(outer.param_groups, self.inner.param_groups, strict=True):
             group.update(options_of(inner))
-        outer.state.update(_by_name(self.inner.state))
+        outer.state.update(by_name(self.inner.state))
 
     def _stand_in(self, param: Tensor) -> nn.Parameter:
         if param not in self._placeholders:
             if is_lazy(param.device):
                 raise ShardingError("distribute_optimizer is not available on XLA. Use the plain optimizer.")
-            self._placeholders[param] = nn.Parameter(_placeholder(param), param.requires_grad)
+            self._placeholders[param] = stand_in_for(param)
         stand_in = self._placeholders[param]
         vars(stand_in).update(own_attributes(param))
         return stand_in
@@ -139,7 +180,7 @@ class Stepper:
         for group, inner in zip(outer.param_groups, self.inner.param_groups, strict=True):
             inner.clear()
             inner.update(self._inner_group(group))
-        self.inner.state.update(_by_name(outer.state))
+        self.inner.state.update(by_name(outer.state))
 
     # What the optimizer's class adds to a state dict
 
@@ -155,7 +196,7 @@ class Stepper:
         """`outer` has loaded `packed`. An addition that it lacks keeps its value."""
         full = _completed(packed, self._inner_state_dict(outer))
         early = {key: value for key, value in self.inner.state.items() if not isinstance(key, str)}
-        self.inner.load_state_dict({**full, "state": _by_name(full["state"])})
+        self.inner.load_state_dict({**full, "state": by_name(full["state"])})
         self._lead(outer)
         self.inner.state.update(early)
 
@@ -163,22 +204,13 @@ class Stepper:
 
     def begin(self, outer: Optimizer) -> None:
         self._follow(outer)
-        self._attributes = dict(vars(self.inner))
-        self._before = {name: holder[key] for name, holder, key in common_of(self.inner)}
-        self._changes, self.was_called = {}, False
+        self._counters, self.was_called = Counters(self.inner), False
 
     def call(
         self, params: Sequence[Tensor], full_tensors: Sequence[tuple[Tensor, Tensor]], states: Sequence[Any]
     ) -> list[tuple[Tensor, Any]]:
         """Step `full_tensors`, each a weight and its gradient. Returns the new weights and their states."""
-        for name, holder, key in common_of(self.inner):
-            if name in self._before:
-                value = self._before[name]
-                holder[key] = value.clone() if isinstance(value, Tensor) else value
-            elif holder is vars(self.inner) and key in self._attributes:
-                holder[key] = self._attributes[key]  # It was no number yet, but None or the like.
-            else:
-                del holder[key]
+        self._counters.rewind()
         stand_ins, self.was_called = [self._placeholders[param] for param in params], True
         try:
             for stand_in, (full, grad), state in zip(stand_ins, full_tensors, states, strict=True):
@@ -186,10 +218,7 @@ class Stepper:
                 if state is not None:
                     self.inner.state[stand_in] = state
             self.inner.step()
-            for name, holder, key in common_of(self.inner):
-                value, old = holder[key], self._before.get(name)
-                if value is not old and not (is_number(value) and is_number(old) and value == old):
-                    self._changes.setdefault(name, value)
+            self._counters.note()
             return [(stand_in.detach(), self.inner.state.pop(stand_in, {})) for stand_in in stand_ins]
         finally:
             for param, stand_in in zip(params, stand_ins, strict=True):
@@ -200,18 +229,11 @@ class Stepper:
 
         The other ranks need them, since a counter may advance only where its group was stepped.
         """
-        return {name: value for name, value in self._changes.items() if is_number(value)}
+        return {name: value for name, value in self._counters.changes.items() if is_number(value)}
 
     def finish(self, outer: Optimizer, told: Sequence[Changes]) -> None:
         """`told` has the ranks' `changed_numbers`."""
-        changes = dict(self._changes)
+        changes = dict(self._counters.changes)
         for theirs in reversed(told):
             changes.update(theirs)
-        holders: dict[str, Any] = {str(number): group for number, group in enumerate(outer.param_groups)}
-        holders.update(state=outer.state, self=vars(self.inner))
-        for name, value in changes.items():
-            where, key = name.split(" ", 1)
-            old = self._before.get(name)
-            if isinstance(old, Tensor) and isinstance(value, Tensor) and old.shape == value.shape:
-                value = old.copy_(value)  # A scheduler may hold a learning rate that is a tensor.
-            holders[where][key] = value
+        self._counters.apply(outer, changes)

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,27 +22,36 @@ _TOLERANCE = 1e-4
 _OTHER_SEED = 1000
 
 _READS_EARLY = "reads the weights as it is made, or keeps views of them, but an owner has them only in a step"
-_COUPLES = "does not treat each parameter on its own, and a rank would own only some of them"
+_COUPLES = "does not treat each parameter on its own"
 _SAVES_ELSEWHERE = (
     "saves state of its parameters that is not in optimizer.state, so a checkpoint would lose it"
 )
 
 
-def refusal(name: str, reason: str) -> ShardingError:
-    return ShardingError(
-        f"distribute_optimizer can't take {name}, which {reason}. Give the sharded parameters to the "
-        "optimizer itself."
-    )
+class Fault(NamedTuple):
+    reason: str
+    cause: Exception | None = None
 
 
-@torch.inference_mode(False)
 def require_separable(
     name: str, kind: Callable[..., Optimizer], groups: Sequence[Group], defaults: dict[str, Any]
 ) -> None:
     """Raises unless owners would give the plain optimizer's weights. It communicates with no other rank."""
+    if fault := fault_of(kind, groups, defaults):
+        raise ShardingError(
+            f"distribute_optimizer can't take {name}, which {fault.reason}. Give the sharded parameters to "
+            "the optimizer itself."
+        ) from fault.cause
+
+
+@torch.inference_mode(False)
+def fault_of(
+    kind: Callable[..., Optimizer], groups: Sequence[Group], defaults: dict[str, Any]
+) -> Fault | None:
+    """Why it would change the result to step only some of the parameters at a time."""
     devices = {param.device for group in groups for param in group["params"]}
     if not devices or torch.device("meta") in devices:
-        return
+        return None
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
@@ -56,10 +65,9 @@ def require_separable(
             except Exception as error:
                 errors.append(error)
                 continue
-            if reason := _fault_of(trial, plain):
-                raise refusal(name, reason)
-            return
-    raise refusal(name, f"raises {errors[-1]!r} in a trial of step() on made-up gradients") from errors[-1]
+            reason = _fault_of(trial, plain)
+            return Fault(reason) if reason else None
+    return Fault(f"raises {errors[-1]!r} in a trial of step() on made-up gradients", errors[-1])
 
 
 # What to try it on
@@ -138,7 +146,7 @@ def _fault_of(trial: Trial, plain: Trace) -> str | None:
     elif not _agree(plain, owned, everyone, slack):
         return _COUPLES
     elif total := _total_in(plain, [again, reseeded], owned):
-        return f"sums {total} over all its parameters, of which a rank owns only some"
+        return f"sums {total} over all its parameters"
     if differs(owned, owners=2, resume=True) and not differs(plain, resume=True):
         return _SAVES_ELSEWHERE
     return None

@@ -285,7 +285,7 @@ def _set_up_if_ready(module: nn.Module, *_: object) -> None:
     """Collective. Parameters with new memory go into their buckets now, so that state dicts stay on them."""
     unit = cast(Unit, unit_at(module))
     if unit.needs_setup and all(
-        _is_in_place(param, below) for below in unit.tree() for param in below.params
+        _is_in_place(param, below) and not below.sleep for below in unit.tree() for param in below.params
     ):
         unit.prepare(rescan=False)
 

@@ -15,7 +15,8 @@ from .._api import arguments
 from .._api.install import install, naming, refuse_second_call
 from .._api.sharding import check_variables, connect
 from .._errors import ShardingError
-from .._options import ShardingStrategy
+from .._offload.stepping import watch_steps
+from .._options import CPUOffload, ShardingStrategy
 from .._runtime.setup.build import CALLBACKS
 from .._runtime.setup.scope import ignored_parameters
 from .._runtime.units.param import managed_of
@@ -40,13 +41,14 @@ def fully_shard(
     reshard_after_forward: bool | int | None = None,
     shard_placement_fn: Callable[[nn.Parameter], Any] | None = None,
     mp_policy: MixedPrecisionPolicy = _FULL_PRECISION,
-    offload_policy: OffloadPolicy = _NO_OFFLOAD,
+    offload_policy: OffloadPolicy | CPUOffload = _NO_OFFLOAD,
     ignored_params: Iterable[nn.Parameter] | None = None,
     dp_mesh_dims: Any = None,
 ) -> M:
     """Shard `module`, or each of a list of modules, as `torch.distributed.fsdp.fully_shard` does.
 
     The arguments are torch's. The module becomes an `FSDPModule`, and keeps its `Parameter` objects.
+    `offload_policy` also takes our `CPUOffload`, which can offload the optimizer's state alone.
 
     Raises:
         ShardingError: The module is left as it was. For a wrong argument it is a `ValueError` too.
@@ -69,6 +71,7 @@ def fully_shard(
             "cache": arguments.default_memory(),
             "precision": precision_of(mp_policy),
             "offload": offload,
+            "offload_optimizer": arguments.offloads_optimizer(offload_policy),
             "pin": pin,
         }
         together = nn.ModuleList(roots)
@@ -90,6 +93,8 @@ def fully_shard(
         state.take_over(other)
     for root in roots:
         adopt(root, state)
+    if options["offload_optimizer"]:
+        watch_steps()
     return module
 
 

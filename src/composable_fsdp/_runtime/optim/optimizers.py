@@ -36,8 +36,9 @@ from ..._torch.autograd import in_backward
 from ..._torch.frames import optimizer_step_frame
 from ..._torch.modules import compiler_callback, never_compiled, not_compiled_itself
 from ..._torch.tensors import bump_versions
+from ..._tree import leaves
 from ..runtime import Runtime
-from ..units.lookup import live_roots
+from ..units.lookup import live_roots, unit_of
 from ..units.param import ManagedParam, managed_of
 from .replicas import Replicas
 
@@ -54,6 +55,7 @@ class _Known:
     library: Library | None
     replicas: Replicas | None = None
     has_sharded: bool = False
+    takes_parts: bool = False
     has_stepped: bool = False
     last_step: int = 0
     age: int = 0
@@ -83,6 +85,8 @@ def _members(groups: list[dict[str, Any]]) -> list[ManagedParam | None]:
 
 _known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
 _first_step_hooks: list[Callable[[Optimizer], None]] = []
+in_parts: set[Optimizer] = set()
+"""The optimizers that are in the middle of a step in parts. See Note [A step in parts]."""
 
 
 def params_of(optimizer: Optimizer) -> list[Tensor]:
@@ -91,6 +95,11 @@ def params_of(optimizer: Optimizer) -> list[Tensor]:
 
 def managed_by(optimizer: Optimizer) -> dict[Runtime, list[ManagedParam]]:
     return _look_at(optimizer).managed_params
+
+
+def takes_parts(optimizer: Optimizer) -> bool:
+    """Whether `offload_optimizer` divides its steps. A wrapper leaves that to the optimizer inside it."""
+    return _look_at(optimizer).takes_parts
 
 
 def last_step_of(optimizer: Optimizer) -> int:
@@ -117,6 +126,7 @@ def _look_at(optimizer: Optimizer) -> _Known:
                     if not managed.bucket or managed.bucket.local_from is None:
                         known.common_groups[number] = None
                         known.common_params.setdefault(managed.runtime, []).append(param)
+                    known.takes_parts |= bool((unit := unit_of(managed)) and unit.settings.offload_optimizer)
                     known.has_sharded |= isinstance(param, ShardedParameter)
                     if not isinstance(param, ShardedParameter):
                         known.replicas = known.replicas or Replicas()
@@ -126,6 +136,8 @@ def _look_at(optimizer: Optimizer) -> _Known:
                         _shard_state(optimizer.state.get(param, {}), param)
                 else:
                     known.strays.add(id(param))
+        if known.takes_parts:
+            known.takes_parts = not any(isinstance(leaf, Optimizer) for leaf in leaves(vars(optimizer)))
     return known
 
 
@@ -165,7 +177,13 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 @never_compiled
 def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool) -> Any:
+    if optimizer in in_parts:  # A subclass calls the step of its base class.
+        return None
     known = _look_at(optimizer)
+    for runtime, managed_params in known.managed_params.items():
+        if runtime.schedule.asleep:
+            for managed in managed_params:
+                managed.require_awake("be stepped")
     if not known.has_stepped:
         known.has_stepped = True
         for hook in _first_step_hooks:
@@ -197,17 +215,35 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
     if not known.managed_params:
         return None
     wrapped = closure and functools.partial(_run_closure, optimizer, closure)
-    # The compiler, `join` and a lazy device each need to see the operations on the real tensors.
-    is_watched = is_compiled or any(r.observer or r.comm.lockstep for r in known.managed_params)
-    if known.library or (type(optimizer) in ELEMENTWISE and known.has_sharded and not is_watched):
-        twin = object.__new__(type(optimizer))
-        vars(twin).update(vars(optimizer))
+    if not known.takes_parts and _has_twin(optimizer, known, is_compiled):
+        twin = shallow_copy(optimizer)
         args, wrapped = (twin, *args[1:]), functools.partial(_fill_twin, optimizer, twin, wrapped)
     if wrapped is None:
         return None
     if len(args) > place:
         return (*args[:place], wrapped, *args[place + 1 :]), kwargs
     return args, {**kwargs, "closure": wrapped}
+
+
+def _has_twin(optimizer: Optimizer, known: _Known, is_compiled: bool) -> bool:
+    # The compiler, `join` and a lazy device each need to see the operations on the real tensors.
+    is_watched = is_compiled or any(r.observer or r.comm.lockstep for r in known.managed_params)
+    return bool(known.library or (type(optimizer) in ELEMENTWISE and known.has_sharded and not is_watched))
+
+
+def shallow_copy(optimizer: Optimizer) -> Optimizer:
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer))
+    return twin
+
+
+def step_unhooked(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    """For a hook before a step: run the step's own method, on the twin if there is one."""
+    step = optimizer_step_frame().f_locals["func"]
+    if _has_twin(optimizer, _look_at(optimizer), False):
+        step(twin := shallow_copy(optimizer), functools.partial(_fill_twin, optimizer, twin, None))
+    else:
+        step(optimizer, *args, **kwargs)
 
 
 @functools.cache
@@ -300,7 +336,7 @@ def _run_closure(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
 
 @never_compiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    known = _known.get(optimizer)
+    known = None if optimizer in in_parts else _known.get(optimizer)
     # A step that ran the model may have applied a rank's own gradients, so the next compares the replicas.
     if known and known.replicas and all(runtime.state.updating for runtime in known.managed_params):
         known.replicas.note_versions()

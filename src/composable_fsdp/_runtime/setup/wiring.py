@@ -58,7 +58,7 @@ def connect(scans: Sequence[UnitScan], new_handles: set[Unit]) -> None:
 
 
 def _note_in_routes(unit: Unit) -> None:
-    routes, size = unit.runtime.executor.routes, CacheSize()
+    routes, size = unit.runtime.executor.routes, CacheSize(is_lean=unit.settings.offload_optimizer)
     for above in (unit, *unit.ancestors()):
         size |= above.settings.cache
     for bucket in unit.handle.own:

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, cast
 
 import torch
@@ -33,6 +33,7 @@ class OwningUnit(Protocol):
     """A unit, as its parameters see it."""
 
     runtime: Runtime
+    sleep: Callable[[str], None] | None
 
     @property
     def stale(self) -> bool: ...
@@ -121,6 +122,10 @@ class ManagedParam:
     def model(self) -> object | None:
         return unit.root() if (unit := self.unit()) else None
 
+    def require_awake(self, doing: str) -> None:
+        if (unit := self.unit()) and unit.sleep:
+            unit.sleep(doing)
+
     def _live_unit(self) -> OwningUnit:
         if unit := self.unit():
             return unit
@@ -137,7 +142,7 @@ class ManagedParam:
     def stores(self, local_shard: Tensor) -> bool:
         return local_shard is self._local
 
-    def read(self) -> Tensor:
+    def read(self, *, casts: bool = False) -> Tensor:
         unit, param = self.unit(), self.param()
         if isinstance(param, ShardedParameter) and (packing := param._sharding.packing):
             raise ShardingError(
@@ -148,13 +153,17 @@ class ManagedParam:
             self.materialize()
         if unit is None and param is not None and param.requires_grad and torch.is_grad_enabled():
             self._live_unit()
-        stays = self.is_parked and not (torch.is_grad_enabled() and cast(Tensor, param).requires_grad)
+        is_recorded = torch.is_grad_enabled() and param is not None and param.requires_grad
+        if is_recorded and unit is not None and unit.sleep:
+            unit.sleep(f"compute with {self.name} while gradients are enabled")
+        is_asleep = unit is not None and unit.sleep is not None
+        stays = is_asleep or (self.is_parked and not is_recorded)
         if unit is not None and unit.stale and not self.runtime.state.materializing and not stays:
             unit.root().prepare(rescan=False)
-        if self.bucket is None:
+        if self.bucket is None or is_asleep:
             assert isinstance(param, ShardedParameter)
             return param._gather(f"reading {self.name}")
-        full, bucket = self.runtime.read(self.bucket, self.index), self.bucket
+        full, bucket = self.runtime.read(self.bucket, self.index, casts=casts), self.bucket
         is_stored = self.index in bucket.shard_dims and self.index not in bucket.adapters
         return bucket.shard_dims[self.index].full(full) if is_stored else full
 

@@ -40,6 +40,8 @@ class Settings:
     precision: MixedPrecision
     device: torch.device | None = None
     offload: bool = False
+    offload_optimizer: bool = False
+    """Whether the optimizer's state is on the host, although the shards are not."""
     pin: bool = True
     param_init_fn: Callable[[nn.Module], object] | None = None
     sync_module_states: bool = False
@@ -69,6 +71,7 @@ class Settings:
             "mesh shape": f"{len(self.replica_group.ranks)} by {len(self.shard_group.ranks)}",
             "mixed_precision": repr(self.precision),
             "cpu_offload": repr(self.offload),
+            "offload_optimizer": repr(self.offload_optimizer),
             "sync_module_states": repr(self.sync_module_states),
             "flatten_parameters": repr(self.flatten),
             "shard_size_multiple": repr(self.multiple),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..._errors import ShardingError
 from ..._transport.base import Transport
 from ..._transport.streams import DeviceStreams
 from ..runtime import Runtime
@@ -17,6 +18,10 @@ from .owned import OwnedParams
 from .param import ManagedParam
 from .refs import TensorRef
 from .settings import Settings
+
+
+def asleep_error(name: str, doing: str) -> ShardingError:
+    return ShardingError(f"{name} is offloaded, so it can't {doing}. Do that after the offloaded block.")
 
 
 class Callbacks(NamedTuple):
@@ -71,6 +76,8 @@ class Unit:
         self.needs_setup = False
         """Whether anything in this unit's tree may have changed since the last set-up."""
         self.is_open = self.summoned = False
+        self.sleep: Callable[[str], None] | None = None
+        """Set by `offloaded`, and told of each use that needs the device. Inside the block it raises."""
         self.sync = True
         """False under `no_sync`."""
         self.after_reduce: Callable[[Tensor], None] | None = None
@@ -146,6 +153,13 @@ class Unit:
         self.params.renew(managed)
         self.request_setup()
 
+    def catch_gradients_anew(self) -> None:
+        """The parameters have been to the host and back, for which autograd has dropped their nodes."""
+        for managed, param in self.params.items():
+            self.params.add(managed, param)
+            if managed.bucket and (accumulators := managed.bucket.accumulators()):
+                accumulators[managed.index] = managed.catch_gradients()
+
     def check_plain_parameters(self) -> bool:
         """Catch up with casts and moves, which a plain parameter does not report. True if there was one."""
         if not self.params.have_moved():
@@ -158,11 +172,16 @@ class Unit:
 
     def prepare(self, *, rescan: bool = True) -> None:
         """Set up what has changed in this unit's tree. All ranks must do so together."""
+        for unit in self.tree():
+            if unit.sleep:
+                unit.sleep("run, be summoned or be set up")
         self._callbacks.prepare(self, rescan)
 
     def prepare_for_state(self) -> None:
         """As `prepare`, to save or load. A model that has only been moved to the host is left there."""
         units = self.tree()
+        if any(unit.sleep for unit in units):
+            return
         is_parked = any(managed.is_parked for unit in units for managed, _ in unit.params.items())
         if not is_parked or any(unit.uninitialized.seed for unit in units):
             self.prepare()

@@ -1,0 +1,1 @@
+"""Keeps a whole trainer, or its optimizer's state, in host memory."""

@@ -1,0 +1,287 @@
+"""`offloaded`: a trainer that leaves its device for a while."""
+
+import contextlib
+import functools
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from .._checkpoint.group import CheckpointGroup
+from .._checkpoint.optimizer import Optimizers, by_name, layers_of
+from .._errors import ShardingError, listing
+from .._runtime.buckets.bucket import stored_gradient
+from .._runtime.optim.optimizers import managed_by
+from .._runtime.runtime import Runtime
+from .._runtime.units.lookup import unit_around
+from .._runtime.units.unit import Unit, asleep_error
+from .._torch.tensors import Unobserved
+from .._transport.storage import Shards
+from .._transport.streams import streams_of
+from .._xla.devices import is_lazy
+from .bundles import Bundle, bundles_of, follow_local_shards, room_for, tensors_of
+from .host import PinnedMemory
+
+_memory: weakref.WeakKeyDictionary[object, PinnedMemory] = weakref.WeakKeyDictionary()
+"""Each model's, from one phase to the next."""
+
+
+@contextlib.contextmanager
+def offloaded(model: nn.Module, optimizer: Optimizers = None) -> Iterator[None]:
+    """Move a trainer to pinned host memory for the block, so that something else can have the device.
+
+    All ranks must enter and leave together. Inside, the model can be saved and streamed out, and a forward,
+    a backward or an optimizer's step raises.
+
+    Args:
+        model: Its shards, gradients, buffers and other tensors move, and its cached weights are dropped.
+        optimizer: One, or a mapping of names to several. Their state moves too.
+
+    Raises:
+        ShardingError: On all ranks. If that is on entering, nothing has moved.
+    """
+    group = CheckpointGroup(model, "offloaded", only_reading=True)
+    sleep = group.do(lambda: _Sleep(model, optimizer, group))
+    group.prepare()
+    sleep.begin()
+    try:
+        yield
+    except BaseException:
+        sleep.end_alone()
+        raise
+    sleep.end()
+
+
+class _Sleep:
+    """One stay on the host.
+
+    It ends in two parts: each rank copies its tensors back, and then all meet. A rank that is leaving by an
+    exception must not wait for the others, so it puts the meeting off until the model's next use. The same
+    goes for both parts if the device had no room.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Optimizers, group: CheckpointGroup) -> None:
+        self._model, self._group, self._name = model, group, type(model).__name__
+        self._optimizers = [layer for each in by_name(optimizer).values() for layer in layers_of(each)]
+        if any(is_lazy(param.device) for param in model.parameters()):
+            raise ShardingError("offloaded is not available on XLA.")
+        for unit in group.units:
+            if unit.summoned or unit.runtime.observer or unit.runtime.state.stepping:
+                raise ShardingError(
+                    f"{unit.name} can't be offloaded inside summon_full_params, join or an optimizer's step."
+                )
+        self._units: list[Unit] = []
+        self._numbers: dict[Runtime, set[int]] = {}
+        self._in_block = True
+        self._homes: dict[UntypedStorage, torch.device] = {}
+        """The device of each storage that is on the host now."""
+        self._devices: dict[str, torch.device] = {}
+        """The same by name, for the parameters, gradients and buffers that the block gives other memory."""
+        self._guards, self._marks = contextlib.ExitStack(), contextlib.ExitStack()
+
+    # What there is to move
+
+    def _of_model(self) -> Iterator[tuple[str, Any]]:
+        for name, param in self._model.named_parameters():
+            yield name, param
+            yield f"{name}.grad", stored_gradient(param) if param.is_leaf else None
+        yield from self._model.named_buffers()
+
+    def _named_tensors(self) -> Iterator[tuple[str, Any]]:
+        yield from self._of_model()
+        for path, module in self._model.named_modules():
+            for key, value in vars(module).items():
+                if type(value) is Tensor and not value.requires_grad:  # such as a table that is cached
+                    yield f"{path}.{key}".lstrip("."), value
+        for unit in self._group.units:
+            for bucket in unit.handle.own:
+                yield from ((bucket.names[0], view) for view in _views_of(bucket.shards))
+        for optimizer in self._optimizers:
+            options = [{**group, "params": None} for group in optimizer.param_groups]
+            yield f"the state of {type(optimizer).__name__}", [optimizer.state, options]
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for _, tree in self._named_tensors() for tensor in tensors_of(tree)]
+
+    # Going to sleep
+
+    def begin(self) -> None:
+        """Collective."""
+        group = self._group
+        for unit in group.units:
+            if isinstance(unit.sleep, _Sleep) and not unit.sleep._in_block:
+                unit.sleep.end()
+        self._units = [unit for unit in group.units if not unit.sleep]  # An outer block has the others.
+        for runtime in group.runtimes:
+            runtime.look_at_gradients()  # What `memory` has held back becomes an ordinary `.grad`.
+            runtime.sync_ranks("calling offloaded")
+        self._mark()
+        try:
+            with Unobserved():
+                tensors, moves = group.do(self._make_room)
+                self._guard()
+                self._download(tensors, moves)
+        except BaseException:
+            self.end_alone()
+            raise
+
+    def _mark(self) -> None:
+        """After a sync point. Drop all that can be gathered again, and keep the units from running."""
+        for runtime in self._group.runtimes:
+            units = [unit for unit in self._units if unit.runtime is runtime]
+            self._numbers[runtime] = {bucket.number for unit in units for bucket in unit.handle.own}
+            runtime.schedule.set_asleep(runtime.schedule.asleep | self._numbers[runtime])
+            runtime.residents.clear(also_in_use=True)
+            runtime.executor.cache.drop_all()
+            runtime.comm.release_memory()
+            if budget := runtime.executor.cache.budget:
+                budget.pause()
+        for unit in self._units:
+            unit.sleep = self
+            unit.request_setup()  # which is where a forward finds out, at no cost to any other
+            for binding in unit.bindings:
+                binding.reused.clear()
+            for bucket in unit.handle.own:
+                if (
+                    not bucket.is_vacant
+                ):  # A vacant one refuses the gather of a backward, or of a tied weight.
+                    self._marks.callback(_reoccupy, bucket, bucket.shards)
+                bucket.is_vacant, bucket.gradients = True, None
+
+    def _guard(self) -> None:
+        """Refuse what does not pass a unit's set-up."""
+
+        def refusing(doing: str) -> Any:
+            return functools.partial(_refuse, self._name, doing)
+
+        if not unit_around(self._model):
+            hook = functools.partial(_refuse_forward, weakref.ref(self._model))
+            self._guards.enter_context(self._model.register_forward_pre_hook(hook, prepend=True))
+        for unit in self._units:
+            for managed, _ in unit.params.items():
+                if node := managed.catch_gradients():
+                    self._guards.enter_context(node.register_prehook(refusing("take part in a backward")))
+        for optimizer in self._optimizers:
+            with contextlib.suppress(AttributeError):  # a wrapper has no hooks of its own
+                self._guards.enter_context(optimizer.register_step_pre_hook(refusing("be stepped")))
+                loading = refusing("load an optimizer's state")
+                self._guards.enter_context(optimizer.register_load_state_dict_pre_hook(loading))
+
+    def _make_room(self) -> tuple[list[Tensor], list[tuple[Bundle, UntypedStorage]]]:
+        for optimizer in self._optimizers:
+            managed_by(optimizer)  # It shards state that was loaded in full, beside its parameter.
+        tensors = self._tensors()
+        on_device = [b for b in bundles_of(tensors) if streams_of(b.storage.device).asynchronous]
+        leaving = [bundle for bundle in on_device if bundle.is_complete]
+        self._warn_of([bundle for bundle in on_device if not bundle.is_complete])
+        memory = _memory.setdefault(
+            self._group.units[0] if self._group.units else self._model, PinnedMemory()
+        )
+        rooms = memory.take([bundle.storage.nbytes() for bundle in leaving])
+        return tensors, list(zip(leaving, rooms, strict=True))
+
+    def _warn_of(self, staying: Sequence[Bundle]) -> None:
+        if held := {key for bundle in staying if bundle.storage.nbytes() for key in bundle.tensors}:
+            found = self._named_tensors()
+            names = dict.fromkeys(name for name, tree in found if held & set(map(id, tensors_of(tree))))
+            warnings.warn(
+                f"offloaded leaves {listing(names)} on the device, because the program has other tensors on "
+                "the same memory, as a state dict or an autograd graph has. Drop those first.",
+                stacklevel=1,
+            )
+
+    def _download(self, tensors: list[Tensor], moves: list[tuple[Bundle, UntypedStorage]]) -> None:
+        devices = {bundle.storage.device for bundle, _ in moves}
+        for device in devices:
+            torch.accelerator.synchronize(device)  # The program may have written on a stream of its own.
+        self._homes = {room: bundle.storage.device for bundle, room in moves}
+        before = {name: tensor.device for name, tensor in self._of_model() if tensor is not None}
+        _move(tensors, moves, devices)
+        for name, tensor in self._of_model():
+            if tensor is not None and tensor.device != before[name]:
+                self._devices[name] = self._devices[f"{name}.grad"] = before[name]
+        for device in devices | {s.device for r in self._group.runtimes for s in r.executor.devices}:
+            with torch.accelerator.device_index(device.index):
+                torch.get_device_module(device).empty_cache()
+
+    # Waking
+
+    def __call__(self, doing: str) -> None:
+        """A sleeping unit is about to need its device."""
+        if self._in_block:
+            raise asleep_error(self._name, doing)
+        self.end()
+
+    def end_alone(self) -> None:
+        self._in_block = False
+        with contextlib.suppress(torch.OutOfMemoryError):  # `end` tries again, and tells all ranks.
+            self._upload()
+        if all(runtime.comm.size == 1 for runtime in self._group.runtimes) and not self._homes:
+            self.end()
+
+    def end(self) -> None:
+        """Collective."""
+        self._in_block = False
+        for runtime in self._group.runtimes:
+            runtime.sync_ranks("leaving offloaded")
+        self._group.do(self._upload)
+        for runtime in self._group.runtimes:
+            runtime.schedule.set_asleep(runtime.schedule.asleep - self._numbers[runtime])
+            if budget := runtime.executor.cache.budget:
+                budget.resume()
+        self._marks.close()
+        for unit in self._units:
+            unit.sleep = None
+            unit.request_setup()  # The weights that a forward reuses lead to the old accumulators.
+
+    def _upload(self) -> None:
+        """If there is no room, nothing has changed. What the program has dropped is left behind."""
+        self._guards.close()
+        if not self._homes:
+            return
+        with Unobserved():
+            for name, tensor in self._of_model():
+                if tensor is not None and name in self._devices and tensor.is_cpu:
+                    for bundle in bundles_of(tensors_of(tensor)):
+                        self._homes.setdefault(bundle.storage, self._devices[name])
+            tensors = self._tensors()
+            returning = [bundle for bundle in bundles_of(tensors) if bundle.storage in self._homes]
+            moves = [(bundle, room_for(bundle, self._homes[bundle.storage])) for bundle in returning]
+            devices, self._homes = set(self._homes.values()), {}
+            _move(tensors, moves, devices)
+        for unit in self._group.units:
+            unit.catch_gradients_anew()
+
+
+def _move(tensors: list[Tensor], moves: list[tuple[Bundle, UntypedStorage]], devices: set[Any]) -> None:
+    """All copies are queued first, so that the host's work runs beside them. It empties `moves`."""
+    for bundle, room in moves:
+        bundle.copy_to(room)
+    for bundle, room in moves:
+        bundle.point_at(room)
+    follow_local_shards(tensors)
+    for device in devices:
+        streams_of(device).synchronize()
+    moves.clear()
+
+
+def _views_of(shards: Shards) -> list[Any]:
+    """The tensors that a bucket has made on its shard so far."""
+    visible = vars(shards.visible).get("tensors") if shards.visible else None
+    return [shards.flat, shards.local_shards, vars(shards).get("runs"), visible]
+
+
+def _reoccupy(bucket: Any, shards: Shards) -> None:
+    bucket.is_vacant = bucket.shards is not shards  # A cast inside the block has vacated it for good.
+
+
+def _refuse(name: str, doing: str, *_: object) -> None:
+    raise asleep_error(name, doing)
+
+
+def _refuse_forward(model: weakref.ref[nn.Module], module: nn.Module, args: object) -> None:
+    if module is model():  # A deep copy has the hook too.
+        raise asleep_error(type(module).__name__, "run")
