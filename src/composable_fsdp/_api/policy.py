@@ -12,9 +12,9 @@ from .._errors import ShardingError
 from .arguments import wrong
 
 Policy = Collection[type[nn.Module]] | type[nn.Module] | Callable[[nn.Module], bool] | str | Any
-"""A set of classes, a predicate, torch's `ModuleWrapPolicy`, or `"auto"`."""
+"""A set of classes, a predicate, any of FSDP1's wrap policies, or `"auto"`."""
 
-_EXPECTED = 'a set of module classes, a function of a module, a ModuleWrapPolicy or "auto"'
+_EXPECTED = 'a set of module classes, a function of a module, a wrap policy of FSDP1 or "auto"'
 _UNITS_BY_SIZE = 8
 LARGE_LAYER = 1 << 23
 """In elements. A smaller layer saves too little memory to be worth messages of its own."""
@@ -28,7 +28,10 @@ def choose(root: nn.Module, policy: Policy) -> list[nn.Module]:
         if policy != "auto":
             raise wrong("policy", policy, _EXPECTED)
         return list(dict.fromkeys(_repeated_blocks(root))) or _by_size(root)
-    matches = _predicate(policy)
+    if hasattr(policy, "_run_policy"):
+        matches = _fsdp1_object(root, policy)
+    else:
+        matches = _fsdp1_function(root, policy) if _is_fsdp1_function(policy) else _predicate(policy)
     chosen = [module for module in list(root.modules())[1:] if matches(module)]
     if not chosen and not matches(root):
         classes = ", ".join(sorted({type(module).__name__ for module in list(root.modules())[1:]})[:12])
@@ -55,9 +58,53 @@ def large_layers(root: nn.Module, policy: Policy, chosen: Iterable[nn.Module]) -
     ]
 
 
+def _fsdp1_object(root: nn.Module, policy: Any) -> Callable[[nn.Module], bool]:
+    """`ModuleWrapPolicy` and `CustomPolicy`."""
+    targets = policy._run_policy(root, set(), {})
+    for name, module in root.named_modules():
+        if targets.get(module):
+            raise ShardingError(
+                f"policy gives {name or 'the root'} settings of its own: {', '.join(targets[module])}. Call "
+                "fully_shard on that module first, with those settings, and have the policy return a bool."
+            )
+    return lambda module: module in targets
+
+
+def _is_fsdp1_function(policy: Any) -> bool:
+    try:
+        return not isinstance(policy, type | nn.Module) and "recurse" in inspect.signature(policy).parameters
+    except (TypeError, ValueError):  # no function, or a built-in
+        return False
+
+
+def _fsdp1_function(root: nn.Module, policy: Any) -> Callable[[nn.Module], bool]:
+    """As FSDP1, ask on the way down whether to go on, and on the way up whether what is left is a unit."""
+    try:
+        inspect.signature(policy).bind(module=root, recurse=True, nonwrapped_numel=0)
+    except TypeError as error:
+        raise ShardingError(
+            f"policy must take module, recurse and nonwrapped_numel, as in FSDP1: {error}. Give its other "
+            "arguments with functools.partial."
+        ) from error
+    targets: set[nn.Module] = set()
+
+    def claimed(module: nn.Module) -> int:
+        size = _size(module)
+        if not policy(module=module, recurse=True, nonwrapped_numel=size):
+            targets.update({module} & {root})  # A model that is too small to divide is one unit.
+            return 0
+        inner = sum(map(claimed, module.children()))
+        if _is_container(module) or not policy(module=module, recurse=False, nonwrapped_numel=size - inner):
+            return inner
+        targets.add(module)
+        return size
+
+    claimed(root)
+    return lambda module: module in targets
+
+
 def _predicate(policy: Any) -> Callable[[nn.Module], bool]:
-    classes = getattr(policy, "_module_classes", policy)
-    classes = [classes] if isinstance(classes, type) else classes
+    classes = [policy] if isinstance(policy, type) else policy
     if isinstance(classes, Collection) and not isinstance(classes, nn.Module):
         for kind in classes:
             if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
