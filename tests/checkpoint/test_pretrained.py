@@ -66,7 +66,7 @@ def test_bad_files_are_refused_by_name(tmp_path):
             ("model.safetensors", b"", "not a safetensors file"),
             ("model.safetensors", good.replace(b"[6,6]", b"[6,7]"), "corrupt"),
             ("model.safetensors", b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
-            ("pytorch_model.bin", b"", "has no safetensors file"),
+            ("weights.h5", b"", "has no safetensors file"),
             ("model.safetensors.index.json", index("../good.safetensors"), "outside its folder"),
             ("model.safetensors.index.json", index("lost.safetensors"), "lost.safetensors is missing"),
             ("model.safetensors.index.json", b"[]", "not an index"),
@@ -103,3 +103,49 @@ def test_a_hugging_face_model_on_meta_gets_its_ties_and_rotary_buffers(wire, tmp
     expected = source(tokens).logits, source.model.rotary_emb.inv_freq
     assert_close(wire(run, "indexed")[1], expected)
     assert_close(run("bare"), expected)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_weights_from_torch_save_load_into_shards(wire, tmp_path, zipped):
+    state = {key: value.bfloat16() for key, value in Stack(2).state_dict().items()}
+    state["stem.weight"] = state["stem.weight"].t().contiguous().t()
+    places = {key: f"pytorch_model-0000{1 + number % 2}-of-00002.bin" for number, key in enumerate(state)}
+    for file in set(places.values()):
+        part = {key: state[key] for key in state if places[key] == file}
+        torch.save(part, tmp_path / file, _use_new_zipfile_serialization=zipped)
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+
+    def run():
+        model = on_meta(lambda: Stack(2), policy={Block})
+        load_pretrained(model, tmp_path)
+        return full_state_dict(model)
+
+    assert_close(wire(run)[0], {key: value.float() for key, value in state.items()}, rtol=0, atol=0)
+
+
+class Marks:
+    """Unpickling it makes a folder."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_a_pickle_that_is_not_plain_weights_is_refused_and_not_run(tmp_path):
+    model, file = fully_shard(Stack(0)), tmp_path / "pytorch_model.bin"
+    state = Stack(0).state_dict()
+    for content, message in [
+        ({**state, "hook": Marks(tmp_path / "ran")}, "could run code"),
+        ({"model": state, "epoch": 3}, "model is a OrderedDict"),
+        (torch.ones(2), "not a state dict"),
+    ]:
+        torch.save(content, file)
+        with pytest.raises(CheckpointError, match=message):
+            load_pretrained(model, tmp_path)
+    torch.save(state, file)
+    file.write_bytes(file.read_bytes()[:-40])
+    with pytest.raises(CheckpointError, match="truncated or corrupt"):
+        load_pretrained(model, file)
+    assert not (tmp_path / "ran").exists()

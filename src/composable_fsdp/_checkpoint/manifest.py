@@ -14,6 +14,7 @@ import torch
 from .._errors import CheckpointError, DamagedError
 from .._layout import Shape
 from .._region import Region
+from .foreign import way_in
 from .locations import Location, exists, is_dir, is_file, names_in, size_of
 from .remote import RemotePath
 from .tensorfile import is_shape
@@ -218,12 +219,12 @@ def _why_not_a_checkpoint(folder: Location) -> CheckpointError:
         if not is_dir(folder):
             return CheckpointError(f"{folder} is a file, and a checkpoint is a folder with a {NAME}.")
     hint, visible = "", (name for name in reversed(found[-100:]) if name[0] != ".")
-    if ".metadata" in found:
-        hint = " torch.distributed.checkpoint wrote it: load it with that, into sharded_state_dict(model)."
+    if advice := way_in(found):
+        hint = f" {advice}"
     elif inner := next((name for name in visible if _has_manifest(folder / name)), None):
         hint = f" Did you mean {folder / inner}?"
-    elif any(name.endswith(".safetensors") and not DATA_FILE.fullmatch(name) for name in found):
-        hint = " Its safetensors files can be read with load_pretrained."
+    elif any(name.endswith((".safetensors", ".bin")) and not DATA_FILE.fullmatch(name) for name in found):
+        hint = " Its weights can be read with load_pretrained."
     kind = DamagedError if any(map(DATA_FILE.fullmatch, found)) else CheckpointError
     return kind(f"{folder} is not a checkpoint: {NAME} is missing.{hint}")
 

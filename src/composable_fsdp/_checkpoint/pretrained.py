@@ -14,6 +14,7 @@ from .._api import arguments
 from .._errors import CheckpointError, listing
 from .._tensor.sharded import ShardedTensor
 from . import manifest
+from .foreign import way_in
 from .group import CheckpointGroup
 from .libraries import TRANSFORMERS
 from .locations import (
@@ -34,6 +35,7 @@ from .reader import Saved, Source
 Rename = Callable[[str], str | None] | Mapping[str, str | None] | None
 
 SINGLE, INDEX = TRANSFORMERS.single, TRANSFORMERS.index
+_PICKLED = [f"{stem}pytorch_model.bin{end}" for stem in ("", "diffusion_") for end in ("", ".index.json")]
 
 
 def load_pretrained(
@@ -44,11 +46,12 @@ def load_pretrained(
     rename: Rename = None,
     storage_options: StorageOptions = None,
 ) -> LoadResult:
-    """Read safetensors weights straight into the shards. All the model's ranks must call this.
+    """Read weights straight into the shards. All the model's ranks must call this.
 
     Args:
         model: Sharded or plain. If it came from the meta device, only what the files lack is initialised.
-        path: A safetensors file, an index of several, or a Hugging Face folder. It may be a URL.
+        path: A safetensors file, a state dict from `torch.save`, an index of several files, or a Hugging Face
+            folder. It may be a URL.
         strict: Refuse missing and unexpected keys. Tied weights need to be there only once.
         rename: A function or mapping from names in the files to names in the model. None drops a tensor.
         storage_options: For a URL, the arguments of its fsspec file system.
@@ -122,9 +125,10 @@ def _choose_in(folder: Location) -> Location:
         return folder / found[0]
     if found:
         raise CheckpointError(f"{folder} has no {INDEX}, and several files: {listing(found)}. Name one.")
-    raise CheckpointError(
-        f"{folder} has no safetensors file. For pickled weights, use torch.load and load_full_state_dict."
-    )
+    if pickled := [name for name in _PICKLED if name in names]:
+        return folder / pickled[0]
+    advice = way_in(names) or "If the weights have another name, give their file."
+    raise CheckpointError(f"{folder} has no safetensors file and no {_PICKLED[0]}. {advice}")
 
 
 def list_tensors(source: Source, places: dict[str, int] | None) -> dict[str, Saved]:

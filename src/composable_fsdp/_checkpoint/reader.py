@@ -19,6 +19,7 @@ from .._xla.devices import is_lazy
 from . import manifest, values
 from .locations import Location, is_file, location_of
 from .manifest import Stored
+from .pickled import PickledFile, is_pickled
 from .ranges import AHEAD_BYTES, Range
 from .remote import RemotePath
 from .tensorfile import CHUNK, TensorFile, bytes_of
@@ -36,13 +37,17 @@ class Source:
 
     def file(self, index: int) -> TensorFile:
         if index not in self._files:
-            self._files[index] = TensorFile(
-                self.paths[index], self._expected[index] if self._expected else None
-            )
+            self._files[index] = self._opened(index)
         self._open[index] = self._open.pop(index, self._files[index])
         if len(self._open) > _MOST_OPEN_FILES:
             self._open.pop(next(iter(self._open))).close()
         return self._files[index]
+
+    def _opened(self, index: int) -> TensorFile:
+        path = self.paths[index]
+        if self._expected:
+            return TensorFile(path, self._expected[index])
+        return PickledFile(path) if is_pickled(path) else TensorFile(path)
 
     @property
     def is_remote(self) -> bool:
