@@ -187,3 +187,30 @@ def test_nobody_is_asked_whether_to_run_the_code_that_a_config_names():
     with mock.patch("builtins.input", return_value="n") as question, pytest.raises(ValueError):
         from_config(hf.AutoModelForMaskedLM, config)
     question.assert_not_called()
+
+
+def change_the_labels(folder):
+    kind = hf.BertForSequenceClassification
+    config = hf.AutoConfig.from_pretrained(folder, num_labels=5)
+    with pytest.raises(CheckpointError, match=r"classifier\.weight has shape \(3, 16\)"):
+        from_pretrained(kind, folder, config=config)
+    model = from_pretrained(kind, folder, config=config, strict=False)
+    assert_equal(model.bert, kind.from_pretrained(folder).bert)
+    head = whole(model.classifier.weight)
+    assert head.shape == (5, 16) and 0.01 < head.std() < 0.04 and not whole(model.classifier.bias).any()
+    config.vocab_size += 1
+    with pytest.raises(CheckpointError, match=r"word_embeddings\.weight has shape"):
+        from_pretrained(kind, folder, config=config, strict=False)
+
+
+def test_a_head_of_another_size_starts_anew_and_the_base_must_fit(wire, tmp_path):
+    config = hf.BertConfig(**ARCHITECTURES["bert"].config, num_labels=3)
+    hf.BertForSequenceClassification(config).save_pretrained(tmp_path)
+    wire(change_the_labels, tmp_path)
+
+
+def test_a_folder_with_pickled_weights_loads_and_keeps_its_ties(wire, tmp_path):
+    model = LLAMA.build(tie_word_embeddings=True)
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    assert wire(is_tied, tmp_path) == [True, True]

@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 from integrations.architectures import ARCHITECTURES, tokens
+from integrations.engines import TORCHS, accelerate_as_on_gpus, engine
 from integrations.launch import as_under_torchrun
 
-from composable_fsdp import ShardingError, fully_shard
+from composable_fsdp import CheckpointError, ShardingError, fully_shard
 from composable_fsdp.integrations.transformers import ShardedSeq2SeqTrainer, ShardedTrainer, from_pretrained
 from composable_fsdp.testing import whole
 
@@ -191,3 +192,39 @@ def save_in_a_format_of_its_own(folder):
 
 def test_a_subclass_saves_the_whole_model_in_its_own_way(wire, tmp_path):
     wire(save_in_a_format_of_its_own, tmp_path)
+
+
+def resume_from_fsdp(folder, lora, files):
+    with engine(TORCHS), accelerate_as_on_gpus():
+        config = {"version": 2, "state_dict_type": files}
+        want = outcome(make(hf.Trainer, folder / "fsdp", llama(lora), fsdp=True, fsdp_config=config))
+    dist.barrier()
+    resumed = make(ShardedTrainer, folder / "resumed", llama(lora))
+    assert_close(outcome(resumed, folder / "fsdp/checkpoint-2"), want)
+    assert {int(state["step"]) for state in resumed.optimizer.state.values()} == {4}
+
+
+@pytest.mark.parametrize("files", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+@pytest.mark.parametrize("lora", [False, True])
+def test_resumes_a_trainer_with_fsdp_and_its_optimizer(wire, tmp_path, lora, files):
+    wire(resume_from_fsdp, tmp_path, lora, files)
+
+
+def resume_without_the_optimizer(folder, advice):
+    with pytest.raises(CheckpointError, match=advice):
+        make(ShardedTrainer, folder / "resumed", llama()).train(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("global_step2", "ds_to_universal"),
+        ("optimizer_0_rank0.bin", "one file for each rank"),
+        ("rank0-of-8-optimizer.pt", "torch_xla's FSDP"),
+    ],
+)
+def test_an_optimizer_that_it_cannot_read_is_not_left_behind(wire, tmp_path, name, advice):
+    llama().save_pretrained(tmp_path)
+    hf.TrainerState(global_step=2, train_batch_size=2).save_to_json(tmp_path / "trainer_state.json")
+    (tmp_path / name).touch()
+    wire(resume_without_the_optimizer, tmp_path, advice)

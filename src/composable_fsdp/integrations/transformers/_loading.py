@@ -68,10 +68,12 @@ def from_pretrained(
 
     Args:
         model_class: Such as `AutoModelForCausalLM` or `LlamaForCausalLM`.
-        name_or_path: A folder with safetensors files, or the name of such a model on the Hub.
+        name_or_path: A folder with safetensors files or `pytorch_model.bin`, or the name of such a model on
+            the Hub.
         config: Instead of the folder's, for instance with another `num_labels` or `attn_implementation`.
         dtype: That of the stored weights. `mixed_precision` sets the one to compute in.
-        strict: Refuse missing and unexpected weights. If False, a new head is initialised.
+        strict: Refuse missing and unexpected weights. If False, a head that is new or has another size is
+            initialised.
         distributed_config: transformers' `DistributedConfig`, or a dict of its fields. With `tp_size` or
             `ep_size` the model's own plans are applied, and the rest is sharded over `fsdp_size` ranks.
         quantization_config: A `BitsAndBytesConfig` or a `TorchAoConfig`. The weights are quantized a unit at
@@ -125,7 +127,8 @@ def load_weights(
     with contextlib.ExitStack() as stack:
         files = files or group.do(lambda: stack.enter_context(contextlib.closing(Files(model, folder))))
         state = group.do(lambda: ModelState(model, group))
-        loaded = group.do(lambda: state.packed(files.direct))
+        resized = [] if strict else _resized_head(model, state, files)
+        loaded = group.do(lambda: state.packed({k: v for k, v in files.direct.items() if k not in resized}))
         group.do(lambda: state.match(loaded))
         group.do(group.do(lambda: state.stage(loaded)))
         converted = files.converted()
@@ -147,6 +150,16 @@ def load_weights(
     return [key for key in loaded if key in state.direct]
 
 
+def _resized_head(model: nn.Module, state: ModelState, files: Files) -> list[str]:
+    """The keys outside the base model whose shape the config has changed. Inside it, that is an error."""
+    base = {id(value) for value in getattr(model, "base_model", model).state_dict(keep_vars=True).values()}
+    return [
+        key
+        for key, saved in files.direct.items()
+        if (own := state.direct.get(key)) is not None and id(own) not in base and saved.shape != own.shape
+    ]
+
+
 def _folder_of(name_or_path: object) -> Path:
     if not isinstance(name_or_path, str | os.PathLike) or not os.fspath(name_or_path):
         raise arguments.wrong("name_or_path", name_or_path, "a folder or the name of a model on the Hub")
@@ -157,7 +170,11 @@ def _folder_of(name_or_path: object) -> Path:
         raise CheckpointError(f"{folder} is not a folder.")
     try:
         wanted = ["config.json", "generation_config.json", "model*.safetensors", "model*.index.json"]
-        return Path(snapshot_download(name_or_path, allow_patterns=wanted))
+        folder = Path(snapshot_download(name_or_path, allow_patterns=wanted))
+        if any(folder.glob("model*.safetensors")):
+            return folder
+        pickled = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
+        return Path(snapshot_download(name_or_path, allow_patterns=pickled))
     except (OSError, HFValidationError) as error:
         raise CheckpointError(
             f"{name_or_path} is not a folder, and could not be had from the Hub: {error}"

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, Seq2SeqTrainer, Trainer
-from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from ..._api.clipping import clip_grad_norm_
 from ..._api.sharding import fully_shard
 from ..._checkpoint import load_checkpoint, save_checkpoint
 from ..._checkpoint.group import CheckpointGroup
-from ..._errors import ShardingError
-from ..._runtime.units.lookup import unit_around
+from ..._errors import CheckpointError, ShardingError
+from ..._runtime.units.lookup import unit_around, units_in
 from .._support import check_ranks, has_adapters, shard_options, tables_with_addresses, with_whole_model
 from ._loading import initialize, load_weights
+from ._resuming import FSDP_OPTIMIZER, is_foreign, load_foreign
 from ._saving import save_pretrained
+from ._trl import let_trl_hash_shards, refuse_settings
 
 _SHARDED = "sharded"
 """The folder, in each of the Trainer's checkpoints, that `save_checkpoint` writes."""
@@ -28,7 +31,8 @@ _SHARDED = "sharded"
 class ShardedTrainer(Trainer):
     """A `Trainer` that shards the model instead of wrapping it in `DistributedDataParallel`.
 
-    Each checkpoint is a folder that `from_pretrained` loads, and resumes at any world size.
+    Each checkpoint is a folder that `from_pretrained` loads, and resumes at any world size. For TRL,
+    derive a class from this one and its trainer: `class T(ShardedTrainer, DPOTrainer)`.
 
     Args:
         sharding: Keywords of `fully_shard`, for a model that is not sharded yet. The defaults are
@@ -41,10 +45,35 @@ class ShardedTrainer(Trainer):
 
     def __init__(self, *args: Any, sharding: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         shard_options({} if sharding is None else sharding)
-        self._sharding = sharding
+        self._sharding, self._has_sharded = sharding, False
+        let_trl_hash_shards(type(self))
         super().__init__(*args, **kwargs)
         if self.model_init is None:
+            self._shard_own_model()
+
+    def _shard_own_model(self) -> None:
+        """TRL's `__init__` may need it early. Otherwise it waits until that has made its changes."""
+        if not self._has_sharded:
             self._shard(self.model)
+            self._has_sharded = True
+
+    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        self._shard_own_model()
+        return super()._precompute_ref_logps(*args, **kwargs)  # type: ignore[misc]
+
+    def _shard_helper(self, helper: nn.Module) -> None:
+        """A reference, reward or teacher model has the trained one's precision, over all the ranks."""
+        self._shard_own_model()
+        settings = next(units_in(self.model)).settings
+        fully_shard(
+            helper,
+            policy="auto",
+            mixed_precision=settings.precision,
+            cpu_offload=settings.offload,
+            flatten_parameters=settings.flatten,
+            device_id=self.args.device,
+            sync_module_states=True,
+        )
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         return self._shard(super().call_model_init(trial))
@@ -70,6 +99,7 @@ class ShardedTrainer(Trainer):
             raise ShardingError(f"{type(self).__name__} does the sharding. Leave {rivals[0]} unset.")
         if self.args.n_gpu > 1:
             raise ShardingError("This process sees several GPUs. Start one process for each, with torchrun.")
+        refuse_settings(type(self).__name__, self.args)
         super().create_accelerator_and_postprocess()
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise ShardingError(
@@ -80,7 +110,13 @@ class ShardedTrainer(Trainer):
         prepare = functools.partial(
             self.accelerator.prepare_model, device_placement=False, evaluation_mode=True
         )
-        self.accelerator.prepare_model = lambda model, *args, **kwargs: prepare(model)
+
+        def prepare_model(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if not any(units_in(model)) and model is not self.model:
+                self._shard_helper(model)
+            return prepare(model)
+
+        self.accelerator.prepare_model = prepare_model
         self.accelerator.clip_grad_norm_ = self._clip
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -132,17 +168,35 @@ class ShardedTrainer(Trainer):
         )
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        # Our own weights are read later, in one pass with the optimizer's state.
-        if not Path(resume_from_checkpoint, _SHARDED).exists():
+        # Sharded weights are read later, in one pass with the optimizer's state.
+        folder = Path(resume_from_checkpoint)
+        if not (folder / _SHARDED).exists() and not is_foreign(folder):
             self._load_weights(resume_from_checkpoint)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not Path(checkpoint, _SHARDED).exists():
-            return super()._load_optimizer_and_scheduler(checkpoint)
-        loaded = load_checkpoint(
-            Path(checkpoint, _SHARDED), self.model, self.optimizer.optimizer, restore_rng=False
-        )
-        self.lr_scheduler.load_state_dict(loaded.extra["scheduler"])
+        """The inherited method always runs, since a subclass such as GRPO's reads more state in it."""
+        if checkpoint and (sharded := Path(checkpoint, _SHARDED)).exists():
+            loaded = load_checkpoint(sharded, self.model, self.optimizer.optimizer, restore_rng=False)
+            self.lr_scheduler.load_state_dict(loaded.extra["scheduler"])
+        elif checkpoint and is_foreign(Path(checkpoint)):
+            return self._resume_foreign(Path(checkpoint).absolute())
+        super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _resume_foreign(self, folder: Path) -> None:
+        load_foreign(folder, self.model, self.optimizer.optimizer)
+        if not (folder / SCHEDULER_NAME).is_file():
+            raise CheckpointError(
+                f"{folder} has no {SCHEDULER_NAME}, as when DeepSpeed's config named the scheduler. Load "
+                "it with composable_fsdp.integrations.deepspeed.load_universal, and start a new run."
+            )
+        self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_NAME, weights_only=True))
+        for group, rate in zip(self.optimizer.param_groups, self.lr_scheduler.get_last_lr(), strict=True):
+            group["lr"] = rate
+        with tempfile.TemporaryDirectory() as rest:  # The Trainer would take FSDP's optimizer for its own.
+            for entry in folder.iterdir():
+                if entry.name not in FSDP_OPTIMIZER:
+                    Path(rest, entry.name).symlink_to(entry)
+            super()._load_optimizer_and_scheduler(rest)
 
     def _load_best_model(self) -> None:
         # The first rank may still be deleting older checkpoints.
@@ -152,6 +206,8 @@ class ShardedTrainer(Trainer):
     def _load_weights(self, checkpoint: str) -> None:
         if self._has_own_format() and Path(checkpoint, _SHARDED).exists():
             load_checkpoint(Path(checkpoint, _SHARDED), self.model, restore_rng=False)
+        elif is_foreign(Path(checkpoint)) and not any(Path(checkpoint).glob("*.safetensors")):
+            load_foreign(Path(checkpoint), self.model, None)
         elif has_adapters(self.model) or self._has_own_format():
             super()._load_from_checkpoint(checkpoint)
         else:
