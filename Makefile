@@ -52,7 +52,12 @@ test-quantized: $(QUANTIZERS)
 $(QUANTIZERS): | $(READY)
 	$(BIN)/$(INSTALL) --no-deps --target $@ bitsandbytes torchao
 
-test-integrations: $(READY)
+# transformers and accelerate change their ways if DeepSpeed can be imported, so only one program has it.
+DEEPSPEED := $(VENV)/deepspeed
+$(DEEPSPEED): | $(READY)
+	$(BIN)/$(INSTALL) --no-deps --target $@ deepspeed==0.20.4 hjson msgpack py-cpuinfo
+
+test-integrations: $(READY) $(DEEPSPEED)
 	$(BIN)/pytest -m "not (soak or pretrained)" $(OUTER_TESTS) $(ARGS)
 
 lint: $(READY)

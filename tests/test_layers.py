@@ -28,6 +28,7 @@ LAYERS = [
 FEATURES = {"_facade", "_offload", "_quantized", "_xla"}
 """Each has files for several layers. The test for circles covers them."""
 RUNTIME = ["buckets", "schedule", "step", "runtime", "units", "optim", "setup", "join"]
+OF_FSDP = {("_torch", "fsdp"), ("_torch", "fsdp1")}
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 
 
@@ -98,7 +99,7 @@ def test_each_file_of_the_runtime_imports_only_from_its_own_layer_and_lower_ones
 def test_the_engine_is_our_own():
     peers = ("torch.distributed.fsdp", "torch.nn.parallel", "torch_xla.distributed.fsdp", "_composable")
     found = {(parts, name) for parts, name in imports() if any(peer in name for peer in peers)}
-    in_adapter = {name for parts, name in found if parts[0] == "fsdp2" or parts == ("_torch", "fsdp")}
+    in_adapter = {name for parts, name in found if parts[0] == "fsdp2" or parts in OF_FSDP}
     assert {name for _, name in found} == in_adapter and {parts[0] for parts, _ in found} == {
         "fsdp2",
         "_torch",

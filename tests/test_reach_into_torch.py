@@ -90,7 +90,7 @@ OF_INSTANCES = {
     lambda: torch.compile(nn.ReLU(), backend="eager"): "_orig_mod",
     lambda: torch.compile(lambda: None, backend="eager"): "_torchdynamo_orig_callable",
     lambda: pkgutil.resolve_name("torch.distributed.fsdp:MixedPrecision")(): "_module_classes_to_ignore",
-    lambda: pkgutil.resolve_name("torch.distributed.fsdp.wrap:ModuleWrapPolicy")([]): "_module_classes",
+    lambda: pkgutil.resolve_name("torch.distributed.fsdp.wrap:ModuleWrapPolicy")([]): "_run_policy",
     checkpoint_wrapper: "_checkpoint_wrapped_module",
 }
 NOT_IN_THIS_BUILD = {
