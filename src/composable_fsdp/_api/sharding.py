@@ -20,6 +20,7 @@ from .._runtime.units.lookup import unit_around
 from .._runtime.units.settings import Settings
 from .._runtime.units.state import _FSDPState, _ReplicateState, _State, state_at
 from .._torch.dtensor import pipeline_ranks
+from .._torch.fsdp1 import refuse_static_methods
 from .._transport.context import Group, transport_choice
 from .._transport.host import host_identity
 from .._transport.nccl import communicator_choice
@@ -85,7 +86,7 @@ def fully_shard(
     Args:
         module: Keeps its class, its names and its `Parameter` objects.
         policy: Which submodules become units of their own: a set of classes, a function of a module,
-            torch's `ModuleWrapPolicy`, or `"auto"`.
+            any of FSDP1's wrap policies, or `"auto"`.
         strategy: How long a unit stays gathered, or whether it is sharded at all.
         mesh: The data-parallel ranks. Two dimensions, named `replicate` and `shard`, give hybrid sharding.
         process_group: The ranks, instead of `mesh`. With neither, the default group.
@@ -154,6 +155,7 @@ def fully_shard(
             install([module], _FSDPState(settings, runtime, CALLBACKS), [*chosen, *layers], ignored)
     if settings.offload_optimizer:
         watch_steps()
+    refuse_static_methods([module, *chosen])
     return module
 
 

@@ -1,5 +1,6 @@
 """`install` and `uninstall`: torch's functions lead to ours, in every module that has imported them."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -7,8 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.distributed import fsdp
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from .._torch.fsdp import DEFINITIONS
+from .._torch.fsdp1 import warn_of_wrapper
 from .._torch.heap import globals_with, holders_of
 from .._transport.nccl import ask_for_launch_order
 from . import _module, _sharding
@@ -35,6 +38,7 @@ class _Names:
         self.torchs = [getattr(fsdp, name) for name in named]
         self.ours = list(map(_stand_in, named.values()))
         self.is_installed = False
+        self.watching = contextlib.ExitStack()
 
 
 _names = _Names()
@@ -61,6 +65,7 @@ def install() -> list[str]:
     _replace(_names.torchs, _names.ours)
     if not _names.is_installed:
         _names.is_installed = True
+        _names.watching.enter_context(register_module_module_registration_hook(warn_of_wrapper))
         level = logging.WARNING if os.environ.get("RANK", "0") == "0" else logging.INFO
         _log.log(level, "composable-fsdp is installed: torch's fully_shard now runs on its engine.")
     missed = holders_of(_names.torchs[0], apart_from=[_names.torchs, DEFINITIONS])
@@ -74,4 +79,5 @@ def install() -> list[str]:
 def uninstall() -> None:
     """Undo `install`, also in modules that were imported since. Models that are sharded stay ours."""
     _replace(_names.ours, _names.torchs)
+    _names.watching.close()
     _names.is_installed = False

@@ -14,6 +14,7 @@ from ..._tensor.parameter import ShardedParameter, adopt_dtensor
 from ..._tensor.sharded import ShardedTensor
 from ..._torch.dtensor import is_dtensor, local_of
 from ..._torch.modules import parameters_of
+from ..._torch.trainers import trainer_that_wraps
 from ..._xla.devices import is_lazy
 from ..step.handle import Handle
 from ..step.weights import Weight
@@ -195,6 +196,8 @@ def _note_change(module: nn.Module, name: str, value: object) -> Any:
         return present
     if is_dtensor(value) and isinstance(present, ShardedParameter) and present._sharding.holds(value):
         adopt_dtensor(cast(Tensor, value), present)
+    if isinstance(value, nn.Module) and _is_ddp(module):
+        _refuse_plain_trainer(value)
     if isinstance(value, nn.Module) and _is_ddp(module) and unit_around(value):
         warnings.warn(
             f"{type(value).__name__} is sharded or replicated already, so DistributedDataParallel adds only "
@@ -213,6 +216,17 @@ def _note_change(module: nn.Module, name: str, value: object) -> Any:
         unit.request_setup()
         unit.params.forget_addresses()  # a parametrization makes a new node at the old address
     return None
+
+
+def _refuse_plain_trainer(model: nn.Module) -> None:
+    """It saves on the first rank alone, so the run would end at its first checkpoint."""
+    is_sharded = any(isinstance(p, ShardedParameter) and p._sharding.is_divided for p in model.parameters())
+    if is_sharded and (trainer := trainer_that_wraps()):
+        own = "ShardedTrainer" if trainer == "Trainer" else f"`class T(ShardedTrainer, {trainer})`"
+        raise ShardingError(
+            f"{type(model).__name__} is sharded, and {trainer} could train it but not save it. Use {own}, "
+            "from composable_fsdp.integrations.transformers."
+        )
 
 
 def _is_ddp(module: nn.Module) -> bool:
