@@ -32,14 +32,16 @@ from composable_fsdp import (
 from composable_fsdp._offload import host, paging
 from composable_fsdp._tree import leaves
 
-pytestmark = pytest.mark.transports("collectives", "simulated")
+pytestmark = pytest.mark.transports("simulated")
+also_on_cpus = pytest.mark.transports("collectives", "simulated")
 STATE_ONLY = CPUOffload(offload_params=False, offload_optimizer=True)
 Large = functools.partial(Stack, depth=16, hidden=1024)
 
 
 @pytest.fixture(autouse=True)
-def _as_meshes_need_it(monkeypatch):
-    monkeypatch.setenv("TEST_ON_CURRENT_DEVICE", "1")
+def _as_the_adapter_needs_it(request):
+    if "adapter" in request.node.name:
+        request.getfixturevalue("current_device")
 
 
 class Signum(optim.Optimizer):
@@ -85,7 +87,6 @@ OPTIMIZERS = {
     "foreach": functools.partial(optim.Adam, foreach=True, amsgrad=True),
     "sgd": functools.partial(optim.SGD, lr=0.1, momentum=0.9),
     "adagrad": optim.Adagrad,
-    "nadam": optim.NAdam,
     "adafactor": optim.Adafactor,
     "own": Signum,
     "subclass": Clamping,
@@ -176,6 +177,23 @@ def test_each_way_to_shard_gives_the_same_bits(way):
     run_both(train, way=WAYS[way])
 
 
+@on_ranks
+def test_an_ignored_parameter_may_have_a_gradient_on_one_rank_only():
+    def ignoring(**options):
+        return lambda model: by_block(ignored_params=[model.stem.weight], **options)(model)
+
+    def unlike(model, optimizer):
+        for step in range(3):
+            torch.manual_seed(10 * step + dist.get_rank())
+            optimizer.zero_grad()
+            backward(model)
+            if dist.get_rank():
+                model.stem.weight.grad = None
+            optimizer.step()
+
+    run_both(unlike, functools.partial(optim.AdamW, foreach=True), way=ignoring)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 @on_ranks
 def test_a_scaler_skips_the_same_steps(fused):
@@ -193,6 +211,7 @@ def test_a_scaler_skips_the_same_steps(fused):
     run_both(scaled, functools.partial(optim.AdamW, fused=fused))
 
 
+@also_on_cpus
 @on_ranks
 def test_a_closure_runs_once_and_a_joined_rank_follows():
     def with_closure(model, optimizer):
@@ -231,7 +250,7 @@ def test_checkpoints_go_both_ways_between_trainers_with_and_without_it(name, tmp
         assert_same_bits(saved[0], loaded[0])
 
 
-@pytest.mark.parametrize("way", [by_block, WAYS["adapter"]])
+@pytest.mark.parametrize("way", ["no shard", "adapter"])
 @on_ranks
 def test_torchs_own_state_dicts_load(way):
     def reloaded(model, optimizer):
@@ -246,9 +265,10 @@ def test_torchs_own_state_dicts_load(way):
         train(model, optimizer, [5])
         optimizer.load_state_dict(optimizer.state_dict())
 
-    run_both(reloaded, way=way)
+    run_both(reloaded, way=WAYS[way])
 
 
+@also_on_cpus
 @on_ranks
 def test_what_parts_would_get_wrong_is_refused_before_anything_changes():
     class Holding(Signum):

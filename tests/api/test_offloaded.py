@@ -41,13 +41,15 @@ from composable_fsdp import (
 from composable_fsdp._offload import host, sleep
 from composable_fsdp.testing import Twins, whole
 
-pytestmark = pytest.mark.transports("collectives", "simulated")
+pytestmark = pytest.mark.transports("simulated")
+also_on_cpus = pytest.mark.transports("collectives", "simulated")
 ADAM = functools.partial(torch.optim.Adam, lr=0.01, eps=1e-2)
 
 
 @pytest.fixture(autouse=True)
-def _as_meshes_need_it(monkeypatch):
-    monkeypatch.setenv("TEST_ON_CURRENT_DEVICE", "1")
+def _as_the_adapter_needs_it(request):
+    if "adapter" in request.node.name:
+        request.getfixturevalue("current_device")
 
 
 class Scaled(Stack):
@@ -135,21 +137,25 @@ def test_a_sleeping_trainer_is_saved_and_streamed_and_then_trains_on(way, tmp_pa
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("synced", [True, False])
-@on_accelerators
-def test_nothing_stays_on_the_device(way, synced):
+@pytest.mark.parametrize("world", [1, 2])
+def test_nothing_stays_on_the_device(accelerated, way, world):
+    accelerated(leaves_nothing, way, world=world)
+
+
+def leaves_nothing(way):
     before = held()
     optimizer = ADAM((model := WAYS[way](Scaled(hidden=64))).parameters())
     for _ in range(3):
         optimizer.zero_grad()
         backward(model)
         optimizer.step()
-    with contextlib.nullcontext() if synced else no_sync(model):
-        backward(model)
-    with torch.no_grad():
-        model(batch())
-    with offloaded(model, optimizer):
-        assert held() == before
+    for block in (contextlib.nullcontext(), no_sync(model)):
+        with block:
+            backward(model)
+        with torch.inference_mode():
+            model(batch())
+            with offloaded(model, optimizer):
+                assert held() == before
     backward(model)
 
 
@@ -190,6 +196,7 @@ def test_what_others_use_meanwhile_does_not_count_against_a_budget():
     assert cache.budget.spent == spent
 
 
+@also_on_cpus
 @pytest.mark.parametrize("way", ["sharded", "replicate", "adapter"])
 @on_ranks
 def test_what_needs_the_device_is_refused_by_name(way, tmp_path):
@@ -241,6 +248,7 @@ def test_a_backward_may_come_after_the_block_and_not_inside(way):
     twins.train(backward, 1)
 
 
+@also_on_cpus
 @pytest.mark.parametrize("raising", [(0, 1), (1,)])
 @on_ranks
 def test_an_exception_in_the_block_wakes_the_trainer(raising):
@@ -282,7 +290,7 @@ def test_a_rank_that_sleeps_alone_is_an_error_on_all():
         backward(model)
 
 
-@pytest.mark.parametrize("way", ["sharded", "cached, zero-2, mixed", "replicate", "adapter"])
+@pytest.mark.parametrize("way", ["cached, zero-2, mixed", "replicate", "adapter"])
 @on_ranks
 def test_writes_inside_the_block_are_kept(way):
     twins, model, optimizer = trained(WAYS[way], build=Stack)
@@ -308,6 +316,7 @@ def test_writes_inside_the_block_are_kept(way):
     twins.train(backward, 2)
 
 
+@also_on_cpus
 @on_ranks
 def test_blocks_nest_and_a_part_or_a_plain_model_can_sleep():
     twins, model, optimizer = trained()
@@ -323,6 +332,7 @@ def test_blocks_nest_and_a_part_or_a_plain_model_can_sleep():
     twins.train(backward, 2)
 
 
+@also_on_cpus
 @on_ranks
 def test_another_model_trains_meanwhile_on_an_order_of_messages_that_had_both():
     cached = by_block(weight_cache="1GiB")

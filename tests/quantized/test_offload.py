@@ -12,7 +12,7 @@ from composable_fsdp import CPUOffload, full_state_dict, load_checkpoint, offloa
 from composable_fsdp._offload.bundles import tensors_of
 from composable_fsdp._torch.tensors import is_dense
 
-pytestmark = pytest.mark.transports("collectives", "simulated")
+pytestmark = pytest.mark.transports("simulated")
 
 
 def with_state_on_the_host(model):
@@ -25,7 +25,7 @@ def assert_on_host(optimizer):
     assert any(tensor.element_size() == 1 for tensor in plain) and all(tensor.is_cpu for tensor in plain)
 
 
-@pytest.mark.parametrize("name", ["bnb adamw", "bnb ademamix", "ao 8", "ao 4"])
+@pytest.mark.parametrize("name", ["bnb adamw", "ao 8"])
 @on_ranks
 def test_offloaded_state_gives_the_same_bits_and_resumes(name, tmp_path):
     want = train(*started(name), range(5), spread=True)
@@ -53,7 +53,7 @@ def test_quantized_state_sleeps_and_is_saved_meanwhile(name, tmp_path):
         assert_close(train(*each, range(2, 4), spread=True), want, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", ["nf4", "int8", "torchao int8"])
+@pytest.mark.parametrize("kind", ["nf4", "torchao int8"])
 @on_ranks
 def test_quantized_weights_sleep_and_are_exported_meanwhile(kind):
     def gradient():

@@ -9,7 +9,7 @@ import contextlib
 import copy
 import functools
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
@@ -25,6 +25,7 @@ from .._errors import ShardingError
 from .._quantized.low_bit import library_of
 from .._runtime.optim import optimizers
 from .._runtime.optim.optimizers import ELEMENTWISE, params_of, shallow_copy
+from .._runtime.units.param import managed_of
 from .._tensor.sharded import ShardedTensor
 from .._torch.modules import never_compiled
 from .._tree import leaves
@@ -83,7 +84,10 @@ def _step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 def _step_in_parts(optimizer: Optimizer, step: Callable[[list[Tensor]], None]) -> None:
     params, pager = params_of(optimizer), pager_of(optimizer)
-    parts = parts_of([param for param in params if param.grad is not None])
+    trained = [param for param in params if param.requires_grad or param.grad is not None]
+    parts = [[param for param in part if param.grad is not None] for part in parts_of(trained)]
+    parts = list(filter(None, parts))
+    optimizers.note_final_options(optimizer)
     if library := library_of(optimizer):
         library.adapt(shallow_copy(optimizer), optimizer)  # It finds its options by the real parameters.
 
@@ -119,13 +123,20 @@ def _bytes_of(param: Tensor) -> int:
 
 
 def parts_of(params: Sequence[Tensor]) -> list[list[Tensor]]:
-    """In the optimizer's own order, so that one which draws random numbers draws the same."""
-    most, room = min(sum(map(_bytes_of, params)) // _PARTS, _PART_BYTES), 0
+    """In the optimizer's own order, so that one which draws random numbers draws the same.
+
+    The ranks that share a parameter compare each part's writes. So its part must not depend on parameters
+    that they don't share, such as ignored ones or the experts of another mesh.
+    """
+    places = [(managed.runtime if (managed := managed_of(p)) else None, p.device) for p in params]
+    totals, room = Counter[object](), 0
+    for param, place in zip(params, places, strict=True):
+        totals[place] += _bytes_of(param)
     parts: list[list[Tensor]] = []
-    for param in params:
-        if not parts or _bytes_of(param) > room or param.device != parts[-1][0].device:
+    for at, param in enumerate(params):
+        if not parts or _bytes_of(param) > room or places[at] != places[at - 1]:
             parts.append([])
-            room = most
+            room = min(totals[places[at]] // _PARTS, _PART_BYTES)
         parts[-1].append(param)
         room -= _bytes_of(param)
     return parts

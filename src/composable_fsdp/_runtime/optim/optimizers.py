@@ -286,6 +286,13 @@ def _note_options(runtime: Runtime, optimizer: Optimizer, known: _Known, digest:
     runtime.schedule.count_write(f"a step of {name}", digest + zlib.crc32(repr(numbers).encode()))
 
 
+def note_final_options(optimizer: Optimizer) -> None:
+    """Once all hooks have run, which may have changed the options."""
+    known = _look_at(optimizer)
+    for runtime in known.managed_params:
+        _note_options(runtime, optimizer, known)
+
+
 def _show_native_grads(known: _Known, show: bool) -> None:
     for params in known.common_params.values():
         for param in params:
@@ -384,8 +391,8 @@ def _fill_twin(optimizer: Optimizer, twin: Optimizer, closure: Callable[[], Any]
         if known.library:
             local_step.fill(known.library, optimizer, twin)
         else:
-            for runtime in known.managed_params:
-                _note_options(runtime, optimizer, known)
+            if optimizer not in in_parts:
+                note_final_options(optimizer)
             _fill_with_local_shards(optimizer, twin)
     return loss
 
@@ -417,7 +424,10 @@ def _fill_with_local_shards(optimizer: Optimizer, twin: Optimizer) -> None:
             else:
                 others += params
         if others:
-            twin.param_groups.append({**group, "params": others})
+            # The ranks compare the numbers of a call on sharded tensors. An ignored parameter's may differ.
+            sharded = [param for param in others if isinstance(param, ShardedTensor)]
+            plain = [param for param in others if not isinstance(param, ShardedTensor)]
+            twin.param_groups += [{**group, "params": params} for params in (sharded, plain) if params]
             twin.state.update((param, optimizer.state[param]) for param in others if has_state)
 
 
