@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import inspect
+import itertools
 import pickle
 import weakref
 from unittest import mock
@@ -24,7 +25,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from composable_fsdp import MixedPrecision, ShardingError, checkpoint_module, fully_shard
+from composable_fsdp import MixedPrecision, ShardingError, accumulate, checkpoint_module, fully_shard
 from composable_fsdp._runtime.buckets.choice import Option, Use, choose
 from composable_fsdp._runtime.units import inputs
 from composable_fsdp._transport import host_copy
@@ -366,6 +367,30 @@ def test_nothing_outlives_its_graph(ending):
         assert copies and not any(ref() for ref in copies) and held() == before
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("failing", ["start_download", "start_upload"])
+@on_accelerators
+def test_accumulate_repeats_a_step_whose_copy_finds_no_memory(failing):
+    def gradients(offload):
+        torch.manual_seed(0)
+        model, calls = offloading(offload=offload)(Deep()), itertools.count()
+        batches = [batch(8) + index for index in range(1 + torch.distributed.get_rank())]
+        start = getattr(host_copy.HostCopy, failing)
+
+        def fail_once(it):
+            if next(calls) == 1 and torch.distributed.get_rank() == 1:
+                raise torch.OutOfMemoryError("on purpose")
+            start(it)
+
+        with mock.patch.object(host_copy.HostCopy, failing, fail_once):
+            accumulate(
+                model, batches, lambda x: (model(x).square().sum(), len(x)), split=lambda x: x.chunk(2)
+            )
+        assert (next(calls) > DEPTH) == offload
+        return [whole(param.grad) for param in model.parameters()]
+
+    torch.testing.assert_close(gradients(True), gradients(False))
 
 
 # With a budget

@@ -139,6 +139,9 @@ def test_the_options_are_those_of_the_function(data):
         "--reduce-dtype float32 --optimizer sgd-momentum --batch 2 --seq 16 --recompute --offload --flatten "
         "--prefetch 2 --attention eager --memory 1GiB --budget 1MB --micro-batches 2 --ranks-per-host 2"
     )
+    offloaded = data("llama --seq 16 --recompute --offload-inputs --offload-optimizer")
+    assert offloaded["offload_inputs"] and offloaded["offload_optimizer"] and not offloaded["cpu_offload"]
+    assert offloaded["host"]["optimizer"] == data("llama")["memory"]["optimizer"]
     assert 2 * data("llama --dtype bf16")["memory"]["parameters"] == data("llama")["memory"]["parameters"]
 
 

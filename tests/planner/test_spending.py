@@ -11,7 +11,7 @@ from support.models import Block, Flow, Stack
 from support.ranks import shrunk_tuning
 from torch import nn
 
-from composable_fsdp import MixedPrecision, ShardingError, checkpoint_module, fully_shard, plan
+from composable_fsdp import CPUOffload, MixedPrecision, ShardingError, checkpoint_module, fully_shard, plan
 from composable_fsdp._api import policy
 from composable_fsdp._runtime.buckets import cache
 from composable_fsdp._runtime.buckets.choice import choose
@@ -21,6 +21,7 @@ from composable_fsdp._transport.traffic import Traffic
 
 NARROW = MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 LARGE_LAYER = 30_000
+ONLY_OPTIMIZER = CPUOffload(offload_params=False, offload_optimizer=True)
 OFFLOADED_INPUTS = {"recompute": True, "offload_inputs": True}
 
 
@@ -30,6 +31,11 @@ def stack():
 
 def long_stack():
     return Stack(depth=6, width=64, hidden=64), torch.randn(512, 64)
+
+
+def few_tokens():
+    """Three of its layers' state take more than their gathered weights and gradients do."""
+    return nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(5))), torch.randn(2, 256)
 
 
 def through_head(self, tokens):
@@ -134,6 +140,9 @@ CASES = {
     "offloaded inputs": (long_stack, OFFLOADED_INPUTS, None, set()),
     "some inputs": (long_stack, OFFLOADED_INPUTS, 300_000, {"inputs"}),
     "inputs and activations": (long_stack, OFFLOADED_INPUTS, 1_300_000, {"inputs", "activations"}),
+    "offloaded state": (stack, {"cpu_offload": ONLY_OPTIMIZER}, None, set()),
+    "offloaded state, with the peak in its step": (few_tokens, {"cpu_offload": ONLY_OPTIMIZER}, None, set()),
+    "both offloads": (long_stack, {**OFFLOADED_INPUTS, "cpu_offload": ONLY_OPTIMIZER}, 300_000, {"inputs"}),
     "everything": (
         stack,
         {"recompute": True, "micro_batches": 3, "mixed_precision": NARROW},

@@ -64,7 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--optimizer", default="adamw", help=f"{', '.join(NAMED)} (default: adamw)")
     add("--recompute", action="store_true", help="recompute each unit's activations in backward")
     add("--offload", action="store_true", help="keep shards, gradients and optimizer in host memory")
-    add("--offload-inputs", action="store_true", help="with --recompute: keep units' inputs in host memory")
+    add("--offload-optimizer", action="store_true", help="keep only the optimizer's state there")
+    add("--offload-inputs", action="store_true", help="with --recompute: keep the units' inputs there")
     add("--flatten", action="store_true", help="cut each unit as one vector, which pads less")
     add("--prefetch", metavar="N", help="how many units are gathered ahead")
     add(
@@ -116,6 +117,7 @@ def run(args: argparse.Namespace) -> int:
             example_inputs=inputs,
             recompute=args.recompute,
             offload_inputs=args.offload_inputs,
+            offload_optimizer=args.offload_optimizer,
             cpu_offload=args.offload,
             shard_group_size=group,
             flatten_parameters=args.flatten,

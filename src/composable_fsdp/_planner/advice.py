@@ -127,6 +127,7 @@ def _choices(study: Study, job: Job) -> dict[str, list[Any]]:
         "shard_group_size": [None] * (job.shard_group_size not in (None, job.data_size)),
         "recompute": [True] * (study.has_inputs and not job.recompute),
         "offload_inputs": [True] * (study.has_inputs and has_host and not job.offload_inputs),
+        "offload_optimizer": [True] * (has_host and not job.offload and not job.offload_optimizer),
         "cpu_offload": [True] * (has_host and not job.offload),
     }
 
@@ -144,6 +145,8 @@ def _combinations(study: Study, job: Job) -> list[dict[str, Any]]:
 
 
 def _is_possible(study: Study, job: Job, changes: dict[str, Any]) -> bool:
+    if "cpu_offload" in changes and "offload_optimizer" in changes:  # The first does the second too.
+        return False
     return "offload_inputs" not in changes or study.recomputes(changed(job, changes))
 
 
@@ -161,7 +164,7 @@ def _more_ranks(study: Study, job: Job, base: dict[str, Any], limit: int) -> Alt
     costs = study.costs(changed(job, base))
     if costs.memory.activations >= limit:
         return None
-    stored = size * (costs.memory.parameters + costs.memory.optimizer)
+    stored = size * (costs.memory.parameters + (0 if job.offload_optimizer else costs.memory.optimizer))
     before = costs.at_peak.total
     while (size := 2 * size) <= (_MOST_CPU_RANKS if job.hardware.pairwise else _MOST_RANKS):
         if stored / size > 1.1 * (limit - costs.memory.activations):

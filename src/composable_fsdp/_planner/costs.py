@@ -1,14 +1,20 @@
 """The figures of a plan, read off the steps of a replay model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+from torch import Tensor
+
+from .._layout import Cut
+from .._offload.stepping import parts_of
+from .._runtime.buckets.bucket import Bucket
 from .._runtime.buckets.choice import Key
 from .._runtime.step.handle import Handle
 from .._runtime.units.param import managed_of
 from .events import Kind, Recording
 from .job import Job
-from .optimizers import optimizer_bytes
+from .optimizers import bytes_in_parts, optimizer_bytes
 from .replay import ReplayModel
 from .skeleton import Skeleton
 from .spending import Spending, spend
@@ -41,7 +47,7 @@ class Memory:
     Attributes:
         parameters: Its shards, with their padding.
         gradients: The shards of the gradients.
-        optimizer: The optimizer's state.
+        optimizer: The optimizer's state. If it is offloaded, the parts that pass through the device.
         optimizer_temporaries: What the optimizer's step allocates and frees.
         module_buffers: The model's buffers, which are never sharded.
         in_flight: Gathered and cached weights, full gradients that are held or await their reduction, and
@@ -82,20 +88,20 @@ def costs_of(skeleton: Skeleton, recording_for: Callable[[frozenset[Key]], Recor
     root.handle.name = type(skeleton.model).__name__
     units = tuple(_unit(unit.handle) for unit in (root, *below) if unit.handle.buckets)
     reached = {event.param for event in trace.events if event.kind is Kind.GRADIENT}
-    managed = filter(None, (managed_of(replay_model.params[number]) for number in reached))
-    trained = [(each.bucket, each.index) for each in managed if each.bucket]
-    state, temporaries = optimizer_bytes(
-        job.optimizer,
-        [(bucket.spec.layout.cuts[index], bucket.spec.dtype) for bucket, index in trained],
-        fused_kernels=job.hardware.fused_kernels and not job.offload,
-    )
-    buckets = {bucket for bucket, _ in trained}
+    trained = [param for number in sorted(reached) if _bucket_of(param := replay_model.params[number])]
+    fused_kernels = job.hardware.fused_kernels and not job.offload
+    state, temporaries = optimizer_bytes(job.optimizer, _shards(trained), fused_kernels=fused_kernels)
+    buckets = set(filter(None, map(_bucket_of, trained)))
     gradients = sum(bucket.spec.layout.shard_numel * bucket.spec.grad_dtype.itemsize for bucket in buckets)
     stored = {"parameters": sum(unit.shard_bytes for unit in units), "optimizer": state}
     host = Memory()
     if job.offload:
         host = Memory(**stored, gradients=gradients, optimizer_temporaries=temporaries)
         stored, gradients, temporaries = {}, 0, 0
+    elif job.offload_optimizer:
+        host, parts = Memory(optimizer=stored.pop("optimizer")), list(map(_shards, parts_of(trained)))
+        passing, temporaries = bytes_in_parts(job.optimizer, parts, fused_kernels=fused_kernels)
+        replay_model.passing_state = {"optimizer": passing}
     stored["module_buffers"] = skeleton.buffer_bytes
     ledger, spending = replay_model.ledger, None
     replay_model.optimizer_state, replay_model.optimizer_temporaries = stored.get("optimizer", 0), temporaries
@@ -123,6 +129,16 @@ def costs_of(skeleton: Skeleton, recording_for: Callable[[frozenset[Key]], Recor
         spending=spending,
         recording=replay_model.recording,
     )
+
+
+def _bucket_of(param: Tensor) -> Bucket | None:
+    managed = managed_of(param)
+    return managed.bucket if managed else None
+
+
+def _shards(params: Sequence[Tensor]) -> list[tuple[Cut, torch.dtype]]:
+    managed = filter(None, map(managed_of, params))
+    return [(m.bucket.spec.layout.cuts[m.index], m.bucket.spec.dtype) for m in managed if m.bucket]
 
 
 def _unit(handle: Handle) -> UnitPlan:

@@ -85,6 +85,8 @@ class Job:
     recompute: bool
     offload_inputs: bool
     offload: bool
+    offload_optimizer: bool
+    """Only its state, while the shards stay on the device. It adds nothing to `offload`."""
     flatten: bool
     multiple: int | None
     prefetch: int | None

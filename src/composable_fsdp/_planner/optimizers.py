@@ -58,6 +58,22 @@ def optimizer_bytes(
     return state, max(at_once, largest)
 
 
+def bytes_in_parts(
+    optimizer: str | Factory, parts: Sequence[Sequence[tuple[Cut, torch.dtype]]], *, fused_kernels: bool
+) -> tuple[int, int]:
+    """The same on the device, when an offloaded optimizer's step takes the most there.
+
+    While one part is stepped, the next one's state arrives and the last one's leaves.
+    """
+    of_part = functools.cache(functools.partial(optimizer_bytes, optimizer, fused_kernels=fused_kernels))
+    sizes = [of_part(tuple(part)) for part in parts]
+    moments = [
+        (sum(state for state, _ in sizes[max(at - 1, 0) : at + 2]), temporaries)
+        for at, (_, temporaries) in enumerate(sizes)
+    ]
+    return max(moments, key=sum, default=(0, 0))
+
+
 def _form_or_factory(factory: Factory | StateForm) -> Factory | StateForm:
     """The kernels of 8-bit and 4-bit optimizers do not run on the meta device."""
     if isinstance(factory, StateForm):

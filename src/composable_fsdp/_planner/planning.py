@@ -124,6 +124,7 @@ def plan(
     micro_batches: int = 1,
     ranks_per_host: int | None = None,
     offload_inputs: bool = False,
+    offload_optimizer: bool = False,
 ) -> Plan:
     """Work out the memory and traffic of training `model` sharded, in this process and with no ranks.
 
@@ -147,6 +148,7 @@ def plan(
         micro_batches: How many forward and backward passes a step has, each on `example_inputs`.
         ranks_per_host: How many neighbouring ranks share a host. The default is 8, and for the CPU all.
         offload_inputs: Plan for `offload=True` on each module that is recomputed.
+        offload_optimizer: Short for `cpu_offload=CPUOffload(offload_params=False, offload_optimizer=True)`.
 
     Raises:
         ShardingError: If an argument is wrong, or the model does not run on the meta device.
@@ -192,6 +194,8 @@ def plan(
             recompute=bool(recompute),
             offload_inputs=arguments.flag("offload_inputs", offload_inputs),
             offload=arguments.offload_of(cpu_offload)[0],
+            offload_optimizer=arguments.flag("offload_optimizer", offload_optimizer)
+            or arguments.offloads_optimizer(cpu_offload),
             flatten=arguments.flag("flatten_parameters", flatten_parameters),
             multiple=arguments.count("shard_size_multiple", shard_size_multiple, 1),
             prefetch=arguments.count("prefetch", prefetch, 0),
@@ -203,7 +207,7 @@ def plan(
             quantize=scheme,
             hardware=Hardware.of(kind),
         )
-        if (job.offload or job.offload_inputs) and kind == "cpu":
+        if (job.offload or job.offload_optimizer or job.offload_inputs) and kind == "cpu":
             raise ShardingError("Offload frees an accelerator's memory, and this plan is for the CPU.")
         batch = _batch_of(example_inputs, loss_fn)
         study = Study(Skeleton(model, policy, recompute, job), batch)

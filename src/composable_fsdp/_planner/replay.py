@@ -70,6 +70,8 @@ class ReplayModel:
         self.ledger, self.sent = Ledger(), Sent()
         self.optimizer_state = self.optimizer_temporaries = 0
         """On the device. The state is there from the end of the first step."""
+        self.passing_state: dict[str, int] = {}
+        """Offloaded state, which is on the device only during the optimizer's step."""
         self._job, self._has_stepped = job, False
         self.params = [
             nn.Parameter(torch.empty(param.shape, dtype=param.dtype, device=META), param.requires_grad)
@@ -116,7 +118,11 @@ class ReplayModel:
             self.root.runtime.count_step()
         if not self._has_stepped:
             ledger.stored, self._has_stepped = ledger.stored + self.optimizer_state, True
-        ledger.beside(activations=self._events[-1].level, optimizer_temporaries=self.optimizer_temporaries)
+        ledger.beside(
+            activations=self._events[-1].level,
+            optimizer_temporaries=self.optimizer_temporaries,
+            **self.passing_state,
+        )
         for param in self.params:
             if param.grad is not None and (managed := managed_of(param)) and managed.bucket:
                 managed.bucket.note_change()  # as the optimizer would

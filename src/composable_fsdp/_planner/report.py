@@ -53,6 +53,7 @@ def as_dict(study: Study, job: Job, limit: int | None) -> dict[str, Any]:
         "recompute": job.recompute,
         "offload_inputs": job.offload_inputs,
         "cpu_offload": job.offload,
+        "offload_optimizer": job.offload_optimizer,
         "weight_cache": job.cache,
         "budget": job.budget,
         "spending": costs.spending and asdict(costs.spending),
@@ -134,6 +135,7 @@ def _heading(data: dict[str, Any]) -> list[str]:
         data["recompute"] and "recomputation",
         data["offload_inputs"] and "offloaded inputs",
         data["cpu_offload"] and "CPU offload",
+        data["offload_optimizer"] and "offloaded optimizer state",
         data["weight_cache"] and f"a weight cache of {format_size(data['weight_cache'])}",
         data["budget"] and f"a budget of {format_size(data['budget'])}",
         data["micro_batches"] > 1 and f"{data['micro_batches']} micro-batches",
@@ -283,6 +285,7 @@ def _change(key: str, value: Any) -> str:
         "offload_inputs": "offloaded inputs",
         "weight_cache": "no weight cache",
         "memory": "no budget",
+        "offload_optimizer": "offloaded optimizer state",
         "cpu_offload": "CPU offload",
         "world_size": f"{value} ranks",
     }[key]
