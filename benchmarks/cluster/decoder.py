@@ -106,7 +106,7 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, job: Job, device: str) -> None:
         super().__init__()
-        shape, every = job.shape, job.recompute_every
+        shape, every, self.loss_chunk = job.shape, job.recompute_every, job.loss_chunk
         self.embedding = nn.Embedding(shape.vocabulary, shape.width)
         self.blocks = nn.ModuleList(
             Block(job, every > 0 and i % every == 0, device) for i in range(shape.layers)
@@ -116,7 +116,16 @@ class Decoder(nn.Module):
             param.requires_grad = not job.lora_rank or "lora" in name
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """The logits, or with a chunked loss that loss."""
         x = self.embedding(tokens)
         for block in self.blocks:
             x = block(x)
-        return self.head(self.norm(x))
+        if not self.loss_chunk:
+            return self.head(self.norm(x))
+        chunks = zip(self.norm(x).split(self.loss_chunk), tokens.split(self.loss_chunk), strict=True)
+        losses = [checkpoint(_summed_loss, *chunk, self.head.weight, use_reentrant=False) for chunk in chunks]
+        return torch.stack(losses).sum() / len(tokens)
+
+
+def _summed_loss(hidden: Tensor, targets: Tensor, head: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, head).float(), targets, reduction="sum")

@@ -63,6 +63,7 @@ def _device_module(total: int) -> types.ModuleType:
         memory_allocated=lambda device=None: torch.ops.model.live(),
         memory_reserved=lambda device=None: torch.ops.model.live(),
         max_memory_allocated=lambda device=None: torch.ops.model.peak(),
+        empty_cache=lambda: None,
         reset_peak_memory_stats=lambda device=None: torch.ops.model.reset_peak(),
         mem_get_info=lambda device=None: (total - torch.ops.model.live(), total),
     )
@@ -72,6 +73,11 @@ def _device_module(total: int) -> types.ModuleType:
 def take_peak() -> int:
     """The most bytes of live tensors since the last call. No library's reset of its own peak affects it."""
     return torch.ops.model.take_step_peak()
+
+
+def take_pinned_peak() -> int:
+    """The same for pinned host memory, which is counted and takes none of this machine's."""
+    return torch.ops.model.take_pinned_peak()
 
 
 def take_rows() -> list[Row]:

@@ -45,6 +45,11 @@ class Job(NamedTuple):
     reduce_dtype: torch.dtype = torch.float32
     hybrid: bool = False
     """Weights are sharded within a host, and replicated across hosts."""
+    loss_chunk: int = 0
+    """If given, the head and the loss run on this many tokens at a time, and are recomputed."""
+    offload_inputs: bool = False
+    offload_optimizer: bool = False
+    """Only `ours` and `ours-budget` take these two."""
     tuned: Mapping[str, Any] = {}
     """The fields that `fsdp2-tuned` changes. Only it sets the next two."""
     gathered: bool = False

@@ -1,21 +1,24 @@
 """Plays the record of `device.cpp` on a modelled cluster, and says how long it takes.
 
 A kernel takes its flops or its bytes at the device's rate, whichever is longer. A collective takes a latency
-and a ring's bytes at the rate of the links within a host, or of the network if it crosses hosts. Work that
-runs together shares its device, link or network. The host takes the CPU time that it really took, plus a
-launch for each, and runs at most `QUEUE` launches ahead.
+and a ring's bytes at the rate of the links within a host, or of the network if it crosses hosts. A copy to
+or from the host takes a latency and its bytes at the rate of PCIe. Work that runs together shares its device,
+link, network, or direction of PCIe. The host takes the CPU time that it really took, plus a launch for each,
+and runs at most `QUEUE` launches ahead.
 
-Left out: the multiprocessors that NCCL takes, late ranks, and fragmentation.
+Left out: the multiprocessors that NCCL takes, late ranks, fragmentation, the time to pin memory, and that
+collectives on PCIe would share it with copies.
 """
 
 from collections import defaultdict, deque
 from typing import NamedTuple
 
 LAUNCH, COLLECTIVE_LAUNCH, SHORTEST_KERNEL, QUEUE = 4e-6, 30e-6, 2e-6, 1024
+COPY_LATENCY = 10e-6
 PER_HOST = 8
-COLLECTIVES = "link", "network"
+COLLECTIVES, COPIES = ("link", "network"), ("upload", "download")
 _LAUNCHES = {
-    **dict.fromkeys(("kernel", "upload", "download"), LAUNCH),
+    **dict.fromkeys(("kernel", *COPIES), LAUNCH),
     **dict.fromkeys(COLLECTIVES, COLLECTIVE_LAUNCH),
 }
 
@@ -35,6 +38,7 @@ class Cluster(NamedTuple):
     all_to_all: float = 0.9
     """Its rate within a host, as a share of a ring's."""
     pcie: float = 25e9
+    """For one device in each direction, while all of a host's devices copy."""
 
 
 class Row(NamedTuple):
@@ -69,7 +73,7 @@ def seconds_alone(row: Row, cluster: Cluster, world: int) -> float:
         # One ring over all ranks leaves a host once. Otherwise each of the host's ranks sends its own.
         senders = PER_HOST if direct or row.flops < world else 1
         return latency + senders * sent_bytes(row) / cluster.network
-    return row.bytes / cluster.pcie
+    return COPY_LATENCY + row.bytes / cluster.pcie if row.kind in COPIES else 0
 
 
 def host_seconds(rows: list[Row]) -> list[float]:

@@ -1,8 +1,9 @@
 """Each contender's set-up and step, which are the same on the modelled device and on a real one."""
 
+import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,8 +25,23 @@ def settling_steps(contender: str) -> int:
     return 2 if contender in ("limit", "fsdp2", "fsdp2-tuned") else 5
 
 
+class Trainer(NamedTuple):
+    model: Decoder
+    optimizer: torch.optim.Optimizer
+    step: Callable[[Tensor], Tensor]
+    """Queues one step on these tokens, and returns its loss."""
+
+
 def prepare(contender: str, job: Job, options: dict[str, Any], device: str) -> Callable[[], Tensor]:
-    """Returns a function that queues one step, and returns its loss."""
+    """Returns a function that queues one step of the job."""
+    return functools.partial(trainer_of(contender, job, options, device).step, tokens_of(job, device))
+
+
+def tokens_of(job: Job, device: str) -> Tensor:
+    return torch.randint(job.shape.vocabulary, (job.tokens,)).to(device)
+
+
+def trainer_of(contender: str, job: Job, options: dict[str, Any], device: str) -> Trainer:
     # On the fake process group nothing else says which ranks share a host.
     os.environ.update(WORLD_SIZE=str(job.ranks), LOCAL_WORLD_SIZE=str(PER_HOST), LOCAL_RANK="0")
     ours, tuned = contender.startswith("ours"), contender == "fsdp2-tuned"
@@ -50,16 +66,15 @@ def prepare(contender: str, job: Job, options: dict[str, Any], device: str) -> C
     if contender == "limit":
         parameters = [_share_of(param, job) for param in parameters]
     optimizer = torch.optim.AdamW(parameters, fused=True)
-    tokens = torch.randint(job.shape.vocabulary, (job.tokens,)).to(device)
 
-    def step() -> Tensor:
+    def step(tokens: Tensor) -> Tensor:
         for left in reversed(range(job.micro_batches)):
             if tuned:
                 model.set_reshard_after_backward(not (left and job.gathered))
                 model.set_requires_gradient_sync(not (left and job.unsynced))
                 if job.hybrid and not job.unsynced:
                     model.set_requires_all_reduce(not left)
-            loss = F.cross_entropy(model(tokens).float(), tokens)
+            loss = model(tokens) if job.loss_chunk else F.cross_entropy(model(tokens).float(), tokens)
             loss.backward()
         if ours:
             composable_fsdp.clip_grad_norm_(model, 1.0)
@@ -69,7 +84,7 @@ def prepare(contender: str, job: Job, options: dict[str, Any], device: str) -> C
         model.zero_grad()
         return loss
 
-    return step
+    return Trainer(model, optimizer, step)
 
 
 def _share_of(param: Tensor, job: Job) -> Tensor:
@@ -89,9 +104,12 @@ def _shard_by_policy(model: Decoder, job: Job, device: str, options: dict[str, A
     for block in model.blocks:
         if block.recompute:
             block.recompute = False
-            composable_fsdp.checkpoint_module(block)
+            composable_fsdp.checkpoint_module(block, offload=job.offload_inputs)
     precision = composable_fsdp.MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=job.reduce_dtype)
     mesh = _mesh(job, device) if job.hybrid else None
+    if job.offload_optimizer:
+        offload = composable_fsdp.CPUOffload(offload_params=False, offload_optimizer=True)
+        options = {"cpu_offload": offload, **options}
     options = {"policy": "auto", "mixed_precision": precision, "mesh": mesh, **options}
     composable_fsdp.fully_shard(model, device_id=device, param_init_fn=lambda module: None, **options)
 
@@ -101,5 +119,6 @@ def _shard_by_hand(model: Decoder, job: Job, device: str, shard: Callable[..., n
     options = {"mesh": _mesh(job, device), "mp_policy": precision}
     for unit in [model.embedding, *model.blocks]:
         shard(unit, reshard_after_forward=not job.gathered, **options)
-    shard([model.norm, model.head], reshard_after_forward=False, **options)
+    if not job.loss_chunk:  # A chunked loss reads the head's weight, so that stays with the root.
+        shard([model.norm, model.head], reshard_after_forward=False, **options)
     shard(model, **options).to_empty(device=device)
