@@ -62,6 +62,8 @@ class Event:
     """The bytes of activations now."""
     measured: tuple[str, float] = "", 0
     """The budget's name for a recomputed module, and those bytes."""
+    casts: bool = False
+    """Whether a read takes the parameter in the dtype that its unit computes in."""
 
 
 @dataclass(frozen=True)

@@ -182,7 +182,7 @@ class ReplayModel:
         elif event.kind is Kind.DROP:
             self._saved.pop((event.call, event.param), None)
         elif event.kind is Kind.READ and (managed := managed_of(self.params[event.param])):
-            managed.read()
+            managed.read(casts=event.casts)
 
     # Forward
 

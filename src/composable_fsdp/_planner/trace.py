@@ -29,7 +29,7 @@ from .meter import META, blank_like, on_free, storage_id, tensors_of
 from .offload import DryCopy, Host
 from .skeleton import Skeleton
 
-_READS = "Some parameters are used outside their unit's forward, and are gathered for each such use."
+_READS = "Some parameters are used outside their unit's forward, and are gathered again for that."
 
 
 def trace(
@@ -233,9 +233,9 @@ class _Recorder(Census, Observer):
 
     # What the runtime reports
 
-    def observe_read(self, bucket: Bucket, index: int) -> None:
+    def observe_read(self, bucket: Bucket, index: int, *, casts: bool = False) -> None:
         self.notes[_READS] = None
-        self._record(Kind.READ, param=self._skeleton.number_of(bucket.params[index]()))
+        self._record(Kind.READ, param=self._skeleton.number_of(bucket.params[index]()), casts=casts)
 
     def observe_forward(self, forward: RunningForward) -> None:
         opened = cast(Forward, forward)
