@@ -136,6 +136,7 @@ def save_sharded_lora(folder, wrapped):
     model.get_submodule("base_model.model.model.norm" if wrapped else "model.norm").requires_grad_()
     model(IDS, labels=IDS).loss.backward()
     torch.optim.SGD(model.parameters(), 1.0).step()
+    save_pretrained(model, folder / "saved")
     save_checkpoint(folder / "whole", model)
     save_checkpoint(folder / "small", model, trainable_only=True)
     return model(IDS).logits.detach()
@@ -150,6 +151,7 @@ def test_a_sharded_lora_run_loads_with_its_unfrozen_norm(wire, tmp_path, capsys,
     for loaded in (
         peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"),
         hf.AutoModelForCausalLM.from_pretrained(tmp_path / "adapter"),
+        hf.AutoModelForCausalLM.from_pretrained(tmp_path / "saved"),
         hf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"),
     ):
         assert_close(loaded(IDS).logits, want)

@@ -64,19 +64,24 @@ def _origin_of(base: nn.Module) -> str | None:
 
 
 def adapter_keys(model: Any, name: str, state: Mapping[str, Any]) -> dict[str, str]:
-    """For each name in the adapter's file, the key in `state`.
-
-    What training changes in the base, such as an unfrozen norm, is among them. PEFT would leave it out
-    of the file, but does load it.
-    """
+    """For each name in the adapter's file, the key in `state`."""
     config = model.peft_config[name]
     keys = _prompt_keys(config, name, state) if config.is_prompt_learning else _layer_keys(model, name, state)
     taken = {id(state[key]) for key in keys.values()}
-    for key, value in state.items():
-        is_trained = getattr(value, "requires_grad", False) or key.rpartition(".")[2] in _STATISTICS
-        if is_trained and id(value) not in taken and not model.peft_config.keys() & key.split("."):
-            keys[key] = key
-    return keys
+    return keys | {key: key for key in trained_in_base(model, state) if id(state[key]) not in taken}
+
+
+def trained_in_base(model: Any, state: Mapping[str, Any]) -> list[str]:
+    """What training changes outside the adapters, such as an unfrozen norm.
+
+    PEFT leaves it out of an adapter's file, but loads it from there. So we put it in.
+    """
+    return [
+        key
+        for key, value in state.items()
+        if getattr(value, "requires_grad", False) or key.rpartition(".")[2] in _STATISTICS
+        if not model.peft_config.keys() & key.split(".")
+    ]
 
 
 def _prompt_keys(config: Any, name: str, state: Mapping[str, Any]) -> dict[str, str]:

@@ -169,7 +169,7 @@ class Export:
         if self._replace:
             return configs
         there = [name for name in configs if name in names]
-        self.kept_configs = [name for name in there if (out / name).read_bytes() != _text_of(configs[name])]
+        self.kept_configs = [name for name in there if not _holds(out / name, configs[name])]
         return {name: config for name, config in configs.items() if name not in there}
 
     def _replace_in_store(
@@ -236,11 +236,14 @@ def _named(naming: Naming, groups: list[list[Item]], taken: Collection[str]) -> 
     return files
 
 
-def _text_of(value: Any) -> bytes:
-    return f"{json.dumps(value, indent=2)}\n".encode()
+def _holds(path: Location, value: Any) -> bool:
+    try:
+        return bool(json.loads(path.read_bytes()) == value)
+    except ValueError:
+        return False
 
 
 def _write_json(path: Location, value: Any) -> None:
-    text = _text_of(value)
+    text = f"{json.dumps(value, indent=2)}\n".encode()
     with creating(path, len(text)) as file:
         file.write(text)

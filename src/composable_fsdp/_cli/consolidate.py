@@ -18,7 +18,6 @@ from .._checkpoint.libraries import CONFIG
 from .._checkpoint.locations import Location, is_dir, location_of, names_in
 from .._checkpoint.reader import Checkpoint
 from .._errors import CheckpointError, listing
-from ..integrations._support import require
 from ._progress import Progress, human_bytes, printable
 
 _DTYPES = {
@@ -65,10 +64,12 @@ def _contents(model: SavedModel, args: argparse.Namespace, folder: Location | No
     """`folder` is None where a file is written."""
     if args.merge:
         model.chosen_adapters(args.adapter)  # before PEFT is asked for
-        require("peft")
-        from ..integrations._merged_export import merged_state
+        try:
+            from ..integrations._merged_export import merged_state
 
-        return model.base_in_folder(merged_state(model, args.adapter))
+            return model.base_in_folder(merged_state(model, args.adapter))
+        except ModuleNotFoundError as error:
+            raise CheckpointError(f"--merge needs PEFT and the model's library: {error}.") from error
     if folder is None:
         if args.adapter is not None:
             raise CheckpointError("An adapter is written as a folder. Give one as OUT, or pass --merge.")

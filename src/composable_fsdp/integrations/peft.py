@@ -7,15 +7,16 @@ import contextlib
 import os
 import tempfile
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._checkpoint.adapters import adapter_config, adapter_keys
+from .._checkpoint.adapters import PEFT_PREFIX, adapter_config, adapter_keys, is_peft_model, trained_in_base
 from .._checkpoint.contents import diffusers_metadata
 from .._checkpoint.group import CheckpointGroup
-from .._checkpoint.libraries import DIFFUSERS_LORA, library_of
+from .._checkpoint.libraries import DIFFUSERS_LORA, PEFT, library_of
 from .._checkpoint.model import ModelState
 from .._errors import ShardingError, listing
 from ._support import drafting, gathered, has_adapters, move_files, require
@@ -23,7 +24,7 @@ from ._support import drafting, gathered, has_adapters, move_files, require
 require("peft")
 
 from peft import get_peft_model_state_dict  # noqa: E402
-from safetensors.torch import save_file  # noqa: E402
+from safetensors.torch import load, save_file  # noqa: E402
 
 from ._lora import show_quantized_layers_to_lora  # noqa: E402
 from ._merging import iter_full_state  # noqa: E402
@@ -35,6 +36,8 @@ show_quantized_layers_to_lora()
 
 def save_adapter(model: nn.Module, path: str | os.PathLike[str], **options: Any) -> None:
     """Write the adapters in PEFT's format, gathering nothing of the frozen base. All ranks must call this.
+
+    What training changes in the base, such as an unfrozen norm, is saved with them.
 
     Args:
         model: A `PeftModel`, or a model of transformers or diffusers after `add_adapter`.
@@ -53,7 +56,9 @@ def save_adapter(model: nn.Module, path: str | os.PathLike[str], **options: Any)
     wanted = group.do(lambda: _adapter_tensors(tuned, state, options))
     # PEFT looks through all the keys, so the rest is there, without values. Every rank runs its
     # `save_pretrained`, which for prompt tuning calls a part of the model.
-    state = _without_values(state) | gathered(wanted, keep=True)
+    trained = trained_in_base(tuned, state)
+    state = _without_values(state) | gathered(wanted | {key: state[key] for key in trained}, keep=True)
+    prefix = "" if is_peft_model(tuned) else PEFT_PREFIX
     with drafting(group, path) as (folder, draft):
         is_first = group.rank == 0
         with contextlib.nullcontext(draft) if is_first else tempfile.TemporaryDirectory() as target:
@@ -62,7 +67,18 @@ def save_adapter(model: nn.Module, path: str | os.PathLike[str], **options: Any)
                     str(target), state_dict=state, is_main_process=is_first, **options
                 )
             )
+        group.from_first(lambda: _add_to_files(draft, {prefix + key: state[key] for key in trained}))
         group.from_first(lambda: move_files(draft, folder))
+
+
+def _add_to_files(folder: Path, tensors: dict[str, Tensor]) -> None:
+    if not tensors:
+        return
+    tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    for file in folder.rglob(PEFT.single):
+        save_file(load(file.read_bytes()) | tensors, file, {"format": "pt"})
+    for file in folder.rglob(f"{PEFT.stem}.bin"):
+        torch.save(torch.load(file, weights_only=True) | tensors, file)
 
 
 def _save_for_diffusers(

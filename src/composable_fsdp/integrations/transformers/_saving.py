@@ -43,10 +43,18 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard
         from ..peft import save_adapter
 
         return save_adapter(model, path)
-    group.prepare_to_save()
-    if (library := library_of(model)) == "other":
+    if library_of(model) == "other":
         return _save_by_its_own_method(group, model, path)
-    naming = DIFFUSERS if library == "diffusers" else TRANSFORMERS
+    save_weights(group, model, path, max_shard_bytes)
+
+
+def save_weights(
+    group: CheckpointGroup, model: nn.Module, path: str | os.PathLike[str], max_shard_bytes: int = 2**31
+) -> None:
+    """The state dict as safetensors, with the configs of a model from transformers or diffusers."""
+    group.prepare_to_save()
+    model = getattr(model, "_orig_mod", model)
+    naming = DIFFUSERS if library_of(model) == "diffusers" else TRANSFORMERS
 
     def plan() -> list[dict[str, Tensor]]:
         if type(max_shard_bytes) is not int or max_shard_bytes < 1:
@@ -85,6 +93,7 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard
 
 
 def _save_by_its_own_method(group: CheckpointGroup, model: Any, path: str | os.PathLike[str]) -> None:
+    group.prepare_to_save()
     with drafting(group, path) as (folder, draft):
         with_whole_model(group, model, lambda: None if group.rank else model.save_pretrained(str(draft)))
         group.from_first(lambda: move_files(draft, folder))

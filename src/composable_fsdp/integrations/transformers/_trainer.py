@@ -21,7 +21,7 @@ from ..._runtime.units.lookup import unit_around, units_in
 from .._support import check_ranks, has_adapters, shard_options, tables_with_addresses, with_whole_model
 from ._loading import initialize, load_weights
 from ._resuming import FSDP_OPTIMIZER, is_foreign, load_foreign
-from ._saving import save_pretrained
+from ._saving import save_pretrained, save_weights
 from ._trl import let_trl_hash_shards, refuse_settings
 
 _SHARDED = "sharded"
@@ -150,7 +150,10 @@ class ShardedTrainer(Trainer):
         return type(self)._save is not Trainer._save
 
     def _save_by_units(self, output_dir: str) -> None:
-        save_pretrained(self.model, output_dir)
+        if has_adapters(self.model):
+            save_pretrained(self.model, output_dir)
+        else:  # The Trainer does not call the `save_pretrained` of another library's model either.
+            save_weights(CheckpointGroup(self.model, "save_model"), self.model, output_dir)
         if self.args.should_save:
             processor = self.processing_class
             processor = getattr(self.data_collator, "tokenizer", None) if processor is None else processor
