@@ -43,7 +43,7 @@ def main(folder):
     for stage in STAGES:
         zero = {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
         config = {"train_micro_batch_size_per_gpu": 4, "gradient_clipping": 0, "zero_optimization": zero}
-        model, run, losses = build(0), folder / f"stage-{stage}", []
+        model, run, losses = build(0), folder / f"stage-{stage}/old-run", []
         engine, *_ = deepspeed.initialize(model=model, optimizer=adam(model), config=config)
         for step in range(STEPS):
             if step == SAVED_AT:
@@ -52,7 +52,7 @@ def main(folder):
             engine.step()
             losses.append(loss.item())
         torch.save(losses, run / f"losses-{dist.get_rank()}.pt")
-    run = folder / f"stage-{STAGES[dist.get_rank()]}"
+    run = folder / f"stage-{STAGES[dist.get_rank()]}/old-run"
     dist.destroy_process_group()
     sys.argv[1:] = ["--input_folder", f"{run}/global_step{SAVED_AT}", "--output_folder", f"{run}/universal"]
     sys.argv += ["--num_extract_workers", "1", "--num_merge_workers", "1"]

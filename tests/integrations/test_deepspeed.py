@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from integrations import on_deepspeed
 from integrations.on_deepspeed import SAVED_AT, STAGES, STEPS, adam, build, loss_of
+from support.recipes import follow
 from torch import nn
 
 from composable_fsdp import CheckpointError, fully_shard, load_checkpoint, load_pretrained
@@ -43,8 +44,7 @@ def go_on(run, flatten):
     with torch.device("meta"):
         model = build(1)
     optimizer = adam(fully_shard(model, policy={nn.Linear}, flatten_parameters=flatten))
-    result = load_universal(run / "universal", model, optimizer)
-    assert result.extra["global_steps"] == SAVED_AT and result.missing_keys == []
+    assert follow("deepspeed", run.parent, model=model, optimizer=optimizer)["step"] == SAVED_AT
     losses = []
     for step in range(SAVED_AT, STEPS):
         (loss := loss_of(model, model.offset, step)).backward()
@@ -57,11 +57,11 @@ def go_on(run, flatten):
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_weights_and_adams_state_arrive_and_train_on_to_the_same_losses(wire, runs, stage):
-    wire(go_on, runs / f"stage-{stage}", stage == 2)
+    wire(go_on, runs / f"stage-{stage}/old-run", stage == 2)
 
 
 def test_each_folder_of_deepspeeds_is_told_the_way_in(runs):
-    run, model = runs / "stage-3", build(1)
+    run, model = runs / "stage-3/old-run", build(1)
     for folder, advice in {
         "": "ds_to_universal",
         "global_step3": "ds_to_universal",
@@ -75,7 +75,7 @@ def test_each_folder_of_deepspeeds_is_told_the_way_in(runs):
 
 
 def test_what_does_not_fit_is_refused_and_changes_nothing(runs):
-    folder, model = runs / "stage-2/universal", build(1)
+    folder, model = runs / "stage-2/old-run/universal", build(1)
     with pytest.raises(CheckpointError, match="does not fit this SGD"):
         load_universal(folder, model, torch.optim.SGD(model.parameters()))
     with pytest.raises(CheckpointError, match=r"state for 0\.bias.*which the optimizer lacks"):

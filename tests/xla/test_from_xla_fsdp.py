@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from support.recipes import follow
 from support.xla import ENVIRONMENT, run_checks
 from torch import nn
 
@@ -14,7 +15,6 @@ from composable_fsdp import (
     full_state_dict,
     fully_shard,
     load_checkpoint,
-    load_full_state_dict,
 )
 
 
@@ -49,5 +49,5 @@ def test_the_weights_arrive(tmp_path, monkeypatch):
     command = [sys.executable, "-m", "torch_xla.distributed.fsdp.consolidate_sharded_ckpts"]
     options = ["--ckpt_prefix", f"{tmp_path}/run", "--ckpt_suffix", "_rank-*-of-*.pth"]
     subprocess.run([*command, *options], env=os.environ | ENVIRONMENT, check=True, capture_output=True)
-    load_full_state_dict(model, torch.load(tmp_path / "run_consolidated.pth")["model"])
+    follow("torch_xla", tmp_path, model=model)
     torch.testing.assert_close(full_state_dict(model), build(0).state_dict(), rtol=0, atol=0)
