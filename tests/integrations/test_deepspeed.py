@@ -9,35 +9,32 @@ import pytest
 import torch
 import torch.distributed as dist
 from integrations import on_deepspeed
-from integrations.on_deepspeed import SAVED_AT, STAGES, STEPS, adam, build, loss_of
+from integrations.launch import as_under_torchrun, forget_accelerate
+from integrations.on_deepspeed import SAVED_AT, STAGES, STEPS, adam, build, loss_of, train_llama
 from support.recipes import follow
 from torch import nn
 
 from composable_fsdp import CheckpointError, fully_shard, load_checkpoint, load_pretrained
 from composable_fsdp.integrations.deepspeed import load_universal
+from composable_fsdp.integrations.transformers import ShardedTrainer
 
 APART = Path(sys.prefix, "deepspeed")
 
 
-@pytest.fixture(scope="session")
-def runs(tmp_path_factory):
+def run_deepspeed(program, ranks, folder):
     if not APART.is_dir() and not os.environ.get("CI"):
         pytest.skip("`make test-integrations` installs DeepSpeed")
-    folder = tmp_path_factory.mktemp("deepspeed")
     env = os.environ | {"PYTHONPATH": str(APART), "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        "2",
-    ]
-    command = [sys.executable, *launch, on_deepspeed.__file__, str(folder)]
+    launch = f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}".split()
+    command = [sys.executable, *launch, on_deepspeed.__file__, program, str(folder)]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300, cwd=folder)
     assert done.returncode == 0, done.stderr
     return folder
+
+
+@pytest.fixture(scope="session")
+def runs(tmp_path_factory):
+    return run_deepspeed("loop", 2, tmp_path_factory.mktemp("deepspeed"))
 
 
 def go_on(run, flatten):
@@ -83,3 +80,18 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(runs):
     with pytest.raises(CheckpointError, match=r"of another model\. It lacks: 5\.weight"):
         load_universal(folder, nn.Sequential(*model, nn.Linear(1, 1)))
     torch.testing.assert_close(model.state_dict(), build(1).state_dict())
+
+
+def resume_the_trainer(folder):
+    as_under_torchrun()
+    forget_accelerate()
+    return train_llama(
+        ShardedTrainer, folder / "resumed", str(folder / f"checkpoint-{SAVED_AT}"), use_cpu=True
+    )
+
+
+@pytest.mark.soak
+def test_the_trainer_resumes_a_converted_checkpoint(wire, tmp_path):
+    run_deepspeed("trainer", 1, tmp_path)
+    (losses,) = wire(resume_the_trainer, tmp_path, world=1)
+    torch.testing.assert_close(losses, torch.load(tmp_path / "losses.pt"), rtol=1e-5, atol=1e-6)

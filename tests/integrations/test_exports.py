@@ -5,6 +5,7 @@ import json
 import os
 
 import diffusers
+import fsspec
 import peft
 import pytest
 import torch
@@ -333,3 +334,23 @@ def test_another_librarys_model_is_saved_by_its_own_method(tmp_path):
 def test_another_librarys_folder_is_not_guessed(tmp_path, capsys):
     save_checkpoint(tmp_path / "run", OnTheHub(width=5))
     refused(capsys, "OnTheHub has a save_pretrained of its own", tmp_path / "run", tmp_path / "out")
+
+
+def test_an_adapter_on_fused_experts_is_merged(tmp_path):
+    config = lora(
+        target_modules=["q_proj"], target_parameters=["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    )
+    model = trained(peft.get_peft_model(ARCHITECTURES["mixtral"].build(), config))
+    save_checkpoint(tmp_path / "run", model)
+    assert consolidate(tmp_path / "run", tmp_path / "merged", "--merge") == 0
+    assert_same_logits(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), model)
+
+
+def test_an_adapter_replaces_an_older_one_in_a_store(tmp_path):
+    model, out = peft.get_peft_model(LLAMA.build(), lora()), f"memory://{tmp_path.name}/adapter"
+    for options in ([], ["--force"]):
+        save_checkpoint(tmp_path / "run", trained(model))
+        assert consolidate(tmp_path / "run", out, *options) == 0
+    fsspec.filesystem("memory").get(out, str(tmp_path / "fetched"), recursive=True)
+    saved = load_file(tmp_path / "fetched/adapter_model.safetensors")
+    assert_close(saved, peft.get_peft_model_state_dict(model, save_embedding_layers=False))

@@ -219,10 +219,10 @@ def _why_not_a_checkpoint(folder: Location) -> CheckpointError:
         if not is_dir(folder):
             return CheckpointError(f"{folder} is a file, and a checkpoint is a folder with a {NAME}.")
     hint, visible = "", (name for name in reversed(found[-100:]) if name[0] != ".")
-    if advice := way_in(found):
-        hint = f" {advice}"
-    elif inner := next((name for name in visible if _has_manifest(folder / name)), None):
+    if inner := next((name for name in visible if _has_manifest(folder / name)), None):
         hint = f" Did you mean {folder / inner}?"
+    elif advice := way_in(found):
+        hint = f" {advice}"
     elif any(name.endswith((".safetensors", ".bin")) and not DATA_FILE.fullmatch(name) for name in found):
         hint = " Its weights can be read with load_pretrained."
     kind = DamagedError if any(map(DATA_FILE.fullmatch, found)) else CheckpointError
