@@ -389,14 +389,15 @@ def test_a_phase_copies_each_storage_once_pins_nothing_new_and_keeps_the_order_o
     usual = [step() for _ in range(3)][-1]
     buckets = sum(len(unit.handle.own) for unit in model._fsdp_hooks.unit.tree())
     with mock.patch.object(host, "pinned_block", wraps=host.pinned_block) as pin:
-        phase()
+        found = phase()  # It comes as a surprise, so the ranks send the messages of one more step.
+        assert found.launches and any(map(found.named("download")[-1].overlaps, found.named("gather")))
         stored = 3 * sum(param.nbytes for param in model.parameters()) / dist.get_world_size()
         assert sum(call.args[0] for call in pin.call_args_list) < 1.3 * stored
         pin.reset_mock()
         assert step() == usual
         accelerator.host_syncs()
         found = phase()
-        assert accelerator.host_syncs() <= 3
+        assert accelerator.host_syncs() <= 4
         assert not (pin.called or found.launches)
     assert len(found.named("upload")) == len(found.named("download")) == buckets + 2 * len(optimizer.state)
     assert step() == usual

@@ -11,19 +11,23 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .._checkpoint.group import CheckpointGroup
-from .._checkpoint.optimizer import Optimizers, by_name, layers_of
+from .._checkpoint.optimizer import Optimizers
 from .._errors import ShardingError, listing
-from .._runtime.buckets.bucket import stored_gradient
+from .._runtime.buckets.bucket import Bucket
 from .._runtime.optim.optimizers import managed_by
 from .._runtime.runtime import Runtime
 from .._runtime.units.lookup import unit_around
 from .._runtime.units.unit import Unit, asleep_error
-from .._torch.tensors import Unobserved
+from .._torch.autograd import version_of
+from .._torch.tensors import Unobserved, is_dense
 from .._transport.storage import Shards
 from .._transport.streams import streams_of
 from .._xla.devices import is_lazy
 from .bundles import Bundle, bundles_of, follow_local_shards, room_for, tensors_of
 from .host import PinnedMemory
+from .inventory import Inventory
+
+_Moves = list[tuple[Bundle, UntypedStorage]]
 
 _memory: weakref.WeakKeyDictionary[object, PinnedMemory] = weakref.WeakKeyDictionary()
 """Each model's, from one phase to the next."""
@@ -43,16 +47,41 @@ def offloaded(model: nn.Module, optimizer: Optimizers = None) -> Iterator[None]:
     Raises:
         ShardingError: On all ranks. If that is on entering, nothing has moved.
     """
+    settled = _Settled()
+    with contextlib.suppress(ShardingError):  # Below, all ranks hear of a wrong argument.
+        settled.note(Inventory(model, optimizer).tensors())
     group = CheckpointGroup(model, "offloaded", only_reading=True)
-    sleep = group.do(lambda: _Sleep(model, optimizer, group))
+    sleep = group.do(lambda: _Sleep(Inventory(model, optimizer), group))
     group.prepare()
-    sleep.begin()
+    sleep.begin(settled)
     try:
         yield
     except BaseException:
         sleep.end_alone()
         raise
     sleep.end()
+
+
+class _Settled:
+    """Knows the tensors that nothing has written to since the block was entered.
+
+    At the first sync point the ranks may have to send all messages of the step that they had expected. The
+    copies of these tensors need not wait for those.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[Tensor, int, int]] = {}
+
+    def note(self, tensors: list[Tensor]) -> None:
+        plain = [t for t in tensors if is_dense(t) and streams_of(t.device).asynchronous]
+        self._seen = {id(t): (t, t.data_ptr(), version_of(t)) for t in plain if not t.is_inference()}
+        for device in {tensor.device for tensor in plain}:
+            torch.accelerator.synchronize(device)  # The program may have written on a stream of its own.
+
+    def take(self) -> set[int]:
+        """Their identities. From now on it holds no tensor."""
+        seen, self._seen = self._seen, {}
+        return {key for key, (t, *before) in seen.items() if before == [t.data_ptr(), version_of(t)]}
 
 
 class _Sleep:
@@ -63,9 +92,9 @@ class _Sleep:
     goes for both parts if the device had no room.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizers, group: CheckpointGroup) -> None:
-        self._model, self._group, self._name = model, group, type(model).__name__
-        self._optimizers = [layer for each in by_name(optimizer).values() for layer in layers_of(each)]
+    def __init__(self, inventory: Inventory, group: CheckpointGroup) -> None:
+        self._inventory, self._group, model = inventory, group, inventory.model
+        self._model, self._name = model, type(model).__name__
         if any(is_lazy(param.device) for param in model.parameters()):
             raise ShardingError("offloaded is not available on XLA.")
         for unit in group.units:
@@ -82,33 +111,9 @@ class _Sleep:
         """The same by name, for the parameters, gradients and buffers that the block gives other memory."""
         self._guards, self._marks = contextlib.ExitStack(), contextlib.ExitStack()
 
-    # What there is to move
-
-    def _of_model(self) -> Iterator[tuple[str, Any]]:
-        for name, param in self._model.named_parameters():
-            yield name, param
-            yield f"{name}.grad", stored_gradient(param) if param.is_leaf else None
-        yield from self._model.named_buffers()
-
-    def _named_tensors(self) -> Iterator[tuple[str, Any]]:
-        yield from self._of_model()
-        for path, module in self._model.named_modules():
-            for key, value in vars(module).items():
-                if type(value) is Tensor and not value.requires_grad:  # such as a table that is cached
-                    yield f"{path}.{key}".lstrip("."), value
-        for unit in self._group.units:
-            for bucket in unit.handle.own:
-                yield from ((bucket.names[0], view) for view in _views_of(bucket.shards))
-        for optimizer in self._optimizers:
-            options = [{**group, "params": None} for group in optimizer.param_groups]
-            yield f"the state of {type(optimizer).__name__}", [optimizer.state, options]
-
-    def _tensors(self) -> list[Tensor]:
-        return [tensor for _, tree in self._named_tensors() for tensor in tensors_of(tree)]
-
     # Going to sleep
 
-    def begin(self) -> None:
+    def begin(self, settled: _Settled) -> None:
         """Collective."""
         group = self._group
         for unit in group.units:
@@ -121,9 +126,9 @@ class _Sleep:
         self._mark()
         try:
             with Unobserved():
-                tensors, moves = group.do(self._make_room)
+                tensors, ready, moves = group.do(lambda: self._make_room(settled))
                 self._guard()
-                self._download(tensors, moves)
+                self._download(tensors, ready, moves)
         except BaseException:
             self.end_alone()
             raise
@@ -164,16 +169,17 @@ class _Sleep:
             for managed, _ in unit.params.items():
                 if node := managed.catch_gradients():
                     self._guards.enter_context(node.register_prehook(refusing("take part in a backward")))
-        for optimizer in self._optimizers:
+        for optimizer in self._inventory.optimizers:
             with contextlib.suppress(AttributeError):  # a wrapper has no hooks of its own
                 self._guards.enter_context(optimizer.register_step_pre_hook(refusing("be stepped")))
                 loading = refusing("load an optimizer's state")
                 self._guards.enter_context(optimizer.register_load_state_dict_pre_hook(loading))
 
-    def _make_room(self) -> tuple[list[Tensor], list[tuple[Bundle, UntypedStorage]]]:
-        for optimizer in self._optimizers:
+    def _make_room(self, settled: _Settled) -> tuple[list[Tensor], set[int], _Moves]:
+        for optimizer in self._inventory.optimizers:
             managed_by(optimizer)  # It shards state that was loaded in full, beside its parameter.
-        tensors = self._tensors()
+        tensors = self._inventory.tensors()
+        ready = settled.take()
         on_device = [b for b in bundles_of(tensors) if streams_of(b.storage.device).asynchronous]
         leaving = [bundle for bundle in on_device if bundle.is_complete]
         self._warn_of([bundle for bundle in on_device if not bundle.is_complete])
@@ -181,11 +187,11 @@ class _Sleep:
             self._group.units[0] if self._group.units else self._model, PinnedMemory()
         )
         rooms = memory.take([bundle.storage.nbytes() for bundle in leaving])
-        return tensors, list(zip(leaving, rooms, strict=True))
+        return tensors, ready, list(zip(leaving, rooms, strict=True))
 
     def _warn_of(self, staying: Sequence[Bundle]) -> None:
         if held := {key for bundle in staying if bundle.storage.nbytes() for key in bundle.tensors}:
-            found = self._named_tensors()
+            found = self._inventory.named()
             names = dict.fromkeys(name for name, tree in found if held & set(map(id, tensors_of(tree))))
             warnings.warn(
                 f"offloaded leaves {listing(names)} on the device, because the program has other tensors on "
@@ -193,15 +199,14 @@ class _Sleep:
                 stacklevel=1,
             )
 
-    def _download(self, tensors: list[Tensor], moves: list[tuple[Bundle, UntypedStorage]]) -> None:
+    def _download(self, tensors: list[Tensor], ready: set[int], moves: _Moves) -> None:
         devices = {bundle.storage.device for bundle, _ in moves}
-        for device in devices:
-            torch.accelerator.synchronize(device)  # The program may have written on a stream of its own.
         self._homes = {room: bundle.storage.device for bundle, room in moves}
-        before = {name: tensor.device for name, tensor in self._of_model() if tensor is not None}
-        _move(tensors, moves, devices)
-        for name, tensor in self._of_model():
-            if tensor is not None and tensor.device != before[name]:
+        _queue_downloads(moves, ready)
+        before = {name: tensor.device for name, tensor in self._inventory.of_model()}
+        _repoint(tensors, moves, devices)
+        for name, tensor in self._inventory.of_model():
+            if tensor.device != before[name]:
                 self._devices[name] = self._devices[f"{name}.grad"] = before[name]
         for device in devices | {s.device for r in self._group.runtimes for s in r.executor.devices}:
             with torch.accelerator.device_index(device.index):
@@ -242,39 +247,44 @@ class _Sleep:
         self._guards.close()
         if not self._homes:
             return
+        for device in set(self._homes.values()):
+            streams_of(device).finish_copies()  # An interrupt may have left the downloads running.
         with Unobserved():
-            for name, tensor in self._of_model():
-                if tensor is not None and name in self._devices and tensor.is_cpu:
+            for name, tensor in self._inventory.of_model():
+                if name in self._devices and tensor.is_cpu:
                     for bundle in bundles_of(tensors_of(tensor)):
                         self._homes.setdefault(bundle.storage, self._devices[name])
-            tensors = self._tensors()
+            tensors = self._inventory.tensors()
             returning = [bundle for bundle in bundles_of(tensors) if bundle.storage in self._homes]
             moves = [(bundle, room_for(bundle, self._homes[bundle.storage])) for bundle in returning]
             devices, self._homes = set(self._homes.values()), {}
-            _move(tensors, moves, devices)
+            for bundle, room in moves:
+                bundle.copy_to(room)
+            _repoint(tensors, moves, devices)
         for unit in self._group.units:
             unit.catch_gradients_anew()
 
 
-def _move(tensors: list[Tensor], moves: list[tuple[Bundle, UntypedStorage]], devices: set[Any]) -> None:
-    """All copies are queued first, so that the host's work runs beside them. It empties `moves`."""
-    for bundle, room in moves:
-        bundle.copy_to(room)
+def _queue_downloads(moves: _Moves, ready: set[int]) -> None:
+    for device in {bundle.storage.device for bundle, _ in moves}:
+        for waits in (False, True):
+            with streams_of(device).aside("download", waits=waits):
+                for bundle, room in moves:
+                    if bundle.storage.device == device and waits != (bundle.tensors.keys() <= ready):
+                        bundle.copy_to(room)
+
+
+def _repoint(tensors: list[Tensor], moves: _Moves, devices: set[torch.device]) -> None:
+    """The copies are queued, so this runs beside them. It empties `moves`, which frees the old memory."""
     for bundle, room in moves:
         bundle.point_at(room)
     follow_local_shards(tensors)
     for device in devices:
-        streams_of(device).synchronize()
+        torch.accelerator.synchronize(device)
     moves.clear()
 
 
-def _views_of(shards: Shards) -> list[Any]:
-    """The tensors that a bucket has made on its shard so far."""
-    visible = vars(shards.visible).get("tensors") if shards.visible else None
-    return [shards.flat, shards.local_shards, vars(shards).get("runs"), visible]
-
-
-def _reoccupy(bucket: Any, shards: Shards) -> None:
+def _reoccupy(bucket: Bucket, shards: Shards) -> None:
     bucket.is_vacant = bucket.shards is not shards  # A cast inside the block has vacated it for good.
 
 

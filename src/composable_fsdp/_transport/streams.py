@@ -67,8 +67,8 @@ class Streams:
     asynchronous = False
     """Whether the host only queues work, so that it costs the host nothing to wait on a stream."""
 
-    def aside(self, side: Side) -> contextlib.AbstractContextManager[object]:
-        """Queue work on a side stream, behind all that the current stream holds so far."""
+    def aside(self, side: Side, *, waits: bool = True) -> contextlib.AbstractContextManager[object]:
+        """Queue work on a side stream: if it `waits`, behind all that the current stream holds so far."""
         return contextlib.nullcontext()
 
     def mark(self) -> Wait:
@@ -108,9 +108,10 @@ class DeviceStreams(Streams):
             self._sides[side] = torch.Stream(self.device, priority=_HIGH_PRIORITY)
         return self._sides[side]
 
-    def aside(self, side: Side) -> contextlib.AbstractContextManager[object]:
+    def aside(self, side: Side, *, waits: bool = True) -> contextlib.AbstractContextManager[object]:
         self._copying |= side in ("upload", "download")
-        self._side(side).wait_stream(self.current())
+        if waits:
+            self._side(side).wait_stream(self.current())
         return on_stream(self._side(side))
 
     def mark(self) -> Wait:
