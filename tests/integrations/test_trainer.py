@@ -227,4 +227,6 @@ def test_an_optimizer_that_it_cannot_read_is_not_left_behind(wire, tmp_path, nam
     llama().save_pretrained(tmp_path)
     hf.TrainerState(global_step=2, train_batch_size=2).save_to_json(tmp_path / "trainer_state.json")
     (tmp_path / name).touch()
-    wire(resume_without_the_optimizer, tmp_path, advice)
+    wire(resume_without_the_optimizer, tmp_path, "has no scheduler.pt")
+    (tmp_path / "scheduler.pt").touch()
+    wire(resume_without_the_optimizer, tmp_path, f"can't be resumed as it is.*{advice}")

@@ -30,7 +30,7 @@ def load_universal(
     The model gets the float32 master weights. Each rank reads only its shards, and no pickled code runs.
 
     Args:
-        path: The converter's output folder, from any stage of ZeRO and any world size.
+        path: The converter's output folder, from stage 1, 2 or 3 of ZeRO and any world size.
         model: Sharded in any way, or plain.
         optimizer: torch's `Adam` or `AdamW`. It gets the moments and the count of steps, and keeps its own
             settings, the learning rate among them.

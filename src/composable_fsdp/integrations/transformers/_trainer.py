@@ -15,6 +15,7 @@ from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 from ..._api.clipping import clip_grad_norm_
 from ..._api.sharding import fully_shard
 from ..._checkpoint import load_checkpoint, save_checkpoint
+from ..._checkpoint.foreign import way_in
 from ..._checkpoint.group import CheckpointGroup
 from ..._errors import CheckpointError, ShardingError
 from ..._runtime.units.lookup import unit_around, units_in
@@ -186,12 +187,12 @@ class ShardedTrainer(Trainer):
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def _resume_foreign(self, folder: Path) -> None:
-        load_foreign(folder, self.model, self.optimizer.optimizer)
         if not (folder / SCHEDULER_NAME).is_file():
             raise CheckpointError(
-                f"{folder} has no {SCHEDULER_NAME}, as when DeepSpeed's config named the scheduler. Load "
-                "it with composable_fsdp.integrations.deepspeed.load_universal, and start a new run."
+                f"{folder} has no {SCHEDULER_NAME}, as when DeepSpeed's config names the scheduler, so only "
+                f"a new run can start from it. {way_in(os.listdir(folder))}"
             )
+        load_foreign(folder, self.model, self.optimizer.optimizer)
         self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_NAME, weights_only=True))
         for group, rate in zip(self.optimizer.param_groups, self.lr_scheduler.get_last_lr(), strict=True):
             group["lr"] = rate
