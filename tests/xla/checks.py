@@ -270,6 +270,10 @@ def check_what_xla_cannot_do_is_refused_by_name():
         by_block(model)
     with pytest.raises(ShardingError, match="cpu_offload is not available on XLA"):
         by_block(build(), cpu_offload=True)
+    with pytest.raises(ShardingError, match="cpu_offload is not available on XLA"):
+        by_block(build(), cpu_offload=fsdp.CPUOffload(offload_params=False, offload_optimizer=True))
+    with pytest.raises(ShardingError, match="offloaded is not available on XLA"), fsdp.offloaded(model):
+        pass
     with pytest.raises(ShardingError, match="weight_cache is not available on XLA"):
         by_block(build(), weight_cache="1MiB")
     with pytest.raises(ShardingError, match="memory is not available on XLA"):

@@ -235,7 +235,8 @@ class _Step(Generic[B]):
         return totals
 
     def _require_as_many(self, counts: dict[int, int], peers: list[int]) -> None:
-        together = set(peers).union(*self.runtime.own_collectives.peers) & counts.keys()
+        seen = self.runtime.own_collectives.peers
+        together = set(peers).union(*(seen.get(unit, ()) for unit in self._units if seen)) & counts.keys()
         if others := [rank for rank in together if counts[rank] != len(self._pieces)]:
             why = (
                 "On XLA all ranks"

@@ -227,10 +227,10 @@ class Runtime:
         """A parameter outside its unit. If it `casts`, in the dtype that the unit computes in."""
         self.recover()
         if self.observer:
-            self.observer.observe_read(bucket, index)
+            self.observer.observe_read(bucket, index, casts=casts)
         is_plain = index not in bucket.adapters
         dtype = bucket.spec.compute_dtype if casts and is_plain else bucket.spec.dtype
-        full = self.residents.reads.full(bucket, index, dtype)
+        full = self.residents.read(bucket, index, dtype)
         return bucket.edited.tensors[index].to(full.device, dtype) if bucket.edited and is_plain else full
 
     def before_write(
@@ -393,7 +393,7 @@ class Runtime:
 
     def is_in_own_collectives(self) -> bool:
         own = self.own_collectives
-        return own.have_run() or bool(own.peers and (self.active or self.backward.is_running))
+        return own.have_run() or bool(own.had_run and (self.active or self.backward.is_running))
 
     # What the schedule asks
 

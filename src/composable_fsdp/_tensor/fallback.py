@@ -118,7 +118,7 @@ def _compute(func: Operator, run: Any, args: Any, kwargs: Any, targets: list[Any
             if owner is None or key in written or not owner.stores(source._local):
                 full = source._gather(f"gathering {source._sharding.name} for {func}")
             else:
-                full = _in_precision(owner.read(), source, dtypes)
+                full = _read(source, dtypes)
             # An offloaded tensor goes to the device if another operand is there, or a forward reads it.
             compute_device = source._sharding.topology.device
             on_device = compute_device in devices or (
@@ -143,11 +143,11 @@ def _identity(tensor: ShardedTensor) -> int:
     return id(vars(tensor).get("_local", tensor))
 
 
-def _in_precision(full: Tensor, param: ShardedTensor, dtypes: set[torch.dtype]) -> Tensor:
-    """Casts a weight that is read outside its unit to match the other operands, or the running forward."""
-    assert param._owner is not None
-    compute_dtype, sharding = param._owner.compute_dtype, param._sharding
-    in_forward = sharding.runtime.computing() and (torch.is_grad_enabled() or not in_backward())
-    if full.dtype not in dtypes and (compute_dtype in dtypes or in_forward):
-        return full.to(compute_dtype)
-    return full
+def _read(param: ShardedTensor, dtypes: set[torch.dtype]) -> Tensor:
+    """A weight outside its unit, cast to match the other operands, or the running forward."""
+    owner = param._owner
+    assert owner is not None
+    in_forward = param._sharding.runtime.computing() and (torch.is_grad_enabled() or not in_backward())
+    if param.dtype not in dtypes and (owner.compute_dtype in dtypes or in_forward):
+        return owner.read(casts=True).to(owner.compute_dtype)
+    return owner.read()

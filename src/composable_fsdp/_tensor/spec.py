@@ -109,8 +109,11 @@ class Owner(Protocol):
     def stores(self, local_shard: Tensor) -> bool:
         """Whether `local_shard` is still the parameter's, and not one that `.data = ...` has replaced."""
 
-    def read(self) -> Tensor:
-        """The full tensor, which must not be written to. The other ranks need not ask for it too."""
+    def read(self, *, casts: bool = False) -> Tensor:
+        """The full tensor, which must not be written to. The other ranks need not ask for it too.
+
+        If the caller `casts` it to `compute_dtype` anyway, it may come in that.
+        """
 
     def hold_gradient(self, full: Tensor) -> bool:
         """Make `full` the unreduced `.grad`, if gradient sync is off. Returns whether it did."""

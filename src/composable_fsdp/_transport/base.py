@@ -293,9 +293,7 @@ class Transport(ABC):
         outs, sources = list(map(_first, messages)), self._sources(messages, dtype)
         if not outs:
             return done
-        if outs[0].dtype == torch.float16 and scale != 1:
-            sources, scale = [self._scaled(source, scale) for source in sources], 1.0
-        return self._reduce_scatter_many(outs, sources, scale)
+        return self._reduce_scatter_many(outs, *self._safe_to_sum(sources, outs[0].dtype, scale))
 
     def _sources(self, messages: Sequence[ReduceMessage], dtype: torch.dtype) -> list[Tensor]:
         """For each message its full gradients as one tensor, with a row for each rank."""
@@ -313,9 +311,15 @@ class Transport(ABC):
             sources.append(source)
         return sources
 
-    def _scaled(self, source: Tensor, scale: float) -> Tensor:
-        """A sum in float16 could overflow where the mean does not, so its terms are scaled first."""
-        return torch.mul(source, scale, out=self.scratch.take(source.numel(), source.dtype))
+    def _safe_to_sum(
+        self, terms: list[Tensor], dtype: torch.dtype, scale: float
+    ) -> tuple[list[Tensor], float]:
+        """The terms, and the scale of their sum. In float16 a sum could overflow where the mean does not."""
+        if dtype != torch.float16 or scale == 1:
+            return terms, scale
+        return [
+            torch.mul(term, scale, out=self.scratch.take(term.numel(), term.dtype)) for term in terms
+        ], 1.0
 
 
 _first, _full_numel = operator.itemgetter(0), operator.attrgetter("full_numel")

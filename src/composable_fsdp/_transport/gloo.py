@@ -1,5 +1,6 @@
 """The collectives transport for CPU ranks, on gloo."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from .._torch.tensors import Unobserved
 from .base import Transport, add_up
 from .collectives import as_bytes, as_real
 from .links import Links, PeerTensor, rounds
-from .streams import Wait
+from .streams import Wait, all_of
 from .watchdog import Watchdog
 
 _TAGS = 1 << 28
@@ -40,19 +41,27 @@ class GlooTransport(Transport):
         return wait
 
     def _reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Wait:
+        return self._prepare_reduce_scatter(out, source, scale)()
+
+    def _reduce_scatter_many(self, outs: Sequence[Tensor], sources: Sequence[Tensor], scale: float) -> Wait:
+        starts = list(map(self._prepare_reduce_scatter, outs, sources, itertools.repeat(scale)))
+        return all_of([start() for start in starts])
+
+    def _prepare_reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Callable[[], Wait]:
+        """Takes the memory, and returns what sends. See Note [Out of memory]."""
         width, peers = out.numel(), self._links.peers
         rows = [source[rank * width : (rank + 1) * width] for rank in range(self.size)]
         own = rows[self.rank]
         out = out[: own.numel()]
         inbox = [out] if source.dtype == out.dtype else []
         inbox += [self.scratch.take(own.numel(), source.dtype) for _ in peers[len(inbox) :]]
-        wait = self._exchange([(peer, rows[peer]) for peer in peers], list(zip(peers, inbox, strict=True)))
+        outbox = [(peer, rows[peer]) for peer in peers]
 
-        def finish() -> None:
+        def finish(wait: Wait) -> None:
             wait()
             add_up(out, [own, *inbox], scale)
 
-        return finish
+        return lambda: functools.partial(finish, self._exchange(outbox, list(zip(peers, inbox, strict=True))))
 
     def all_reduce(self, tensor: Tensor, scale: float = 1.0) -> Wait:
         work = self._links.backend.allreduce([as_real(tensor)])
@@ -108,11 +117,13 @@ class RelayedGlooTransport(GlooTransport):
             rows[self.rank].copy_(local_shard)
         return self._in_background(self._links.all_gather, rows)
 
-    def _reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Wait:
+    def _prepare_reduce_scatter(self, out: Tensor, source: Tensor, scale: float) -> Callable[[], Wait]:
         # Row `i` of the sums belongs to the rank that is `i` ahead. The source may be the user's gradient.
         sums, inbox = (self.scratch.take(n * out.numel(), out.dtype) for n in (self.size, self.size // 2))
         torch.cat(source.tensor_split([self.rank * out.numel()])[::-1], out=sums)
-        return self._in_background(self._sum_rows, out, sums.view(self.size, -1), inbox, scale)
+        return functools.partial(
+            self._in_background, self._sum_rows, out, sums.view(self.size, -1), inbox, scale
+        )
 
     def _sum_rows(self, out: Tensor, sums: Tensor, inbox: Tensor, scale: float) -> None:
         """The rounds of `Links.all_gather` backwards: each halves the rows that a rank still holds."""

@@ -10,6 +10,7 @@ off the network.
 
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -23,6 +24,9 @@ from .streams import Wait, holding
 
 MOST_HOSTS = 8
 """With more, a ring sends hardly more over the network, and the second level has too many pieces."""
+
+_Terms = tuple[BucketSpec, Gradients, Tensor | None]
+"""A bucket's full gradients, and a share from an earlier `reduce_within` that is to be added to their sum."""
 
 
 def ranks_per_host(hosts: Sequence[object]) -> int:
@@ -128,39 +132,45 @@ class TwoLevelTransport(Transport):
         """`earlier` may have a share from `reduce_within` for each bucket, which is reduced too."""
         pool, nothing = self.results if lasting else self.scratch, [None] * len(specs)
         shards, waits, releases = [], [], []
+        by_dtypes: defaultdict[object, list[tuple[Tensor, _Terms]]] = defaultdict(list)
         for spec, grads, out, held in zip(specs, gradients, into or nothing, earlier or nothing, strict=True):
-            out = pool.take(spec.layout.shard_numel, spec.reduce_dtype) if out is None else out
-            shards.append(out)
-            if not out.numel():
-                continue
-            share = self.reduce_within(spec, grads, scale, held)
-            source, rest = share.value.shards[0], self._scales(spec, scale)[1]
-            first = list(share.waits)
+            shards.append(
+                out := pool.take(spec.layout.shard_numel, spec.reduce_dtype) if out is None else out
+            )
+            if out.numel():
+                by_dtypes[spec.sent_dtype, spec.reduce_dtype].append((out, (spec, grads, held)))
+        for group in by_dtypes.values():
+            outs, terms = zip(*group, strict=True)
+            shares = self.reduce_within(terms, scale)
+            first, rest = list(shares.waits), self._scales(terms[0][0], scale)[1]
             # A CPU waits for its neighbours now, so that the network works while it computes.
             with self.streams.aside("reduce"):
-                share.wait()
+                sources = shares.wait().shards
                 releases.append(holding(self.streams.mark(), first))
-                waits.append(self.across._reduce_scatter(out, source, rest))
+                waits += map(self.across._reduce_scatter, outs, sources, itertools.repeat(rest))
         return Pending(Reduced(shards, list(shards), releases if self.streams.asynchronous else []), waits)
 
     def travels_apart(self, spec: BucketSpec) -> bool:
         return True
 
-    def reduce_within(
-        self, spec: BucketSpec, grads: Gradients, scale: float, earlier: Tensor | None
-    ) -> Pending[Reduced]:
-        """The first level alone. Its result is this rank's share of the host's sum, plus `earlier`."""
-        hosts, scale = self.across.size, self._scales(spec, scale)[0]
-        share = self.scratch.take(hosts * spec.layout.shard_numel, spec.reduce_dtype)
-        (source,) = self._sources([(share, [spec.layout], [grads])], spec.sent_dtype)
-        if share.dtype == torch.float16 and scale != 1:
-            source, scale = self._scaled(source, scale), 1.0
-        wait = self.within._reduce_scatter_many(
-            list(share.view(hosts, -1)), list(source.view(hosts, -1)), scale
+    def reduce_within(self, buckets: Sequence[_Terms], scale: float) -> Pending[Reduced]:
+        """The first level alone, for buckets of one kind. Each gets this rank's share of the host's sum."""
+        hosts, first = self.across.size, buckets[0][0]
+        shares = [
+            self.scratch.take(hosts * spec.layout.shard_numel, spec.reduce_dtype) for spec, *_ in buckets
+        ]
+        messages = [
+            (share, [spec.layout], [grads]) for share, (spec, grads, _) in zip(shares, buckets, strict=True)
+        ]
+        sources, scale = self._safe_to_sum(
+            self._sources(messages, first.sent_dtype), first.reduce_dtype, self._scales(first, scale)[0]
         )
-        if earlier is not None:
-            wait = functools.partial(_then_add, wait, share, earlier)
-        return Pending(Reduced([share], [share]), [wait])
+        outs, rows = ([row for each in flats for row in each.view(hosts, -1)] for flats in (shares, sources))
+        wait = self.within._reduce_scatter_many(outs, rows, scale)
+        for share, (*_, earlier) in zip(shares, buckets, strict=True):
+            if earlier is not None:
+                wait = functools.partial(_then_add, wait, share, earlier)
+        return Pending(Reduced(shares, list(shares)), [wait])
 
     def _scales(self, spec: BucketSpec, scale: float) -> tuple[float, float]:
         """For each level. A mean is two means, which NCCL takes for nothing. float16 is divided first."""

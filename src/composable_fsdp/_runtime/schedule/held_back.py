@@ -95,7 +95,7 @@ class HeldBack:
         op = op._replace(narrow=op.narrow and levels.widens)
         if holds:
             spec = route.known(narrow=op.narrow).spec
-            start = functools.partial(levels.reduce_within, spec, grads, earlier=share)
+            start = functools.partial(levels.reduce_within, [(spec, grads, share)])
             self._reducer.start_share(route, spec, start)
         else:
             reduce = functools.partial(levels.reduce, earlier=[share])

@@ -6,6 +6,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 
+import torch
 from torch import Tensor
 
 from ..._errors import ShardingError
@@ -205,6 +206,16 @@ class Residents:
         self.reads = Reads(schedule, executor)
         self._waiting: weakref.WeakSet[Handle] = weakref.WeakSet()
         """The handles that await their backward, kept apart so that each gather need not look at them."""
+
+    def read(self, bucket: Bucket, index: int, dtype: torch.dtype) -> Tensor:
+        """One parameter outside its unit. A unit that is still gathered may have it."""
+        if not (index in bucket.adapters or bucket.is_lent or self.comm.lockstep):
+            for ref in self.gathered:
+                if (handle := ref()) and handle.unsharded and bucket in handle.buckets:
+                    full = handle.unsharded[handle.buckets.index(bucket)]
+                    if type(full) is Unsharded and full.flat.dtype == dtype and not full.lasting:
+                        return at_home(self.executor.devices, full.tensors[index].detach)
+        return self.reads.full(bucket, index, dtype)
 
     # Which stay
 

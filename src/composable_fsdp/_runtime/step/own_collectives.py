@@ -5,6 +5,7 @@ group's launches can tell. They are read as each unit's forward ends.
 """
 
 import contextlib
+import weakref
 from typing import Any
 
 import torch.distributed as dist
@@ -16,8 +17,10 @@ class OwnCollectives:
     """Owns the counts as they were when the outermost forward began."""
 
     def __init__(self) -> None:
-        self.peers: set[tuple[int, ...]] = set()
-        """The ranks of each group that some forward has used."""
+        self.peers = weakref.WeakKeyDictionary[object, set[int]]()
+        """For each outermost unit: the ranks of the groups that its last training forward has used."""
+        self.had_run = False
+        """In the last forward that has ended."""
         self._watched: list[tuple[dist.ProcessGroup, int]] = []
         self._backends: list[Any] = []
         self._counts: list[int] = []
@@ -38,9 +41,12 @@ class OwnCollectives:
         counts = list(map(collectives_of, self._backends))
         return bool(counts) and (counts != self._counts or self._transfers != transfers)
 
-    def forward_ends(self) -> None:
+    def forward_ends(self, unit: object, *, recorded: bool) -> None:
         """Lets go of the groups, which the program may destroy."""
-        for (group, sent), backend, count in zip(self._watched, self._backends, self._counts, strict=True):
+        peers: set[int] = set()
+        for (group, sent), backend, count in zip(self._watched, self._backends, self._counts, strict=False):
             if (collectives_of(backend), transfers[group.group_name]) != (count, sent):
-                self.peers.add(tuple(dist.get_process_group_ranks(group)))
-        self._watched, self._backends = [], []
+                peers.update(dist.get_process_group_ranks(group))
+        self._watched, self._backends, self.had_run = [], [], bool(peers)
+        if recorded and (peers or self.peers):
+            self.peers[unit] = peers

@@ -52,7 +52,7 @@ class Observer:
     def observe_loan(self, forward: RunningForward) -> None:
         """A unit's weights have been swapped in for its parent's forward. See `lending.py`."""
 
-    def observe_read(self, bucket: Bucket, index: int) -> None:
+    def observe_read(self, bucket: Bucket, index: int, *, casts: bool = False) -> None:
         """A parameter is about to be read outside its unit."""
 
     def observe_assignment(self, name: str) -> None:

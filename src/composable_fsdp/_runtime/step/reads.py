@@ -5,12 +5,10 @@ anything is written, or the iteration closes.
 """
 
 import weakref
-from typing import cast
 
 import torch
 from torch import Tensor
 
-from ..._transport.storage import EncodedUnsharded
 from ..._transport.streams import at_home
 from ..buckets.bucket import Bucket
 from ..schedule.executor import Executor
@@ -33,8 +31,8 @@ class Reads:
 
     def full(self, bucket: Bucket, index: int, dtype: torch.dtype) -> Tensor:
         """One parameter, as it is stored or in its bucket's `compute_dtype`. It must not be written to."""
-        if (known := self._known(bucket, index, dtype)) is not None:
-            return at_home(self._executor.devices, known.detach)
+        if (kept := bucket.reads.get((index, dtype))) is not None:
+            return at_home(self._executor.devices, kept.detach)
         transport = bucket.topologies[0].shards
         if transport.size == 1 and index not in bucket.adapters:
             return bucket.shards.local_shards[index].to(dtype)
@@ -44,16 +42,6 @@ class Reads:
             self._keep(bucket)
             bucket.reads[index, dtype] = full
         return full
-
-    def _known(self, bucket: Bucket, index: int, dtype: torch.dtype) -> Tensor | None:
-        if (kept := bucket.reads.get((index, dtype))) is not None:
-            return kept
-        handle = bucket.handle()
-        if not (handle and handle.unsharded) or index in bucket.adapters or bucket.topologies[0].shards.lazy:
-            return None
-        full = handle.unsharded[handle.buckets.index(bucket)]
-        is_usable = full.flat.dtype == dtype and type(full) is not EncodedUnsharded and not full.lasting
-        return cast(Tensor, full.tensors[index]) if is_usable and not bucket.is_lent else None
 
     def _keep(self, bucket: Bucket) -> None:
         unit = self._executor.routes[bucket.number].unit

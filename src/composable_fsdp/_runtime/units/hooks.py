@@ -205,7 +205,7 @@ class UnitHooks:
             fix_places(self.unit)
         forward.unwind()
         if not (runtime.active or in_backward()):
-            runtime.own_collectives.forward_ends()
+            runtime.own_collectives.forward_ends(self.unit, recorded=forward.recorded)
         if runtime.schedule.mismatches != forward.mismatches or runtime.comm.watchdog.failure:
             return None  # The other ranks have left, and nothing more may be asked of them.
         if output is None and not runtime.active:  # torch also calls the hook as it passes an error on.
