@@ -159,8 +159,20 @@ def test_the_choice_the_traffic_and_the_peak_are_those_of_a_run(simulator, case)
     assert uses <= compare(simulator, *job)
 
 
+def many_small_units():
+    return Stack(depth=24, width=32, hidden=32), torch.randn(2, 32)
+
+
+@pytest.mark.tuning("default")
+def test_offloaded_state_is_planned_with_its_smaller_messages(simulator):
+    model, batch = many_small_units()
+    expected = plan(model, world_size=2, example_inputs=batch, offload_optimizer=True)
+    found, _ = simulator(train, many_small_units, {"cpu_offload": ONLY_OPTIMIZER})
+    assert found["peak"] == pytest.approx(expected.peak_bytes, rel=0.01)
+
+
 @pytest.mark.tuning("shrunk")
-def test_so_they_are_on_two_hosts(simulator):
+def test_they_are_those_of_a_run_on_two_hosts(simulator):
     with simulator.fresh(4) as fresh:
 
         def on_two_hosts(options, room):

@@ -129,6 +129,7 @@ class Job:
             precision=self.precision,
             device=META,
             offload=self.offload,
+            offload_optimizer=self.offload_optimizer and not self.offload,
             pin=False,
             flatten=self.flatten,
             multiple=self.multiple,

@@ -56,7 +56,14 @@ class Skeleton:
         self._lent = [self.number_of(memo[id(layer)]) for layer in large_layers(model, policy, chosen)]
         self._units = [0, *(self.number_of(memo[id(module)]) for module in chosen), *self._lent]
         alone = dataclasses.replace(
-            job, world_size=1, tensor_parallel=1, shard_group_size=None, offload=False, cache=0, budget=None
+            job,
+            world_size=1,
+            tensor_parallel=1,
+            shard_group_size=None,
+            offload=False,
+            offload_optimizer=False,
+            cache=0,
+            budget=None,
         )
         self.root = self.shard(self.modules, alone, DryCommContext(alone, Ledger(), Sent()))
 
