@@ -61,7 +61,7 @@ def accumulate(
     step = _Step(model, units, loss_fn, split)
     try:
         return step.run(batches)
-    except torch.OutOfMemoryError:  # in the little that can't be repeated
+    except torch.OutOfMemoryError:  # before the first attempt, or between two
         step.runtime.schedule.leave(OUT_OF_MEMORY)
         raise
 
@@ -116,34 +116,25 @@ class _Step(Generic[B]):
         self._topology = self._widest.handle.own[0].topologies[0]
         self._pieces: list[_Piece] = []
         self._running: int | None = None
+        self._failed_between_batches = False
         self._stranger: str | None = None
 
     def run(self, batches: Iterable[B]) -> Tensor:
-        runtime, cache = self.runtime, self.runtime.executor.cache
+        runtime = self.runtime
         with self._telling_the_others():
             self._pieces = list(map(_Piece, batches))
         for root in dict.fromkeys(unit.root() for unit in self._units if unit.fixed):
             compare_copies(root)  # A rank without a batch has no forward to do so.
         if not self._pieces:
             self._start_scalers()
-        may_repeat = (self._split or cache.budget) and not runtime.comm.lockstep
+        may_repeat = (self._split or runtime.executor.cache.budget) and not runtime.comm.lockstep
         devices = [streams.device for streams in runtime.executor.devices]
         rewind = Rewind(self._model, devices) if may_repeat else None
-        while True:
-            cache.spent_when_reset, passes = 0, runtime.backward.passes
-            self._model.zero_grad()
-            counts, peers = self._meet()
-            if (totals := self._attempt(counts, peers)) is not None:
-                break
+        self._model.zero_grad()
+        while (mean := self._attempt()) is None:
             assert rewind is not None
             rewind()
-        if runtime.backward.passes == passes:
-            for bucket in self._buckets:
-                bucket.give_zeros()
-            for param in self._model.parameters():
-                if param.requires_grad and param.grad is None:
-                    param.grad = torch.zeros_like(param)
-        return self._take_mean(totals)
+        return mean
 
     @contextlib.contextmanager
     def _telling_the_others(self) -> Iterator[None]:
@@ -179,24 +170,27 @@ class _Step(Generic[B]):
 
     # One attempt
 
-    def _attempt(self, counts: dict[int, int], peers: list[int]) -> Tensor | None:
-        """This rank's sum and count, or None if all ranks are to start again."""
+    def _attempt(self) -> Tensor | None:
+        """The mean, or None if all ranks are to start again."""
         runtime, cache = self.runtime, self.runtime.executor.cache
-        cache.announced_passes = max(counts.values())
+        counts, peers = self._meet()
+        cache.announced_passes, cache.spent_when_reset = max(counts.values()), 0
+        passes, shortage, mismatch = runtime.backward.passes, None, None
         runtime.backward.listeners.add(self)
         try:
             with self._telling_the_others():
                 totals = self._run_pieces(counts, peers)
                 self._take_part_to_the_end()
-            return totals
-        except torch.OutOfMemoryError as error:
+                if runtime.backward.passes == passes:
+                    self._give_zeros()
+                mean = self._take_mean(totals)
+                runtime.sync_ranks("finishing accumulate")
+            return mean
+        except torch.OutOfMemoryError as error:  # Only its text is kept, since it holds the activations.
             runtime.schedule.leave(OUT_OF_MEMORY)
-            shortage, mismatch = (
-                str(error).partition("\n")[0],
-                None,
-            )  # The error itself holds the activations.
+            shortage = str(error).partition("\n")[0]
         except PeerOutOfMemoryError as error:
-            shortage, mismatch = None, str(error)
+            mismatch = str(error)
         finally:
             cache.announced_passes = None
             runtime.backward.listeners.discard(self)
@@ -206,6 +200,7 @@ class _Step(Generic[B]):
     def _run_pieces(self, counts: dict[int, int], peers: list[int]) -> Tensor:
         backward, device = self.runtime.backward, self._topology.device
         dtype = torch.float32 if self.runtime.comm.lockstep else torch.float64
+        self._running = None
         totals = torch.zeros(2, dtype=dtype, device=device)
         # Where every rank has whole gradients anyway, they are reduced once.
         replicated = [
@@ -255,9 +250,7 @@ class _Step(Generic[B]):
                 runtime.backward.deliver(call_hooks=False)
         finally:
             runtime.schedule.leader = None
-        if runtime.executor.held_back.overdue:
-            runtime.look_at_gradients()
-            runtime.sync_ranks("finishing accumulate")
+        runtime.look_at_gradients()
         if self._stranger:
             raise ShardingError(
                 f"accumulate scales only the gradients of its model, and the loss has also trained "
@@ -298,10 +291,11 @@ class _Step(Generic[B]):
         """Put pieces in the place of the batch that did not fit. Returns what prevents that."""
         if self.runtime.comm.lockstep:
             return f"and XLA can't repeat a step. {shortage}"
-        if self._running is None:
-            return f"with no batch of its own running. {shortage}"
         if self._split is None:
             return f"and accumulate was given no split. {shortage}"
+        if self._running is None:  # There is nothing to split, but memory is less fragmented now.
+            had_failed, self._failed_between_batches = self._failed_between_batches, True
+            return f"twice with no batch of its own running. {shortage}" if had_failed else None
         batch, splits = self._pieces[self._running]
         try:
             parts = list(self._split(batch)) if splits < _MOST_SPLITS else []
@@ -313,6 +307,13 @@ class _Step(Generic[B]):
         return None
 
     # The result
+
+    def _give_zeros(self) -> None:
+        for bucket in self._buckets:
+            bucket.give_zeros()
+        for param in self._model.parameters():
+            if param.requires_grad and param.grad is None:
+                param.grad = torch.zeros_like(param)
 
     @never_compiled
     @torch.no_grad()
