@@ -78,6 +78,8 @@ class Unit:
         self.is_open = self.summoned = False
         self.sleep: Callable[[str], None] | None = None
         """Set by `offloaded`, and told of each use that needs the device. Inside the block it raises."""
+        self.checks: dict[Callable[[Unit], None], None] = {}
+        """What is due before the next forward. A check that raises stays due."""
         self.sync = True
         """False under `no_sync`."""
         self.after_reduce: Callable[[Tensor], None] | None = None
@@ -169,6 +171,11 @@ class Unit:
             self.parameter_changed(managed)
         self.params.note_addresses()
         return bool(changed)
+
+    def run_checks(self) -> None:
+        for check in list(self.checks):
+            check(self)
+            self.checks.pop(check, None)
 
     def prepare(self, *, rescan: bool = True) -> None:
         """Set up what has changed in this unit's tree. All ranks must do so together."""
