@@ -258,5 +258,5 @@ def test_at_most_two_large_reductions_are_in_flight():
 
 def test_a_message_never_holds_one_unit_twice():
     ops = tuple(AllGather(route, "forward") for route in (0, 1, 0, *range(2, 100)))
-    plan = MessagePlan(ops, lambda op: Cost("lane", op.route, size=1, message_size=4))
+    plan = MessagePlan(ops, lambda op: Cost("lane", op.route, size=1, message_size=4), parts=8)
     assert plan.messages[:2] == [[0, 1], [2, 3, 4, 5]]

@@ -1,5 +1,6 @@
 """Parameters that a model gains after it was sharded."""
 
+import copy
 import gc
 
 import pytest
@@ -29,6 +30,22 @@ def test_a_new_parameter_is_made_from_a_sharded_one():
     twins = Twins(Stack, by_block())
     for model in twins:
         model.head.weight = nn.Parameter(model.head.weight.detach().clone())
+    twins.run(backward)
+    twins.assert_same()
+
+
+@on_ranks
+def test_a_lone_copy_of_a_parameter_refuses_to_show_a_gradient_until_a_model_has_it():
+    twins = Twins(Stack, by_block())
+    lone = copy.deepcopy(twins.model.head.weight)
+    for _ in range(2):
+        assert lone.grad is None
+        (twins.model(batch()) @ lone).sum().backward()
+        with pytest.raises(ShardingError, match=r"copy of head\.weight is in no sharded module"):
+            torch.optim.SGD([lone]).step()
+        lone.grad = None
+    twins.model.head.weight = lone
+    twins.zero_grad()
     twins.run(backward)
     twins.assert_same()
 

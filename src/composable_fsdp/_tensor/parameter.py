@@ -31,13 +31,30 @@ def check_grad_dtype(param: Tensor, grad_dtype: torch.dtype | None, name: str) -
         )
 
 
+class _NoGradientYet:
+    """`_grad_value` until it is set. Autograd leaves a gradient unseen on a parameter that no model has."""
+
+    def __get__(self, param: "ShardedParameter | None", kind: type) -> None:
+        if param is not None and param._owner is not None:
+            param._grad_value = None
+        elif param is not None and native_grad.__get__(param) is not None:
+            raise ShardingError(
+                f"This copy of {param._sharding.name} is in no sharded module, so nothing averages its "
+                "gradient. Copy the module that has it, or assign the copy to one."
+            )
+
+
 class ShardedParameter(ShardedTensor):
     """A sharded parameter. Its `.grad` is a property, which checks what is set and allows another dtype."""
 
     _is_param = True
-    _grad_value: Tensor | None = None
+    _grad_value = cast("Tensor | None", _NoGradientYet())
 
     def _set_grad(self, value: Tensor | None = None) -> None:
+        if value is None and self._owner is None:
+            native_grad.__set__(self, None)
+            vars(self).pop("_grad_value", None)
+            return
         if _watchers is not None:
             self._sharding.runtime.look_at_gradients()
         if type(value) is Tensor and self._is_held_back(value):

@@ -39,7 +39,7 @@ class MessagePlan:
     """
 
     def __init__(
-        self, ops: Trace, cost_of: Callable[[AllGather | Reduce], Cost], *, wary: bool = False, parts: int = 8
+        self, ops: Trace, cost_of: Callable[[AllGather | Reduce], Cost], *, wary: bool = False, parts: int
     ) -> None:
         """Small neighbours travel together up to one of `parts` of the model, so it is never all gathered."""
         self.ops, self._parts = ops, parts

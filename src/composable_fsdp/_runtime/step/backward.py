@@ -40,6 +40,12 @@ _RAISED = "a backward pass that raised an error"
 _READING = SyncPoint("reading gradients that memory= has held back")
 
 
+def _when_reached(output: Any, hook: Callable[[object], None]) -> None:
+    for leaf in [output] if isinstance(output, Tensor) else leaves(output):
+        if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+            leaf.grad_fn.register_prehook(hook)
+
+
 class Listener(Protocol):
     def delivered(self, buckets: list[Bucket]) -> None:
         """A backward has ended, and the gradients of these buckets are in `.grad`."""
@@ -123,15 +129,11 @@ class Backward:
 
     def watch(self, output: Any, syncs: Callable[[], bool]) -> None:
         """Sync the ranks after a backward through `output`, even if it reaches none of our parameters."""
-        for leaf in [output] if isinstance(output, Tensor) else leaves(output):
-            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                leaf.grad_fn.register_prehook(functools.partial(self._output_reached, syncs))
+        _when_reached(output, functools.partial(self._output_reached, syncs))
 
     def gather_ahead_from(self, output: Any) -> None:
         """Start backward's first gathers when it reaches `output`, which the forward's last unit gave."""
-        for leaf in [output] if isinstance(output, Tensor) else leaves(output):
-            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                leaf.grad_fn.register_prehook(self._last_unit_reached)
+        _when_reached(output, self._last_unit_reached)
 
     @untraced
     def _last_unit_reached(self, gradients: object) -> None:
