@@ -18,7 +18,7 @@ from .._torch.tensors import bump_versions
 from .._transport.base import Transport
 from .._transport.context import CommContext, Group
 from .._transport.memory import Gauge, spare_bytes
-from .._transport.streams import DeviceStreams
+from .._transport.streams import DeviceStreams, refuse_capture
 from .._transport.timing import Stopwatch
 from .._transport.topology import Topology
 from .._xla.lockstep import LockstepSchedule
@@ -342,7 +342,8 @@ class Runtime:
         self.schedule.clock += 1
 
     def recover(self, *, alone: bool = False) -> None:
-        """Clean up after an interrupted forward or backward."""
+        """Clean up after an interrupted forward or backward. Each entry point begins with this."""
+        refuse_capture(self.executor.devices)
         self.backward.recover(alone=alone)
         while self.active and not in_backward() and self.active[-1].was_interrupted():
             self.active[-1].unwind()

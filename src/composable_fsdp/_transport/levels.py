@@ -131,7 +131,7 @@ class TwoLevelTransport(Transport):
     ) -> Pending[Reduced]:
         """`earlier` may have a share from `reduce_within` for each bucket, which is reduced too."""
         pool, nothing = self.results if lasting else self.scratch, [None] * len(specs)
-        shards, waits, releases = [], [], []
+        shards, waits, releases = [], list[Wait](), []
         by_dtypes: defaultdict[object, list[tuple[Tensor, _Terms]]] = defaultdict(list)
         for spec, grads, out, held in zip(specs, gradients, into or nothing, earlier or nothing, strict=True):
             shards.append(

@@ -14,6 +14,7 @@ from typing import Literal, TypeVar
 import torch
 from torch import Tensor
 
+from .._errors import ShardingError
 from .._torch.groups import current_stream
 from .._tree import leaves
 
@@ -100,8 +101,14 @@ class DeviceStreams(Streams):
         self.device = device
         self.home = torch.accelerator.current_stream(device.index)
         self.current: Callable[[], torch.Stream] = functools.partial(current_stream, self.home.device_index)
+        self._module = torch.get_device_module(device)
         self._sides: dict[Side, torch.Stream] = {}
         self._copying = False
+
+    def is_capturing(self) -> bool:
+        """Whether the current stream records a graph. Not every kind of device can."""
+        ask = getattr(self._module, "is_current_stream_capturing", None)
+        return bool(ask and ask())
 
     def _side(self, side: Side) -> torch.Stream:
         if side not in self._sides:
@@ -156,6 +163,17 @@ def at_home(devices: Iterable[DeviceStreams], function: Callable[..., T], *args:
             again: Callable[..., T] = functools.partial(at_home, devices, function)
             return streams.call_at_home(again, *args)
     return function(*args)
+
+
+def refuse_capture(devices: Iterable[DeviceStreams]) -> None:
+    for streams in devices:
+        if streams.is_capturing():
+            raise ShardingError(
+                f"A CUDA graph is being captured on {streams.device}. Its replay would leave out the work "
+                "that composable-fsdp does on the host in each step, and so train wrongly. Keep the model's "
+                "forward, backward, clipping and optimizer step out of the capture. In torchtitan, set "
+                "training.disable_cuda_graphs."
+            )
 
 
 @functools.cache

@@ -26,7 +26,7 @@ from ..._torch.autograd import (
 from ..._torch.dtensor import is_dtensor
 from ..._torch.modules import profiling, untraced
 from ..._torch.tensors import Unobserved
-from ..._transport.streams import at_home
+from ..._transport.streams import at_home, refuse_capture
 from ..._tree import leaves
 from ..buckets.adoption import references
 from ..buckets.bucket import Bucket
@@ -180,6 +180,7 @@ class Backward:
     def _begin(self) -> None:
         if self._callback is not None and self._callback() is not None:
             return
+        refuse_capture(self._executor.devices)
         self.recover()
         callback = functools.partial(self._engine_is_done)
         self._callback, self._task = weakref.ref(callback), graph_task()

@@ -112,6 +112,8 @@ class UnitHooks:
         borrowed = unit.handle.borrowed
         if unit.needs_setup or (borrowed and any(bucket.retired for bucket in borrowed)):
             unit.root().prepare()
+        if unit.checks and not recomputing:
+            unit.run_checks()
         if (budget := unit.runtime.executor.cache.budget) and not in_backward():
             if outer is None:
                 budget.forward_starts(unit.name, (args, kwargs), recorded=torch.is_grad_enabled())
