@@ -9,7 +9,9 @@ tokenizers = pytest.importorskip("tokenizers")
 
 def tiny_chat_model(folder):
     """With so few words, answers end early and at different lengths."""
-    words = {word: number for number, word in enumerate(["end", "?", "What", "is", "the", "of", "sky", "bees"])}
+    words = {
+        word: number for number, word in enumerate(["end", "?", "What", "is", "the", "of", "sky", "bees"])
+    }
     by_words = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="?"))
     by_words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=by_words, eos_token="end")

@@ -89,6 +89,21 @@ def check_zero3_by_policy_pads_shards_and_keeps_ties():
     assert {bucket.spec.layout.shard_numel % 128 for handle in handles for bucket in handle.own} == {0}
 
 
+def check_accumulate_takes_as_many_batches_of_any_counts():
+    reference, model, rank = build(1), by_block(build(1)), xr.global_ordinal()
+    counts = [1 + each for each in range(xr.world_size())]
+    batches = [inputs(step, rank).to(torch_xla.device()) for step in range(2)]
+    fsdp.accumulate(model, batches, lambda x: (model(x).square().sum(), counts[rank]))
+    rows = torch.cat([inputs(step, each) for step in range(2) for each in range(len(counts))])
+    (reference(rows).square().sum() / (2 * sum(counts))).backward()
+    for twin in (reference, model):
+        torch.optim.SGD(twin.parameters(), lr=0.01).step()
+    torch_xla.sync()
+    assert_same(model, reference)
+    with pytest.raises(ShardingError, match="On XLA all ranks must give accumulate equally many"):
+        fsdp.accumulate(model, batches[: 1 + rank % 2], lambda x: (model(x).sum(), 1))
+
+
 def check_strategies_by_hand_beside_replicate():
     def shard(model):
         device = torch_xla.device()

@@ -326,10 +326,7 @@ class _Step(Generic[B]):
         for param in self._model.parameters():
             if (grad := param.grad) is not None:
                 bucket = managed.bucket if (managed := managed_of(param)) else None
-                divisor = (
-                    bucket and bucket.mean and (bucket.topologies[0].divisor or bucket.topologies[0].size)
-                )
-                by_divisor[divisor or 1].append(grad)
+                by_divisor[bucket.divisor if bucket else 1].append(grad)
         for divisor, grads in by_divisor.items():
             scale_gradients(self._units, grads, share * divisor)
         is_double = any(bucket.spec.dtype == torch.float64 for bucket in self._buckets)

@@ -5,7 +5,7 @@ import operator
 import weakref
 from collections.abc import Callable, Sequence
 from types import NoneType
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -31,6 +31,19 @@ class Accumulators(list[Node | None]):
     A node holds its parameter in C++, where the garbage collector can't follow. So only the unit holds these.
     Nothing that a parameter refers to may hold them.
     """
+
+
+class GradientEdit(NamedTuple):
+    """What is done to each reduced shard, in place."""
+
+    gain: float
+    hook: Callable[[Tensor], None] | None
+
+    def __call__(self, shard: Tensor) -> None:
+        if self.gain != 1:
+            shard.mul_(self.gain)
+        if self.hook:
+            self.hook(shard)
 
 
 class Bucket:
@@ -120,6 +133,13 @@ class Bucket:
     def stage(self) -> int:
         """Which of `topologies` reduces now."""
         return int(self.local_from is not None and self.backward_passes >= self.local_from)
+
+    @property
+    def divisor(self) -> float:
+        """By how much `.grad` is smaller than the sum of the ranks' gradients."""
+        topology = self.topologies[self.stage]
+        gain = self.after_reduce.gain if isinstance(self.after_reduce, GradientEdit) else 1
+        return ((topology.divisor or topology.size) if self.mean else 1) / gain
 
     @property
     def computes_in_place(self) -> bool:
