@@ -66,8 +66,9 @@ lint: $(READY)
 	$(BIN)/mypy
 
 # torch_xla needs torch 2.9, which is also the oldest that we support, so the core tests run here too.
+OLDEST_TORCH_TESTS ?= $(CORE_TESTS)
 test-xla: $(XLA_READY)
-	$(XLA_VENV)/bin/python -m pytest tests/xla tests/test_reach_into_torch.py $(CORE_TESTS) \
+	$(XLA_VENV)/bin/python -m pytest tests/xla tests/test_reach_into_torch.py $(OLDEST_TORCH_TESTS) \
 		tests/parallel/test_pipelines.py -m "$(QUICK) and not hypothesis" $(ARGS)
 
 # `make test-torch VERSION=2.11` runs the quick tests on another torch, in an environment of its own.
