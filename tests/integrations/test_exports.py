@@ -7,6 +7,7 @@ import os
 import diffusers
 import fsspec
 import peft
+import peft.helpers
 import pytest
 import torch
 import transformers as hf
@@ -262,8 +263,60 @@ def test_an_earlier_releases_checkpoint_gives_its_model_and_refuses_its_adapters
     save_as_before(model := LLAMA.build())
     assert consolidate(tmp_path / "run", tmp_path / "out") == 0
     assert_same_logits(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), model)
-    save_as_before(peft.get_peft_model(model, lora()))
-    refused(capsys, "noted none of its adapters", tmp_path / "run", tmp_path / "adapter")
+    assert "generates text: generation_config.json" in capsys.readouterr().err
+    for config in (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3), lora()):
+        save_as_before(peft.get_peft_model(model, config))
+        refused(capsys, "noted none of its adapters", tmp_path / "run", tmp_path / "adapter")
+    like_sam = nn.ModuleDict({"prompt_encoder": nn.Linear(2, 2)})
+    like_sam.config = model.config
+    save_as_before(like_sam)
+    assert consolidate(tmp_path / "run", tmp_path / "sam") == 0
+    assert_close(load_file(tmp_path / "sam/model-00001-of-00001.safetensors"), like_sam.state_dict())
+
+
+def test_a_model_with_an_adapter_in_a_part_gives_only_that_adapter(tmp_path, capsys):
+    model, run = LLAMA.build(), tmp_path / "run"
+    body = copy.deepcopy(model.model)
+    model.model = trained(peft.get_peft_model(model.model, lora(task_type=None)))
+    save_checkpoint(run, model)
+    refused(capsys, "choose a part with --module: model.", run, tmp_path / "out")
+    assert consolidate(run, tmp_path / "out", "--module", "model") == 0
+    assert_close(peft.PeftModel.from_pretrained(body, tmp_path / "out")(IDS)[0], model.model(IDS)[0])
+    with pytest.warns(UserWarning, match="PEFT has wrapped model, so from_pretrained will not"):
+        save_pretrained(model, tmp_path / "saved")
+
+
+def test_layers_that_a_deleted_adapter_leaves_are_refused(tmp_path, capsys):
+    model = LLAMA.build()
+    model.add_adapter(lora())
+    model.delete_adapter("default")
+    save_checkpoint(tmp_path / "run", model)
+    refused(capsys, "PEFT has wrapped model.layers.0.self_attn.q_proj", tmp_path / "run", tmp_path / "out")
+
+
+def test_a_bare_tuner_is_a_wrapper_of_its_model(tmp_path, capsys):
+    model = trained(peft.LoraModel(published(tmp_path), lora(target_modules=["q_proj"]), "default"))
+    save_checkpoint(tmp_path / "run", model)
+    assert consolidate(tmp_path / "run", tmp_path / "all") == 0
+    assert "pass --module: model." in capsys.readouterr().err
+    assert consolidate(tmp_path / "run", tmp_path / "out", "--module", "model") == 0
+    assert_same_logits(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), model)
+
+
+def test_a_lora_whose_scale_was_set_by_hand_is_refused(tmp_path, capsys):
+    model = peft.get_peft_model(LLAMA.build(), lora(use_rslora=True, alpha_pattern={"v_proj": 3}))
+    save_checkpoint(tmp_path / "run", model)
+    assert consolidate(tmp_path / "run", tmp_path / "adapter") == 0
+    with peft.helpers.rescale_adapter_scale(model, 0.5):
+        save_checkpoint(tmp_path / "run", model)
+    for options in ([], ["--merge"]):
+        refused(capsys, "had another scale than its config", tmp_path / "run", tmp_path / "out", *options)
+
+
+def test_a_merge_that_unties_an_encoder_decoder_is_refused(tmp_path, capsys):
+    config = lora(target_modules=["lm_head"], task_type=None)
+    save_checkpoint(tmp_path / "run", peft.get_peft_model(ARCHITECTURES["t5"].build(), config))
+    refused(capsys, "Merging would untie lm_head", tmp_path / "run", tmp_path / "out", "--merge")
 
 
 def denoiser():

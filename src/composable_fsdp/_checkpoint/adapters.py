@@ -4,6 +4,7 @@ PEFT chooses them. It is shown tensors without values, so nothing is gathered an
 """
 
 import json
+import math
 import sys
 import warnings
 from collections.abc import Mapping
@@ -26,18 +27,39 @@ def is_peft_model(model: nn.Module) -> bool:
     return peft is not None and isinstance(model, peft.PeftModel)
 
 
+def owns_adapters(model: nn.Module) -> bool:
+    """A `PeftModel`, or a model with injected adapters. A tuner such as `LoraModel` only wraps the latter."""
+    tuners = sys.modules.get("peft.tuners.tuners_utils")
+    is_tuner = tuners is not None and isinstance(model, tuners.BaseTuner)
+    return is_peft_model(model) or (bool(vars(model).get("peft_config")) and not is_tuner)
+
+
+def renamed_by_peft(model: nn.Module) -> str | None:
+    """The first submodule that PEFT has wrapped. A freshly built model has other names for its weights."""
+    if "peft" not in sys.modules:
+        return None
+    from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import AuxiliaryTrainingWrapper
+
+    wrappers = PeftModel | BaseTunerLayer | AuxiliaryTrainingWrapper
+    return next((name for name, module in model.named_modules() if isinstance(module, wrappers)), None)
+
+
 def describe_adapters(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
     """`model` is a `PeftModel` or has had adapters injected, and `state` is its state dict."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
+    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
     adapters: dict[str, Any] = {}
     for name in model.peft_config:
         adapters[name] = {"config": adapter_config(model, name)}
+        if model.peft_config[name].peft_type == "LORA":
+            adapters[name]["is_rescaled"] = any(_is_rescaled(layer, name) for layer in layers)
         try:
             adapters[name]["tensors"] = adapter_keys(model, name, state)
         except CheckpointError as error:
             adapters[name]["problem"] = str(error)
-    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
     active = [name for layer in layers for name in layer.active_adapters] or model.active_adapters
     return {
         "is_wrapped": is_peft_model(model),
@@ -46,6 +68,14 @@ def describe_adapters(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
         "is_merged": any(layer.merged for layer in layers),
         "entries": len(state),
     }
+
+
+def _is_rescaled(layer: Any, name: str) -> bool:
+    """Whether a LoRA layer's scale has been set by hand. No file holds that."""
+    if name not in getattr(layer, "scaling", ()):
+        return False
+    alpha, rank = layer.lora_alpha[name], layer.r[name]
+    return not math.isclose(layer.scaling[name], alpha / (rank**0.5 if layer.use_rslora.get(name) else rank))
 
 
 def adapter_config(model: Any, name: str) -> dict[str, Any]:

@@ -67,13 +67,15 @@ class SavedModel:
         """See `libraries.manifest_fields`. Empty for a module of no library."""
         self.inner = [f"{path}.{name}" if path else name for name in entries_under(path, models) if name]
         """The paths of the libraries' models that it holds."""
-        if "models" not in checkpoint.manifest:
+        self.is_older = "models" not in checkpoint.manifest
+        if self.is_older:
             self._describe_older()
 
     def _describe_older(self) -> None:
         """An older manifest has only the text of the root's config."""
-        marks = "base_layer", "prompt_encoder", "lora_A", "modules_to_save"
-        if any(part in marks for key in self.state for part in key.split(".")):
+        parts = {part for key in self.state for part in key.split(".")}
+        has_prompt = {"prompt_encoder", "base_model"} <= parts  # SAM has a prompt_encoder of its own.
+        if has_prompt or parts & {"base_layer", "lora_A", "modules_to_save", "adaption_prompt"}:
             self.described = {
                 "class": "the model",
                 "problem": "an earlier release noted none of its adapters",
@@ -108,7 +110,13 @@ class SavedModel:
             raise CheckpointError(f"The model in {self.checkpoint.folder} has no PEFT adapters.{inner}")
         if name is not None and name not in peft["adapters"]:
             raise CheckpointError(f"The model has no adapter {name!r}. It has: {listing(peft['adapters'])}.")
-        return list(peft["active"]) if name is None else [name]
+        names = list(peft["active"]) if name is None else [name]
+        if rescaled := [each for each in names if peft["adapters"][each].get("is_rescaled")]:
+            raise CheckpointError(
+                f"The adapter {rescaled[0]!r} had another scale than its config gives, as after set_adapters "
+                "with weights. Load the checkpoint into the model, set that scale, and merge it there."
+            )
+        return names
 
     def base_in_folder(self, state: dict[str, Any]) -> Contents:
         """The library's folder for these weights of the model without its adapters."""
@@ -116,6 +124,12 @@ class SavedModel:
             raise CheckpointError(
                 f"{self.described['class']} has a save_pretrained of its own, whose files only it knows. "
                 f"{BY_HAND}{self._advice_on_inner()}"
+            )
+        if renamed := self.described.get("renamed"):
+            raise CheckpointError(
+                f"PEFT has wrapped {renamed}, so from_pretrained would not find its weights. Load the "
+                f"checkpoint into the model, merge or unload PEFT's layers, and save that."
+                f"{self._advice_on_inner()}"
             )
         naming = DIFFUSERS if self.described["library"] == "diffusers" else TRANSFORMERS
         return Contents(state, naming, self.described["configs"])

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from .adapters import describe_adapters, is_peft_model
+from .adapters import describe_adapters, is_peft_model, owns_adapters, renamed_by_peft
 from .model import plain_name
 from .values import dtype_name
 
@@ -88,7 +88,7 @@ def manifest_fields(root: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]
     models: dict[str, str] = {}
     described: set[int] = set()
     for name, module in root.named_modules():
-        if id(module) in described or not (_own_save(module) or "peft_config" in vars(module)):
+        if id(module) in described or not (_own_save(module) or owns_adapters(module)):
             continue
         if not (own := entries_under(path := plain_name(name), state)):  # as for a pipeline's list of stages
             continue
@@ -98,8 +98,10 @@ def manifest_fields(root: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
             models[path] = json.dumps({"class": class_name(module), "problem": problem})
-        if is_peft_model(module) or library_of(module) != "other":  # That may wrap one that we can write.
+        if owns_adapters(module):
             described.update(map(id, module.modules()))
+        elif library_of(module) != "other":  # That may wrap one that we can write, as an adapted part may be.
+            described.update(id(part) for part in module.modules() if not owns_adapters(part))
     return {"config": None, "models": models}
 
 
@@ -115,7 +117,6 @@ def _describe(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
         "class": class_name(base),
         "library": library_of(base),
         "configs": configs_of(base),
-        "peft": describe_adapters(model, state)
-        if is_peft_model(model) or "peft_config" in vars(model)
-        else None,
+        "peft": describe_adapters(model, state) if owns_adapters(model) else None,
+        "renamed": None if owns_adapters(model) else renamed_by_peft(model),
     }

@@ -14,7 +14,7 @@ import torch
 
 from .._checkpoint.contents import Contents, SavedModel
 from .._checkpoint.export import Export
-from .._checkpoint.libraries import CONFIG
+from .._checkpoint.libraries import CONFIG, GENERATION_CONFIG
 from .._checkpoint.locations import Location, is_dir, location_of, names_in
 from .._checkpoint.reader import Checkpoint
 from .._errors import CheckpointError, listing
@@ -103,7 +103,11 @@ def run(args: argparse.Namespace) -> int:
             else:
                 export.to_folder(out, progress.counting, args.max_shard_size)
     is_state_dict = contents.state is model.state
+    lacks_generation = model.is_older and contents.configs and GENERATION_CONFIG not in names_in(out)
     notes = {
+        "Not in a checkpoint of an earlier release, so copy it if the model generates text": (
+            [GENERATION_CONFIG] if lacks_generation else []
+        ),
         "Left out, since only a .pt file can hold them": [] if pickled else list(export.others),
         "Not in the checkpoint, which has only the trainable parameters": model.omitted * is_state_dict,
         "This is a wrapper's state dict. For a folder that from_pretrained loads, pass --module": (

@@ -45,7 +45,12 @@ def merged_state(saved: SavedModel, adapter: str | None) -> dict[str, Saved | Co
             f"{listing(odd)}. {_BY_HAND}"
         )
     layers = dict(adapted_layers(base, ""))
-    if tables & layers.keys():
+    if untied := sorted(tables & layers.keys()):
+        if base.config.is_encoder_decoder:
+            raise CheckpointError(
+                f"Merging would untie {untied[0]}, and some encoder-decoder models scale their output only "
+                "while it is tied. Write the adapter's folder."
+            )
         described["configs"][CONFIG]["tie_word_embeddings"] = False
 
     @functools.lru_cache(1)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from ..._api import arguments
+from ..._checkpoint.adapters import renamed_by_peft
 from ..._checkpoint.contents import refuse_adapter_beside
 from ..._checkpoint.group import CheckpointGroup
 from ..._checkpoint.libraries import DIFFUSERS, TRANSFORMERS, class_name, configs_of, library_of
+from ..._checkpoint.locations import local_path_of, names_in
 from ..._checkpoint.model import ModelState, plain_name
 from ..._errors import CheckpointError
 from ..._quantized.checkpoint_weights import entries_of
@@ -45,6 +48,7 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard
         return save_adapter(model, path)
     if library_of(model) == "other":
         return _save_by_its_own_method(group, model, path)
+    group.from_first(lambda: refuse_adapter_beside(path, names_in(local_path_of(path))))
     save_weights(group, model, path, max_shard_bytes)
 
 
@@ -64,7 +68,6 @@ def save_weights(
     groups, places, sizes = group.do(plan), dict[str, str](), list[int]()
     metadata = group.do(lambda: _metadata(groups))
     with drafting(group, path) as (folder, draft):
-        group.from_first(lambda: refuse_adapter_beside(folder, os.listdir(folder)))
 
         def write(name: str, own: dict[str, Tensor], full_tensors: dict[str, Tensor]) -> None:
             tensors = _flattened(_entries(own, full_tensors))[0]
@@ -90,6 +93,12 @@ def save_weights(
             full_tensors = gathered(tensors, keep=group.rank == 0)
             group.from_first(lambda: write(name, tensors, full_tensors))  # noqa: B023
         group.from_first(finish)
+    if library_of(model) in ("transformers", "diffusers") and (renamed := renamed_by_peft(model)):
+        warnings.warn(
+            f"PEFT has wrapped {renamed}, so from_pretrained will not find its weights in {path}. Merge or "
+            "unload PEFT's layers first, or read the folder into the same model with load_pretrained.",
+            stacklevel=3,
+        )
 
 
 def _save_by_its_own_method(group: CheckpointGroup, model: Any, path: str | os.PathLike[str]) -> None:
