@@ -134,7 +134,9 @@ def start_from_meta(folder):
         with torch.device("meta"):
             return LLAMA.build()
 
-    trainer = make(ShardedTrainer, folder, None, init={"model_init": model_init}, save_strategy="no")
+    init = {"model_init": model_init, "sharding": {"policy": "auto"}}
+    trainer = make(ShardedTrainer, folder, None, init=init, save_strategy="no")
+    assert fully_shard.state(trainer.accelerator.prepare_model(llama(), evaluation_mode=True))
     assert outcome(trainer)["log"][0]["loss"] == pytest.approx(torch.tensor(37.0).log().item(), rel=0.02)
     assert trainer.model.model.rotary_emb.inv_freq.equal(llama().model.rotary_emb.inv_freq)
 
@@ -192,6 +194,20 @@ def save_in_a_format_of_its_own(folder):
 
 def test_a_subclass_saves_the_whole_model_in_its_own_way(wire, tmp_path):
     wire(save_in_a_format_of_its_own, tmp_path)
+
+
+def reuse_a_folder(folder):
+    short = {"max_steps": 2, "save_steps": 1, "eval_strategy": "no"}
+    make(hf.Trainer, folder, llama(lora=True), **short).train()
+    with pytest.warns(UserWarning, match="holds an earlier run's adapter"):
+        want = outcome(make(ShardedTrainer, folder, llama(), **short))
+    resumed = make(ShardedTrainer, folder / "resumed", llama(), **short)
+    assert_close(outcome(resumed, folder / "checkpoint-1"), want)
+
+
+@pytest.mark.transports("collectives")
+def test_an_earlier_runs_files_in_a_checkpoint_stop_no_save_and_are_not_resumed(wire, tmp_path):
+    wire(reuse_a_folder, tmp_path, world=1)
 
 
 def resume_from_fsdp(folder, lora, files):

@@ -23,11 +23,9 @@ from ..._tensor.sharded import ShardedTensor, wrap
 from .._by_name import require_keys, stage_optimizer
 from ..deepspeed import load_universal
 
-_FSDP_WEIGHTS, FSDP_OPTIMIZER = (
-    ("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"),
-    ("optimizer.bin", "optimizer_0"),
-)
+_FSDP_WEIGHTS = "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"
 """As a full state dict, and as a sharded one."""
+_FSDP_OPTIMIZER = "optimizer.bin", "optimizer_0"
 _UNIVERSAL = "latest_universal"
 """The file in which DeepSpeed's converter names its output."""
 
@@ -45,7 +43,7 @@ def load_foreign(checkpoint: Path, model: nn.Module, optimizer: Optimizer | None
         return
 
     def stage() -> tuple[dict[str, Any], Callable[[], None]]:
-        found = [[name for name in kinds if name in names] for kinds in (_FSDP_WEIGHTS, FSDP_OPTIMIZER)]
+        found = [[name for name in kinds if name in names] for kinds in (_FSDP_WEIGHTS, _FSDP_OPTIMIZER)]
         if not found[0]:
             raise CheckpointError(f"{checkpoint} can't be resumed as it is. {way_in(names)}")
         state = ModelState(model, group)
@@ -53,7 +51,7 @@ def load_foreign(checkpoint: Path, model: nn.Module, optimizer: Optimizer | None
         if optimizer is None:
             return weights, lambda: None
         if not found[1]:
-            raise CheckpointError(f"{checkpoint} lacks the optimizer's state: {' or '.join(FSDP_OPTIMIZER)}.")
+            raise CheckpointError(f"{checkpoint} has no optimizer state: {' or '.join(_FSDP_OPTIMIZER)}.")
         saved = _read(checkpoint / found[1][0], lambda path: state.values.get(plain_name(path[-2])))
         groups = saved["param_groups"]
         groups = list(groups.values()) if isinstance(groups, Mapping) else groups

@@ -3,6 +3,7 @@
 import functools
 import os
 import tempfile
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,12 @@ from ..._api.sharding import fully_shard
 from ..._checkpoint import load_checkpoint, save_checkpoint
 from ..._checkpoint.foreign import way_in
 from ..._checkpoint.group import CheckpointGroup
+from ..._checkpoint.libraries import ADAPTER_CONFIG
 from ..._errors import CheckpointError, ShardingError
 from ..._runtime.units.lookup import unit_around, units_in
 from .._support import check_ranks, has_adapters, shard_options, tables_with_addresses, with_whole_model
 from ._loading import initialize, load_weights
-from ._resuming import FSDP_OPTIMIZER, is_foreign, load_foreign
+from ._resuming import is_foreign, load_foreign
 from ._saving import save_pretrained, save_weights
 from ._trl import let_trl_hash_shards, refuse_settings
 
@@ -49,14 +51,12 @@ class ShardedTrainer(Trainer):
         self._sharding, self._has_sharded = sharding, False
         let_trl_hash_shards(type(self))
         super().__init__(*args, **kwargs)
-        if self.model_init is None:
-            self._shard_own_model()
+        self._shard_own_model()
 
     def _shard_own_model(self) -> None:
         """TRL's `__init__` may need it early. Otherwise it waits until that has made its changes."""
         if not self._has_sharded:
             self._shard(self.model)
-            self._has_sharded = True
 
     def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
         self._shard_own_model()
@@ -91,6 +91,7 @@ class ShardedTrainer(Trainer):
             raise ShardingError("The model is already sharded, so sharding would have no effect.")
         remedy = "Make the TrainingArguments before the model, with use_cpu=True if there is no accelerator."
         check_ranks(model, self.args.world_size, remedy)
+        self._has_sharded = True
         return model
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -155,6 +156,12 @@ class ShardedTrainer(Trainer):
             save_pretrained(self.model, output_dir)
         else:  # The Trainer does not call the `save_pretrained` of another library's model either.
             save_weights(CheckpointGroup(self.model, "save_model"), self.model, output_dir)
+            if self.args.should_save and Path(output_dir, ADAPTER_CONFIG).exists():
+                warnings.warn(  # An error would cost this run its checkpoint.
+                    f"{output_dir} holds an earlier run's adapter, which from_pretrained would put on top of "
+                    f"the weights that were just saved. Remove its {ADAPTER_CONFIG}.",
+                    stacklevel=2,
+                )
         if self.args.should_save:
             processor = self.processing_class
             processor = getattr(self.data_collator, "tokenizer", None) if processor is None else processor
@@ -183,8 +190,15 @@ class ShardedTrainer(Trainer):
             loaded = load_checkpoint(sharded, self.model, self.optimizer.optimizer, restore_rng=False)
             self.lr_scheduler.load_state_dict(loaded.extra["scheduler"])
         elif checkpoint and is_foreign(Path(checkpoint)):
-            return self._resume_foreign(Path(checkpoint).absolute())
-        super()._load_optimizer_and_scheduler(checkpoint)
+            self._resume_foreign(Path(checkpoint))
+        else:
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        # An optimizer's file here is FSDP's, or an earlier run's. Without the scheduler's, none is read.
+        with tempfile.TemporaryDirectory() as rest:
+            for entry in Path(checkpoint).absolute().iterdir():
+                if entry.name != SCHEDULER_NAME:
+                    Path(rest, entry.name).symlink_to(entry)
+            super()._load_optimizer_and_scheduler(rest)
 
     def _resume_foreign(self, folder: Path) -> None:
         if not (folder / SCHEDULER_NAME).is_file():
@@ -196,11 +210,6 @@ class ShardedTrainer(Trainer):
         self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_NAME, weights_only=True))
         for group, rate in zip(self.optimizer.param_groups, self.lr_scheduler.get_last_lr(), strict=True):
             group["lr"] = rate
-        with tempfile.TemporaryDirectory() as rest:  # The Trainer would take FSDP's optimizer for its own.
-            for entry in folder.iterdir():
-                if entry.name not in FSDP_OPTIMIZER:
-                    Path(rest, entry.name).symlink_to(entry)
-            super()._load_optimizer_and_scheduler(rest)
 
     def _load_best_model(self) -> None:
         # The first rank may still be deleting older checkpoints.
