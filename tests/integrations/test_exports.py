@@ -28,6 +28,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 LLAMA, IDS = ARCHITECTURES["llama"], torch.arange(3, 9)[None]
 
 
+def soak(name):
+    return pytest.param(name, marks=pytest.mark.soak)
+
+
 def consolidate(*args):
     return main(["consolidate", *map(str, args)])
 
@@ -60,7 +64,7 @@ def assert_same_logits(got, want, **inputs):
     assert_close(got.eval()(**inputs).logits, want(**inputs).logits, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral", "t5", "vit"])
+@pytest.mark.parametrize("name", ["llama", "mixtral", soak("t5"), "vit"])
 def test_a_model_loads_with_all_its_configs(name, tmp_path):
     model = trained(ARCHITECTURES[name].build())
     model.config.dtype = torch.bfloat16  # as it was published, and is not stored
@@ -90,7 +94,7 @@ TUNERS = {
 }
 
 
-@pytest.mark.parametrize("tuner", TUNERS)
+@pytest.mark.parametrize("tuner", [soak(name) if name in ("ia3", "tied-head") else name for name in TUNERS])
 def test_an_adapter_loads_by_itself_and_merged(tuner, tmp_path):
     model = trained(peft.get_peft_model(published(tmp_path, tie_word_embeddings=True), TUNERS[tuner]()))
     save_checkpoint(tmp_path / "run", model)
@@ -106,7 +110,7 @@ def test_an_adapter_loads_by_itself_and_merged(tuner, tmp_path):
     assert merged.config.tie_word_embeddings == (tuner not in ("tied-embedding", "tied-head", "tokens"))
 
 
-@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, soak(peft.PrefixTuningConfig)])
 def test_a_stored_prompt_loads_and_is_not_merged(kind, tmp_path, capsys):
     config = kind(task_type="CAUSAL_LM", num_virtual_tokens=3)
     model = trained(peft.get_peft_model(published(tmp_path), config))

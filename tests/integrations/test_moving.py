@@ -71,7 +71,9 @@ OLD_RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", OLD_RUNS)
+@pytest.mark.parametrize(
+    "name", ["fsdp2", "fsdp1-full", "ddp", pytest.param("fsdp1-sharded", marks=pytest.mark.soak)]
+)
 @on_wire
 def test_a_run_goes_on_from_its_old_checkpoint(name, tmp_path):
     wrap, save, recipe = OLD_RUNS[name]

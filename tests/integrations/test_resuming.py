@@ -47,6 +47,7 @@ def go_on(folder):
     return results
 
 
+@pytest.mark.transports("collectives")
 @pytest.mark.parametrize("sharded", [False, True])
 def test_the_next_step_is_the_old_runs(ranks, tmp_path, sharded):
     want = old_run(tmp_path, sharded)

@@ -205,7 +205,6 @@ def reuse_a_folder(folder):
     assert_close(outcome(resumed, folder / "checkpoint-1"), want)
 
 
-@pytest.mark.transports("collectives")
 def test_an_earlier_runs_files_in_a_checkpoint_stop_no_save_and_are_not_resumed(wire, tmp_path):
     wire(reuse_a_folder, tmp_path, world=1)
 
@@ -220,8 +219,15 @@ def resume_from_fsdp(folder, lora, files):
     assert {int(state["step"]) for state in resumed.optimizer.state.values()} == {4}
 
 
-@pytest.mark.parametrize("files", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize(
+    ("lora", "files"),
+    [
+        (False, "SHARDED_STATE_DICT"),
+        (True, "FULL_STATE_DICT"),
+        pytest.param(False, "FULL_STATE_DICT", marks=pytest.mark.soak),
+        pytest.param(True, "SHARDED_STATE_DICT", marks=pytest.mark.soak),
+    ],
+)
 def test_resumes_a_trainer_with_fsdp_and_its_optimizer(wire, tmp_path, lora, files):
     wire(resume_from_fsdp, tmp_path, lora, files)
 

@@ -158,6 +158,7 @@ def test_a_trainer_that_could_not_save_refuses_before_its_first_step(tmp_path):
         make("GRPO", tmp_path, base, sharded=True, use_vllm=True, num_generations=2)
 
 
+@pytest.mark.soak
 @on_wire
 def test_grpo_shards_a_reward_model_and_lets_the_ranks_end_at_different_tokens(tmp_path):
     def first_loss(sharded):
