@@ -140,6 +140,7 @@ def test_a_pickle_that_is_not_plain_weights_is_refused_and_not_run(tmp_path):
         ({**state, "hook": Marks(tmp_path / "ran")}, "could run code"),
         ({"model": state, "epoch": 3}, "model is a OrderedDict"),
         (torch.ones(2), "not a state dict"),
+        (Stack(0).to("meta").state_dict(), "was saved from the meta device"),
     ]:
         torch.save(content, file)
         with pytest.raises(CheckpointError, match=message):

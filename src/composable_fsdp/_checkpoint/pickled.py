@@ -67,6 +67,8 @@ class PickledFile(TensorFile):
                     f"{path} is not a state dict of plain tensors: {name} is a {type(value).__name__}. Read "
                     "it with torch.load, and give the weights in it to load_full_state_dict."
                 )
+            if value.is_meta:
+                raise CheckpointError(f"{path} has no values for {name}: it was saved from the meta device.")
             start, self.data_bytes = self.data_bytes, self.data_bytes + value.nbytes
             self.tensors[name] = Extent(value.dtype, tuple(value.shape), start, self.data_bytes)
             self._values.append(value.detach())
