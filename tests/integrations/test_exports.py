@@ -13,12 +13,12 @@ import torch
 import transformers as hf
 from huggingface_hub import PyTorchModelHubMixin
 from integrations.architectures import ARCHITECTURES, DECODER
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support.ranks import on_wire
 from torch import nn
 from torch.testing import assert_close
 
-from composable_fsdp import CheckpointError, fully_shard, save_checkpoint
+from composable_fsdp import CheckpointError, fully_shard, load_pretrained, save_checkpoint
 from composable_fsdp._checkpoint import manifest
 from composable_fsdp._cli import main
 from composable_fsdp.integrations.transformers import from_pretrained, save_pretrained
@@ -208,12 +208,14 @@ def test_one_of_several_adapters_is_chosen(tmp_path, capsys):
     refused(capsys, "between merge_adapter and unmerge_adapter", run, tmp_path / "out", "--merge")
 
 
-def test_a_whole_model_is_not_written_under_an_adapter(tmp_path, capsys):
+def test_a_whole_model_and_an_adapter_do_not_share_a_folder(tmp_path, capsys):
     model = peft.get_peft_model(published(tmp_path), lora())
     save_checkpoint(tmp_path / "run", model)
     assert consolidate(tmp_path / "run", tmp_path / "out") == 0
     refused(capsys, "already exists", tmp_path / "run", tmp_path / "out")
     refused(capsys, "holds an adapter", tmp_path / "run", tmp_path / "out", "--merge", "--force")
+    assert consolidate(tmp_path / "run", tmp_path / "merged", "--merge") == 0
+    refused(capsys, "holds a whole model", tmp_path / "run", tmp_path / "merged", "--force")
     with pytest.raises(CheckpointError, match="holds an adapter"):
         save_pretrained(model.merge_and_unload(), tmp_path / "out")
 
@@ -370,6 +372,13 @@ def test_diffusers_loads_a_model_and_its_lora(wire, tmp_path):
             tmp_path / "lora" / folder, weight_name="pytorch_lora_weights.safetensors", prefix=None
         )
         assert_close(denoised(base), tuned)
+
+
+def test_a_model_of_diffusers_replaces_an_earlier_releases_export(tmp_path):
+    save_file(denoiser().state_dict(), tmp_path / "model.safetensors")
+    save_pretrained(model := trained(denoiser()), tmp_path)
+    load_pretrained(loaded := denoiser(), tmp_path)
+    assert_close(loaded.state_dict(), model.state_dict())
 
 
 class OnTheHub(nn.Module, PyTorchModelHubMixin):

@@ -16,7 +16,7 @@ import torch
 
 from .._errors import CheckpointError, listing
 from .contents import Computed, Contents, refuse_adapter_beside
-from .libraries import ADAPTER_CONFIG, CONFIG, TRANSFORMERS, Naming
+from .libraries import ADAPTER_CONFIG, CONFIG, PEFT, TRANSFORMERS, Naming
 from .locations import Location, creating, exists, is_dir, make_parents, names_in, sync_folder
 from .merging import parameters_apart
 from .reader import Checkpoint, Saved
@@ -136,6 +136,11 @@ class Export:
         naming, names, items = self._contents.naming, names_in(out), self._portable_items(counting)
         if naming.has_index:
             refuse_adapter_beside(out, names)
+        elif naming == PEFT and any(map(TRANSFORMERS.matches, names)):
+            raise CheckpointError(
+                f"{out} holds a whole model, which from_pretrained would take for the adapter's base. Write "
+                "the adapter into another folder."
+            )
         old = sorted(filter(naming.matches, names), key=lambda name: name != naming.index)
         self._refuse_to_replace([out / name for name in old])
         configs = self._configs_for(out, names)

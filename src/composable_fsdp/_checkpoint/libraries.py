@@ -26,6 +26,8 @@ class Naming:
     stem: str
     has_index: bool = True
     """Whether its loader can read them from several files."""
+    former: str | None = None
+    """The stem under which earlier releases wrote the same weights. A new export replaces those too."""
 
     @property
     def single(self) -> str:
@@ -39,10 +41,11 @@ class Naming:
         return f"{self.stem}-{number:05}-of-{count:05}"
 
     def matches(self, name: str) -> bool:
-        return bool(re.fullmatch(rf"{self.stem}(-\d+-of-\d+(\.new)*)?\.safetensors(\.index\.json)?", name))
+        stem = f"({self.stem}|{self.former or self.stem})"
+        return bool(re.fullmatch(rf"{stem}(-\d+-of-\d+(\.new)*)?\.safetensors(\.index\.json)?", name))
 
 
-TRANSFORMERS, DIFFUSERS = Naming("model"), Naming("diffusion_pytorch_model")
+TRANSFORMERS, DIFFUSERS = Naming("model"), Naming("diffusion_pytorch_model", former="model")
 PEFT, DIFFUSERS_LORA = Naming("adapter_model", False), Naming("pytorch_lora_weights", False)
 
 
