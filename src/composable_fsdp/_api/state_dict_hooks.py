@@ -104,6 +104,8 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata
             value = state[prefix + name] = _shard_or_deferred_error(module, prefix + name, value, tensor)
         elif isinstance(tensor, ShardedTensor) and is_dense(value) and not value.is_meta:
             value = state[prefix + name] = own_shard(value, tensor)
+        if unit and unit.loading and isinstance(tensor, ShardedParameter):
+            unit.loading.loaded[tensor._sharding.name] += 1
         if assigns and isinstance(tensor, ShardedParameter):
             _assign(tensor, value)
             state[prefix + name] = tensor

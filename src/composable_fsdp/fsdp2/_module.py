@@ -19,9 +19,9 @@ from .._runtime.buckets.bucket import store_gradient
 from .._runtime.units.forward import Forward
 from .._runtime.units.lookup import HOOKS, unit_at
 from .._runtime.units.unit import Unit
-from .._tensor.parameter import ShardedParameter
 from .._torch.autograd import in_backward
 from .._torch.fsdp import show_state
+from ._loading import convert, watch_loads
 from ._state import ArgumentError, CallState, state_of
 
 GradientReductionHandle: Any = getattr(fsdp, "GradientReductionHandle", fsdp.UnshardHandle)
@@ -47,6 +47,13 @@ class FSDPModule(fsdp.FSDPModule):
         """A slice of a container is built by its class, and is not sharded. A copy does not come here."""
         self.__class__ = self._unsharded_class  # type: ignore[assignment]
         type(self).__init__(self, *args, **kwargs)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """A deep copy joins torch's registry too."""
+        module = cast(nn.Module, self)
+        self._unsharded_class.__setstate__(module, attributes)
+        if state := state_of(module):
+            show_state(module, state)
 
     # Weights
 
@@ -84,22 +91,15 @@ class FSDPModule(fsdp.FSDPModule):
 
     def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
         """Weights that stay unsharded are still resharded by an optimizer's step, which changes them."""
+        for state in _states(self, recurse):
+            state.reshards_after_backward = bool(reshard_after_backward)
         for unit in _units(self, recurse):
             unit.handle.held = not reshard_after_backward
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        def keeping_identity(tensor: Tensor) -> Tensor:
-            """torch would make a new `Parameter` on the way to or from the meta device, and so untie it."""
-            applied = fn(tensor)
-            if not (isinstance(tensor, ShardedParameter) and tensor.is_meta != applied.is_meta):
-                return applied
-            tensor.data = applied
-            return tensor
-
+        module = cast(nn.Module, self)
         self.reshard()
-        result = self._unsharded_class._apply(cast(nn.Module, self), keeping_identity, *args, **kwargs)
-        _set_up_if_ready(cast(nn.Module, self))
-        return result
+        return convert(module, lambda each: self._unsharded_class._apply(module, each, *args, **kwargs), fn)
 
     # Gradients
 
@@ -281,19 +281,6 @@ def _require_sharded(modules: Iterable[Any]) -> None:
             raise ArgumentError(f"This takes FSDPModules, and was given a {type(module).__name__}.")
 
 
-def _set_up_if_ready(module: nn.Module, *_: object) -> None:
-    """Collective. Parameters with new memory go into their buckets now, so that state dicts stay on them."""
-    unit = cast(Unit, unit_at(module))
-    if unit.needs_setup and all(
-        _is_in_place(param, below) and not below.sleep for below in unit.tree() for param in below.params
-    ):
-        unit.prepare(rescan=False)
-
-
-def _is_in_place(param: Tensor, unit: Unit) -> bool:
-    return param.is_cpu if unit.settings.offload else param.device == unit.settings.device
-
-
 @functools.cache
 def _sharded_class(kind: type) -> type:
     """What a newer torch has added to its class would act on state that is not there, so it is refused."""
@@ -307,7 +294,7 @@ def _sharded_class(kind: type) -> type:
 
 def adopt(module: nn.Module, state: CallState) -> None:
     module.__class__ = _sharded_class(cast(type, type(module)))
-    module.register_load_state_dict_post_hook(_set_up_if_ready)
+    watch_loads(module)
     show_state(module, state)
 
 

@@ -89,6 +89,8 @@ def fully_shard(
         with exempting(together, mp_policy, wanted | earlier):
             states = [_shard([part], other, dims, ignored, options) for part, other in apart]
             state = _shard(roots, mesh, dims, ignored, options)
+    for other in (state, *states):
+        other.mp_policy = mp_policy
     for other in states:
         state.take_over(other)
     for root in roots:

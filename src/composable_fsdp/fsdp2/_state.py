@@ -6,19 +6,19 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from .._errors import ShardingError
-from .._runtime.buckets.bucket import Bucket
+from .._runtime.buckets.bucket import Bucket, GradientEdit
 from .._runtime.units.lookup import unit_of
 from .._runtime.units.param import managed_of
 from .._runtime.units.state import _FSDPState, state_at
 from .._runtime.units.unit import Unit
-from .._torch.fsdp import PipelinedState
+from .._torch.fsdp import ParamGroup, ShownState
 
 
 class ArgumentError(ShardingError, ValueError):
     """For what FSDP2 refuses too, so that a program's `except ValueError` still works."""
 
 
-class CallState(_FSDPState, PipelinedState):
+class CallState(_FSDPState, ShownState):
     """FSDP2 has one group of parameters for each call. Here it is several units if the call had a list of
     modules or several meshes, and whatever is set on one of the modules holds for them all.
     """
@@ -26,6 +26,7 @@ class CallState(_FSDPState, PipelinedState):
     divide_factor: float | None = None
     reduce_hook: Callable[[Tensor], None] | None = None
     zeros_for_unused = False
+    reshards_after_backward = True
 
     def _new_unit(self, module: nn.Module) -> Unit:
         unit = super()._new_unit(module)
@@ -35,13 +36,13 @@ class CallState(_FSDPState, PipelinedState):
     def __deepcopy__(self, memo: dict[int, Any]) -> "CallState":
         twin = cast(CallState, super().__deepcopy__(memo))
         twin.divide_factor, twin.reduce_hook = self.divide_factor, self.reduce_hook
-        twin.zeros_for_unused = self.zeros_for_unused
+        twin.zeros_for_unused, twin.mp_policy = self.zeros_for_unused, self.mp_policy
         return twin
 
-    @property
-    def _comm_ctx(self) -> object:
-        """torch's schedules defer a stage's wait for its reduction only if no other stage has the same."""
-        return self
+    def param_group(self) -> ParamGroup | None:
+        if not any(unit.params for unit in self._units):
+            return None
+        return ParamGroup(self.reshards_after_backward)
 
     def take_over(self, other: "CallState") -> None:
         self._unit_refs += other._unit_refs
@@ -50,7 +51,8 @@ class CallState(_FSDPState, PipelinedState):
         """The engine takes a mean. A factor or a hook is applied to each rank's shard of that."""
         for unit in self._units:
             gain = len(unit.settings.data_ranks) / self.divide_factor if self.divide_factor else 1
-            unit.set_after_reduce(_Edit(gain, self.reduce_hook) if gain != 1 or self.reduce_hook else None)
+            edit: Any = GradientEdit(gain, self.reduce_hook)  # mypy takes no tuple for a callable.
+            unit.set_after_reduce(edit if gain != 1 or self.reduce_hook else None)
             if self.zeros_for_unused:
                 unit.runtime.backward.listeners.add(self)
 
@@ -76,17 +78,6 @@ def _root_of(bucket: Bucket) -> Unit | None:
     param = bucket.params[0]()
     unit = None if param is None else unit_of(managed_of(param))
     return unit and unit.root()
-
-
-class _Edit:
-    def __init__(self, gain: float, hook: Callable[[Tensor], None] | None) -> None:
-        self._gain, self._hook = gain, hook
-
-    def __call__(self, shard: Tensor) -> None:
-        if self._gain != 1:
-            shard.mul_(self._gain)
-        if self._hook:
-            self._hook(shard)
 
 
 def state_of(module: nn.Module) -> CallState | None:

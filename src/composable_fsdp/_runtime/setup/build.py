@@ -21,7 +21,7 @@ from ..step.weights import Weight
 from ..units.lookup import unit_around
 from ..units.param import managed_of
 from ..units.unit import Callbacks, Unit
-from . import materialize, storing
+from . import loading, materialize, storing
 from .scan import UnitScan, agree, assign_owners, materialize_device, seed_device
 from .scope import Claims, find_scope, join_names
 from .wiring import connect, needs_handle
@@ -62,6 +62,9 @@ def install(roots: Sequence[Unit], claims: Claims) -> None:
     _set_up([scan for scan in scans if scan.unit in new], f"calling {roots[0].settings.api}")
     pending = [scan.unit for scan in scans if scan.unit not in new and _has_new_parameters(scan)]
     connect(scans, new)
+    for scan in scans:
+        if scan.unit in new:
+            loading.begin(scan.unit, is_uneven=bool(scan.uneven))
     for unit in pending:
         unit.request_setup()
 
@@ -124,7 +127,8 @@ def _set_up(scans: Sequence[UnitScan], doing: str) -> None:
             allocation.scan.unit.handle.own.append(storing.store(allocation, uninitialized))
     for scan in scans:
         watch_layers(scan.scope)
-        scan.unit.params.stale |= bool(scan.waiting)
+        scan.unit.params.are_loose = bool(scan.waiting)
+        scan.unit.params.stale |= scan.unit.params.are_loose
     for module, key, param, detached, geometry in views:
         with torch.enable_grad():
             vars(module)[key] = (param.detach() if detached else param).as_strided(*geometry)
@@ -142,7 +146,7 @@ def _place_unsharded_tensors(scan: UnitScan, uninitialized: set[str], blanks: di
             continue
         if key in blanks and not ref.tensor.is_meta:
             ref.holder[ref.key] = blanks[key]
-        elif shared and scan.name_of(ref) not in uninitialized:
+        elif shared and scan.name_of(ref) not in uninitialized and not scan.waits(ref):
             comm, groups = unit.runtime.comm, (settings.shard_group, settings.replica_group)
             topology = unit.runtime.topology(*(comm.transport(g, scan.device) for g in groups), groups)  # type: ignore[call-arg,arg-type]
             if is_dtensor(ref.tensor):

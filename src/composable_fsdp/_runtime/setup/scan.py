@@ -42,6 +42,8 @@ class UnitScan:
     own: list[TensorRef] = field(default_factory=list)
     """The first reference to each parameter that this unit will own."""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    uneven: set[str] = field(default_factory=set)
+    """The names of its tensors that are on the meta device on some ranks only. See Note [Uneven loading]."""
 
     @property
     def is_repeated(self) -> bool:
@@ -66,8 +68,12 @@ class UnitScan:
 
     @property
     def waiting(self) -> list[TensorRef]:
-        """The DTensor facade's parameters on the meta device. The unit gets no storage while it has any."""
-        return [ref for ref in self.own if self.unit.settings.facade and ref.tensor.is_meta]
+        """The unit gets no storage while any of its parameters waits."""
+        return list(filter(self.waits, self.own))
+
+    def waits(self, ref: TensorRef) -> bool:
+        """Whether it is under the DTensor facade, and on the meta device on any rank."""
+        return bool(self.unit.settings.facade) and (ref.tensor.is_meta or self.name_of(ref) in self.uneven)
 
     def tensor_refs(self) -> list[TensorRef]:
         return [*self.own, *self.scope.buffers, *self.scope.ignored]
@@ -207,7 +213,8 @@ def _signature(scans: Sequence[UnitScan]) -> dict[str, str]:
                 traits += ["frozen"] * (not tensor.requires_grad) + ["tied"] * (id(ref) not in own)
                 traits += ["exempt from param_dtype"] * ref.exempt
                 traits += ["with a gradient"] * (tensor.grad is not None)
-                traits += ["on the meta device"] * (tensor.is_meta and not settings.sync_module_states)
+                may_differ = settings.sync_module_states or settings.facade
+                traits += ["on the meta device"] * (tensor.is_meta and not may_differ)
             entries[scan.name_of(ref)] = ", ".join(traits)
     return entries
 
@@ -229,6 +236,8 @@ def agree(scans: Sequence[UnitScan], runtime: Runtime, doing: str) -> dict[str, 
     }
     if regions := _regions_to_send(scans):
         notes["regions"] = regions
+    if waiting := [scan.name_of(ref) for scan in scans for ref in _owned(scan) if scan.waits(ref)]:
+        notes["waiting"] = waiting
     uninitialized = [
         scan.name_of(ref) for scan in scans for ref in scan.tensor_refs() if scan.lacks_values(ref)
     ]
@@ -261,8 +270,16 @@ def agree(scans: Sequence[UnitScan], runtime: Runtime, doing: str) -> dict[str, 
         )
     if notes["device"] and not runtime.comm.simulated:
         _warn_if_devices_idle(notes["device"], [other["device"] for other in everyone], runtime)
+    on_meta = [set(other.get("waiting", ())) for other in everyone]
+    if uneven := set.union(*on_meta) - set.intersection(*on_meta):
+        for scan in scans:
+            scan.uneven = uneven.intersection(map(scan.name_of, _owned(scan)))
     first: dict[str, Any] = everyone[0]
     return first
+
+
+def _owned(scan: UnitScan) -> list[TensorRef]:
+    return [*scan.own, *scan.scope.buffers]
 
 
 def _regions_to_send(scans: Sequence[UnitScan]) -> list[str]:

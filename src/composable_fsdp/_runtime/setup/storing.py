@@ -116,6 +116,8 @@ def _unchanged(scan: UnitScan, tensor_refs: list[TensorRef], spec: BucketSpec) -
 
     Only frozen weights count: they are most of a model that gains adapters, and no backward has them.
     """
+    if scan.unit.params.are_loose:
+        return None
     params = [ref.tensor for ref in tensor_refs]
     managed = managed_of(params[0])
     bucket = managed.bucket if managed and managed.unit() is scan.unit else None
@@ -293,7 +295,7 @@ def _cut(param: Tensor, local_shard: Tensor, sharding: ShardSpec, scan: UnitScan
     if sync:
         local = from_first_rank(local, topology if sharding.split else syncing(scan, topology))
     own = sharding.local_of_region(local)
-    if not sync and topology.replicas.size > 1 and local_shard.numel():
+    if not sync and topology.replicas.size > 1 and local_shard.numel() and sharding.name not in scan.uneven:
         own = own.to(topology.device, copy=True).contiguous()
         topology.replicas.broadcast(own)
     local_shard.copy_(own)

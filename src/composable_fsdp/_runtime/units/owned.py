@@ -23,6 +23,8 @@ class OwnedParams:
     def __init__(self, *, lazy: bool) -> None:
         """A `lazy` tensor has no address to tell a change by."""
         self.stale = False
+        self.are_loose = False
+        """Whether each has memory of its own, and no place in a transport's, because some wait for values."""
         self._entries: dict[ManagedParam, tuple[Tensor, Node | None]] = {}
         self._accumulators: list[Accumulators] = []
         self._lazy = lazy

@@ -1,6 +1,7 @@
 """A module whose parameters are gathered together."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -54,6 +55,18 @@ class Uninitialized:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
 
+@dataclass
+class Loading:
+    """A unit that the ranks may still load in different ways. See Note [Uneven loading]."""
+
+    is_uneven: bool
+    """Whether something in its tree was on the meta device on some ranks only."""
+    loaded: Counter[str] = field(default_factory=Counter)
+    """How often `load_state_dict` has given each parameter a value."""
+    writes: int | None = None
+    """While a load runs: the schedule's digest of writes when it began."""
+
+
 class Unit:
     """Owns its parameters, the handle on their buckets, and its child units.
 
@@ -78,6 +91,7 @@ class Unit:
         self.is_open = self.summoned = False
         self.sleep: Callable[[str], None] | None = None
         """Set by `offloaded`, and told of each use that needs the device. Inside the block it raises."""
+        self.loading: Loading | None = None
         self.checks: dict[Callable[[Unit], None], None] = {}
         """What is due before the next forward. A check that raises stays due."""
         self.sync = True
