@@ -1,5 +1,6 @@
 """Subclasses with `fsdp_pre_all_gather`, against one plain process. torchao's float8 is emulated."""
 
+import contextlib
 import copy
 import functools
 from unittest import mock
@@ -8,12 +9,19 @@ import pytest
 import torch
 import torch.distributed as dist
 from quantized.test_weights import train
+from support.adapter import world
+from support.device import here, on_accelerator
 from support.models import batch, loss_of
 from support.ranks import on_ranks, on_wire, square_mesh
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
-from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from torchao.float8 import (
+    Float8LinearConfig,
+    convert_to_float8_training,
+    fsdp_utils,
+    precompute_float8_dynamic_scale_for_fsdp,
+)
 from torchao.prototype.quantized_training import int8_weight_only_quantized_training
 from torchao.quantization import quantize_
 
@@ -21,6 +29,7 @@ from composable_fsdp import (
     MixedPrecision,
     ShardingError,
     checkpoint_module,
+    fsdp2,
     fully_shard,
     load_checkpoint,
     load_full_state_dict,
@@ -196,3 +205,21 @@ def test_a_subclass_that_trains_in_its_quantized_form_is_refused():
     with pytest.raises(ShardingError, match="does not hold one plain weight"):
         by_layer(model)
     assert type(model[0].weight) is kind
+
+
+@on_wire
+def test_precomputed_scales_spare_the_gathers_their_all_reduce():
+    plain, model = in_float8(build()), in_float8(build())
+    with torch.accelerator.device_index(here().index) if on_accelerator() else contextlib.nullcontext():
+        for module in (*model[1:], model):
+            fsdp2.fully_shard(module, mesh=world())
+        optimizers = [torch.optim.SGD(each.parameters(), 0.5) for each in (plain, model)]
+        for _ in range(2):
+            precompute_float8_dynamic_scale_for_fsdp(model)
+            x = batch()
+            with mock.patch.object(fsdp_utils, "hp_tensor_to_float8_dynamic", side_effect=AssertionError):
+                for each, optimizer in zip((plain, model), optimizers, strict=True):
+                    loss_of(each(x)).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+        assert_close(*([whole(param) for param in each.parameters()] for each in (plain, model)))

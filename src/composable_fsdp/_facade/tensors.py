@@ -217,6 +217,13 @@ def _local_of_computed(tensor: Tensor, facade: FacadeSpec) -> Tensor:
     return cast(Tensor, vars(tensor)[_LOCAL])
 
 
+@torch.no_grad()
+def _local_tensor(tensor: Any, facade: FacadeSpec) -> Tensor:
+    if isinstance(tensor, nn.Parameter) and has_local_shard(tensor) and (owner := vars(tensor).get("_owner")):
+        return cast(Tensor, owner.show())
+    return _local(tensor, facade)
+
+
 def _set_local(tensor: Tensor, local: Tensor) -> None:
     if not (facade := facade_of(tensor)) or not has_local_shard(tensor):
         raise AttributeError("Only a parameter's or a gradient's _local_tensor can be assigned.")
@@ -282,7 +289,7 @@ _MEMBERS: dict[str, Any] = {
     "placements": _facade_property(_placements),
     "redistribute": _facade_property(lambda tensor, _: functools.partial(_redistribute, tensor)),
     "to_local": _to_local,
-    "_local_tensor": _facade_property(torch.no_grad()(_local)).setter(_set_local),
+    "_local_tensor": _facade_property(_local_tensor).setter(_set_local),
     "_spec": _facade_property(
         lambda tensor, facade: dtensor_spec(facade.mesh, _placements(tensor, facade), tensor)
     ),

@@ -3,12 +3,12 @@
 It does so with FSDP2's `fsdp_pre_all_gather` and `fsdp_post_all_gather`. The plain weight is what is sharded
 and stepped. Where a gather sends a message, the subclass encodes each local shard first, as float8 training
 does in one byte an element. Anywhere else the module gets the subclass around the full weight, as in one
-process.
+process. Under the `fsdp2` adapter the hooks always run, as they do in FSDP2.
 """
 
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -19,7 +19,7 @@ from .._errors import ShardingError
 from .._layout import Cut, Layout
 from .._options import MixedPrecision
 from .._torch.dtensor import is_dtensor
-from .._torch.tensors import is_dense
+from .._torch.tensors import NO_TORCH_FUNCTION, is_dense, make_wrapper
 from .._transport.storage import BucketSpec, Shards
 from .._xla.devices import is_lazy
 from .packing import ASSEMBLED
@@ -34,19 +34,27 @@ class Wrapping:
     """The `Adapter` of such a parameter where nothing is encoded. It holds none of the parameter's values."""
 
     kind: Any
-    name: str
+    names: tuple[str, ...]
+    """Its inner tensors. Each holds the whole weight, and only the first is stored."""
     context: Any
+    """From `__tensor_flatten__`, or the other attributes of a subclass that has no such method."""
     counts_writes: ClassVar[bool] = True
 
     @staticmethod
     def of(param: Any) -> "Wrapping | None":
-        if not (speaks_protocol(param) and hasattr(param, "__tensor_flatten__")):
+        if not speaks_protocol(param):
             return None
-        names, context = param.__tensor_flatten__()
-        inner = getattr(param, names[0])
-        if len(names) > 1 or not is_dense(inner) or (inner.shape, inner.dtype) != (param.shape, param.dtype):
+        if hasattr(param, "__tensor_flatten__"):
+            names, context = param.__tensor_flatten__()
+        else:
+            names = [name for name, value in vars(param).items() if isinstance(value, Tensor)]
+            context = {key: value for key, value in vars(param).items() if key not in (*names, "_is_param")}
+        if not names or (len(names) > 1 and not param.requires_grad):  # A frozen one is packed as it is.
             return None
-        return Wrapping(type(param), names[0], context)
+        for inner in (getattr(param, name) for name in names):
+            if not is_dense(inner) or (inner.shape, inner.dtype) != (param.shape, param.dtype):
+                return None
+        return Wrapping(type(param), tuple(names), context)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapping":
         return self
@@ -54,11 +62,35 @@ class Wrapping:
     def __str__(self) -> str:
         return str(self.kind.__name__)
 
+    @property
+    def hooks_are_optional(self) -> bool:
+        """torchao's float8 layers cast a weight that arrives without its hooks, with the same result."""
+        return bool(self.kind.__module__.startswith("torchao.float8."))
+
+    @torch.no_grad()
+    def holds_one_weight(self, param: Tensor) -> bool:
+        """Whether its inner tensors are equal, and an update keeps them so. The parts of a sum would not."""
+        first, *others = (getattr(param, name) for name in self.names)
+        if not others:
+            return True
+        if not (param.is_meta or all(map(first.equal, others))):
+            return False
+        probe = self.around(torch.ones(param.shape, dtype=param.dtype, device="cpu"))
+        probe.add_(1)
+        return all(getattr(probe, name).eq(2).all() for name in self.names)
+
     def around(self, plain: Tensor) -> Any:
-        return self.kind.__tensor_unflatten__({self.name: plain}, self.context, plain.shape, plain.stride())
+        inner = {name: plain.clone() if at else plain for at, name in enumerate(self.names)}
+        if hasattr(self.kind, "__tensor_unflatten__"):
+            return self.kind.__tensor_unflatten__(inner, self.context, plain.shape, plain.stride())
+        built = make_wrapper(
+            self.kind, plain.shape, strides=plain.stride(), dtype=plain.dtype, device=plain.device
+        )
+        vars(built).update(self.context | inner)
+        return built
 
     def inside(self, tensor: Tensor) -> Tensor:
-        return getattr(tensor, self.name).detach() if isinstance(tensor, self.kind) else tensor
+        return getattr(tensor, self.names[0]).detach() if isinstance(tensor, self.kind) else tensor
 
     def _build(self, plain: Tensor) -> Tensor:
         built: Tensor = self.around(plain)
@@ -93,7 +125,19 @@ class _Assemble(torch.autograd.Function):
 
 def _on(memory: Tensor, dtype: torch.dtype, *geometry: Any) -> Tensor:
     """A tensor on the same storage. The geometry is an offset, a shape, and perhaps strides."""
-    return torch.empty(0, dtype=dtype, device=memory.device).set_(memory.untyped_storage(), *geometry)
+    tensor = torch.empty(0, dtype=dtype, device=memory.device).set_(memory.untyped_storage(), *geometry)
+    return tensor.data  # `set_` has counted as a write, and this has a version counter of its own.
+
+
+class _Assembled(Tensor):
+    """Computes as a plain tensor does. Its type shows a weight among all that autograd saves."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+
+def as_assembled(plain: Tensor) -> Tensor:
+    """For an `Adapter` whose module gets a plain tensor."""
+    return Tensor._make_subclass(_Assembled, plain.data)
 
 
 def _byte_offset(tensor: Tensor) -> int:
@@ -107,9 +151,10 @@ def _without_memory(tensor: Any) -> tuple[Tensor, Callable[[Tensor], Tensor]] | 
     """
     base = tensor if tensor._base is None else tensor._base
     weight = vars(base)[ASSEMBLED]
-    if not hasattr(tensor, "__tensor_flatten__") or is_lazy(weight.device):
+    is_plain = type(base) is _Assembled
+    if not (is_plain or hasattr(tensor, "__tensor_flatten__")) or is_lazy(weight.device):
         return None
-    names, context = tensor.__tensor_flatten__()
+    names, context = (["data"], None) if is_plain else tensor.__tensor_flatten__()
     inner, places = {name: getattr(tensor, name) for name in names}, {}
     for name, piece in list(inner.items()):
         if is_dense(piece) and piece.untyped_storage() is weight.untyped_storage():
@@ -120,17 +165,24 @@ def _without_memory(tensor: Any) -> tuple[Tensor, Callable[[Tensor], Tensor]] | 
                 piece.stride(),
             )
             del inner[name]
-    unflatten, outer = type(tensor).__tensor_unflatten__, (tensor.shape, tensor.stride())
+    kind, outer = type(tensor), (tensor.shape, tensor.stride())
 
     def again(plain: Tensor) -> Tensor:
         moved = {
             name: _on(plain, dtype, (_byte_offset(plain) + at) // dtype.itemsize, shape, strides)
             for name, (dtype, at, shape, strides) in places.items()
         }
-        built: Tensor = unflatten(inner | moved, context, *outer)
+        built: Tensor = (
+            moved["data"] if is_plain else kind.__tensor_unflatten__(inner | moved, context, *outer)
+        )
         return built
 
     return (weight, again) if places else None
+
+
+def takes_padding(kind: Any) -> bool:
+    """Only the longer form of `fsdp_pre_all_gather` learns the full size, and so can pad a short shard."""
+    return len(inspect.signature(kind.fsdp_pre_all_gather).parameters) > 2
 
 
 class Encoding(Wrapping):
@@ -140,29 +192,60 @@ class Encoding(Wrapping):
     """
 
     def __init__(
-        self, like: Wrapping, cut: Cut, mesh: Any, module: nn.Module, precision: MixedPrecision
+        self,
+        like: Wrapping,
+        cut: Cut,
+        mesh: Any,
+        module: nn.Module,
+        precision: MixedPrecision,
+        attributes: Callable[[], dict[str, Any]],
     ) -> None:
-        super().__init__(like.kind, like.name, like.context)
+        """`attributes` gives what the program has set on `_local_tensor`, such as a precomputed scale."""
+        super().__init__(like.kind, like.names, like.context)
         self._cut, self._mesh, self._module, self._precision = cut, mesh, weakref.ref(module), precision
+        self._attributes = attributes
         self._outputs: dict[int, tuple[torch.dtype, int, tuple[int, ...]]] = {}
         self._metadata: Any = None
         """From the latest gather. An earlier gather is reused only if the weight has not changed since."""
 
-    def encode(self, shards: Shards, device: torch.device) -> Shards:
-        """Collective, if the subclass makes it so. What this rank sends in place of `shards`."""
-        cut, dtype = self._cut, shards.spec.compute_dtype
-        local = self.around(shards.local_shards[0].to(device, dtype, non_blocking=True))
-        arguments = [self._mesh]
+    def _as_subclass(self, local_shard: Tensor) -> Any:
+        local = self.around(local_shard)
+        vars(local).update({key: value for key, value in self._attributes().items() if key not in self.names})
+        return local
+
+    def _before_gather(self, local_shard: Tensor) -> Sequence[Tensor]:
+        cut, local, arguments = self._cut, self._as_subclass(local_shard), [self._mesh]
         if len(inspect.signature(local.fsdp_pre_all_gather).parameters) > 1:
-            precision = replace(self._precision, param_dtype=dtype)
+            precision = replace(self._precision, param_dtype=local_shard.dtype)
             arguments += [torch.Size(cut.shape), cut.strides, self._module(), precision]
+
         with torch.no_grad():
             inputs, self._metadata = local.fsdp_pre_all_gather(*arguments)
         if others := [type(each).__name__ for each in inputs if not isinstance(each, Tensor)]:
             raise ShardingError(
-                f"{self.kind.__name__}.fsdp_pre_all_gather returned a {others[0]}, and only tensors can be "
+                f"{self}.fsdp_pre_all_gather returned a {others[0]}, and only tensors can be "
                 "gathered. Have it return tensors, or keep the weight in a plain Parameter."
             )
+        padded = tuple(cut.shard_shape(0))
+        if local_shard.shape != padded and any(each.shape != padded for each in inputs):
+            raise ShardingError(
+                f"{self}.fsdp_pre_all_gather got a shard of shape {tuple(local_shard.shape)}, and must pad "
+                f"what it returns to {padded}, so that all ranks send as much."
+            )
+        return list(inputs)
+
+    def _after_gather(self, outputs: Sequence[Tensor], plain: Tensor) -> Tensor:
+        cut = self._cut
+        local = self._as_subclass(plain.new_empty(()).expand(cut.shard_shape(0)))
+        built: Tensor = local.fsdp_post_all_gather(tuple(outputs), self._metadata, plain.dtype)[0]
+        if built.shape != cut.shape:  # It is flat, or has the padding.
+            built = built.as_strided(cut.shape, cut.strides)
+        return as_assembled(built) if type(built) is Tensor else built
+
+    def encode(self, shards: Shards, device: torch.device) -> Shards:
+        """Collective, if the subclass makes it so. What this rank sends in place of `shards`."""
+        cut, dtype = self._cut, shards.spec.compute_dtype
+        inputs = self._before_gather(shards.local_shards[0].to(device, dtype, non_blocking=True))
         # The widest go first, which keeps each aligned.
         order = sorted(range(len(inputs)), key=lambda at: -inputs[at].itemsize)
         layout = Layout([(cut.ranks * inputs[at].nbytes,) for at in order], cut.ranks, multiple=16)
@@ -174,10 +257,15 @@ class Encoding(Wrapping):
         return Shards(BucketSpec(layout, flat.dtype, flat.dtype, flat.dtype, flat.dtype), [], flat)
 
     def _build(self, plain: Tensor) -> Tensor:
-        outputs = tuple(
+        outputs = [
             _on(plain, dtype, (_byte_offset(plain) + offset) // dtype.itemsize, shape)
             for _, (dtype, offset, shape) in sorted(self._outputs.items())
-        )
-        local = self.around(plain.new_empty(()).expand(self._cut.shard_shape(0)))
-        built: Tensor = local.fsdp_post_all_gather(outputs, self._metadata, plain.dtype)[0]
-        return built
+        ]
+        return self._after_gather(outputs, plain)
+
+
+class LoneEncoding(Encoding):
+    """For a rank that shares its shards with no other. Nothing is sent between the two hooks."""
+
+    def _build(self, plain: Tensor) -> Tensor:
+        return self._after_gather(self._before_gather(plain), plain)

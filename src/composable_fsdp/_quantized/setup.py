@@ -1,7 +1,7 @@
 """Finds the quantized parameters and other subclasses that can be sharded, and makes them plain."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -9,13 +9,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._errors import ShardingError
 from .._runtime.buckets.bucket import Bucket
 from .._runtime.setup.scope import Scope
+from .._runtime.units.param import ManagedParam
+from .._runtime.units.settings import Settings
 from .._runtime.units.unit import Unit
 from .._tensor.sharded import ShardedTensor
 from .._torch.modules import parameters_of
 from .._torch.tensors import become
 from .._xla.devices import is_lazy
 from . import stashes
-from .encoding import Encoding, Wrapping, speaks_protocol
+from .encoding import Encoding, LoneEncoding, Wrapping, speaks_protocol, takes_padding
 from .packing import ASSEMBLED, Packing, drop_values, is_from_bitsandbytes
 
 
@@ -48,7 +50,12 @@ def _is_bitsandbytes(param: Tensor) -> bool:
 
 def check_quantized(param: Tensor, name: str, *, replicated: bool) -> bool:
     """Whether it is quantized, or wraps a plain weight. It raises for one that can't be sharded."""
-    if Wrapping.of(param) and not replicated:
+    if (wrapping := Wrapping.of(param)) and not replicated:
+        if not wrapping.holds_one_weight(param):
+            raise ShardingError(
+                f"{name} is a {wrapping} whose inner tensors are not copies of one weight, so it can be "
+                "sharded only if it is frozen. Give each part a Parameter of its own."
+            )
         return True
     kind, packing = type(param).__name__, packing_of(param)
     if packing is None:
@@ -69,6 +76,31 @@ def check_quantized(param: Tensor, name: str, *, replicated: bool) -> bool:
         what = "replicated" if replicated else f"sharded on {param.device.type}"
         raise ShardingError(f"{name} is a {kind}, which can't be {what}. Pass it in ignored_params.")
     return True
+
+
+def needs_hooks(param: Tensor, settings: Settings) -> bool:
+    """Whether its gather hooks must run. FSDP2 always calls them, and a plain process never does."""
+    wrapping = wrapping_of(param) if settings.facade else None
+    return wrapping is not None and not wrapping.hooks_are_optional
+
+
+def check_hooks(param: Tensor, name: str, settings: Settings) -> None:
+    """Refuses gather hooks that FSDP2 would call, and we could not."""
+    if not (needs_hooks(param, settings) and (wrapping := wrapping_of(param))):
+        return
+    ranks = len(settings.shard_group.ranks)
+    if not all(hasattr(wrapping.kind, f"fsdp_{when}_all_gather") for when in ("pre", "post")):
+        problem = "Its class must define both fsdp_pre_all_gather and fsdp_post_all_gather."
+    elif not (param.ndim and param.numel()):
+        problem = "It has no rows to gather. Make it a plain Parameter."
+    elif param.shape[0] % ranks and not takes_padding(wrapping.kind):
+        problem = (
+            f"{ranks} ranks can't share its {param.shape[0]} rows evenly. Give fsdp_pre_all_gather the "
+            "arguments (mesh, outer_size, outer_stride, module, mp_policy), and have it pad its results."
+        )
+    else:
+        return
+    raise ShardingError(f"{name} is a {wrapping}, whose gather hooks can't be called. {problem}")
 
 
 def keep_descriptions(scope: Scope) -> None:
@@ -92,25 +124,34 @@ def unwrap(param: Tensor, wrapping: Wrapping) -> None:
     become(param, plain)
 
 
-def adapter_for(wrapping: Wrapping, param: Tensor, bucket: Bucket, unit: Unit, scope: Scope) -> Wrapping:
-    """The `Adapter` for `param`: an `Encoding` if its local shards can be encoded, and else `wrapping`.
+def adapter_for(
+    wrapping: Wrapping, managed: ManagedParam, bucket: Bucket, unit: Unit, scope: Scope
+) -> Wrapping:
+    """The `Adapter` for a parameter: an `Encoding` if its local shards are encoded, and else `wrapping`.
 
-    Only local shards of equal size are encoded, since padding would go into a scale such as a mean. A weight
-    that layers of two kinds hold is not: an embedding can't use what was encoded for the head.
+    Unless it `needs_hooks`, only local shards of equal size are encoded, since padding would go into a scale
+    such as a mean. Nor is a weight that layers of two kinds hold: an embedding can't use what was encoded for
+    the head.
     """
+    param, settings = cast(Tensor, managed.param()), unit.settings
     cut, modules = bucket.spec.layout.cuts[0], (module for _, module in scope.modules)
     users = [module for module in modules if any(held is param for held in parameters_of(module).values())]
-    transport, group = bucket.topologies[0].shards, unit.settings.shard_group.handle
-    is_even = cut.shape and cut.numel and not cut.flat and not cut.shape[0] % cut.ranks
-    if not is_even or group is None or bucket.shards.visible or transport.lazy:
+    transport, group = bucket.topologies[0].shards, settings.shard_group.handle
+    if not unit.runtime.comm.has_values:
         return wrapping
-    if not unit.runtime.comm.has_values or len(set(map(type, users))) > 1:
-        return wrapping
-    mesh = DeviceMesh.from_group(group, transport.device.type)
-    encoding, executor = (
-        Encoding(wrapping, cut, mesh, users[0], unit.settings.precision),
-        unit.runtime.executor,
-    )
+    if not needs_hooks(param, settings):
+        is_even = cut.shape and cut.numel and not cut.flat and not cut.shape[0] % cut.ranks
+        is_sent = group is not None and not (bucket.shards.visible or transport.lazy)
+        if not (is_even and is_sent) or len(set(map(type, users))) > 1:
+            return wrapping
+    if settings.facade:
+        mesh = settings.facade.mesh
+        group = mesh.get_group(mesh.ndim - 1)
+    mesh = DeviceMesh.from_group(cast(Any, group), transport.device.type)
+    arguments = wrapping, cut, mesh, users[0], settings.precision, managed.shown.attributes
+    if transport.size == 1:
+        return LoneEncoding(*arguments)
+    encoding, executor = Encoding(*arguments), unit.runtime.executor
     executor.routes[bucket.number].encode, executor.encodes = encoding.encode, True
     unit.runtime.comm.communicators.expect_others()
     return encoding

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..._errors import RankMismatchError, ShardingError, name_ranks
 from ..._facade.tensors import Computed, make_plain_parameter
-from ..._quantized.setup import check_quantized, packing_of, show_weights, wrapping_of
+from ..._quantized.setup import check_hooks, check_quantized, packing_of, show_weights, wrapping_of
 from ..._tensor.parameter import ShardedParameter, check_grad_dtype
 from ..._tensor.sharded import ShardedTensor
 from ..._torch.dtensor import is_dtensor, local_of
@@ -102,6 +102,7 @@ def check(scans: Sequence[UnitScan]) -> None:
             name, is_new = scan.name_of(ref), not isinstance(ref.tensor, ShardedTensor)
             if not (is_new and check_quantized(ref.tensor, name, replicated=scan.unit.settings.plain)):
                 _check_parameter(ref.tensor, name, scan.unit.runtime)
+            check_hooks(ref.tensor, name, scan.unit.settings)
         scan.device = _device_of(scan)
         for ref in scan.own:
             if split := split_of(ref.tensor):

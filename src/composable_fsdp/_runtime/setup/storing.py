@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..._errors import ShardingError
 from ..._layout import Layout, Member, form_buckets, is_short_stack
 from ..._options import MixedPrecision, ReducedAsStored
-from ..._quantized.setup import adapter_for, pack, packing_of, unwrap, wrapping_of
+from ..._quantized.setup import adapter_for, needs_hooks, pack, packing_of, unwrap, wrapping_of
 from ..._tensor.parameter import ShardedParameter, make_parameter, parameter_type, promote
 from ..._tensor.shard_dim import ShardDim
 from ..._tensor.sharded import ShardedTensor, wrap
@@ -136,22 +136,27 @@ def allocate(scans: Sequence[UnitScan]) -> list[Allocation]:
     for scan in scans:
         if scan.own:
             settings, device = scan.unit.settings, scan.device
-            tuning = scan.unit.runtime.comm.transport(settings.shard_group, device).tuning
+            # Gather hooks need a message, and in shared memory there is none.
+            choice = "collectives" if any(needs_hooks(ref.tensor, settings) for ref in scan.own) else None
+            tuning = scan.unit.runtime.comm.transport(settings.shard_group, device, choice).tuning
             pin = settings.offload and settings.pin and device.type != "cpu"
             for refs, spec in specs_for(scan.own, settings, tuning, pin=pin):
                 if kept := _unchanged(scan, refs, spec):
                     allocations.append(Allocation(scan, refs, kept.shards, list(kept.topologies), kept))
                 else:
-                    wanted[id(settings), device, bool(scan.waiting)].append((scan, refs, spec))
-    for (_, device, waits), buckets in wanted.items():
+                    wanted[id(settings), device, bool(scan.waiting), choice].append((scan, refs, spec))
+    for (_, device, waits, choice), buckets in wanted.items():
         unit, specs = buckets[0][0].unit, [spec for *_, spec in buckets]
         settings, comm = unit.settings, unit.runtime.comm
         if settings.plain or waits:
-            transport = comm.transport(settings.shard_group, device)
+            transport = comm.transport(settings.shard_group, device, choice)
             storage = [
                 Shards(spec, _loose_shards(refs, spec, transport) if waits else [])
                 for _, refs, spec in buckets
             ]
+        elif choice:
+            transport = comm.transport(settings.shard_group, device, choice)
+            storage = transport.allocate(specs)
         else:
             transport, storage = comm.allocate(settings.shard_group, device, specs)
         topologies = [
@@ -264,7 +269,9 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
         if packing := packing_of(param):
             bucket.adapters[index] = packing
         elif wrapping := wrapping_of(param):
-            bucket.adapters[index] = adapter_for(wrapping, param, bucket, unit, allocation.scan.scope)
+            bucket.adapters[index] = adapter_for(
+                wrapping, members[index], bucket, unit, allocation.scan.scope
+            )
         elif split:
             bucket.adapters[index], peers = split, cast(Any, param)._sharding.with_peers
             complete = functools.partial(_full_from_region, split, shard_dim, peers)

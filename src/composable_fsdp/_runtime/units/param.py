@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import ShardingError
+from ..._facade.shown import ShownShard
 from ..._tensor.parameter import ShardedParameter
 from ..._tensor.unreduced import Unreduced
 from ..._torch.autograd import Node, accumulator
@@ -34,6 +35,7 @@ class OwningUnit(Protocol):
 
     runtime: Runtime
     sleep: Callable[[str], None] | None
+    checks: dict[Callable[[Any], None], None]
 
     @property
     def stale(self) -> bool: ...
@@ -67,6 +69,7 @@ class ManagedParam:
         self.uninitialized = self.summoned = False
         self.compute_dtype = param.dtype
         self.mirror: Tensor | None = None
+        self.shown = ShownShard()
         self._local: Tensor | None = None
         if isinstance(param, ShardedParameter):
             param._owner, self._local = self, param._local
@@ -182,6 +185,17 @@ class ManagedParam:
             self.bucket.is_lent = True
             self.runtime.let_go_of(self.bucket)
 
+    def show(self) -> Tensor:
+        """The DTensor facade's `_local_tensor`."""
+        param = cast(ShardedParameter, self.param())
+        self.lend()
+        if unit := self.unit():
+            unit.checks[self._refuse_hooks] = None
+        return self.shown.show(param._local, param._sharding.wrapping)
+
+    def _refuse_hooks(self, unit: OwningUnit) -> None:
+        self.shown.refuse_hooks(self.name)
+
     def outdate(self) -> None:
         if self.mirror is not None:
             bump_versions([self.mirror])
@@ -192,6 +206,8 @@ class ManagedParam:
     def rebind(self, local_shard: Tensor) -> None:
         old, self._local = self._local, local_shard
         assert old is not None
+        if (old.dtype, old.device) != (local_shard.dtype, local_shard.device):
+            self.shown.forget()
         sharding = getattr(self.param(), "_sharding", None)
         if self.bucket and (old.dtype, old.device, self.bucket.spec.layout.cuts[self.index].shape) == (
             local_shard.dtype,
