@@ -130,6 +130,11 @@ def joined_mesh(first: Any, second: Any) -> Any:
     return _root_of(first)[(*first.mesh_dim_names, *second.mesh_dim_names)]
 
 
+def flattened_mesh(mesh: Any, names: tuple[str, ...]) -> Any:
+    """These dimensions of `mesh` as one, under the name that FSDP2 gives it."""
+    return mesh[names[0]] if len(names) == 1 else mesh[names]._flatten("_".join(names))
+
+
 class DTensorSlots(Tensor):
     """Python lets an object change its class only to one with the same slots."""
 

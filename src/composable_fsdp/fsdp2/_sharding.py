@@ -1,5 +1,6 @@
 """`fully_shard` with torch's arguments."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -25,6 +26,7 @@ from .._tensor.dispatch import expect_facades
 from .._torch.fsdp import is_replicated_by_torch
 from .._transport.context import Group, default_group
 from .._xla.devices import is_lazy
+from ._mesh_dims import MeshDims
 from ._module import adopt, strategy_for
 from ._precision import exempting, precision_of
 from ._state import ArgumentError, CallState, state_of
@@ -57,12 +59,9 @@ def fully_shard(
     with naming("fully_shard", roots[0]):
         for root in roots:
             refuse_second_call("fully_shard", root)
-        if dp_mesh_dims is not None:
-            raise ShardingError(
-                "dp_mesh_dims is not supported. Make the parameters DTensors on the tensor-parallel mesh "
-                "alone, and pass the data-parallel slice as mesh."
-            )
         check_variables()
+        named = None if dp_mesh_dims is None else MeshDims(mesh, dp_mesh_dims)
+        mesh = named.data_mesh() if named else mesh
         mesh = _default_mesh() if mesh is None else _checked(mesh)
         offload, pin = arguments.offload_of(offload_policy)
         options: dict[str, Any] = {
@@ -86,7 +85,8 @@ def fully_shard(
         dims, meshes = _placements(own, shard_placement_fn, mesh)
         apart = list(_on_other_meshes(roots, meshes, mesh, set(map(id, own))))
         expect_facades()
-        with exempting(together, mp_policy, wanted | earlier):
+        marking = named.marking(_by_name(roots, own)) if named else contextlib.nullcontext()
+        with marking, exempting(together, mp_policy, wanted | earlier):
             states = [_shard([part], other, dims, ignored, options) for part, other in apart]
             state = _shard(roots, mesh, dims, ignored, options)
     for other in (state, *states):
@@ -116,6 +116,11 @@ def _outermost(module: Any) -> list[nn.Module]:
         raise ArgumentError(f"fully_shard takes a module or a list of them, not {module!r}.")
     inner = {id(sub) for member in given for sub in member.modules() if sub is not member}
     return [member for member in dict.fromkeys(given) if id(member) not in inner]
+
+
+def _by_name(roots: list[nn.Module], params: list[nn.Parameter]) -> dict[str, Any]:
+    wanted, module = set(map(id, params)), roots[0] if len(roots) == 1 else nn.ModuleList(roots)
+    return {name: param for name, param in module.named_parameters() if id(param) in wanted}
 
 
 def _default_mesh() -> DeviceMesh:

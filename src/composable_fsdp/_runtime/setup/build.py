@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._errors import ShardingError
+from ..._facade.whole_mesh import MARK, on_whole_mesh
 from ..._quantized.setup import is_same_weight, keep_descriptions, watch_layers
 from ..._tensor.parameter import ShardedParameter, adopt_dtensor
 from ..._tensor.sharded import ShardedTensor
@@ -200,6 +201,8 @@ def _note_change(module: nn.Module, name: str, value: object) -> Any:
         return present
     if is_dtensor(value) and isinstance(present, ShardedParameter) and present._sharding.holds(value):
         adopt_dtensor(cast(Tensor, value), present)
+        if whole := on_whole_mesh(present):
+            vars(value)[MARK] = whole
     if isinstance(value, nn.Module) and _is_ddp(module):
         _refuse_plain_trainer(value)
     if isinstance(value, nn.Module) and _is_ddp(module) and unit_around(value):

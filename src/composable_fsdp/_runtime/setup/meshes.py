@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..._errors import ShardingError, name_ranks
+from ..._facade.whole_mesh import on_whole_mesh
 from ..._tensor.shard_dim import ShardDim
 from ..._tensor.sharded import ShardedTensor
 from ..._tensor.spec import FacadeSpec
@@ -22,6 +23,8 @@ from ..units.unit import Unit
 def split_of(param: Tensor) -> MeshSplit | None:
     if isinstance(param, ShardedTensor):
         return param._sharding.split
+    if whole := on_whole_mesh(param):
+        return whole.split
     return MeshSplit.of(param) if is_dtensor(param) else None
 
 
@@ -69,9 +72,9 @@ def ranks_with_dtensors(
     They get one runtime, so that units on different meshes have one order of messages.
     """
     splits = {
-        name: MeshSplit.of(param)
+        name: split
         for name, param in module.named_parameters()
-        if is_dtensor(param) and id(param) not in ignored
+        if id(param) not in ignored and not isinstance(param, ShardedTensor) and (split := split_of(param))
     }
     ranks = set(data_ranks)
     for name, split in sorted(splits.items(), key=lambda item: -item[1].mesh.size()):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..._errors import RankMismatchError, ShardingError, name_ranks
 from ..._facade.tensors import Computed, make_plain_parameter
+from ..._facade.whole_mesh import on_whole_mesh
 from ..._quantized.setup import check_hooks, check_quantized, packing_of, show_weights, wrapping_of
 from ..._tensor.parameter import ShardedParameter, check_grad_dtype
 from ..._tensor.sharded import ShardedTensor
@@ -103,6 +104,8 @@ def check(scans: Sequence[UnitScan]) -> None:
             if not (is_new and check_quantized(ref.tensor, name, replicated=scan.unit.settings.plain)):
                 _check_parameter(ref.tensor, name, scan.unit.runtime)
             check_hooks(ref.tensor, name, scan.unit.settings)
+            if on_whole_mesh(ref.tensor) and (packing_of(ref.tensor) or wrapping_of(ref.tensor)):
+                raise ShardingError(f"{name} is quantized, so it can't also be tensor-parallel.")
         scan.device = _device_of(scan)
         for ref in scan.own:
             if split := split_of(ref.tensor):

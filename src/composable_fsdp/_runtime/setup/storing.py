@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._errors import ShardingError
+from ..._facade.whole_mesh import on_whole_mesh
 from ..._layout import Layout, Member, form_buckets, is_short_stack
 from ..._options import MixedPrecision, ReducedAsStored
 from ..._quantized.setup import adapter_for, needs_hooks, pack, packing_of, unwrap, wrapping_of
@@ -22,7 +23,7 @@ from ..._tensor.spec import ShardSpec
 from ..._tensor.split import MeshSplit
 from ..._tensor.writes import local_shard_of
 from ..._torch.autograd import accumulator
-from ..._torch.dtensor import DTensorSlots, is_dtensor
+from ..._torch.dtensor import DTensorSlots, is_dtensor, local_of
 from ..._torch.tensors import become, memory_format_of, native_data, tensor_holders
 from ..._transport.base import Transport, Tuning
 from ..._transport.context import CommContext
@@ -276,6 +277,10 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
             bucket.adapters[index], peers = split, cast(Any, param)._sharding.with_peers
             complete = functools.partial(_full_from_region, split, shard_dim, peers)
             route.completions[index] = complete
+        if whole := on_whole_mesh(param):
+            bucket.adapters[index] = whole
+            if shard_dim and not split:
+                route.completions[index] = shard_dim.full
     return bucket
 
 
@@ -298,7 +303,7 @@ def _full_from_region(
 
 def _cut(param: Tensor, local_shard: Tensor, sharding: ShardSpec, scan: UnitScan) -> None:
     topology, sync = sharding.topology, scan.syncs
-    local = (sharding.split.take_apart(param)[0] if sharding.split else param).detach()
+    local = (local_of(param) if is_dtensor(param) else param).detach()
     if sync:
         local = from_first_rank(local, topology if sharding.split else syncing(scan, topology))
     own = sharding.local_of_region(local)
