@@ -25,16 +25,23 @@ def record_history(func: Operator, args: Any, kwargs: Any, result: Any) -> None:
     arguments = [*args[name in OVERWRITES :], *kwargs.values()]
     if name.startswith("_fused_"):  # Each step count would cost a fingerprint.
         arguments = [args[0], args[1], *kwargs.values()]
-    numbers = [] if name in _COPIES else [digest_of([func, *arguments])]
+    # A row's history must not depend on the other rows. Those of ignored parameters differ between ranks.
+    columns = [v for v in arguments if name.startswith("_foreach_") and _is_list_of_numbers(v)]
+    common = digest_of([func, *(v for v in arguments if not (columns and type(v) is list))])
     for row, tensor in enumerate(results):
         if not isinstance(tensor, ShardedTensor) or (source := source_of(tensor))._is_watched:
             continue
         operands = [v[row] if type(v) is list and len(v) > row else v for v in arguments]
+        numbers = [] if name in _COPIES else [common, *(digest_of([column[row]]) for column in columns)]
         if isinstance(tensor, ShardedView):  # The other elements stay, and it matters which are written.
             where = digest_of([*tensor.shape, *tensor.stride(), tensor.storage_offset()])
             source._history = _derived(source, [source, *operands], [*numbers, where])
         else:
             source._history = _derived(source, operands, numbers)
+
+
+def _is_list_of_numbers(value: object) -> bool:
+    return type(value) is list and bool(value) and not isinstance(value[0], Tensor)
 
 
 def _derived(result: ShardedTensor, operands: Sequence[Any], numbers: Sequence[int]) -> History:
