@@ -204,7 +204,7 @@ class Ruled(torch.optim.Optimizer):
         super().__init__(params, {"lr": lr})
         self.rule, self.steps, self.total, self.calls = rule, 0, 0.0, []
         self.large = {param: param.abs() > 1 for group in self.param_groups for param in group["params"]}
-        self.own_random, self.next_step = random.Random(), 1
+        self.own_random, self.next_step, self.visits = random.Random(), 1, {"first": 0}
 
     def step(self):
         self.steps += 1
@@ -224,6 +224,11 @@ def keeps_a_total(self, param, params):
     return 1
 
 
+def counts_in_a_dict(self, param, params):
+    self.visits["first"] += param is params[0]
+    return 1 if self.visits["first"] < 1000 else 0.1
+
+
 COUPLED = "does not treat each parameter on its own"
 UNSOUND = {
     "a sum": (lambda self, param, params: 1 / norm_of(params), COUPLED),
@@ -237,6 +242,7 @@ UNSOUND = {
     "a sum and noise": (lambda self, param, params: torch.rand_like(param) / norm_of(params), COUPLED),
     "a count of calls in a list": (lambda self, param, params: 1 / len(self.calls), COUPLED),
     "a total for later": (keeps_a_total, "sums total over all"),
+    "a count of calls for later": (counts_in_a_dict, "counts in visits.first"),
     "a mask from the start": (
         lambda self, param, params: self.large[param],
         "reads the weights as it is made",

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from .._errors import ShardingError
 from .stepper import Group, options_of
-from .trial_runs import Sample, Trace, Trial
+from .trial_runs import INSIDE, Sample, Trace, Trial
 
 _OF_A_KIND = 3
 """How many groups with the same options, and parameters of a group with the same dimensions, are enough."""
@@ -146,7 +146,10 @@ def _fault_of(trial: Trial, plain: Trace) -> str | None:
     elif not _agree(plain, owned, everyone, slack):
         return _COUPLES
     elif total := _total_in(plain, [again, reseeded], owned):
-        return f"sums {total} over all its parameters"
+        where, _, name = total.partition(" ")
+        if where == INSIDE:
+            return f"counts in {name}, and only a counter in a group or in a plain attribute can be followed"
+        return f"sums {name} over all its parameters"
     if differs(owned, owners=2, resume=True) and not differs(plain, resume=True):
         return _SAVES_ELSEWHERE
     return None
@@ -182,5 +185,5 @@ def _total_in(plain: Trace, repeats: Sequence[Trace], owned: Trace) -> str | Non
         for name, (value,) in wanted.items():
             is_reproducible = all(each.get(name) == [value] for each in repeated)
             if is_reproducible and not any(math.isclose(value, v, rel_tol=_TOLERANCE) for v in got[name]):
-                return str(name).partition(" ")[2]
+                return str(name)
     return None

@@ -25,6 +25,8 @@ _LATE = 99_998
 """Before the late steps, counters jump to this: past a warm-up, and near a round number."""
 _RESUME_AT = 3
 _LEAST_LR = 1e-3
+INSIDE = "inside"
+"""Starts the name of a counter that is in a dict or an object among the optimizer's attributes."""
 
 
 class Sample(NamedTuple):
@@ -157,6 +159,12 @@ def _note_common(optimizer: Optimizer, seen: defaultdict[str, list[float]]) -> N
     for name, holder, key in common_of(optimizer):
         if _is_scalar(holder[key]):
             seen[name].append(float(holder[key]))
+    # `Counters` can't rewind these, so each call would count as a step.
+    for name, attribute in vars(optimizer).items():
+        inside = attribute if isinstance(attribute, dict) else getattr(attribute, "__dict__", {})
+        for key, value in inside.items():
+            if name != "state" and isinstance(key, str) and type(value) is int:
+                seen[f"{INSIDE} {name}.{key}"].append(value)
 
 
 class _Plain:
