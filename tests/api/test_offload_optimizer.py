@@ -72,6 +72,22 @@ class Clamping(optim.AdamW):
         return super().step(closure)
 
 
+class Lookahead(optim.SGD):
+    """In every second step it pulls all weights back, also those without a gradient."""
+
+    steps = 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.steps += 1
+        for param in (param for group in self.param_groups for param in group["params"]):
+            if param.grad is not None:
+                self.state[param].setdefault("slow", param.detach().clone())
+                param.sub_(param.grad, alpha=0.1)
+            if self.steps % 2 == 0 and "slow" in self.state[param]:
+                param.copy_(self.state[param]["slow"].lerp_(param, 0.5))
+
+
 class Normalized(optim.SGD):
     @torch.no_grad()
     def step(self, closure=None):
@@ -90,6 +106,7 @@ OPTIMIZERS = {
     "adafactor": optim.Adafactor,
     "own": Signum,
     "subclass": Clamping,
+    "lookahead": Lookahead,
     "distributed": functools.partial(distribute_optimizer, optim.Adam),
 }
 
@@ -177,11 +194,23 @@ def test_each_way_to_shard_gives_the_same_bits(way):
     run_both(train, way=WAYS[way])
 
 
-@on_ranks
-def test_an_ignored_parameter_may_have_a_gradient_on_one_rank_only():
-    def ignoring(**options):
-        return lambda model: by_block(ignored_params=[model.stem.weight], **options)(model)
+def ignoring(name, **options):
+    return lambda model: by_block(ignored_params=[model.get_parameter(name)], **options)(model)
 
+
+@on_ranks
+def test_a_step_whose_last_part_is_an_ignored_parameter_ends_and_can_be_saved(tmp_path):
+    way = functools.partial(ignoring, "head.bias")
+    (_, saved), (_, loaded) = pair(Clamping, way), pair(Clamping, way)
+    train(*saved, [0])
+    save_checkpoint(tmp_path / "saved", *saved)
+    load_checkpoint(tmp_path / "saved", *loaded)
+    assert_same_bits(saved[0].blocks, loaded[0].blocks)
+
+
+@pytest.mark.parametrize("name", ["foreach", "subclass"])
+@on_ranks
+def test_an_ignored_parameter_may_have_a_gradient_on_one_rank_only(name):
     def unlike(model, optimizer):
         for step in range(3):
             torch.manual_seed(10 * step + dist.get_rank())
@@ -191,7 +220,8 @@ def test_an_ignored_parameter_may_have_a_gradient_on_one_rank_only():
                 model.stem.weight.grad = None
             optimizer.step()
 
-    run_both(unlike, functools.partial(optim.AdamW, foreach=True), way=ignoring)
+    kind = functools.partial(OPTIMIZERS[name], foreach=True)
+    run_both(unlike, kind, way=functools.partial(ignoring, "stem.weight"))
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -63,7 +63,10 @@ def _step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     if type(optimizer) in ELEMENTWISE or library_of(optimizer):
         with torch.enable_grad():
             loss = given[0]() if given else None
-        _step_in_parts(optimizer, lambda part: optimizers.step_unhooked(optimizer))
+        trained = [param for param in params_of(optimizer) if param.requires_grad or param.grad is not None]
+        parts = [[param for param in part if param.grad is not None] for part in parts_of(trained)]
+        _step_in_parts(optimizer, list(filter(None, parts)), lambda part: optimizers.step_unhooked(optimizer))
+        put_away(optimizer, [param for param in params_of(optimizer) if param.grad is None])
         idle = shallow_copy(optimizer)
         idle.param_groups = []
         return (idle, lambda: loss), {}
@@ -77,16 +80,16 @@ def _step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         counters.note()
 
     idle = _idle_copy(optimizer)
-    _step_in_parts(optimizer, step)
+    # It may also change a parameter that has no gradient, as Lookahead does every few steps.
+    _step_in_parts(optimizer, parts_of(params_of(optimizer)), step)
     counters.apply(optimizer, counters.changes)
     return (idle, *args[1:]), kwargs
 
 
-def _step_in_parts(optimizer: Optimizer, step: Callable[[list[Tensor]], None]) -> None:
-    params, pager = params_of(optimizer), pager_of(optimizer)
-    trained = [param for param in params if param.requires_grad or param.grad is not None]
-    parts = [[param for param in part if param.grad is not None] for part in parts_of(trained)]
-    parts = list(filter(None, parts))
+def _step_in_parts(
+    optimizer: Optimizer, parts: list[list[Tensor]], step: Callable[[list[Tensor]], None]
+) -> None:
+    pager = pager_of(optimizer)
     optimizers.note_final_options(optimizer)
     if library := library_of(optimizer):
         library.adapt(shallow_copy(optimizer), optimizer)  # It finds its options by the real parameters.
@@ -113,7 +116,6 @@ def _step_in_parts(optimizer: Optimizer, step: Callable[[list[Tensor]], None]) -
                 pager.evict(optimizer, states_of(part), part[0].device, to_come=to_come)
         if not parts:  # An optimizer may count a step without gradients too.
             step([])
-    put_away(optimizer, [param for param in params if param.grad is None])
 
 
 def _bytes_of(param: Tensor) -> int:

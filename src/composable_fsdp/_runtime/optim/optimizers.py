@@ -108,6 +108,8 @@ def last_step_of(optimizer: Optimizer) -> int:
 
 
 def _look_at(optimizer: Optimizer) -> _Known:
+    if optimizer in in_parts:  # Its groups and its state show only the current part.
+        return _known[optimizer]
     groups, known = optimizer.param_groups, _known.get(optimizer)
     key = id(optimizer.state), [len(group["params"]) for group in groups]
     if known is None or known.key != key or known.groups is not groups or known.is_outdated():
