@@ -253,11 +253,31 @@ def test_a_backward_may_come_after_the_block_and_not_inside(way):
 @on_ranks
 def test_an_exception_in_the_block_wakes_the_trainer(raising):
     twins, model, optimizer = trained()
-    with contextlib.suppress(KeyError), offloaded(model, optimizer):
-        if dist.get_rank() in raising:
-            raise KeyError
-    assert {param.device for param in model.parameters()} == {here()}
+    for _ in range(2):
+        with contextlib.suppress(KeyError), offloaded(model, optimizer):
+            if dist.get_rank() in raising:
+                raise KeyError
+        assert {param.device for param in model.parameters()} == {here()}
     twins.train(backward, 2)
+
+
+@on_accelerators
+def test_a_plain_model_without_room_wakes_in_its_next_forward():
+    model, x = Scaled(), batch()
+    expected = model(x).detach()
+    no_room = mock.patch.object(sleep, "room_for", side_effect=torch.OutOfMemoryError("no room"))
+    with no_room, pytest.raises(ShardingError, match="no room"), offloaded(model):
+        pass
+    torch.testing.assert_close(model(x), expected, rtol=0, atol=0)
+    assert not model._forward_pre_hooks
+
+
+@also_on_cpus
+@on_ranks
+def test_torchs_ddp_is_refused_since_it_would_stop_averaging():
+    model = torch.nn.parallel.DistributedDataParallel(Stack())
+    with pytest.raises(ShardingError, match="the model, a DistributedDataParallel"), offloaded(model):
+        pass
 
 
 @on_accelerators

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from .._api.training import units_of
 from .._checkpoint.group import CheckpointGroup
 from .._checkpoint.optimizer import Optimizers
 from .._errors import ShardingError, listing
@@ -47,6 +48,9 @@ def offloaded(model: nn.Module, optimizer: Optimizers = None) -> Iterator[None]:
     Raises:
         ShardingError: On all ranks. If that is on entering, nothing has moved.
     """
+    for unit in units_of(model, "offloaded"):
+        if isinstance(unit.sleep, _Sleep) and not unit.sleep.in_block:
+            unit.sleep.end()  # The other ranks may still be leaving the last block.
     settled = _Settled()
     with contextlib.suppress(ShardingError):  # Below, all ranks hear of a wrong argument.
         settled.note(Inventory(model, optimizer).tensors())
@@ -97,6 +101,12 @@ class _Sleep:
         self._model, self._name = model, type(model).__name__
         if any(is_lazy(param.device) for param in model.parameters()):
             raise ShardingError("offloaded is not available on XLA.")
+        for path, module in model.named_modules():
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                raise ShardingError(
+                    f"offloaded can't take {path or 'the model'}, a DistributedDataParallel, which stops "
+                    "averaging gradients once its parameters have moved. Use replicate(model) instead."
+                )
         for unit in group.units:
             if unit.summoned or unit.runtime.observer or unit.runtime.state.stepping:
                 raise ShardingError(
@@ -104,7 +114,7 @@ class _Sleep:
                 )
         self._units: list[Unit] = []
         self._numbers: dict[Runtime, set[int]] = {}
-        self._in_block = True
+        self.in_block = True
         self._homes: dict[UntypedStorage, torch.device] = {}
         """The device of each storage that is on the host now."""
         self._devices: dict[str, torch.device] = {}
@@ -116,9 +126,6 @@ class _Sleep:
     def begin(self, settled: _Settled) -> None:
         """Collective."""
         group = self._group
-        for unit in group.units:
-            if isinstance(unit.sleep, _Sleep) and not unit.sleep._in_block:
-                unit.sleep.end()
         self._units = [unit for unit in group.units if not unit.sleep]  # An outer block has the others.
         for runtime in group.runtimes:
             runtime.look_at_gradients()  # What `memory` has held back becomes an ordinary `.grad`.
@@ -163,8 +170,7 @@ class _Sleep:
             return functools.partial(_refuse, self._name, doing)
 
         if not unit_around(self._model):
-            hook = functools.partial(_refuse_forward, weakref.ref(self._model))
-            self._guards.enter_context(self._model.register_forward_pre_hook(hook, prepend=True))
+            self._marks.enter_context(self._model.register_forward_pre_hook(_Waking(self), prepend=True))
         for unit in self._units:
             for managed, _ in unit.params.items():
                 if node := managed.catch_gradients():
@@ -216,12 +222,12 @@ class _Sleep:
 
     def __call__(self, doing: str) -> None:
         """A sleeping unit is about to need its device."""
-        if self._in_block:
+        if self.in_block:
             raise asleep_error(self._name, doing)
         self.end()
 
     def end_alone(self) -> None:
-        self._in_block = False
+        self.in_block = False
         with contextlib.suppress(torch.OutOfMemoryError):  # `end` tries again, and tells all ranks.
             self._upload()
         if all(runtime.comm.size == 1 for runtime in self._group.runtimes) and not self._homes:
@@ -229,7 +235,7 @@ class _Sleep:
 
     def end(self) -> None:
         """Collective."""
-        self._in_block = False
+        self.in_block = False
         for runtime in self._group.runtimes:
             runtime.sync_ranks("leaving offloaded")
         self._group.do(self._upload)
@@ -292,6 +298,15 @@ def _refuse(name: str, doing: str, *_: object) -> None:
     raise asleep_error(name, doing)
 
 
-def _refuse_forward(model: weakref.ref[nn.Module], module: nn.Module, args: object) -> None:
-    if module is model():  # A deep copy has the hook too.
-        raise asleep_error(type(module).__name__, "run")
+class _Waking:
+    """The forward pre-hook of a model that is no unit. That of a copy of the model does nothing."""
+
+    def __init__(self, sleep: _Sleep | None = None) -> None:
+        self._sleep = sleep
+
+    def __call__(self, *_: object) -> None:
+        if self._sleep:
+            self._sleep("run")
+
+    def __reduce__(self) -> Any:
+        return _Waking, ()
