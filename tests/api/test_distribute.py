@@ -187,6 +187,29 @@ def test_an_owners_error_is_raised_on_all_ranks_which_can_go_on():
 
 
 @on_ranks
+def test_a_parameter_without_a_gradient_is_skipped_only_if_the_optimizer_would_skip_it():
+    class Coasting(torch.optim.SGD):
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                if param.grad is None and "momentum_buffer" in self.state[param]:
+                    param.data -= self.state[param]["momentum_buffer"]
+            super().step()
+
+    def second_step(kind):
+        model = by_block()(Stack(1))
+        optimizer = distribute_optimizer(kind, matrices(model), momentum=0.9)
+        backward(model)
+        optimizer.step()
+        model.blocks[0].up.weight.grad, before = None, whole(model.blocks[0].up.weight).clone()
+        optimizer.step()
+        return whole(model.blocks[0].up.weight) - before
+
+    assert not second_step(torch.optim.SGD).any()
+    with pytest.raises(ShardingError, match=r"blocks\.0\.up\.weight has no gradient.* Coasting changes"):
+        second_step(Coasting)
+
+
+@on_ranks
 def test_an_optimizer_that_copies_the_weights_as_it_is_made_is_refused():
     def anchored(groups):
         optimizer = torch.optim.SGD(groups)

@@ -23,7 +23,7 @@ from .._torch.tensors import foreach_copy
 from .._transport.topology import Topology
 from .owners import Owned, Round, assign, cost_of, rounds_of
 from .stepper import Stepper
-from .trial import require_separable
+from .trial import fault_of, require_separable
 
 OWNER, WHOLE = "owner", "whole"
 """The keys of a parameter's state. All know the owner's global rank, and only the owner has the rest."""
@@ -82,6 +82,9 @@ class DistributedOptimizer(Optimizer):
         self.inner = self._stepper.inner
         self._try = functools.partial(require_separable, type(self.inner).__name__, kind, defaults=defaults)
         self._try(self._given)
+        self._try_idle = functools.partial(fault_of, kind, defaults=defaults, without_gradients=True)
+        self._may_skip = False
+        """Whether a trial has shown that `inner` leaves a parameter without a gradient alone."""
         self.defaults.update(self.inner.defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -94,7 +97,7 @@ class DistributedOptimizer(Optimizer):
             except Exception:
                 self.param_groups.pop()
                 raise
-        self._given = given
+        self._given, self._may_skip = given, False
 
     def state_dict(self) -> dict[str, Any]:
         return self._stepper.with_additions(self, super().state_dict())
@@ -183,6 +186,7 @@ class DistributedOptimizer(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._assign_owners()
+        self._check_skipped()
         self._stepper.begin(self)
         by_place, self._failure = self._by_place(lambda param: param.grad is not None), None
         for (runtime, topology), params in by_place.items():
@@ -195,6 +199,21 @@ class DistributedOptimizer(Optimizer):
             self._step_full(own, [(param.detach(), param.grad) for param in own])
         self._finish(dict.fromkeys(runtime for runtime, _ in by_place))
         return loss
+
+    def _check_skipped(self) -> None:
+        """An owner gets only the parameters that have a gradient. All ranks know which those are."""
+        if self._may_skip:
+            return
+        skipped = [p for p in params_of(self) if p.grad is None and self.state.get(p) and self._place(p)]
+        if not (skipped and (managed := managed_of(skipped[0]))):
+            return
+        if fault := self._try_idle(self._given):
+            raise ShardingError(
+                f"{managed.name} has no gradient, so distribute_optimizer would skip it, but "
+                f"{type(self.inner).__name__} {fault.reason}. Give it a gradient of zeros, or give the "
+                "sharded parameters to the optimizer itself."
+            ) from fault.cause
+        self._may_skip = True
 
     def _finish(self, runtimes: Iterable[Runtime]) -> None:
         """Tell the others of an error, and of counters that advance only where a group was stepped."""

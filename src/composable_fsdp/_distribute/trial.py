@@ -46,9 +46,16 @@ def require_separable(
 
 @torch.inference_mode(False)
 def fault_of(
-    kind: Callable[..., Optimizer], groups: Sequence[Group], defaults: dict[str, Any]
+    kind: Callable[..., Optimizer],
+    groups: Sequence[Group],
+    defaults: dict[str, Any],
+    *,
+    without_gradients: bool = False,
 ) -> Fault | None:
-    """Why it would change the result to step only some of the parameters at a time."""
+    """Why it would change the result to step only some of the parameters at a time.
+
+    Or else, with `without_gradients`, why it would do so to leave out those that have no gradient.
+    """
     devices = {param.device for group in groups for param in group["params"]}
     if not devices or torch.device("meta") in devices:
         return None
@@ -65,7 +72,7 @@ def fault_of(
             except Exception as error:
                 errors.append(error)
                 continue
-            reason = _fault_of(trial, plain)
+            reason = _fault_without_gradients(trial) if without_gradients else _fault_of(trial, plain)
             return Fault(reason) if reason else None
     return Fault(f"raises {errors[-1]!r} in a trial of step() on made-up gradients", errors[-1])
 
@@ -152,6 +159,17 @@ def _fault_of(trial: Trial, plain: Trace) -> str | None:
         return f"sums {name} over all its parameters"
     if differs(owned, owners=2, resume=True) and not differs(plain, resume=True):
         return _SAVES_ELSEWHERE
+    return None
+
+
+def _fault_without_gradients(trial: Trial) -> str | None:
+    idle = range(0, len(trial.samples), 2)
+    try:
+        _, first, *later = trial.run(idle=idle).weights
+    except Exception as error:
+        return f"raises {error!r} when only some of its parameters have a gradient"
+    if any(_largest(weights[number] - first[number]) for weights in later for number in idle):
+        return "changes a parameter even then"
     return None
 
 

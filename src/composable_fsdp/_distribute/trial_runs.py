@@ -59,9 +59,18 @@ class Trial:
         return [sample for group in self.groups for sample in group["params"]]
 
     def run(
-        self, owners: int = 0, *, seed: int = 0, resume: bool = False, altered: Collection[int] = ()
+        self,
+        owners: int = 0,
+        *,
+        seed: int = 0,
+        resume: bool = False,
+        altered: Collection[int] = (),
+        idle: Collection[int] = (),
     ) -> Trace:
-        """Without `owners` it is the plain optimizer. The samples numbered in `altered` get other data."""
+        """Without `owners` it is the plain optimizer.
+
+        The samples numbered in `altered` get other data. Those in `idle` have only one gradient, the first.
+        """
         sources = [
             torch.Generator().manual_seed(2 * number + (number in altered))
             for number in range(len(self.samples))
@@ -83,6 +92,8 @@ class Trial:
                 for number, param in enumerate(params):
                     size = scale * (1 + number % 3) * (5 if number in altered else 1)
                     param.grad = size * (directions[number] + _noise(param, sources[number]) / 2)
+                    if step and number in idle:
+                        param.grad = None
                 reseed(seed + step, stepper.holders())
                 try:
                     trace.common.append(stepper.step())
