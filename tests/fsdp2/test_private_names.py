@@ -47,6 +47,16 @@ def test_the_answers_are_fsdp2s_also_for_a_deep_copy():
 
 
 @on_wire
+def test_only_torchtitans_layers_are_told_to_leave_accumulation_to_autograd():
+    kinds = [type("Linear", (nn.Linear,), {"__module__": home}) for home in ("torchtitan.models", "another")]
+    model = nn.Sequential(*(kind(2, 2) for kind in kinds))
+    for layer in model:
+        layer.inplace_wgrad_accum = True
+    fsdp2.fully_shard(model, mesh=world())
+    assert [layer.inplace_wgrad_accum for layer in model] == [False, True]
+
+
+@on_wire
 def test_any_other_name_is_refused_and_the_registry_keeps_no_model_alive():
     model = sharded(Even())
     state = model._get_fsdp_state()

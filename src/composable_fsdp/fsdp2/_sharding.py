@@ -95,6 +95,7 @@ def fully_shard(
         state.take_over(other)
     for root in roots:
         adopt(root, state)
+    _leave_accumulation_to_autograd(together)
     if options["offload_optimizer"]:
         watch_steps()
     return module
@@ -116,6 +117,17 @@ def _outermost(module: Any) -> list[nn.Module]:
         raise ArgumentError(f"fully_shard takes a module or a list of them, not {module!r}.")
     inner = {id(sub) for member in given for sub in member.modules() if sub is not member}
     return [member for member in dict.fromkeys(given) if id(member) not in inner]
+
+
+def _leave_accumulation_to_autograd(model: nn.Module) -> None:
+    """By default torchtitan's layers add to a gathered weight's `.grad` themselves, and refuse ours.
+
+    Here gradients add up in the bucket. With this switch off the layers compute the same gradient.
+    """
+    for module in model.modules():
+        is_on = vars(module).get("inplace_wgrad_accum") is True
+        if is_on and any(kind.__module__.startswith("torchtitan.") for kind in type(module).__mro__):
+            vars(module)["inplace_wgrad_accum"] = False
 
 
 def _by_name(roots: list[nn.Module], params: list[nn.Parameter]) -> dict[str, Any]:
