@@ -23,7 +23,7 @@ from torchao.float8 import (
     precompute_float8_dynamic_scale_for_fsdp,
 )
 from torchao.prototype.quantized_training import int8_weight_only_quantized_training
-from torchao.quantization import quantize_
+from torchao.quantization import NF4Tensor, quantize_, to_nf4
 
 from composable_fsdp import (
     MixedPrecision,
@@ -223,3 +223,22 @@ def test_precomputed_scales_spare_the_gathers_their_all_reduce():
                     optimizer.step()
                     optimizer.zero_grad()
         assert_close(*([whole(param) for param in each.parameters()] for each in (plain, model)))
+
+
+@pytest.mark.transports("collectives")
+@on_wire
+def test_an_nf4_weight_in_a_state_dict_is_gathered_by_its_hooks_as_torchtune_does():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(256, 256, bias=False, dtype=torch.bfloat16))
+    want = to_nf4(model[0].weight.detach()).get_original_weight()
+    model[0].weight = nn.Parameter(to_nf4(model[0].weight.detach()), requires_grad=False)
+    entry = fsdp2.fully_shard(model, mesh=world()).state_dict()["0.weight"]
+    local, mesh = entry._local_tensor, entry.device_mesh
+    assert isinstance(local, NF4Tensor) and not hasattr(model[0].weight, "_local_tensor")
+    parts, metadata = local.fsdp_pre_all_gather(mesh)
+    gathered = [part.new_empty(2 * len(part), *part.shape[1:]) for part in parts]
+    for full, part in zip(gathered, parts, strict=True):
+        dist.all_gather(list(full.chunk(2)), part, mesh.get_group())
+    assert torch.equal(
+        local.fsdp_post_all_gather(gathered, metadata, local.dtype)[0].get_original_weight(), want
+    )

@@ -44,6 +44,7 @@ from .._torch.tensors import (
     tensors_in,
     without_torch_function,
 )
+from . import nf4
 
 _ORIGIN, _LOCAL = "_fsdp_origin", "_fsdp_local"
 _NORMS = torch.ops.aten._foreach_norm.Scalar
@@ -167,9 +168,13 @@ def has_local_shard(tensor: Tensor) -> bool:
     return isinstance(tensor, ShardedTensor) and type(tensor) is not ShardedView and tensor.ndim > 0
 
 
-def _facade_property(getter: Callable[[Any, FacadeSpec], Any]) -> property:
+def _facade_property(
+    getter: Callable[[Any, FacadeSpec], Any], of_nf4: Callable[[Tensor], Any] | None = None
+) -> property:
     def get(tensor: Tensor) -> Any:
         if (facade := facade_of(tensor)) is None:
+            if of_nf4 and nf4.mesh_of(tensor) is not None:
+                return of_nf4(tensor)
             raise AttributeError(f"A {type(tensor).__name__} is no DTensor.")
         return getter(tensor, facade)
 
@@ -285,11 +290,11 @@ def _reduce_ex(tensor: ShardedTensor, protocol: Any) -> Any:
 
 _TO_LOCAL, _GATHER, _PICKLE = ShardedTensor.to_local, ShardedTensor.full_tensor, ShardedTensor.__reduce_ex__
 _MEMBERS: dict[str, Any] = {
-    "device_mesh": _facade_property(lambda _, facade: facade.mesh),
+    "device_mesh": _facade_property(lambda _, facade: facade.mesh, nf4.mesh_of),
     "placements": _facade_property(_placements),
     "redistribute": _facade_property(lambda tensor, _: functools.partial(_redistribute, tensor)),
     "to_local": _to_local,
-    "_local_tensor": _facade_property(_local_tensor).setter(_set_local),
+    "_local_tensor": _facade_property(_local_tensor, nf4.own_rows).setter(_set_local),
     "_spec": _facade_property(
         lambda tensor, facade: dtensor_spec(facade.mesh, _placements(tensor, facade), tensor)
     ),

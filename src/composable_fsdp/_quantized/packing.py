@@ -66,6 +66,8 @@ class Packing:
     build: Build
     options: dict[str, str]
     """The settings of any other kind than `Params4bit`, by name."""
+    mesh: Any = None
+    """For an `NF4Tensor` under the `fsdp2` adapter: the mesh that it is sharded over."""
     counts_writes: ClassVar[bool] = False
 
     @staticmethod

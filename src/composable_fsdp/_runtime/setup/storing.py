@@ -5,7 +5,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -212,6 +212,8 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
         name, managed, grad = allocation.scan.name_of(ref), managed_of(param), param.grad
         if (packing := packing_of(param)) and not isinstance(param, ShardedTensor):
             pack(param, packing)
+            if settings.facade and packing.kind == "NF4Tensor":
+                packing = replace(packing, mesh=settings.facade.mesh)
         if (wrapping := wrapping_of(param)) and not isinstance(param, ShardedTensor):
             unwrap(param, wrapping)
         kind = parameter_type(
