@@ -42,7 +42,7 @@ PRIVATE = {
     "torch:amp.GradScaler": "_unscale_grads_",
     "torch:autograd": "_is_checkpoint_valid",
     "torch:autograd.Variable": "_execution_engine",
-    "torch:autograd.function.BackwardCFunction": "_set_sequence_nr",
+    "torch:autograd.function.BackwardCFunction": "_sequence_nr _set_sequence_nr",
     "torch:autograd.profiler": "_is_profiler_enabled",
     "torch:distributed.ProcessGroup": "_device_types _get_backend",
     "torch:distributed.ProcessGroupGloo": "_Options _get_sequence_number_for_group",

@@ -21,6 +21,7 @@ from support.uneven import (
     summed_loss,
 )
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from composable_fsdp import (
     MixedPrecision,
@@ -255,8 +256,18 @@ def test_a_trained_module_outside_the_model_is_refused_and_works_in_a_list():
     def loss_fn(rows):
         return head(model(rows)).sum(), len(rows)
 
-    with pytest.raises(ShardingError, match=r"has also trained weight.*ModuleList"):
-        accumulate(model, [rows_of(0, 2)] * dist.get_rank(), loss_fn)
+    def hidden(rows):
+        return checkpoint(head, model(rows), use_reentrant=True).sum(), len(rows)
+
+    temperature = nn.Parameter(torch.ones(1))
+    strangers = [
+        ("weight", loss_fn),
+        ("weight", hidden),
+        (r"a parameter of shape \(1,\)", lambda rows: (model(rows).sum() * temperature, 1)),
+    ]
+    for name, function in strangers:
+        with pytest.raises(ShardingError, match=f"also trains {name}.*ModuleList"):
+            accumulate(model, [rows_of(0, 2)] * dist.get_rank(), function)
     accumulate(nn.ModuleList([model, head]), [rows_of(0, 2)] * dist.get_rank(), loss_fn)
     torch.testing.assert_close(whole(head.weight.grad)[0], model(rows_of(0, 2)).mean(0).detach())
 

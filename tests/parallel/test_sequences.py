@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from support.models import WIDTH, Stack, backward, by_block, linear
+from support.models import WIDTH, Flow, Stack, backward, by_block, by_name, linear
 from support.parallel import AllToAll, batch_of, grid
 from support.ranks import on_ranks
 from support.spy import runtime_of
@@ -117,6 +117,59 @@ def test_sequences_may_begin_to_be_split_in_a_settled_run():
     split_sequences(model, all_to_all, dist.group.WORLD)
     for step in range(2):
         assert_exact(plain, model, [1], step)
+
+
+@on_ranks
+def test_the_blocks_need_no_root():
+    def shard(model):
+        return nn.Sequential(*map(fully_shard, model))
+
+    plain, model = seeded_pair(shard, attentions)
+    split_sequences(model, all_to_all, dist.group.WORLD)
+    for step in range(2):
+        assert_exact(plain, model, [1], step)
+
+
+@on_ranks
+def test_a_rank_whose_tokens_have_no_labels_may_skip_the_head():
+    def build():
+        return nn.ModuleDict({"body": attentions(), "head": linear(bias=False)})
+
+    def shard(model):
+        fully_shard(model.body, policy={Attention}), fully_shard(model.head)
+        return model
+
+    def loss(model, hidden):
+        return sum((row @ model.head.weight).square().sum() for row in hidden)
+
+    (plain, model), rows = seeded_pair(shard, build), batch_of(0, 0, LENGTH)
+    split_sequences(model.body, all_to_all, dist.group.WORLD)
+    (loss(plain, plain.body(rows)[:2]) / 2).backward()
+    hidden = model.body(rows.chunk(2)[dist.get_rank()])
+    (hidden.sum() * 0 if dist.get_rank() else loss(model, hidden)).backward()
+    assert_same_gradients(plain, model)
+
+
+@pytest.mark.parametrize("uses_weights", [True, False])
+@on_ranks
+def test_a_collective_in_forward_leaves_shared_outputs_as_they_are(uses_weights):
+    def block(self, state):
+        dist.all_reduce(torch.ones(1))
+        self.kept = state["x"] = self.layer(state["x"]) if uses_weights else state["x"] * 2
+        return state
+
+    def flow(self, x):
+        state = {"x": self.stem(x)}
+        self.block(state)["x"].relu_() if uses_weights else self.block(state).update(x=state["x"].relu())
+        return state["x"] + self.block.kept
+
+    def build():
+        return Flow(flow, stem=linear(), block=Flow(block, layer=linear()))
+
+    plain, model = seeded_pair(by_name("block"), build)
+    for each in (plain, model):
+        each(batch_of(0)).square().sum().backward()
+    assert_same_gradients(plain, model)
 
 
 @on_ranks(world=4)

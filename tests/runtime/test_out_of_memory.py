@@ -37,6 +37,7 @@ from composable_fsdp import (
     checkpoint_module,
     replicate,
 )
+from composable_fsdp._runtime.buckets.bucket import Bucket
 from composable_fsdp._transport import watchdog
 from composable_fsdp._transport.storage import Pool
 
@@ -107,6 +108,59 @@ def test_a_batch_that_can_not_be_made_to_fit_is_an_error_that_names_the_rank(spl
         accumulate(model, [rows_of(0, 2)], summed_loss(model), split=split)
     culprits.clear()
     assert_exact_step(plain, model, [[2], [3]])
+
+
+@on_wire
+def test_a_repeat_gets_the_batches_as_they_were_unless_their_tensors_were_written_to():
+    plain, model = seeded_pair(by_block())
+    run_out_above(model.head, 2)
+    everyone = batches_for([[2], [2, 4]])
+
+    def run(take):
+        batches = [{"rows": rows.clone()} for rows in everyone[dist.get_rank()]]
+        split = lambda batch: [{"rows": half} for half in halves(batch["rows"])]  # noqa: E731
+        accumulate(model, batches, lambda batch: summed_loss(model)(take(batch)), split=split)
+
+    run(lambda batch: batch.pop("rows"))
+    plain_step(plain, everyone)
+    assert_same_gradients(plain, model)
+    with pytest.raises(RankMismatchError, match="written to a batch's tensors on ranks 0, 1"):
+        run(lambda batch: batch["rows"].div_(2))
+
+
+@on_wire
+def test_a_loss_that_catches_the_error_itself_is_refused():
+    model = by_block()(Stack())
+    run_out_above(model.head, 2)
+
+    def loss_fn(rows):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return summed_loss(model)(rows)
+        return summed_loss(model)(rows[:2])
+
+    with pytest.raises(RankMismatchError, match=r"must not catch an OutOfMemoryError.*rank 1"):
+        accumulate(model, [batch(4)], loss_fn, split=halves)
+
+
+@pytest.mark.parametrize("method", ["hold", "deliver"])
+@on_wire
+def test_a_repeat_keeps_nothing_of_gradients_that_were_halfway_into_place(method):
+    plain, model = seeded_pair(
+        lambda model: replicate(nn.Sequential(*map(replicate, model.children()))), two_blocks
+    )
+    original, calls = getattr(Bucket, method), itertools.count()
+
+    def fail_once(bucket):
+        if dist.get_rank() == 1 and not next(calls):
+            raise torch.OutOfMemoryError
+        return original(bucket)
+
+    with mock.patch.object(Bucket, method, fail_once):
+        assert_exact_step(plain, model, [[2, 2], [2, 2]], split=halves)
+
+
+def two_blocks():
+    return nn.Sequential(Block(), Block())
 
 
 class Noisy(nn.Module):
@@ -289,6 +343,15 @@ def test_ranks_that_all_run_out_may_try_a_smaller_batch_even_in_the_handler():
         raise AssertionError("The hook has not raised.")
 
 
+@on_wire
+def test_a_replica_that_evaluates_alone_may_try_a_smaller_batch():
+    plain, model = seeded_pair(replicate)
+    run_out_above(model.head, 4)
+    with torch.no_grad(), contextlib.suppress(torch.OutOfMemoryError):
+        model(batch(5))
+    assert_exact_step(plain, model, [[2], [4]])
+
+
 def be_impatient():
     watchdog.NOTICE_SECONDS = 1.5
 
@@ -317,18 +380,22 @@ def test_the_others_do_not_wait_for_a_rank_that_catches_the_error_and_stays_away
     assert f"rank 1 left the step after {cause}" in (tmp_path / "0").read_text()
 
 
-def one_rank_never_gets_to_the_all_to_all():
+def one_rank_never_gets_to_the_all_to_all(has_batch):
     def flow(self, x):
         return AllToAll.apply(self.block(x), [2, 2], [2, 2], dist.group.WORLD)
 
     model = by_block()(Flow(flow, block=Block(), head=linear()))
     run_out_above(model.block, 0)
-    with pytest.raises(ShardingError, match="rank 1 left the step after running out of memory"):
-        accumulate(model, [batch(4)], summed_loss(model), split=halves).item()
+    cause = (
+        "rank 1 left the step after running out" if has_batch else "model's own for rank 1. .* equally many"
+    )
+    with pytest.raises(ShardingError, match=cause):
+        accumulate(model, [batch(4)] * (has_batch or not dist.get_rank()), summed_loss(model), split=halves)
 
 
 @pytest.mark.slow
-@pytest.mark.cpu_only("The simulated device waits for a collective at its launch.")
-def test_a_peer_that_is_held_in_the_models_own_collective_gets_a_named_error(ranks):
+@pytest.mark.cpu_only("A device does not hold the host in a collective.")
+@pytest.mark.parametrize("has_batch", [True, False])
+def test_a_peer_that_is_held_in_the_models_own_collective_gets_a_named_error(ranks, has_batch):
     with ranks.fresh(2, be_impatient) as run:
-        run(one_rank_never_gets_to_the_all_to_all)
+        run(one_rank_never_gets_to_the_all_to_all, has_batch)

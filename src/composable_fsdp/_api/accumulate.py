@@ -19,14 +19,14 @@ from .._runtime.schedule.schedule import OUT_OF_MEMORY
 from .._runtime.units.param import managed_of
 from .._runtime.units.peers import compare_copies
 from .._runtime.units.unit import Unit
-from .._torch.autograd import in_backward, post_accumulate_hooks
+from .._torch.autograd import in_backward, nodes_below, post_accumulate_hooks
 from .._torch.dtensor import is_dtensor
 from .._torch.heap import live_instances
 from .._torch.modules import never_compiled
 from . import arguments
 from .clipping import scale_gradients
 from .install import finish_setup
-from .rewind import Rewind
+from .rewind import Contents, Rewind
 from .stages import touches_a_stage
 from .training import units_of
 
@@ -114,6 +114,7 @@ class _Step(Generic[B]):
         """A unit whose ranks all have different batches, and together have all."""
         self.runtime = max((unit.runtime for unit in units), key=lambda runtime: runtime.comm.size)
         self._topology = self._widest.handle.own[0].topologies[0]
+        self._own = set(map(id, model.parameters()))
         self._pieces: list[_Piece] = []
         self._running: int | None = None
         self._failed_between_batches = False
@@ -131,7 +132,7 @@ class _Step(Generic[B]):
         devices = [streams.device for streams in runtime.executor.devices]
         rewind = Rewind(self._model, devices) if may_repeat else None
         self._model.zero_grad()
-        while (mean := self._attempt()) is None:
+        while (mean := self._attempt(Contents([piece.batch for piece in self._pieces if rewind]))) is None:
             assert rewind is not None
             rewind()
         return mean
@@ -170,7 +171,7 @@ class _Step(Generic[B]):
 
     # One attempt
 
-    def _attempt(self) -> Tensor | None:
+    def _attempt(self, contents: Contents) -> Tensor | None:
         """The mean, or None if all ranks are to start again."""
         runtime, cache = self.runtime, self.runtime.executor.cache
         counts, peers = self._meet()
@@ -192,9 +193,9 @@ class _Step(Generic[B]):
         except PeerOutOfMemoryError as error:
             mismatch = str(error)
         finally:
-            cache.announced_passes = None
+            cache.announced_passes, runtime.own_collectives.without_batch = None, set()
             runtime.backward.listeners.discard(self)
-        self._prepare_repeat(shortage, mismatch)
+        self._prepare_repeat(shortage, mismatch, contents)
         return None
 
     def _run_pieces(self, counts: dict[int, int], peers: list[int]) -> Tensor:
@@ -215,9 +216,11 @@ class _Step(Generic[B]):
                 for unit in replicated:
                     unit.set_sync(index == len(self._pieces) - 1)
                 self._require_as_many(counts, peers)
+                self.runtime.own_collectives.without_batch = {r for r, n in counts.items() if n <= index}
                 loss, count = _sum_and_count(self._loss_fn(piece.batch))
                 totals[0].add_(loss.detach().to(device))
                 totals[1].add_(count.to(device, non_blocking=True) if isinstance(count, Tensor) else count)
+                self._refuse_strangers(loss)
                 if loss.requires_grad or count:
                     loss.backward()
                 del loss
@@ -233,6 +236,7 @@ class _Step(Generic[B]):
         seen = self.runtime.own_collectives.peers
         together = set(peers).union(*(seen.get(unit, ()) for unit in self._units if seen)) & counts.keys()
         if others := [rank for rank in together if counts[rank] != len(self._pieces)]:
+            seen.clear()  # The next forward shows whether it still holds.
             why = (
                 "On XLA all ranks"
                 if self.runtime.comm.lockstep
@@ -252,10 +256,17 @@ class _Step(Generic[B]):
             runtime.schedule.leader = None
         runtime.look_at_gradients()
         if self._stranger:
-            raise ShardingError(
-                f"accumulate scales only the gradients of its model, and the loss has also trained "
-                f"{self._stranger}. Pass all modules that are trained, as in nn.ModuleList([model, head])."
-            )
+            raise _outside_the_model(self._stranger)
+
+    def _refuse_strangers(self, loss: Tensor) -> None:
+        """A reentrant checkpoint hides its part of the graph. `delivered` sees sharded parameters there."""
+        for node in nodes_below([loss]):
+            leaf = getattr(node, "variable", None)
+            if leaf is not None and id(leaf) not in self._own and isinstance(leaf, nn.Parameter):
+                managed = managed_of(leaf)
+                raise _outside_the_model(
+                    managed.name if managed else f"a parameter of shape {tuple(leaf.shape)}"
+                )
 
     def delivered(self, buckets: list[Bucket]) -> None:
         if strangers := set(buckets).difference(self._buckets):
@@ -263,7 +274,7 @@ class _Step(Generic[B]):
 
     # Between two attempts
 
-    def _prepare_repeat(self, shortage: str | None, mismatch: str | None) -> None:
+    def _prepare_repeat(self, shortage: str | None, mismatch: str | None, contents: Contents) -> None:
         """Collective. Raises on all ranks if the step can't be made to fit."""
         runtime, cache = self.runtime, self.runtime.executor.cache
         if len({unit.runtime for unit in self._units}) > 1:
@@ -280,11 +291,20 @@ class _Step(Generic[B]):
         runtime.comm.release_memory()
         spent = cache.spent_when_reset
         cache.withheld += spent // 2
-        own = None if shortage is None or spent else self._divide(shortage)
-        said = zip(runtime.comm.ranks, runtime.exchange("starting accumulate again", own), strict=True)
-        if problems := {rank: problem for rank, problem in said if problem}:
+        is_intact = contents.restore()
+        problem = None if shortage is None or spent else self._divide(shortage)
+        outcomes = runtime.exchange("starting accumulate again", [shortage is not None, problem, is_intact])
+        said = dict(zip(runtime.comm.ranks, outcomes, strict=True))
+        if problems := {rank: problem for rank, (_, problem, _) in said.items() if problem}:
             raise RankMismatchError(
                 f"The step does not fit: {name_ranks(problems)} ran out of memory, {problems[min(problems)]}"
+            )
+        if not (ran_out := [rank for rank, (has_run_out, _, _) in said.items() if has_run_out]):
+            raise RankMismatchError(f"loss_fn must not catch an OutOfMemoryError. {mismatch}")
+        if changed := [rank for rank, (_, _, is_intact) in said.items() if not is_intact]:
+            raise RankMismatchError(
+                f"The step can't be repeated after {name_ranks(ran_out)} ran out of memory, since loss_fn "
+                f"has written to a batch's tensors on {name_ranks(changed)}. Let it write to copies."
             )
 
     def _divide(self, shortage: str) -> str | None:
@@ -331,6 +351,13 @@ class _Step(Generic[B]):
             scale_gradients(self._units, grads, share * divisor)
         is_double = any(bucket.spec.dtype == torch.float64 for bucket in self._buckets)
         return torch.where(count == 0, 0, total / count).to(torch.float64 if is_double else torch.float32)
+
+
+def _outside_the_model(name: str) -> ShardingError:
+    return ShardingError(
+        f"accumulate scales only the gradients of its model, and the loss also trains {name}. Freeze that, "
+        "or pass all that is trained, as in nn.ModuleList([model, head])."
+    )
 
 
 def _sum_and_count(result: Any) -> tuple[Tensor, float | Tensor]:

@@ -1,13 +1,15 @@
 """What a step changes besides gradients, kept so that the step can start again."""
 
+import dataclasses
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._torch.autograd import version_of
 from .._torch.dtensor import is_dtensor, local_of
 from .._torch.modules import buffers_of
 from .._torch.tensors import is_dense
@@ -50,3 +52,37 @@ class Rewind:
             sys.modules["numpy"].random.set_state(self._numpy)
         for device, state in self._devices.items():
             torch.get_device_module(device).set_rng_state(state, device)
+
+
+class Contents:
+    """What is in some batches, which a loss function may change, as with `batch.pop("labels")`."""
+
+    def __init__(self, batches: Sequence[Any]) -> None:
+        self._containers: list[tuple[Any, Any]] = []
+        self._versions: list[tuple[Tensor, int]] = []
+        waiting, seen = list(batches), set[int]()
+        while waiting:
+            value = waiting.pop()
+            if dataclasses.is_dataclass(value) and not isinstance(value, MutableMapping):
+                value = getattr(value, "__dict__", None)
+            if isinstance(value, Tensor) and not value.is_inference():
+                self._versions.append((value, version_of(value)))
+            elif isinstance(value, MutableMapping | list | tuple) and id(value) not in seen:
+                seen.add(id(value))
+                copy = dict(value) if isinstance(value, MutableMapping) else list(value)
+                waiting += copy.values() if isinstance(copy, dict) else copy
+                if not isinstance(value, tuple):
+                    self._containers.append((value, copy))
+
+    def restore(self) -> bool:
+        """Returns False if a tensor has been written to, which can't be undone."""
+        for container, copy in self._containers:
+            if isinstance(container, list):
+                container[:] = copy
+                continue
+            for key in set(container) - set(copy):
+                del container[key]
+            for key, value in copy.items():
+                if container.get(key, self) is not value:
+                    container[key] = value
+        return all(version_of(tensor) == version for tensor, version in self._versions)

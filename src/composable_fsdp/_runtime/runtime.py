@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import ShardingError
+from .._errors import ShardingError, name_ranks
 from .._tensor.parameter import watch_gradients
 from .._torch.autograd import in_backward
 from .._torch.frames import RunningCall
@@ -396,6 +396,15 @@ class Runtime:
         own = self.own_collectives
         return own.have_run() or bool(own.had_run and (self.active or self.backward.is_running))
 
+    def waits_in_vain(self) -> str | None:
+        own = self.own_collectives
+        if missing := own.without_batch and own.without_batch & own.running_peers():
+            return (
+                f"waiting in a collective of the model's own for {name_ranks(missing)}. Ranks that share "
+                "collectives in forward must give accumulate equally many batches"
+            )
+        return None
+
     # What the schedule asks
 
     def running_handles(self) -> set[int]:
@@ -412,7 +421,7 @@ class Runtime:
         if residents.access is Access.WRITABLE:
             residents.access = Access.READ  # Other ranks may have gathered, with this one taking part.
         if hard:
-            residents.reads.follows_forward = False
+            residents.reads.follows_forward = self.own_collectives.ran_since_sync = False
             residents.note_sync(aliased=self.weights_are_aliased, gathered=self.executor.gathered)
             if self.observer:
                 self.observer.observe_sync()

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter, methodcaller
 from types import CodeType
 from typing import Any, cast
 
@@ -51,6 +51,21 @@ def in_backward() -> bool:
 def set_priority(node: Node | None, priority: int) -> None:
     """Of the nodes whose inputs are there, the engine runs the highest first: as a rule, the newest."""
     cast(Any, node)._set_sequence_nr(priority)
+
+
+priority_of: Callable[[Node], int] = methodcaller("_sequence_nr")
+
+
+def nodes_below(tensors: Iterable[Tensor], *, down_to: int = 0) -> Iterator[Node]:
+    """Those that a backward from `tensors` would reach, nearest first, and none older than `down_to`."""
+    found = list(dict.fromkeys(filter(None, (tensor.grad_fn for tensor in tensors))))
+    seen = set(found)
+    for node in found:
+        yield node
+        for below, _ in node.next_functions:
+            if below is not None and below not in seen and (not down_to or priority_of(below) >= down_to):
+                seen.add(below)
+                found.append(below)
 
 
 def run_when_ready(node: Node | None) -> None:

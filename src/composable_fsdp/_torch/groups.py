@@ -57,16 +57,21 @@ def table_of_groups() -> Collection[dist.ProcessGroup]:
     return cast(Collection[dist.ProcessGroup], _c10d._world.pg_map)
 
 
-def _backends_of(group: dist.ProcessGroup) -> list[Any]:
+def _backends_of(group: dist.ProcessGroup, device_type: str | None = None) -> list[Any]:
     """A group that is written in Python has none. `TORCH_DISTRIBUTED_DEBUG=DETAIL` wraps each."""
-    backends = map(group._get_backend, group._device_types)
+    backends = [group._get_backend(each) for each in group._device_types if device_type in (None, each.type)]
     return [getattr(backend, "wrapped_pg", backend) for backend in backends]
 
 
-def programs_backends() -> list[tuple[dist.ProcessGroup, Any]]:
-    """Those of the groups that the program has made, and that have other ranks."""
+def programs_backends(device_type: str | None = None) -> list[tuple[dist.ProcessGroup, Any]]:
+    """Those of the groups that the program has made, and that have other ranks: all, or for one device."""
     groups = [group for group, name in list(_c10d._world.pg_names.items()) if not name.startswith(_PREFIX)]
-    return [(group, backend) for group in groups if group.size() > 1 for backend in _backends_of(group)]
+    return [
+        (group, backend)
+        for group in groups
+        if group.size() > 1
+        for backend in _backends_of(group, device_type)
+    ]
 
 
 collectives_of: Callable[[Any], int] = operator.methodcaller("_get_sequence_number_for_group")

@@ -57,6 +57,9 @@ class Step(Protocol):
     def is_in_own_collectives(self) -> bool:
         """Whether a forward or a backward is running, of a model with collectives of its own."""
 
+    def waits_in_vain(self) -> str | None:
+        """If the running forward has begun a collective with a rank that is known not to come."""
+
 
 def _notice(text: str) -> None:
     print(f"composable_fsdp: {text}", file=sys.stderr, flush=True)
@@ -249,9 +252,11 @@ class Watchdog:
             is_held = (counts["away"] and since) or (
                 counts["left"] and self.step and self.step.is_in_own_collectives()
             )
-            if has_left or not is_held or self.entries != held_since[0]:
+            in_vain = self.step.waits_in_vain() if self.step else None
+            if has_left or not (is_held or in_vain) or self.entries != held_since[0]:
                 held_since = self.entries, now
             elif now - held_since[1] > NOTICE_SECONDS / 3:
+                self._health.show("left", bool(in_vain), note=in_vain)
                 return self._fail()
             self._health.show("waiting", bool(since and now - since > NOTICE_SECONDS / 2), note=self.doing)
             if since is None and counts["waiting"]:

@@ -461,6 +461,8 @@ class Executor:
         """As `discard`, with those of earlier backward passes that are held back."""
         self.held_back.drop()
         self.discard()
+        for bucket in filter(None, map(self._bucket, self.routes)):  # A delivery may have failed halfway.
+            bucket.discard()
 
     # Sync points
 

@@ -30,7 +30,7 @@ from ..._transport.streams import at_home, refuse_capture
 from ..._tree import leaves
 from ..buckets.adoption import references
 from ..buckets.bucket import Bucket
-from ..schedule.ops import SyncPoint
+from ..schedule.ops import FORWARD_END, SyncPoint
 from ..schedule.spans import traced
 from .handle import Handle, Residents
 from .protocols import StoredParam
@@ -107,11 +107,10 @@ class Backward:
             bucket.add(index, grad if is_plain else bucket.trainable_adapter(index).plain_gradient(grad))
         key = bucket, graph_task()
         count = self._awaited.get(key) or self._expected(bucket)
-        if count > 1:
-            self._awaited[key] = count - 1
-        else:
+        self._awaited[key] = count - 1
+        if count <= 1:
+            self._complete(bucket)  # If it raises, `_reset` finds the bucket.
             self._awaited.pop(key, None)
-            self._complete(bucket)
         return (None,)
 
     def arrive_early(self, bucket: Bucket, indices: Sequence[int], grads: Sequence[Tensor | None]) -> None:
@@ -134,6 +133,14 @@ class Backward:
     def gather_ahead_from(self, output: Any) -> None:
         """Start backward's first gathers when it reaches `output`, which the forward's last unit gave."""
         _when_reached(output, self._last_unit_reached)
+
+    def meet_after_loss(self, output: Any) -> None:
+        """Take part in what other ranks' losses need, such as a head, before the model's own collectives."""
+        _when_reached(output, self._loss_is_done)
+
+    @untraced
+    def _loss_is_done(self, gradients: object) -> None:
+        self._schedule.ask(FORWARD_END)
 
     @untraced
     def _last_unit_reached(self, gradients: object) -> None:

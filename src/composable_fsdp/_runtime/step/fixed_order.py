@@ -8,43 +8,93 @@ when autograd has done all that was recorded after the unit opened. Ranks that c
 the same messages between the same collectives.
 """
 
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._torch.autograd import base_of, nodes_below, priority_of
 from ..._torch.modules import untraced
-from ..._tree import map_instances
+from ..._torch.tensors import native_grad_fn
+from ..._tree import leaves, map_instances
 from .weights import WeightOrigin
+
+
+@untraced
+def _unshard(ref: Callable[[], WeightOrigin | None], gradients: object = None) -> None:
+    if origin := ref():
+        origin.handle.unshard("backward")
 
 
 class _Reach(torch.autograd.Function):
     """Passes an output on, and makes backward reach the weights from it."""
 
     @staticmethod
-    def forward(ctx: Any, origin: WeightOrigin | None, output: Tensor, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, output: Tensor, *weights: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.origin, ctx.count = origin and weakref.ref(origin), len(weights)
+        ctx.count = len(weights)
         return output.detach()
 
     @staticmethod
     @untraced
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if origin := ctx.origin and ctx.origin():
-            origin.handle.unshard("backward")
-        return None, grad, *[None] * ctx.count
+        return grad, *[None] * ctx.count
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *of_weights: object) -> Tensor:
+        return tangent
 
 
 def reaching(output: Any, origins: Sequence[WeightOrigin], weights: Sequence[Tensor]) -> Any:
-    """`weights` has one weight for each autograd node that ties the unit's weights to their parameters."""
-    regathered = next((origin for origin in origins if origin.reshards), None)
+    """`weights` has one weight for each autograd node that ties the unit's weights to their parameters.
+
+    The output stays as it is, unless this rank has used none of some node's weights.
+    """
+    if unused := _unused(weights, _recorded(output)):
+        output = _with_edges_to(unused, output)
+    if regathered := next((origin for origin in origins if origin.reshards), None):
+        hook = functools.partial(_unshard, weakref.ref(regathered))
+        for tensor in _recorded(output):
+            base = base_of(tensor)  # A write to a view takes the view's own node out of the graph.
+            for node in filter(None, [tensor.grad_fn, None if base is None else base.grad_fn]):
+                node.register_prehook(hook)
+    return output
+
+
+def _recorded(output: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(output) if isinstance(leaf, Tensor) and leaf.grad_fn is not None]
+
+
+def _unused(weights: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+    missing = {node: weight for weight in weights if (node := native_grad_fn.__get__(weight))}
+    if missing:
+        for node in nodes_below(outputs, down_to=min(map(priority_of, missing))):
+            missing.pop(node, None)
+            if not missing:
+                break
+    return list(missing.values())
+
+
+def _with_edges_to(weights: Sequence[Tensor], output: Any) -> Any:
     reached: dict[int, Tensor] = {}
 
     def reach(tensor: Tensor) -> Tensor:
         if id(tensor) not in reached and tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
-            reached[id(tensor)] = _Reach.apply(regathered, tensor, *weights)  # type: ignore[no-untyped-call]
+            reached[id(tensor)] = _Reach.apply(tensor, *weights)  # type: ignore[no-untyped-call]
         return reached.get(id(tensor), tensor)
 
-    return map_instances(Tensor, reach, output)
+    return _replace(reach, output)
+
+
+def _replace(reach: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A list or a dict stays the same object, since the program may have other references to it."""
+    if type(value) is tuple:
+        return tuple(_replace(reach, item) for item in value)
+    if type(value) not in (list, dict):
+        return map_instances(Tensor, reach, value)
+    for key in list(value) if type(value) is dict else range(len(value)):
+        value[key] = _replace(reach, value[key])
+    return value

@@ -21,15 +21,20 @@ class OwnCollectives:
         """For each outermost unit: the ranks of the groups that its last training forward has used."""
         self.had_run = False
         """In the last forward that has ended."""
+        self.ran_since_sync = False
+        """Later outermost units then lie between collectives in backward, even if they have none."""
+        self.without_batch: set[int] = set()
+        """In `accumulate`: the ranks that are known to run no forward beside this one."""
         self._watched: list[tuple[dist.ProcessGroup, int]] = []
         self._backends: list[Any] = []
         self._counts: list[int] = []
         self._transfers: dict[str, int] = {}
 
-    def forward_starts(self) -> None:
+    def forward_starts(self, device_type: str) -> None:
+        """Only that device's collectives count. Other threads use the host's, as for a checkpoint."""
         count_transfers()
         self._watched, self._backends, self._counts = [], [], []
-        for group, backend in programs_backends():
+        for group, backend in programs_backends(device_type):
             with contextlib.suppress(RuntimeError):
                 self._counts.append(collectives_of(backend))
                 self._watched.append((group, transfers[group.group_name]))
@@ -41,12 +46,18 @@ class OwnCollectives:
         counts = list(map(collectives_of, self._backends))
         return bool(counts) and (counts != self._counts or self._transfers != transfers)
 
-    def forward_ends(self, unit: object, *, recorded: bool) -> None:
-        """Lets go of the groups, which the program may destroy."""
+    def running_peers(self) -> set[int]:
+        """The ranks of the groups that the running forward has used. Any thread may ask."""
         peers: set[int] = set()
         for (group, sent), backend, count in zip(self._watched, self._backends, self._counts, strict=False):
             if (collectives_of(backend), transfers[group.group_name]) != (count, sent):
                 peers.update(dist.get_process_group_ranks(group))
+        return peers
+
+    def forward_ends(self, unit: object, *, recorded: bool) -> None:
+        """Lets go of the groups, which the program may destroy."""
+        peers = self.running_peers()
         self._watched, self._backends, self.had_run = [], [], bool(peers)
         if recorded and (peers or self.peers):
             self.peers[unit] = peers
+            self.ran_since_sync |= bool(peers)

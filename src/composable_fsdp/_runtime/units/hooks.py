@@ -124,7 +124,8 @@ class UnitHooks:
                 compare_copies(unit.root())
                 unit.runtime.peer_draws.forward_starts(unit.settings.data_ranks)
             if not (unit.runtime.comm.simulated or unit.runtime.comm.lockstep):
-                unit.runtime.own_collectives.forward_starts()
+                devices = unit.runtime.executor.devices
+                unit.runtime.own_collectives.forward_starts(devices[0].device.type if devices else "cpu")
         if not recomputing:
             precision = unit.settings.precision
             changes = precision.param_dtype != (outer.settings.precision.param_dtype if outer else None)
@@ -203,15 +204,16 @@ class UnitHooks:
 
     def _close(self, forward: Forward, output: Any) -> Any:
         runtime = self.unit.runtime
-        if not forward.is_fixed and runtime.own_collectives.have_run():
+        own = runtime.own_collectives
+        if not forward.is_fixed and ((own.ran_since_sync and forward.recorded) or own.have_run()):
             fix_places(self.unit)
         forward.unwind()
         if not (runtime.active or in_backward()):
-            runtime.own_collectives.forward_ends(self.unit, recorded=forward.recorded)
+            own.forward_ends(self.unit, recorded=forward.recorded)
         if runtime.schedule.mismatches != forward.mismatches or runtime.comm.watchdog.failure:
             return None  # The other ranks have left, and nothing more may be asked of them.
-        if output is None and not runtime.active:  # torch also calls the hook as it passes an error on.
-            error = sys.exc_info()[1]
+        if output is None and not runtime.active and (forward.recorded or self.unit.subtree.gathers):
+            error = sys.exc_info()[1]  # torch also calls the hook as it passes an error on.
             if isinstance(error, torch.OutOfMemoryError) and id(error) != self._handled:
                 runtime.schedule.leave(OUT_OF_MEMORY)
         if output is None and runtime.schedule.left:
@@ -225,6 +227,8 @@ class UnitHooks:
             output = forward.with_fixed_order(output)
         if not in_backward():
             self._prepare_backward(output, recorded=forward.recorded)
+            if forward.is_fixed and not (self.unit.fixed or runtime.active):
+                runtime.backward.meet_after_loss(output)
         dtype = self.unit.settings.precision.output_dtype
         casts = dtype and self.module() is self.unit.module() and not self.unit.is_large_layer
         return cast_floats(output, dtype) if dtype and casts else output
