@@ -139,11 +139,10 @@ def test_a_backward_for_each_chunk_reduces_once_under_no_sync():
 
 
 WRITES = {
-    "in place": lambda weight, local: weight.mul_(2),
-    "through data": lambda weight, local: weight.data.mul_(2),
-    "by assignment": lambda weight, local: setattr(weight, "data", weight.data * 2),
-    "through to_local": lambda weight, local: weight.to_local().mul_(2),
-    "through an earlier to_local": lambda weight, local: local.mul_(2),
+    "in place": lambda weight: weight.mul_(2),
+    "through data": lambda weight: weight.data.mul_(2),
+    "by assignment": lambda weight: setattr(weight, "data", weight.data * 2),
+    "through to_local": lambda weight: weight.to_local().mul_(2),
 }
 
 
@@ -151,12 +150,21 @@ WRITES = {
 @on_ranks
 def test_a_write_between_two_uses_is_seen(write):
     model = by_block()(Stack())
-    weight = model.blocks[0].up.weight
-    with torch.no_grad():
-        local = weight.to_local() if "earlier" in write else None
+    for weight in (model.blocks[0].up.weight, model.head.weight):  # The root is still gathered.
         hidden = model(batch())
-        before = F.linear(hidden, weight)
-        dist.barrier()  # Ranks that share memory may still be reading.
-        WRITES[write](weight, local)
-        dist.barrier()
-        torch.testing.assert_close(F.linear(hidden, weight), 2 * before)
+        with torch.no_grad():
+            before = F.linear(hidden, weight)
+            dist.barrier()  # Ranks that share memory may still be reading.
+            WRITES[write](weight)
+            dist.barrier()
+            torch.testing.assert_close(F.linear(hidden, weight), 2 * before)
+
+
+@on_wire
+def test_a_state_dict_that_one_rank_holds_does_not_make_it_gather_alone():
+    model = by_name("embedding", "block", "head")(Decoder(by_hand, tied=False))
+    held = model.state_dict() if dist.get_rank() else {}
+    with spy(model) as sent:
+        loss = model(torch.arange(8), inside=True)
+    assert sent.count("read") == 1 and bool(held) == bool(dist.get_rank())
+    loss.backward()

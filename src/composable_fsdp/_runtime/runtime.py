@@ -268,7 +268,8 @@ class Runtime:
 
     def let_go_of(self, bucket: Bucket) -> None:
         """The bucket may now be written unseen, so its unit must not stay gathered for a later forward."""
-        bucket.reads.clear()
+        self.residents.reads.follows_forward = False
+        self.residents.reads.drop()
         if (handle := bucket.handle()) and handle.held and not self.computing():
             self.residents.let_go([handle])
 

@@ -209,7 +209,7 @@ class Residents:
 
     def read(self, bucket: Bucket, index: int, dtype: torch.dtype) -> Tensor:
         """One parameter outside its unit. A unit that is still gathered may have it."""
-        if not (index in bucket.adapters or bucket.is_lent or self.comm.lockstep):
+        if self.reads.follows_forward and not (index in bucket.adapters or self.comm.lockstep):
             for ref in self.gathered:
                 if (handle := ref()) and handle.unsharded and bucket in handle.buckets:
                     full = handle.unsharded[handle.buckets.index(bucket)]

@@ -26,7 +26,10 @@ class Reads:
         self.kept: dict[int, weakref.WeakSet[Bucket]] = {}
         """By the number of their unit, the latest last."""
         self.follows_forward = False
-        """Whether a forward has begun since all ranks synced. Until then they may write unseen."""
+        """Whether a forward has begun since all ranks synced, and since the program took a `to_local()`.
+
+        Until then it may write unseen. Ranks must decide alike here, or one would wait alone for a gather.
+        """
         self._schedule, self._executor = schedule, executor
 
     def full(self, bucket: Bucket, index: int, dtype: torch.dtype) -> Tensor:
@@ -38,7 +41,7 @@ class Reads:
             return bucket.shards.local_shards[index].to(dtype)
         self._schedule.has_read = True
         full: Tensor = self._schedule.ask(Read(bucket.number, index, dtype != bucket.spec.dtype))
-        if self.follows_forward and not (transport.lazy or (bucket.is_lent and bucket.shards.is_aliased())):
+        if self.follows_forward and not transport.lazy:
             self._keep(bucket)
             bucket.reads[index, dtype] = full
         return full
