@@ -115,4 +115,11 @@ def test_bad_dimensions_and_parameters_are_refused():
     ):
         with pytest.raises(ShardingError, match=message):
             fsdp2.fully_shard(model, mesh=mesh, dp_mesh_dims=fsdp.DataParallelMeshDims(**dims))
+    dims = fsdp.DataParallelMeshDims("dp")
+    private = fsdp._fully_shard
+    result = private._fsdp_common.ShardPlacementResult(
+        Shard(0), private._fsdp_init._get_mesh_info(mesh, dims)
+    )
+    with pytest.raises(ShardingError, match=r"FSDPMeshInfo.*dp_mesh_dims"):
+        fsdp2.fully_shard(cut, mesh=mesh, dp_mesh_dims=dims, shard_placement_fn=lambda _: result)
     assert {type(param) for param in cut.parameters()} == {DTensor}
