@@ -26,30 +26,31 @@ class OwnCollectives:
         self.without_batch: set[int] = set()
         """In `accumulate`: the ranks that are known to run no forward beside this one."""
         self._watched: list[tuple[dist.ProcessGroup, int]] = []
-        self._backends: list[Any] = []
+        self.backends: list[Any] = []
+        """Those that are watched. There are none between outermost forwards."""
         self._counts: list[int] = []
         self._transfers: dict[str, int] = {}
 
     def forward_starts(self, device_type: str) -> None:
         """Only that device's collectives count. Other threads use the host's, as for a checkpoint."""
         count_transfers()
-        self._watched, self._backends, self._counts = [], [], []
+        self._watched, self.backends, self._counts = [], [], []
         for group, backend in programs_backends(device_type):
             with contextlib.suppress(RuntimeError):
                 self._counts.append(collectives_of(backend))
                 self._watched.append((group, transfers[group.group_name]))
-                self._backends.append(backend)
+                self.backends.append(backend)
         self._transfers = dict(transfers)
 
     def have_run(self) -> bool:
         """In the running forward. Any thread may ask."""
-        counts = list(map(collectives_of, self._backends))
+        counts = list(map(collectives_of, self.backends))
         return bool(counts) and (counts != self._counts or self._transfers != transfers)
 
     def running_peers(self) -> set[int]:
         """The ranks of the groups that the running forward has used. Any thread may ask."""
         peers: set[int] = set()
-        for (group, sent), backend, count in zip(self._watched, self._backends, self._counts, strict=False):
+        for (group, sent), backend, count in zip(self._watched, self.backends, self._counts, strict=False):
             if (collectives_of(backend), transfers[group.group_name]) != (count, sent):
                 peers.update(dist.get_process_group_ranks(group))
         return peers
@@ -57,7 +58,7 @@ class OwnCollectives:
     def forward_ends(self, unit: object, *, recorded: bool) -> None:
         """Lets go of the groups, which the program may destroy."""
         peers = self.running_peers()
-        self._watched, self._backends, self.had_run = [], [], bool(peers)
+        self._watched, self.backends, self.had_run = [], [], bool(peers)
         if recorded and (peers or self.peers):
             self.peers[unit] = peers
             self.ran_since_sync |= bool(peers)

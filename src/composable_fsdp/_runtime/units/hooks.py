@@ -205,10 +205,14 @@ class UnitHooks:
     def _close(self, forward: Forward, output: Any) -> Any:
         runtime = self.unit.runtime
         own = runtime.own_collectives
-        if not forward.is_fixed and ((own.ran_since_sync and forward.recorded) or own.have_run()):
+        if (
+            own.backends
+            and not forward.is_fixed
+            and ((own.ran_since_sync and forward.recorded) or own.have_run())
+        ):
             fix_places(self.unit)
         forward.unwind()
-        if not (runtime.active or in_backward()):
+        if own.backends and not (runtime.active or in_backward()):
             own.forward_ends(self.unit, recorded=forward.recorded)
         if runtime.schedule.mismatches != forward.mismatches or runtime.comm.watchdog.failure:
             return None  # The other ranks have left, and nothing more may be asked of them.
