@@ -71,7 +71,7 @@ def _poll(port: int, world: int) -> Row:
     for rank in ranks:
         board = HealthFlags(store, rank, ranks)
         for _ in range(3):
-            board.show_waiting("gathering")
+            board.show("waiting", note="gathering")
             board.show("waiting", False)
     start = time.thread_time()
     for _ in range(1000):  # so that the seconds are one poll's milliseconds

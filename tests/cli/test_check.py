@@ -87,12 +87,12 @@ def test_without_a_launcher_it_checks_one_rank(tmp_path):
 
 
 def with_a_bad_link(folder):
-    reduce_scatter = GlooTransport._reduce_scatter
+    reduce_scatter = GlooTransport._prepare_reduce_scatter
 
     def lossy(self, out, source, scale):
         return reduce_scatter(self, out, source * (0.5 if self.rank else 1), scale)
 
-    with mock.patch.object(GlooTransport, "_reduce_scatter", lossy):
+    with mock.patch.object(GlooTransport, "_prepare_reduce_scatter", lossy):
         return check("--folder", folder)
 
 

@@ -80,10 +80,10 @@ def test_the_board_names_ranks_and_does_not_grow():
     boards = {rank: HealthFlags(store, rank, ranks) for rank in (5, 66, 67, 4100)}
     for _ in range(50):
         for board in boards.values():
-            board.show_waiting("gathering")
+            board.show("waiting", note="gathering")
             board.show("waiting", False)
     for rank in (66, 4100):
-        boards[rank].show_waiting("reducing")
-    assert boards[5].counts() == {"waiting": 2, "present": 0}
-    assert (boards[67].ranks_with("waiting"), boards[67].awaited_for()) == ({66, 4100}, "reducing")
-    assert store.num_keys() < 80 and len(store.get("doing")) == len("reducing")
+        boards[rank].show("waiting", note="reducing")
+    assert boards[5].counts() == {"waiting": 2, "present": 0, "left": 0, "away": 0}
+    assert (boards[67].ranks_with("waiting"), boards[67].note_of("waiting")) == ({66, 4100}, "reducing")
+    assert store.num_keys() < 80 and len(store.get("waiting/note")) == len("reducing")
