@@ -5,7 +5,7 @@ import hypothesis
 import pytest
 import torch
 from support.device import require_simulator
-from support.matrix import GPU, SIMULATED, variants_of
+from support.matrix import GPU, SIMULATED, leave_cases_to_the_soak, variants_of
 from support.ranks import Pools, Ranks
 
 PRELOADED = [
@@ -49,7 +49,9 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(fixture, variants, indirect=True, scope="session")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    leave_cases_to_the_soak(items)
     if config.getoption("gpu"):
         items[:] = [item for item in items if item.get_closest_marker(GPU)]
 

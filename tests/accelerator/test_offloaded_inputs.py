@@ -349,6 +349,7 @@ def test_nothing_outlives_its_graph(ending):
         assert held() < before + 2.5 * INPUT
         if ending != "no backward":
             torch.autograd.grad(loss, x, retain_graph=True)
+            once(linear(), 1)  # The device's thread may still hold that backward's last task.
             assert held() < before + 2.5 * INPUT
 
     gc.collect()

@@ -45,7 +45,6 @@ SIZE = 4 * sum(param.numel() for param in Even().parameters())
 def trainer(shard=None, *, warm=3):
     torch.manual_seed(0)
     model = (shard or by_block())(Even())
-    runtime_of(model).schedule.forget()  # An earlier test's order may also begin with a norm.
     optimizer = torch.optim.AdamW(model.parameters())
 
     def step(micro_batches=1):

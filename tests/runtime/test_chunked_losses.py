@@ -71,7 +71,7 @@ def train(model, inside):
 
 @pytest.mark.parametrize("tied", [False, True], ids=["own", "tied"])
 @pytest.mark.parametrize("loss", LOSSES)
-@on_ranks
+@on_wire
 def test_the_head_is_gathered_once_and_reduced_once(loss, tied):
     for inside in (True, False):
         twins = Twins(lambda: Decoder(loss, tied=tied), by_name("embedding", "block", *["head"] * (not tied)))

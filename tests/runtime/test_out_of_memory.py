@@ -212,6 +212,8 @@ def test_what_a_budget_has_spent_is_given_back_before_a_batch_is_split():
 
         assert_exact_step(plain, model, [[2, 2, 2]] * 2, loss_fn=loss_fn, split=halves)
         assert calls == [2] * 6 and cache.withheld == spent // 2
+        by_block(memory="1GiB")(Stack())
+        assert cache.withheld == 0
 
 
 BFLOAT16 = MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
@@ -245,6 +247,7 @@ def fail_at_each_point(failing, options, first=0):
     plain, model = seeded_pair(by_block(**options), lambda: Stack(depth=1))
     everyone = batches_for([[2, 2], [2, 2], [2], []][: dist.get_world_size()])
     plain_step(plain, everyone)
+    runtime = runtime_of(model)
 
     def step():
         accumulate(model, everyone[dist.get_rank()], summed_loss(model), split=halves)
@@ -261,7 +264,8 @@ def fail_at_each_point(failing, options, first=0):
         except ShardingError as error:
             return number, str(error)
         assert_same_gradients(plain, model, **tolerances)
-        if runtime_of(model).exchange("testing", is_over)[1]:
+        assert len(set(runtime.exchange("testing", runtime.executor.messages))) == 1
+        if runtime.exchange("testing", is_over)[1]:
             return number, None
 
 

@@ -155,7 +155,7 @@ class WeightCache:
         """Units have been set up, so what was measured says nothing any more."""
         if self.budget:
             self.budget.stop()
-        self.budget, self.measurement, self._has_announced = budget, None, False
+        self.budget, self.measurement, self._has_announced, self.withheld = budget, None, False, 0
         self._adopt(self.choice)
 
     @property

@@ -266,6 +266,7 @@ class Executor:
             if isinstance(op, Reduce):  # What can be made up for, `start_reduction` has caught.
                 raise
             self.shortage.owe(functools.partial(self._take_part, ops), error, self._entries)
+            self.messages -= 1  # It is counted when it is sent, so that all ranks have the same count.
             return []
 
     def _take_part(self, ops: Sequence[Any]) -> None:
