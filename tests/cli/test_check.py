@@ -55,7 +55,7 @@ runpy.run_module("composable_fsdp", run_name="__main__")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [2, 1])
+@pytest.mark.parametrize("devices", [pytest.param(2, marks=pytest.mark.soak), 1])
 def test_under_torchrun_ranks_take_an_accelerator_each_or_share_the_only_one(tmp_path, devices):
     require_simulator()
     (tmp_path / "program.py").write_text(ON_SOME_DEVICES.format(devices))

@@ -196,6 +196,7 @@ def fail(model):
 
 @pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.soak)], ids=["two hosts", "one host"])
 @pytest.mark.slow
+@pytest.mark.transports("collectives")
 @on_wire(world=4)
 def test_whatever_comes_between_micro_batches_sees_all_gradients_so_far(size):
     with needing_nothing(), hosts_of(size):

@@ -113,7 +113,7 @@ def test_any_program_trains_as_in_one_process(ranks):
 
 @pytest.mark.slow
 @pytest.mark.hypothesis
-@pytest.mark.transports("collectives", "simulated")
+@pytest.mark.transports("collectives")
 def test_any_program_with_a_budget_on_any_hosts_trains_as_in_one_process(ranks):
     run_state_machine_as_test(
         machine_with_budget_on(ranks),

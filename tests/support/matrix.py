@@ -4,11 +4,10 @@ A variant is a transport with a tuning. The tests' models are tiny, so the tunin
 matrices as large ones.
 
     make test       every case on collectives
-    make test-all   some cases of each test on shared memory and on the simulated accelerator too
+    make test-all   one case of each test on shared memory and on the simulated accelerator too
     make soak       the other cases, each transport's other tuning, and what a `transports` marker leaves out
 """
 
-from collections import defaultdict
 from typing import NamedTuple
 
 import pytest
@@ -34,9 +33,6 @@ ON_ACCELERATORS = {
     "transport",
 }
 """The folders whose tests on `ranks` or `wire` also run on an accelerator."""
-
-MOST_CASES = {SHARED_MEMORY: 1, SIMULATED: 3}
-"""Of a test that also runs on collectives. More would take CI past its time."""
 
 
 class Variant(NamedTuple):
@@ -71,19 +67,20 @@ def variants_of(test, fixture, *, on_gpus):
 
 
 def leave_cases_to_the_soak(items):
-    """Those beyond `MOST_CASES`. Those that stay are spread over its cases, and include the last."""
-    cases = defaultdict(list)
+    """Shared memory and the simulator keep the last case of each test. CI's time allows no more."""
+    last = {}
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         variant = params.get("ranks") or params.get("wire")
-        if variant and variant.transport in MOST_CASES and not item.get_closest_marker("soak"):
-            cases[item.path, item.originalname, variant].append(item)
-    for (*_, variant), found in cases.items():
-        most = MOST_CASES[variant.transport]
-        kept = {len(found) - 1 - at * len(found) // most for at in range(most)}
-        for at, item in enumerate(found):
-            if at not in kept:
-                item.add_marker(pytest.mark.soak)
+        if (
+            variant
+            and variant.transport in (SHARED_MEMORY, SIMULATED)
+            and not item.get_closest_marker("soak")
+        ):
+            key = item.path, item.originalname, variant
+            if key in last:
+                last[key].add_marker(pytest.mark.soak)
+            last[key] = item
 
 
 def _transports(test, fixture, accelerator):
