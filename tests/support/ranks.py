@@ -7,6 +7,7 @@ import gc
 import inspect
 import os
 import sys
+import time
 import types
 import warnings
 from unittest import mock
@@ -90,20 +91,21 @@ class Pools(dict):
     """By transport and world size. Each starts when it is first used. CPU transports share theirs."""
 
     def __init__(self):
-        self._idle_tests = {}
+        self._last_used = {}
 
     def of(self, transport, size):
         key = "collectives" if transport in ON_CPUS else transport, size
         if key not in self:
             self[key] = make_pool(*key)
-        self._idle_tests[key] = 0
+        self._last_used[key] = None
         return self[key]
 
     def finish_test(self):
         """Stops large pools that have not been used for a while. gloo polls in each of their many groups."""
-        for (transport, size), pool in self.items():
-            self._idle_tests[transport, size] += 1
-            if size > 2 and self._idle_tests[transport, size] == 50:
+        now = time.monotonic()
+        for key, pool in self.items():
+            self._last_used[key] = self._last_used[key] or now
+            if key[1] > 2 and now - self._last_used[key] > 15:
                 pool.close()
 
 
