@@ -118,7 +118,8 @@ def save_injected(folder):
     torch.manual_seed(0)
     model = peft.inject_adapter_in_model(peft.LoraConfig(r=2), LLAMA.build())
     want = {key: value.clone() for key, value in model.state_dict().items()}
-    save_pretrained(fully_shard(model, policy="auto"), folder)
+    with pytest.warns(UserWarning, match="PEFT has wrapped"):
+        save_pretrained(fully_shard(model, policy="auto"), folder)
     torch.testing.assert_close(load_file(folder / "model.safetensors"), want, rtol=0, atol=0)
 
 
