@@ -12,6 +12,7 @@ RACE = Path(__file__).parents[2] / "benchmarks" / "cluster" / "race.py"
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
 
+@pytest.mark.soak
 def test_a_mixture_of_experts_is_modelled_and_held_against_a_real_rank(tmp_path):
     require_simulator()  # It needs the same compiler.
     flags = ["--tiny", "--steps=1", "--device=cpu", "--json", tmp_path / "rows.json"]

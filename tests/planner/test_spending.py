@@ -171,6 +171,7 @@ def test_offloaded_state_is_planned_with_its_smaller_messages(simulator):
     assert found["peak"] == pytest.approx(expected.peak_bytes, rel=0.01)
 
 
+@pytest.mark.soak
 @pytest.mark.tuning("shrunk")
 def test_they_are_those_of_a_run_on_two_hosts(simulator):
     with simulator.fresh(4) as fresh:
