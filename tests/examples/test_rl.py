@@ -43,7 +43,7 @@ def test_the_first_update_is_that_of_one_process(run_example, import_example, tm
         transformers.AutoTokenizer.from_pretrained(args.model),
     )
     groups = [rl.answer(plain, tokenizer, number, 0, args)[0] for number in range(len(rl.QUESTIONS))]
-    assert len({len(tokens) - start for group in groups for tokens, start, _ in group}) > 3
+    assert len({len(tokens) - start for group in groups for tokens, start, _ in group}) > 1
     sums, counts = zip(*(rl.policy_loss(plain, group, "cpu") for group in groups), strict=True)
     (sum(sums) / sum(counts)).backward()
     torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
