@@ -51,7 +51,7 @@ class CallState(_FSDPState, ShownState):
         """The engine takes a mean. A factor or a hook is applied to each rank's shard of that."""
         for unit in self._units:
             gain = len(unit.settings.data_ranks) / self.divide_factor if self.divide_factor else 1
-            edit: Any = GradientEdit(gain, self.reduce_hook)  # mypy takes no tuple for a callable.
+            edit = GradientEdit(gain, self.reduce_hook)
             unit.set_after_reduce(edit if gain != 1 or self.reduce_hook else None)
             if self.zeros_for_unused:
                 unit.runtime.backward.listeners.add(self)

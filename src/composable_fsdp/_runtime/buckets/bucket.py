@@ -4,8 +4,9 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import NoneType
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -33,7 +34,8 @@ class Accumulators(list[Node | None]):
     """
 
 
-class GradientEdit(NamedTuple):
+@dataclass(frozen=True)
+class GradientEdit:
     """What is done to each reduced shard, in place."""
 
     gain: float
@@ -70,7 +72,7 @@ class Bucket:
         """By index, for the parameters that a module expects to be more than plain tensors."""
         self.shard_dims: dict[int, ShardDim] = {}
         """By index, for the parameters that are not cut by rows."""
-        self.after_reduce: Callable[[Tensor], None] | None = None
+        self.after_reduce: GradientEdit | None = None
         """Edits each reduced shard in place, before it goes into `.grad`."""
         self.always_reduced = False
         """See Note [Fixed places]."""
@@ -138,7 +140,7 @@ class Bucket:
     def divisor(self) -> float:
         """By how much `.grad` is smaller than the sum of the ranks' gradients."""
         topology = self.topologies[self.stage]
-        gain = self.after_reduce.gain if isinstance(self.after_reduce, GradientEdit) else 1
+        gain = self.after_reduce.gain if self.after_reduce else 1
         return ((topology.divisor or topology.size) if self.mean else 1) / gain
 
     @property

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..._errors import ShardingError
 from ..._transport.base import Transport
 from ..._transport.streams import DeviceStreams
+from ..buckets.bucket import GradientEdit
 from ..runtime import Runtime
 from ..step.handle import Handle
 from ..step.weights import WeightBinding
@@ -96,7 +97,7 @@ class Unit:
         """What is due before the next forward. A check that raises stays due."""
         self.sync = True
         """False under `no_sync`."""
-        self.after_reduce: Callable[[Tensor], None] | None = None
+        self.after_reduce: GradientEdit | None = None
         # Each set-up replaces the rest, which is what a forward needs to know about the modules.
         self.bindings: list[WeightBinding] = []
         self.cast_buffers: list[tuple[dict[str, Any], str, torch.dtype]] = []
@@ -143,7 +144,7 @@ class Unit:
         for bucket in self.handle.own:
             bucket.sync = sync
 
-    def set_after_reduce(self, edit: Callable[[Tensor], None] | None) -> None:
+    def set_after_reduce(self, edit: GradientEdit | None) -> None:
         self.after_reduce = edit
         for bucket in self.handle.own:
             bucket.after_reduce = edit
