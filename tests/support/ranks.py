@@ -12,6 +12,7 @@ import types
 import warnings
 from unittest import mock
 
+import torch
 from torch.distributed.device_mesh import init_device_mesh
 
 from composable_fsdp._tensor import parameter
@@ -82,6 +83,8 @@ def _run(shrunk, function, *args):
         gc.freeze()
         _frozen.modules, _frozen.younger = len(sys.modules), []
     if parameter._watchers is not None:  # An earlier test's model would lend this one its memory budget.
+        # A backward that raised stays in autograd's queue, and holds its weights, until the next one.
+        torch.zeros((), device="cpu", requires_grad=True).backward()
         gc.collect()
     with shrunk_tuning() if shrunk else contextlib.nullcontext():
         return device.checked(function, *args)
