@@ -89,6 +89,7 @@ OF_INSTANCES = {
     lambda: nn.Parameter(composable_fsdp._tensor.pickled.SavedPart(torch.ones(1), (1,), (0, 1))): "_is_param",
     lambda: torch.compile(nn.ReLU(), backend="eager"): "_orig_mod",
     lambda: torch.compile(lambda: None, backend="eager"): "_torchdynamo_orig_callable",
+    lambda: torch.compiler.disable(lambda: None): "_torchdynamo_disable",
     lambda: pkgutil.resolve_name("torch.distributed.fsdp:MixedPrecision")(): "_module_classes_to_ignore",
     lambda: pkgutil.resolve_name("torch.distributed.fsdp.wrap:ModuleWrapPolicy")([]): "_run_policy",
     checkpoint_wrapper: "_checkpoint_wrapped_module",

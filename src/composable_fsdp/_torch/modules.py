@@ -105,6 +105,12 @@ def untraced(fn: F) -> F:
     return _skipped(fn, _frames._FrameAction.SKIP)
 
 
+def breaks_graph(fn: F) -> F:
+    """`never_compiled` at no cost to a call. It marks `fn`'s own code, so `fn` must not be a wrapper."""
+    vars(fn)["_torchdynamo_disable"] = True
+    return untraced(fn)
+
+
 def not_compiled_itself(fn: F) -> F:
     """As `untraced`, but `compiler_callback` still tells whether the caller is being compiled."""
     return _skipped(fn, _frames._FrameAction.DEFAULT)

@@ -263,11 +263,10 @@ def _note_settings(runtime: Runtime, optimizer: Optimizer, known: _Known) -> Non
     """All ranks must step with the same options and state, and have gradients for the same parameters."""
     params = known.common_params.get(runtime, ())
     absent = [(p._grad_value if isinstance(p, ShardedParameter) else p.grad) is None for p in params]
+    states = [state.values() for state in optimizer.state.values() if type(state) is dict]
     histories = [
         getattr(value._local, HISTORY, NO_HISTORY).digest
-        for state in optimizer.state.values()
-        if type(state) is dict
-        for value in state.values()
+        for value in itertools.chain(*states)
         if type(value) is ShardedTensor and value._sharding.runtime is runtime
     ]
     has_state = any(optimizer.state.get(param) for param in params)
@@ -436,19 +435,20 @@ def _fill_with_local_shards(optimizer: Optimizer, twin: Optimizer) -> None:
 # These two go through many parameters in each step, and so leave their loops to `map`.
 _sharding, _local, _owner = map(operator.attrgetter, ("_sharding", "_local", "_owner"))
 _grad = operator.attrgetter("_grad_value")
-_storage = operator.attrgetter("_local.dtype", "_local.device")
-_is_away = operator.attrgetter("summoned", "uninitialized")
+_dtype = operator.attrgetter("dtype")
+_is_summoned, _is_uninitialized = operator.attrgetter("summoned"), operator.attrgetter("uninitialized")
 
 
 def _are_sharded_alike(params: list[Any], states: list[dict[str, Any]]) -> bool:
     """Whether each weight is in its bucket, and its gradient and its state are sharded as it is."""
     shardings, grads, owners = (list(map(getter, params)) for getter in (_sharding, _grad, _owner))
-    if not all(owners) or any(map(any, map(_is_away, owners))) or len(set(map(tuple, states))) > 1:
+    if not all(owners) or any(map(_is_summoned, owners)) or any(map(_is_uninitialized, owners)):
         return False
-    if list(map(_sharding, grads)) != shardings or any(
-        map(operator.ne, map(_storage, grads), map(_storage, params))
-    ):
+    if len(set(map(tuple, states))) > 1 or list(map(_sharding, grads)) != shardings:
         return False
+    for kind_of in (_dtype, Tensor.get_device):
+        if list(map(kind_of, map(_local, grads))) != list(map(kind_of, map(_local, params))):
+            return False
     for key in states[0]:
         values = list(map(operator.itemgetter(key), states))
         if set(map(type, values)) != {Tensor if key in _COUNTERS else ShardedTensor}:

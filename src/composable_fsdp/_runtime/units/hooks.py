@@ -14,9 +14,9 @@ from ..._errors import ShardingError
 from ..._torch.autograd import in_autocast, in_backward
 from ..._torch.frames import as_module_call, running_calls
 from ..._torch.modules import (
+    breaks_graph,
     copy_forward_hooks,
     hook_around_forward,
-    never_compiled,
     parameters_of,
     submodules_of,
 )
@@ -76,7 +76,7 @@ class UnitHooks:
             return self._leave(module, args, output)
         return None
 
-    @never_compiled
+    @breaks_graph
     def _enter(self, module: nn.Module, args: Any, kwargs: Any = None) -> Any:
         if kwargs is None:  # Code that swaps layers, as `prepare_qat` does, has given our hook to a new one.
             return None
@@ -90,7 +90,7 @@ class UnitHooks:
         self._recursion = 0
         return self._open(args, kwargs)
 
-    @never_compiled
+    @breaks_graph
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         if self.forward is None:
             return None
