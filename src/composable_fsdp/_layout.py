@@ -177,6 +177,11 @@ class Layout:
         return [(b - a) // self.ranks - cut.step for cut, (a, b) in zip(self.cuts, stretches, strict=True)]
 
     @cached_property
+    def is_gapless(self) -> bool:
+        """Whether a shard is just some rows of each parameter, with nothing between or after them."""
+        return not (self.flat or any(self.gaps)) and all(cut.shape and cut.numel for cut in self.cuts)
+
+    @cached_property
     def pieces(self) -> tuple[list[int], list[tuple[int, Shape]]]:
         """The lengths that split the unsharded bucket into parameters and padding.
 

@@ -104,15 +104,13 @@ def is_checkpoints_hook(hook: Callable[..., Any]) -> bool:
     return getattr(inspect.unwrap(hook), "__code__", None) in _HOOK_CODE
 
 
-class PassingHook:
-    """A hook on saved tensors that hands activations on to the `outer` hooks, and so is not the user's.
+def passing_on(hook: Callable[[Tensor], Any], outer: object) -> Callable[[Tensor], Any]:
+    """Mark a hook on saved tensors that hands activations on to the `outer` hooks, and so is not the user's.
 
     From torch 2.16, selective checkpointing refuses to run under the user's hooks without a keyword.
     """
-
-    outer: Any
-    _checkpoint_internal = True
-    _user_hooks = property(attrgetter("outer"))
+    vars(hook).update(_checkpoint_internal=True, _user_hooks=outer)
+    return hook
 
 
 class WrappingRecomputations:

@@ -1,10 +1,11 @@
 """The interface that the runtime sees, built on four primitives that each back end supplies."""
 
 import functools
+import itertools
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from .._errors import ShardingError
 from .._layout import Layout
 from .._torch.tensors import chunk_cat, foreach_copy
-from .storage import BucketSpec, Pool, Shards, Unsharded, UnshardedRun, local_shards_of
+from .storage import BucketSpec, GatherRecipe, Pool, Shards, Unsharded, UnshardedRun, local_shards_of
 from .streams import Wait, all_of, done, streams_of
 
 T = TypeVar("T")
@@ -69,6 +70,8 @@ class Tuning:
     """A unit's gradients are reduced in one launch up to this many bytes, however large each is."""
     slack_bytes: int = 0
     """Small reductions may be in flight up to this many bytes, so that the host need not wait for each."""
+    grown_bytes: int = 0
+    """In the middle of a forward or a backward, small neighbours travel together up to this many bytes."""
     most_apart: int = 0
     """Up to this many parameters of a large bucket are each gathered in place, in one launch."""
 
@@ -76,7 +79,14 @@ class Tuning:
     def of(device_type: str) -> "Tuning":
         if device_type == "cpu":
             return Tuning(MIB // 2, 4 * MIB, bucket_bytes=32 * MIB, slack_bytes=8 * MIB)
-        return Tuning(4 * MIB, 32 * MIB, bucket_bytes=512 * MIB, unit_bytes=512 * MIB, most_apart=16)
+        return Tuning(
+            4 * MIB,
+            32 * MIB,
+            bucket_bytes=512 * MIB,
+            unit_bytes=512 * MIB,
+            grown_bytes=128 * MIB,
+            most_apart=16,
+        )
 
 
 class Transport(ABC):
@@ -160,45 +170,71 @@ class Transport(ABC):
 
     def gather(self, buckets: Sequence[Shards]) -> Pending[list[Unsharded]]:
         """Start gathering buckets. They must not be written to before the wait."""
-        unsharded = list(map(self._empty_unsharded, buckets))
-        if len(buckets) == 1 and (spec := buckets[0].spec).layout.apart and not spec.offload:
-            # As a rule a block of a large model, which needs nothing packed.
-            runs = unsharded[0].runs or unsharded[0].make_runs(self.rank)
-            _, outs, rows, _ = map(list, zip(*runs, strict=True))
-            shards_by_run = buckets[0].runs
-            if spec.dtype == spec.compute_dtype:
-                return Pending(unsharded, [self._all_gather_many(outs, shards_by_run)])
-            foreach_copy(rows, shards_by_run)
-            return Pending(unsharded, [self._all_gather_many(outs, rows)])
-        message = _Gather()
-        direct: list[tuple[UnshardedRun, Tensor]] = []
-        small: dict[torch.dtype, list[tuple[UnshardedRun, Tensor]]] = {}
+        unsharded, uploads = list(map(self._empty_unsharded, buckets)), False
+        message = outs, sent, rows, stored, packed = GatherRecipe([], [], [], [], [])
         for shards, full in zip(buckets, unsharded, strict=True):
-            spec = shards.spec
-            message.uploads |= spec.offload
-            least = 1 if spec.layout.apart else self.tuning.alone_bytes / spec.compute_dtype.itemsize
-            for run, shard in zip(full.runs or full.make_runs(self.rank), shards.runs, strict=True):
-                if run.layout.in_rank_order and run.layout.shard_numel >= least:
-                    direct.append((run, shard))
-                elif run.layout.shard_numel:
-                    small.setdefault(spec.compute_dtype, []).append((run, shard))
-        for together in small.values():
-            if len(together) == 1 and together[0][0].layout.in_rank_order:
-                direct += together
-            else:
-                message.add_packed(together, self.scratch, self.rank)
-        message.add_direct(direct)
+            recipe = full.recipe = full.recipe or self._recipe(shards, full)
+            outs += recipe.outs
+            sent += recipe.sent
+            rows += recipe.rows
+            stored += recipe.stored
+            packed += recipe.packed
+            uploads |= shards.spec.offload
+        unpacks = self._pack_small_runs(message) if message.packed else []
         if not message.outs:
             return Pending(unsharded, [])
-        if message.uploads:
-            with self.streams.aside("upload"):
-                return Pending(unsharded, [self._start_gather(message), *message.unpacks])
-        return Pending(unsharded, [self._start_gather(message), *message.unpacks])
+        if not uploads:
+            return Pending(unsharded, [self._start_gather(message), *unpacks])
+        with self.streams.aside("upload"):
+            return Pending(unsharded, [self._start_gather(message), *unpacks])
 
-    def _start_gather(self, message: "_Gather") -> Wait:
+    def _recipe(self, shards: Shards, full: Unsharded) -> GatherRecipe:
+        recipe, spec = GatherRecipe([], [], [], [], []), shards.spec
+        least = 1 if spec.layout.apart else self.tuning.alone_bytes / spec.compute_dtype.itemsize
+        for run, shard in zip(full.runs or full.make_runs(self.rank), shards.runs, strict=True):
+            if run.layout.in_rank_order and run.layout.shard_numel >= least:
+                self._add_in_place(recipe, run.flat, run.own_row, shard)
+            elif run.layout.shard_numel:
+                recipe.packed.append((run, shard))
+        return recipe
+
+    def _add_in_place(self, recipe: GatherRecipe, out: Tensor, own_row: Tensor, shard: Tensor) -> None:
+        recipe.outs.append(out)
+        if (shard.dtype, shard.device) == (out.dtype, out.device):
+            recipe.sent.append(shard)
+        else:
+            recipe.sent.append(own_row)
+            recipe.rows.append(own_row)
+            recipe.stored.append(shard)
+
+    def _pack_small_runs(self, message: GatherRecipe) -> list[Wait]:
+        """Add one tensor for the packed runs of each dtype. Returns what sorts them into their buckets."""
+        by_dtype: dict[torch.dtype, list[tuple[UnshardedRun, Tensor]]] = {}
+        for run, shard in message.packed:
+            by_dtype.setdefault(run.flat.dtype, []).append((run, shard))
+        unpacks: list[Wait] = []
+        for dtype, together in by_dtype.items():
+            runs, shards = zip(*together, strict=True)
+            if len(runs) == 1 and runs[0].layout.in_rank_order:
+                self._add_in_place(message, runs[0].flat, runs[0].own_row, shards[0])
+                continue
+            sizes = list(map(Tensor.numel, shards))
+            out = self.scratch.take(self.size * sum(sizes), dtype)
+            own_row = out.view(self.size, -1)[self.rank]
+            if len(runs) == 1:
+                self._add_in_place(message, out, own_row, shards[0])
+            else:
+                message.outs.append(out)
+                message.sent.append(own_row)
+                message.rows.extend(own_row.split_with_sizes(sizes))
+                message.stored.extend(shards)
+            unpacks.append(functools.partial(unpack_weights, out, runs))
+        return unpacks
+
+    def _start_gather(self, message: GatherRecipe) -> Wait:
         if message.rows:
-            foreach_copy(message.rows, message.shards, non_blocking=True)
-        return self._all_gather_many(message.outs, message.local_shards)
+            foreach_copy(message.rows, message.stored, non_blocking=True)
+        return self._all_gather_many(message.outs, message.sent)
 
     def _empty_unsharded(self, shards: Shards) -> Unsharded:
         if full := shards.emptied:
@@ -323,6 +359,7 @@ class Transport(ABC):
 
 
 _first, _full_numel = operator.itemgetter(0), operator.attrgetter("full_numel")
+_is_gapless = operator.attrgetter("is_gapless")
 
 
 def _padded_copy(grad: Tensor | None, message: Tensor) -> Tensor:
@@ -332,45 +369,6 @@ def _padded_copy(grad: Tensor | None, message: Tensor) -> Tensor:
     if message.numel() > grad.numel():
         message[grad.numel() :].zero_()
     return message
-
-
-class _Gather:
-    """The tensors of one launch of all-gathers, and the copies before and after it."""
-
-    def __init__(self) -> None:
-        self.outs: list[Tensor] = []
-        self.local_shards: list[Tensor] = []
-        self.rows: list[Tensor] = []
-        """Before the launch, each entry of `shards` is copied into its row, to cast, upload or pack it."""
-        self.shards: list[Tensor] = []
-        self.unpacks: list[Wait] = []
-        self.uploads = False
-
-    def add_direct(self, runs: Sequence[tuple[UnshardedRun, Tensor]]) -> None:
-        """Runs that are gathered straight into their unsharded buckets, each with this rank's shard."""
-        for run, shard in runs:
-            self.outs.append(run.flat)
-            if shard.dtype == run.flat.dtype and not self.uploads:
-                self.local_shards.append(shard)
-            else:
-                self.local_shards.append(run.own_row)
-                self.rows.append(run.own_row)
-                self.shards.append(shard)
-
-    def add_packed(self, together: Sequence[tuple[UnshardedRun, Tensor]], scratch: Pool, rank: int) -> None:
-        """Runs of one dtype that are gathered into one message, then sorted into their unsharded buckets."""
-        runs, shards = zip(*together, strict=True)
-        sizes = list(map(Tensor.numel, shards))
-        width, first = sum(sizes), runs[0]
-        message = scratch.take(first.layout.ranks * width, first.flat.dtype)
-        self.outs.append(message)
-        if len(runs) == 1 and shards[0].dtype == message.dtype and not self.uploads:
-            self.local_shards.append(shards[0])
-        else:
-            self.local_shards.append(row := message[rank * width : (rank + 1) * width])
-            self.rows += row.split_with_sizes(sizes)
-            self.shards += shards
-        self.unpacks.append(functools.partial(unpack_weights, message, runs))
 
 
 def add_up(out: Tensor, terms: Sequence[Tensor], scale: float) -> None:
@@ -419,31 +417,35 @@ def unpack_weights(message: Tensor, runs: Sequence[UnshardedRun]) -> None:
 
 def pack_gradients(message: Tensor, layouts: Sequence[Layout], gradients: Sequence[Gradients]) -> None:
     """Fill `message` so that row `r` holds what belongs to rank `r`'s shards."""
-    ranks, pieces = layouts[0].ranks, []
-    dtypes = {grad.dtype for grads in gradients for grad in grads if grad is not None}
-    dtype = dtypes.pop() if len(dtypes) == 1 else message.dtype  # The copy casts, but only from one dtype.
-
-    def zeros(*shape: int) -> Tensor:
-        return message.new_zeros((), dtype=dtype).expand(shape)
-
-    for layout, grads in zip(layouts, gradients, strict=True):
-        filled = [
-            zeros(*cut.shape) if grad is None else grad.to(dtype)
-            for cut, grad in zip(layout.cuts, grads, strict=True)
-        ]
-        if layout.flat:
-            vectors = [*(grad.reshape(-1) for grad in filled), zeros(layout.full_numel - layout.numel)]
+    ranks, pieces = layouts[0].ranks, list[Any](itertools.chain(*gradients))
+    dtypes = set(map(getattr, pieces, itertools.repeat("dtype"), itertools.repeat(None)))
+    if len(dtypes) > 1 or None in dtypes or not all(map(_is_gapless, layouts)):
+        dtypes.discard(None)
+        # The copy casts, but only from one dtype.
+        dtype = dtypes.pop() if len(dtypes) == 1 else message.dtype
+        zero, pieces = message.new_zeros((), dtype=dtype), []
+        for layout, grads in zip(layouts, gradients, strict=True):
+            filled = [
+                zero.expand(cut.shape) if grad is None else grad.to(dtype)
+                for cut, grad in zip(layout.cuts, grads, strict=True)
+            ]
+            if not layout.flat:
+                pieces += _with_gaps(filled, layout, zero)
+                continue
+            vectors = [*(grad.reshape(-1) for grad in filled), zero.expand(layout.full_numel - layout.numel)]
             if len(layouts) == 1:
                 torch.cat(vectors, out=message)
                 return
             pieces += [torch.cat(vectors)] if layout.full_numel else []
-            continue
-        for grad, gap in zip(filled, layout.gaps, strict=True):
-            if grad.numel():
-                pieces.append(grad if grad.ndim else grad.view(1))
-            if gap:
-                pieces.append(zeros(ranks, gap))
     if not (message.is_cpu or message.is_meta):  # CUDA's fused kernel needs all inputs contiguous.
         pieces = list(map(Tensor.contiguous, pieces))
     if pieces:
         chunk_cat(pieces, 0, ranks, out=message.view(ranks, -1))
+
+
+def _with_gaps(grads: Sequence[Tensor], layout: Layout, zero: Tensor) -> Iterator[Tensor]:
+    for grad, gap in zip(grads, layout.gaps, strict=True):
+        if grad.numel():
+            yield grad if grad.ndim else grad.view(1)
+        if gap:
+            yield zero.expand(layout.ranks, gap)

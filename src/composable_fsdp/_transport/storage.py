@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -75,6 +75,15 @@ def local_shards_of(shard: Tensor, layout: Layout, rank: int) -> list[Tensor]:
     return [shard.as_strided(shape, strides, base + offset) for shape, strides, offset in layout.places(rank)]
 
 
+Geometry = tuple[Sequence[int], Sequence[int], int]
+"""A view's shape, its strides, and its offset from the start of its base."""
+
+
+def strided_view(base: Tensor, geometry: Geometry) -> Tensor:
+    shape, strides, offset = geometry
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
 class UnshardedRun(NamedTuple):
     """Views of one run of an unsharded bucket, for its gather."""
 
@@ -83,6 +92,20 @@ class UnshardedRun(NamedTuple):
     own_row: Tensor
     columns: list[Tensor]
     """A matrix for each column, with a row for each rank."""
+
+
+class GatherRecipe(NamedTuple):
+    """The tensors with which a bucket is gathered into one `Unsharded`, as often as that is refilled."""
+
+    outs: list[Tensor]
+    """The runs that are gathered in place."""
+    sent: list[Tensor]
+    """What this rank sends for each of `outs`."""
+    rows: list[Tensor]
+    """Those of `sent` that must first be cast or uploaded from `stored`."""
+    stored: list[Tensor]
+    packed: list[tuple[UnshardedRun, Tensor]]
+    """The other runs, each with this rank's shard. They share a message, and are sorted out of it."""
 
 
 class Kept:
@@ -143,6 +166,9 @@ class Unsharded(Kept):
         self.versions: list[int] = []
         """The versions of `tensors` when they were last looked at."""
         self.runs: list[UnshardedRun] = []
+        self.recipe: GatherRecipe | None = None
+        self.saved_views: dict[int, tuple[Geometry, Tensor]] = {}
+        """For each parameter: the view of it that backward has last needed, such as its transpose."""
         self._views = 0
 
     def make_runs(self, rank: int) -> list[UnshardedRun]:
@@ -167,6 +193,15 @@ class Unsharded(Kept):
                 pieces[at] if len(shape) == 1 else pieces[at].view(shape).data for at, shape in places
             )
 
+    def view_of(self, index: int, geometry: Geometry) -> Tensor:
+        """For autograd, which hands on only aliases of it."""
+        known = self.saved_views.get(index)
+        if known is None or known[0] != geometry:
+            with Unobserved():
+                view = strided_view(self.tensors[index], geometry).detach()
+            known = self.saved_views[index] = geometry, view
+        return known[1]
+
     def empty(self) -> bool:
         """Give up the memory of a refillable bucket that is not aliased. Returns whether it could."""
         storage = self.flat.untyped_storage()
@@ -190,7 +225,7 @@ class Unsharded(Kept):
 
     def is_aliased(self) -> bool:
         """Whether a tensor outside this object still uses its memory."""
-        own = 1 + self._views + len(vars(self).get("tensors", ()))
+        own = 1 + self._views + len(self.saved_views) + len(vars(self).get("tensors", ()))
         for ref in self.reused:
             if weights := ref():
                 if weights.is_shared():

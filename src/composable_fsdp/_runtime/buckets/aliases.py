@@ -35,6 +35,7 @@ def _viewed(full: Unsharded, tensors: Sequence[Tensor]) -> list[int]:
     """The indices of the parameters in whose memory one of `tensors` starts. Our own views don't count."""
     own = {id(full.flat), *map(id, full.tensors)}
     own.update(id(view) for run in full.runs for view in (run.flat, run.own_row, *run.columns))
+    own.update(id(view) for _, view in full.saved_views.values())
     for ref in full.reused:
         own.update(map(id, ref() or ()))
     starts = [start for tensor in tensors if id(tensor) not in own and (start := address_of(tensor))]

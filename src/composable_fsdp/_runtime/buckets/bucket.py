@@ -72,6 +72,8 @@ class Bucket:
         """By index, for the parameters that a module expects to be more than plain tensors."""
         self.shard_dims: dict[int, ShardDim] = {}
         """By index, for the parameters that are not cut by rows."""
+        self.reordered: set[int] = set()
+        """The parameters that a forward sees as copies, with their elements in another order than stored."""
         self.after_reduce: GradientEdit | None = None
         """Edits each reduced shard in place, before it goes into `.grad`."""
         self.always_reduced = False

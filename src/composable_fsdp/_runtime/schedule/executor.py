@@ -153,6 +153,8 @@ class Executor:
         """The streams of the accelerators that the topologies are on."""
         self.gathered = False
         """Whether some rank may have read the weights since the last sync point that all asked for."""
+        self.fenced: set[Transport] = set()
+        """The transports through which all ranks have begun to read in this iteration."""
         self.accumulating = False
         """Whether this rank is in a backward of its own, so that results may go straight into `.grad`."""
         self.reduced: dict[int, weakref.ref[Bucket]] = {}
@@ -171,7 +173,6 @@ class Executor:
         """The watchdog's, when the message that is being sent could last have been begun anew."""
         self._descriptions: dict[Op, str] = {}
         self._numbers = itertools.count()
-        self._fenced: set[Transport] = set()
         self._in_flight: deque[_Reduction] = deque()
         self._unreported: dict[int, int] = {}
         self._mask_sizes: list[int] = []
@@ -217,21 +218,25 @@ class Executor:
     def cost_of(self, op: AllGather | Reduce) -> Cost:
         route = self.routes[op.route]
         alone = any(spec.offload for spec in route.specs)  # Offload is there to spare the device's memory.
+        grows = not (self.cache.size.memory or self.cache.size.is_lean)  # A budget has counted on small ones.
         if isinstance(op, Reduce):
             topology = route.topologies[op.stage]
             tuning, lane, size = topology.shards.tuning, (topology, route.mean), _reduced_bytes(route)
             if alone:
                 return Cost(lane, op.route, size, 0)
             unit_size = tuning.unit_bytes if topology.shards.size > 1 else 0
-            return Cost(lane, op.route, size, tuning.message_bytes, unit=route.unit, unit_size=unit_size)
+            grown = tuning.grown_bytes * grows
+            return Cost(lane, op.route, size, tuning.message_bytes, 0, grown, route.unit, unit_size)
         transport = route.topologies[0].shards
         size = sum(spec.layout.full_numel * spec.compute_dtype.itemsize for spec in route.specs)
         if not any(map(transport.gathers_in_background, route.specs)):
             return Cost(transport, op.route, size, 0, (route.prefetch or 0) * transport.lazy)
         ahead = self.cache.ahead if route.prefetch is None else route.prefetch
-        message_size = 0 if alone or route.prefetch is not None else transport.tuning.message_bytes
         has_levels = isinstance(transport, TwoLevelTransport) and ahead > 0
-        return Cost(transport, op.route, size, message_size, ahead, has_levels=has_levels)
+        if alone or route.prefetch is not None:
+            return Cost(transport, op.route, size, 0, ahead, has_levels=has_levels)
+        message_size, grown = transport.tuning.message_bytes, transport.tuning.grown_bytes * grows
+        return Cost(transport, op.route, size, message_size, ahead, grown, has_levels=has_levels)
 
     def send(self, ops: Sequence[Any], payloads: list[Any]) -> list[Callable[[], Any]]:
         """Start one message, of ops of one type. Returns a wait function for each op that has a result."""
@@ -277,21 +282,21 @@ class Executor:
 
     def _before_reading(self, transport: Transport) -> None:
         self.gathered = True
-        if transport not in self._fenced:
-            self._fenced.add(transport)
+        if transport not in self.fenced:
             transport.fence()
+            self.fenced.add(transport)
 
     def iteration_closed(self, *, hard: bool) -> None:
         """Each iteration fences anew, which also orders the unseen writes made through `to_local`."""
         self.gathered &= not hard
-        self._fenced.clear()
+        self.fenced.clear()
         self.cache.must_agree = True
 
     def _gather(self, ops: Sequence[Any], routes: list[Route], _: object) -> list[Callable[[], Any]]:
         transport, doing = routes[0].topologies[0].shards, self._watchdog.doing
         if self.cache.is_on and ops[0].purpose != FIRST_LEVEL:
             self.cache.agree(ops[0].purpose)
-        if not (self.gathered and transport in self._fenced):
+        if transport not in self.fenced:
             self._before_reading(transport)
         self._entries = self._watchdog.entries
         wanted: list[_Wanted] = []

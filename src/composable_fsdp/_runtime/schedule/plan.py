@@ -7,8 +7,9 @@ traces, and so make the same plans.
 import bisect
 import difflib
 import functools
+import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
@@ -25,6 +26,8 @@ class Cost:
     message_size: int
     ahead: int = 0
     """How many messages are gathered ahead of this one's use."""
+    grown_size: int = 0
+    """What `message_size` grows to in the middle of a forward or a backward."""
     unit: Hashable = None
     unit_size: int = 0
     """Neighbours of one `unit` share a message up to this size, even if they are not small."""
@@ -82,8 +85,12 @@ class MessagePlan:
         return {op.route for op in ops if isinstance(op, AllGather)}
 
     def _arrange(self, stretch: range, costs: dict[int, Cost]) -> None:
+        ends = [index for index in stretch if self.ops[index] == FORWARD_END]
+        passes = [range(*pair) for pair in itertools.pairwise([stretch.start, *ends, stretch.stop])]
         gathers, reductions = (
-            _group([index for index in stretch if isinstance(self.ops[index], kind)], costs, self._parts)
+            _group(
+                ([i for i in each if isinstance(self.ops[i], kind)] for each in passes), costs, self._parts
+            )
             for kind in (AllGather, Reduce)
         )
         gather_of = {index: number for number, message in enumerate(gathers) for index in message}
@@ -127,26 +134,36 @@ class MessagePlan:
             self.message_ops.append(tuple(AllGather(route, FIRST_LEVEL) for route in routes))
 
 
-def _group(indices: Sequence[int], costs: dict[int, Cost], parts: int) -> list[list[int]]:
-    total = sum({costs[index].subject: costs[index].size for index in indices}.values())
+def _group(passes: Iterable[list[int]], costs: dict[int, Cost], parts: int) -> list[list[int]]:
+    """Each pass is the gathers of one forward or backward, or the reductions of one backward."""
+    rooms = {index: room for indices in passes for index, room in _rooms(indices, costs)}
+    total = sum({costs[index].subject: costs[index].size for index in rooms}.values())
     messages: list[list[int]] = []
     room, filled, lane, subjects = 0, 0, None, set[int]()
-    for index in indices:
+    for index in rooms:
         cost = costs[index]
         same_unit = bool(messages) and costs[messages[-1][0]].unit == cost.unit
         fits = filled + cost.size <= max(room, cost.unit_size * same_unit)
         if not messages or cost.lane != lane or not fits or cost.subject in subjects:
-            room, filled, lane, subjects = (
-                min(cost.message_size, total // parts),
-                0,
-                cost.lane,
-                set(),
-            )
+            room, filled, lane, subjects = min(rooms[index], total // parts), 0, cost.lane, set()
             messages.append([])
         messages[-1].append(index)
         subjects.add(cost.subject)
         filled += cost.size
     return messages
+
+
+def _rooms(indices: list[int], costs: dict[int, Cost]) -> Iterator[tuple[int, int]]:
+    """For each op of a pass, the size of a message that starts with it.
+
+    Fewer messages spare the host. But at either end of a pass nothing hides a message, and memory peaks. So
+    one is no larger than all that comes before it, or all that comes after.
+    """
+    before, rest = 0, sum(costs[index].size for index in indices)
+    for index in indices:
+        cost = costs[index]
+        yield index, max(cost.message_size, min(before, rest // 2, cost.grown_size))
+        before, rest = before + cost.size, rest - cost.size
 
 
 K = TypeVar("K")

@@ -83,6 +83,8 @@ def _wire(scan: UnitScan, fixed: bool) -> None:
     ]
     unit.recurrent = [weakref.ref(module) for _, module in scope.modules if isinstance(module, nn.RNNBase)]
     unit.inner_modules = [weakref.ref(module) for module in inner if module is not unit.module()]
+    gathered = {b.spec.compute_dtype for each in (unit, *unit.large_layers) for b in each.handle.buckets}
+    unit.weights_dtype = gathered.pop() if len(gathered) == 1 else None
     unit.foreign_dtypes = _foreign_dtypes(unit, dtype)
     unit.lazy = next((transport for transport in transports if transport.lazy and transport.size > 1), None)
     unit.streams = next(

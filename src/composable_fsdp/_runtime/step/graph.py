@@ -17,12 +17,12 @@ from torch import Tensor
 from ..._quantized.packing import ASSEMBLED
 from ..._torch.autograd import (
     CastNode,
-    PassingHook,
     accumulates_all,
     base_of,
     gradient_hooks,
     in_functorch,
     is_checkpoints_hook,
+    passing_on,
     push_saved_tensor_hooks,
     run_when_ready,
     running_node,
@@ -31,8 +31,8 @@ from ..._torch.autograd import (
     version_of,
 )
 from ..._torch.modules import untraced
-from ..._torch.tensors import is_xla, make_subclass, native_grad_fn, replay_view
-from ..._transport.storage import Unsharded
+from ..._torch.tensors import make_subclass, native_grad_fn, replay_view
+from ..._transport.storage import Unsharded, strided_view
 from .weights import CastWeight, FrozenWeight, Weight, WeightOrigin, as_computed
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
@@ -92,7 +92,7 @@ def expose(
     for index, param in zip(indices, params, strict=True):
         needs_grad = param.requires_grad
         frozen = autocast and not needs_grad and param.is_floating_point()
-        copied = index in origin.reordered
+        copied = index in origin.bucket.reordered
         tensor = as_computed(tensors[index], param) if copied else tensors[index]
         weight: Weight = make_subclass(FrozenWeight if frozen else Weight, tensor)
         weight.origin, weight.bucket_index, weight.__dict__ = origin, index, param.__dict__
@@ -150,25 +150,23 @@ def _modified(what: str) -> RuntimeError:
 class SavedWeight:
     """What autograd keeps of a view of a weight, or of a cast of one: enough to make it again in backward."""
 
-    __slots__ = ("dtype", "edits", "filling", "geometry", "index", "origin", "param", "version")
+    __slots__ = ("dtype", "edits", "filling", "geometry", "index", "origin", "version")
 
     def __init__(self, tensor: Tensor, base: Tensor, origin: WeightOrigin, index: int) -> None:
         self.origin, self.index, self.dtype = origin, index, tensor.dtype
         self.geometry: Any = None
-        if tensor is not base and is_xla(tensor):
-            self.geometry = tensor  # It has no true strides, and to hold it costs no memory.
-        elif tensor is not base:
-            self.geometry = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
-        handle = origin.handle
-        self.param = origin.bucket.params[index]
-        self.version = self.filling = None
-        if (param := self.param()) is not None:
-            self.version = version_of(param)
-            if handle.unsharded and type(base) is Weight and index not in origin.reordered:
-                self.filling, self.edits = handle.unsharded[origin.position].filling, version_of(base)
+        if tensor is not base:
+            if origin.is_lazy:
+                self.geometry = tensor  # It has no true strides, and to hold it costs no memory.
+            else:
+                self.geometry = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
+        handle, param = origin.handle, origin.bucket.params[index]()
+        self.version, self.filling = None if param is None else version_of(param), None
+        if handle.unsharded and type(base) is Weight and index not in origin.bucket.reordered:
+            self.filling, self.edits = handle.unsharded[origin.position].filling, version_of(base)
         if (loan := handle.loan) and loan.current() not in loan.borrowers:
             loan.extend()
-            origin.handle.residents.has_side_streams = True
+            handle.residents.has_side_streams = True
 
 
 class SavedAssembly(NamedTuple):
@@ -208,36 +206,35 @@ def as_saved_weight(tensor: Tensor) -> SavedWeight | SavedAssembly | None:
     return None
 
 
-class _Packer(PassingHook):
-    """Turns a saved tensor into what `unpack` takes. All but weights go to the `outer` hooks."""
+@untraced
+def _pack(dtype: torch.dtype | None, outer: Hooks | None, tensor: Tensor) -> Any:
+    """Turns a saved tensor into what `unpack` takes. All but weights go to the `outer` hooks.
 
-    def __init__(self, outer: Hooks | None) -> None:
-        self.outer = outer
-
-    @untraced
-    def __call__(self, tensor: Tensor) -> Any:
-        base: Any = base_of(tensor)
-        base = tensor if base is None else base
-        if type(base) is Tensor:  # an activation, unless it is a cast of a weight
-            node: Any = base.grad_fn
-            may_be_weight = type(node) is CastNode and hasattr(node.next_functions[0][0], "origins")
-        elif type(base) is Weight and tensor.dtype == base.dtype and not base.origin.assigned:
-            if base.origin.reshards:
-                return SavedWeight(tensor, base, base.origin, base.bucket_index)
-            may_be_weight = False
-        else:
-            may_be_weight = True
-        if may_be_weight and (saved := as_saved_weight(tensor)):
+    It runs for each activation, so it asks little. If all weights have one `dtype`, an activation of that
+    dtype is not a cast of one.
+    """
+    base: Any = base_of(tensor)
+    if base is None:
+        base = tensor
+    if type(base) is Weight and tensor.dtype is base.dtype and not base.origin.assigned:
+        if base.origin.reshards:
+            return SavedWeight(tensor, base, base.origin, base.bucket_index)
+    elif type(base) is Tensor:  # an activation, unless it is a cast of a weight
+        node: Any = None if base.dtype is dtype else base.grad_fn
+        is_cast = type(node) is CastNode and hasattr(node.next_functions[0][0], "origins")
+        if is_cast and (saved := as_saved_weight(tensor)):
             return saved
-        if self.outer:
-            return functools.partial(self.outer[1], self.outer[0](tensor))
-        # An output that held itself would leak.
-        return tensor.detach(), 0 if tensor.is_inference() else version_of(tensor)
+    elif saved := as_saved_weight(tensor):
+        return saved
+    if outer:
+        return functools.partial(outer[1], outer[0](tensor))
+    # An output that held itself would leak. Autograd refuses an inference tensor before it calls this.
+    return tensor.detach(), version_of(tensor)
 
 
 @untraced
 def unpack(saved: Any) -> Tensor:
-    """The tensor for what `_Packer` has returned. A weight's unit is unsharded again if need be."""
+    """The tensor for what `_pack` has returned."""
     if type(saved) is tuple:
         tensor, version = saved
         if version_of(tensor) != version:  # Hooks turn off autograd's own check.
@@ -249,35 +246,36 @@ def unpack(saved: Any) -> Tensor:
     if type(saved) is not SavedWeight:
         again: Tensor = saved.wrap(unpack(saved.plain)) if type(saved) is SavedAssembly else saved()
         return again
-    origin, param = saved.origin, saved.param()
+    origin, index, geometry = saved.origin, saved.index, saved.geometry
     unsharded, loan = origin.handle.unsharded, origin.handle.loan
     if unsharded is None or (loan and loan.current() not in loan.borrowers):
         unsharded = origin.handle.unshard("backward")
-    full = unsharded[origin.position]
-    weight = full.tensors[saved.index]
+    full, param = unsharded[origin.position], origin.bucket.params[index]()
+    weight = full.tensors[index]
     edited = saved.filling is full.filling and version_of(weight) != saved.edits
     if edited or (param is not None and version_of(param) != saved.version):
-        name = origin.bucket.names[saved.index]
-        raise _modified(f"{name} was changed between the forward and its backward.")
-    if saved.index in origin.reordered:
-        weight = as_computed(weight, param)
-    if weight.dtype != saved.dtype:
-        weight = weight.to(saved.dtype)
-    if saved.geometry is None:
+        raise _modified(f"{origin.bucket.names[index]} was changed between the forward and its backward.")
+    if index in origin.bucket.reordered or weight.dtype is not saved.dtype:
+        weight = as_computed(weight, param).to(saved.dtype)
+    elif type(geometry) is tuple and full.refillable:
+        return full.view_of(index, geometry)
+    if geometry is None:
         return weight
-    if type(saved.geometry) is not tuple:
-        return replay_view(saved.geometry, weight)
-    shape, strides, offset = saved.geometry
-    return weight.as_strided(shape, strides, weight.storage_offset() + offset)
+    return strided_view(weight, geometry) if type(geometry) is tuple else replay_view(geometry, weight)
 
 
-def push_hooks() -> bool:
-    """Start intercepting saved weights. Returns whether there is something to pop afterwards."""
+def push_hooks(dtype: torch.dtype | None = None) -> bool:
+    """Start intercepting saved weights, of `dtype` or of any. Returns whether there is something to pop."""
+    outer = saved_tensor_hooks()
+    if outer and getattr(outer[0], "func", None) is _pack:
+        known, outer = outer[0].args
+        if known in (None, dtype):
+            return False
+        dtype = None
+    # Under `checkpoint` nothing is saved, and its recomputation must see the same calls of its hook.
+    elif outer and is_checkpoints_hook(outer[0]):
+        return False
     if not saved_tensor_hooks_allowed() or in_functorch():
         return False
-    outer = saved_tensor_hooks()
-    # Under `checkpoint` nothing is saved, and its recomputation must see the same calls of its hook.
-    if outer and (isinstance(outer[0], _Packer) or is_checkpoints_hook(outer[0])):
-        return False
-    push_saved_tensor_hooks(_Packer(outer), unpack)
+    push_saved_tensor_hooks(passing_on(functools.partial(_pack, dtype, outer), outer), unpack)
     return True

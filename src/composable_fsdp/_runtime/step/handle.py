@@ -3,6 +3,7 @@
 import enum
 import functools
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from ..._errors import ShardingError
 from ..._options import ShardingStrategy
 from ..._torch.tensors import Unobserved
+from ..._transport.base import Transport
 from ..._transport.context import CommContext
 from ..._transport.storage import Unsharded
 from ..._transport.streams import DeviceStreams, Loan, at_home
@@ -35,6 +37,7 @@ class Access(enum.Enum):
 
 
 _WRITABLE, _READ, _ALIASED = Access
+_visible = operator.attrgetter("shards.visible")
 
 
 class Handle:
@@ -58,6 +61,8 @@ class Handle:
         self.ancestors: frozenset[int] = frozenset()
         self.has_children = False
         self.is_scheduled = _needs_schedule(self.buckets, residents.comm.size)
+        self._is_visible = all(bucket.shards.visible and bucket.computes_in_place for bucket in self.buckets)
+        """Whether this rank can compute with all ranks' shards where they lie, once they are fenced."""
         self.unsharded: list[Unsharded] | None = None
         self.loan: Loan | None = None
         """On an accelerator: makes the unsharded buckets safe on streams other than the one that gathered."""
@@ -75,18 +80,21 @@ class Handle:
     def __repr__(self) -> str:
         return f"Handle({self.name}, {sum(bucket.spec.layout.numel for bucket in self.own)} elements)"
 
+    @functools.cached_property
+    def transport(self) -> Transport:
+        return self.buckets[0].topologies[0].shards
+
     def unshard(self, purpose: str) -> list[Unsharded]:
         """Return the unsharded buckets, which are safe to use on the current stream."""
         if self.unsharded is None:
             residents = self.residents
             residents.evict(spare=self.ancestors)
-            unsharded = (residents.executor.cache.is_on and self._from_cache(purpose)) or self._all_gather(
-                purpose
-            )
             if residents.executor.cache.is_on:
+                unsharded = self._from_cache(purpose) or self._all_gather(purpose)
                 residents.keep_to_budget(unsharded)
-            streams = self.buckets[0].topologies[0].shards.streams
-            if isinstance(streams, DeviceStreams):
+            else:
+                unsharded = self._all_gather(purpose)
+            if isinstance(streams := self.transport.streams, DeviceStreams):
                 self.loan = Loan(streams, streams.home, [w.flat for w in unsharded if not w.lasting])
             for position, bucket in enumerate(self.buckets):
                 if bucket.aliased:
@@ -121,10 +129,12 @@ class Handle:
                 )
         if residents.access is _WRITABLE:
             residents.access = _READ
+        if self._is_visible and (not self.is_scheduled or self.transport in residents.executor.fenced):
+            return list(map(_visible, self.buckets))
         if not self.is_scheduled:
-            transport, shards = self.buckets[0].topologies[0].shards, [b.shards for b in self.buckets]
+            shards = [bucket.shards for bucket in self.buckets]
             with Unobserved():
-                return at_home(residents.executor.devices, lambda: transport.gather(shards).wait())
+                return at_home(residents.executor.devices, lambda: self.transport.gather(shards).wait())
         if purpose not in self._gathers:
             self._gathers[purpose] = AllGather(self.number, purpose)
         unsharded: list[Unsharded] = residents.schedule.ask(self._gathers[purpose])
@@ -265,6 +275,9 @@ class Residents:
                 handle.awaits_backward = False
                 handle.held &= not also_in_use
         self.evict(also_in_use=also_in_use)
+        self._forget_dropped_aliases()
+
+    def _forget_dropped_aliases(self) -> None:
         for bucket in list(self.aliased):
             bucket.aliased = [full for full in bucket.aliased if full.is_aliased()]
             if not bucket.aliased:
@@ -298,6 +311,7 @@ class Residents:
 
     def any_aliased(self) -> bool:
         """Whether autograd or user code holds on to gathered weights."""
+        self._forget_dropped_aliases()
         handles = [*(ref() for ref in self.gathered), *self._waiting]
         current = (full for handle in handles if handle for full in handle.unsharded or ())
         earlier = (full for bucket in self.aliased for full in bucket.aliased)

@@ -1,6 +1,5 @@
 """The plain tensors that stand in for a unit's parameters while its forward runs."""
 
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +21,7 @@ from ..._torch.tensors import (
     without_torch_function,
 )
 from ..._transport.storage import ReusedTensors, Unsharded
+from ..._xla.devices import is_lazy
 from ..buckets.bucket import Bucket
 from .handle import Handle
 
@@ -38,8 +38,6 @@ class WeightOrigin:
     """Takes gradients that don't go through their parameters' accumulators."""
     fixed: bool = False
     """See Note [Fixed places]."""
-    reordered: set[int] = field(default_factory=set)
-    """The parameters that a forward sees as copies, with their elements in another order than stored."""
     aliases: list[tuple[int, Tensor]] = field(default_factory=list)
     """Tensors handed out through `.data`. Each has a version counter of its own, and may be written to."""
     assigned: dict[int, "Weight"] = field(default_factory=dict)
@@ -52,6 +50,10 @@ class WeightOrigin:
     @cached_property
     def bucket(self) -> Bucket:
         return self.handle.buckets[self.position]
+
+    @cached_property
+    def is_lazy(self) -> bool:
+        return is_lazy(self.bucket.topologies[0].device)
 
     def parameter(self, index: int) -> Tensor | None:
         return self.bucket.params[index]()
@@ -201,15 +203,9 @@ class FrozenWeight(Weight):
         return cast
 
 
-order_of: Callable[[Tensor], tuple[object, object]] = operator.attrgetter(
-    "_sharding.memory_format", "_sharding.shard_dim"
-)
-STORED_ORDER = None, None
-
-
 def as_computed(gathered: Tensor, param: Any) -> Tensor:
     """The weight as its module sees it. It is a copy if it is channels last, or not sharded by rows."""
-    if param is None or order_of(param) == STORED_ORDER:
+    if param is None:
         return gathered
     shard_dim, memory_format = param._sharding.shard_dim, param._sharding.memory_format
     with Unobserved():

@@ -35,7 +35,7 @@ from ..step.casting import CastBuffers
 from ..step.fixed_order import reaching
 from ..step.graph import expose, inputs_of_running_node, push_hooks
 from ..step.unseen import lasting_cast, store_indirect_edits
-from ..step.weights import STORED_ORDER, Weight, WeightBinding, WeightOrigin, assemble, order_of
+from ..step.weights import Weight, WeightBinding, WeightOrigin, assemble
 from .recomputation import with_weights
 from .unit import Unit
 
@@ -95,7 +95,7 @@ class Forward:
                 if (module := ref()) is not None and HOOK_KEY in (tables := hook_tables_of(module))[0]:
                     self._idle_hooks.append((*tables, tables[0].pop(HOOK_KEY), tables[1].pop(HOOK_KEY)))
         if (self.swap_in() or unit.large_layers) and self.recorded:
-            self._pushed = push_hooks()
+            self._pushed = push_hooks(unit.weights_dtype)
         self._priority = next_priority() - 1
         if settings.facade and not self.recorded:
             self._keep_for_next_evaluation()
@@ -350,10 +350,7 @@ def _weights(
 ) -> Sequence[Tensor]:
     """Reuses the last forward's weights if they were made for `full`, with parameters in the same state."""
     indices, params = binding.indices, binding.params
-    orders = list(map(order_of, params))
-    if origin.reordered or orders.count(STORED_ORDER) < len(orders):
-        origin.reordered = {i for i, order in zip(indices, orders, strict=True) if order != STORED_ORDER}
-    if not record or earlier or origin.fixed or origin.reordered:
+    if not record or earlier or origin.fixed or origin.bucket.reordered:
         return expose(origin, full, indices, params, record=record, autocast=autocast, earlier=earlier)
     state = [autocast, *map(_requires_grad, params), *map(bool, map(gradient_hooks, params))]
     known = binding.reused.get(full)

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from ..._torch.autograd import (
-    PassingHook,
+    passing_on,
     pop_saved_tensor_hooks,
     push_saved_tensor_hooks,
     saved_tensor_hooks,
@@ -147,7 +147,7 @@ def offloading_on_meta(make_copy: Callable[[Tensor], Copy]) -> Iterator[None]:
         _forwards.copy_on_meta = None
 
 
-class Offloading(PassingHook):
+class Offloading:
     """The context of one call. It is the hook through which `checkpoint`, or a compiled graph, saves."""
 
     def __init__(self, name: str, inputs: Any, terms: Terms) -> None:
@@ -166,7 +166,7 @@ class Offloading(PassingHook):
                 del _forwards.on_device[key]
                 self._leaving.append(stash)
         self.outer = saved_tensor_hooks()
-        push_saved_tensor_hooks(self, unpack)
+        push_saved_tensor_hooks(passing_on(self, self.outer), unpack)
         self._has_pushed_twice = push_hooks()  # Weights are gathered again, as always.
 
     @untraced

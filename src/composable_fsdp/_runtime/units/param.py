@@ -92,6 +92,16 @@ class ManagedParam:
         bucket.names[index] = self.name
         if (param := self.param()) is not None:
             self._bring_gradient(param, bucket)
+        self._note_order(bucket)
+
+    def _note_order(self, bucket: Bucket) -> None:
+        param = self.param()
+        if isinstance(param, ShardedParameter) and (
+            param._sharding.memory_format or param._sharding.shard_dim
+        ):
+            bucket.reordered.add(self.index)
+        else:
+            bucket.reordered.discard(self.index)
 
     def _bring_gradient(self, param: Tensor, bucket: Bucket) -> None:
         """Let the gradient follow its parameter, which a set-up may have moved back, as under offload."""
@@ -215,6 +225,7 @@ class ManagedParam:
             sharding and sharding.cut.shape,
         ):
             self.bucket.shards.local_shards[self.index] = local_shard
+            self._note_order(self.bucket)
             return
         if self.bucket:
             # A running forward may still gather the bucket for a tied weight, and edits are merged into it.

@@ -111,6 +111,8 @@ class Unit:
         """The children that are."""
         self.dtype: torch.dtype | None = None
         """The dtype in which floating-point parameters compute, if there is only one."""
+        self.weights_dtype: torch.dtype | None = None
+        """The dtype of all weights that are gathered for its forward, if there is only one."""
         self.foreign_dtypes: frozenset[torch.dtype] = frozenset()
         """The other dtypes in which child units compute, and so return."""
         self.lazy: Transport | None = None
