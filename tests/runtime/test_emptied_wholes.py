@@ -58,6 +58,23 @@ def test_a_weight_that_the_program_keeps_is_not_emptied(how):
 
 
 @on_wire
+def test_backward_gets_the_view_that_each_use_has_saved():
+    def flow(m, x):
+        for view in m.views:
+            x = torch.tanh(x @ view(m.fc.weight))
+        return x
+
+    def step(model, index):
+        model[1].views = [torch.t, lambda weight: weight[:], lambda weight: weight[1].expand_as(weight)][
+            index:
+        ]
+        backward(model)
+
+    with pooling_from(float("inf")):
+        Twins(lambda: nn.Sequential(linear(), Flow(flow, fc=linear()), linear(), linear()), SHARD).train(step)
+
+
+@on_wire
 def test_one_node_may_take_saved_weights_of_units_that_evict_each_other():
     class Both(torch.autograd.Function):
         @staticmethod

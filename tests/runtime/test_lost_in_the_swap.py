@@ -59,6 +59,17 @@ def test_channels_last_weights_reach_the_forward_as_such(when):
 
 
 @on_ranks
+def test_a_model_may_become_channels_last_between_steps():
+    twins, seen = Twins(convolutions, by_name("0", "2")), []
+    twins.model[0].register_forward_pre_hook(lambda m, _: seen.append(m.weight.is_contiguous()))
+    for memory_format in torch.contiguous_format, torch.channels_last:
+        for model in twins:
+            model.to(memory_format=memory_format)
+        twins.train(lambda model, _: loss_of(model(torch.randn(2, 2, 4, 4))).backward(), steps=1)
+    assert seen == [True, False]
+
+
+@on_ranks
 def test_a_forward_may_edit_a_channels_last_weight():
     def flow(m, x):
         m.conv.weight.data.clamp_(-0.05, 0.05)

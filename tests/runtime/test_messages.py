@@ -19,10 +19,11 @@ from composable_fsdp import (
     no_sync,
     replicate,
 )
-from composable_fsdp._runtime.schedule.ops import AllGather
+from composable_fsdp._runtime.schedule.ops import FORWARD_END, AllGather
 from composable_fsdp._runtime.schedule.plan import Cost, MessagePlan
 from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp._torch.tensors import storage_holders
+from composable_fsdp._transport.context import VARIABLE
 
 BLOCKS = [f"blocks.{index}" for index in range(3)]
 
@@ -54,6 +55,12 @@ def test_shard_grad_op_gathers_once_and_no_shard_never():
     ]
     assert steady(by_block(strategy=ShardingStrategy.NO_SHARD)(Stack())).units("gather") == []
     assert steady(replicate(Stack())).units("gather") == []
+
+
+@pytest.mark.cpu_only
+def test_shared_memory_gathers_nothing_after_the_fence(wire):
+    found = wire(lambda: steady(by_block()(Stack())).units("gather"), env={VARIABLE: "shared-memory"})
+    assert found == [["Stack"]] * 2
 
 
 @on_wire
@@ -186,9 +193,9 @@ def test_recomputation_causes_no_extra_gather(first):
     assert steady(model).units("gather") == steady(by_block()(Stack())).units("gather")
 
 
-@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("case", ["trained", "frozen", "in a bfloat16 root"])
 @on_ranks
-def test_autocast_keeps_no_cast_copy_of_a_weight(frozen):
+def test_autocast_keeps_no_cast_copy_of_a_weight(case):
     casts = []
 
     class Casts(torch.utils._python_dispatch.TorchDispatchMode):
@@ -199,8 +206,13 @@ def test_autocast_keeps_no_cast_copy_of_a_weight(frozen):
             return result
 
     model = Stack()
-    model.blocks.requires_grad_(not frozen)
-    by_block()(model)
+    model.blocks.requires_grad_(case != "frozen")
+    if case == "in a bfloat16 root":  # Its hooks take any bfloat16 tensor for an activation.
+        for block in model.blocks:
+            fully_shard(block)
+        fully_shard(model, mixed_precision=MixedPrecision(param_dtype=torch.bfloat16))
+    else:
+        by_block()(model)
     with torch.autocast(here().type, torch.bfloat16), Casts():
         loss = loss_of(model(batch()))
         assert len(casts) == 6 and all(cast.expired() for cast in casts)
@@ -260,3 +272,10 @@ def test_a_message_never_holds_one_unit_twice():
     ops = tuple(AllGather(route, "forward") for route in (0, 1, 0, *range(2, 100)))
     plan = MessagePlan(ops, lambda op: Cost("lane", op.route, size=1, message_size=4), parts=8)
     assert plan.messages[:2] == [[0, 1], [2, 3, 4, 5]]
+
+
+def test_messages_grow_only_in_the_middle_of_each_pass():
+    forward = [AllGather(route, "forward") for route in range(24)]
+    ops = (*forward, FORWARD_END, *(AllGather(route, "backward") for route in reversed(range(24))))
+    plan = MessagePlan(ops, lambda op: Cost("lane", op.route, size=1, message_size=1, grown_size=4), parts=2)
+    assert list(map(len, plan.messages)) == [1, 1, 2, 4, 4, 4, 4, 2, 1, 1] * 2
