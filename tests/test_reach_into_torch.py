@@ -36,6 +36,7 @@ PRIVATE = {
     "torch:_C._autograd": "_pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks "
     "_get_sequence_nr _saved_tensors_hooks_is_enabled _top_saved_tensors_default_hooks",
     "torch:_C._dynamo.eval_frame": "_FrameAction _FrameExecStrategy",
+    "torch._dynamo.compiled_autograd": "in_compiled_autograd_region",
     "torch:Tensor": "_backward_hooks _base _make_subclass _make_wrapper_subclass "
     "_post_accumulate_grad_hooks _use_count _version _view_func_unsafe",
     "torch:UntypedStorage": "_cdata",

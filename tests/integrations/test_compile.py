@@ -8,10 +8,11 @@ from integrations.architectures import ARCHITECTURES
 from integrations.launch import allow_the_compilers_warnings
 from support.models import Stack, backward, by_name, linear
 from support.parallel import ParallelTwins, tensor_parallel
+from support.ranks import on_ranks
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from composable_fsdp import MixedPrecision, checkpoint_module, clip_grad_norm_, fully_shard
+from composable_fsdp import MixedPrecision, ShardingError, checkpoint_module, clip_grad_norm_, fully_shard
 from composable_fsdp.testing import Twins
 
 DEPTH = torch._dynamo.config.recompile_limit + 1
@@ -193,3 +194,15 @@ def test_blocks_with_tensor_parallelism_share_one_graph(wire):
         assert 0 < compiles.frame_count == first <= 2
 
     wire(run, world=4)
+
+
+@pytest.mark.transports("collectives")
+@on_ranks
+def test_compiled_autograd_is_refused():
+    allow_the_compilers_warnings()
+    model = fully_shard(linear())
+    with (
+        torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")),
+        pytest.raises(ShardingError, match="Compiled autograd"),
+    ):
+        backward(model)

@@ -287,3 +287,17 @@ def test_backward_gets_the_same_slice_of_a_weight_that_forward_used():
         return torch.nn.Sequential(linear(), Flow(flow, a=linear()), torch.nn.Linear(4, 4))
 
     Twins(build, by_name("1", "2")).train(backward)
+
+
+@pytest.mark.cpu_only
+@on_ranks
+def test_backward_gets_a_conjugated_or_negated_view_as_such():
+    def flow(m, x):
+        weight = torch.view_as_complex(m.a.weight.view(6, 6, 2))
+        return (x.cfloat() @ m.b.weight.mH).abs() @ weight.conj().imag
+
+    def build():
+        inner = Flow(flow, a=torch.nn.Linear(12, 6), b=torch.nn.Linear(6, 6, dtype=torch.cfloat))
+        return torch.nn.Sequential(linear(), inner, linear())
+
+    Twins(build, by_name("1", "2")).train(backward)

@@ -23,7 +23,6 @@ from composable_fsdp._runtime.schedule.ops import FORWARD_END, AllGather
 from composable_fsdp._runtime.schedule.plan import Cost, MessagePlan
 from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp._torch.tensors import storage_holders
-from composable_fsdp._transport.context import VARIABLE
 
 BLOCKS = [f"blocks.{index}" for index in range(3)]
 
@@ -55,12 +54,6 @@ def test_shard_grad_op_gathers_once_and_no_shard_never():
     ]
     assert steady(by_block(strategy=ShardingStrategy.NO_SHARD)(Stack())).units("gather") == []
     assert steady(replicate(Stack())).units("gather") == []
-
-
-@pytest.mark.cpu_only
-def test_shared_memory_gathers_nothing_after_the_fence(wire):
-    found = wire(lambda: steady(by_block()(Stack())).units("gather"), env={VARIABLE: "shared-memory"})
-    assert found == [["Stack"]] * 2
 
 
 @on_wire

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from support.models import Block, Flow, Stack, backward, batch, by_block, linear, loss_of
+from support.models import Block, Flow, Stack, backward, batch, by_block, by_name, linear, loss_of
 from support.ranks import on_ranks
 from support.spy import spy
 from torch import nn
@@ -74,6 +74,22 @@ def test_the_users_own_collective_between_forward_and_backward_meets_no_hang():
 
     twins = Twins(routed, by_block())
     twins.train(work, steps=5)
+
+
+@on_ranks
+def test_a_rank_may_skip_the_first_unit_for_once_before_the_users_own_collective():
+    def work(model, rank):
+        loss = loss_of(model(batch(), bool(rank and step == 3)))
+        if model is twins.model:
+            dist.all_reduce(loss.detach().clone())
+        loss.backward()
+
+    def build():
+        return Flow(lambda m, x, skips: m.b(x if skips else m.a(x)), a=linear(), b=linear())
+
+    twins = Twins(build, by_name("a", "b"))
+    for step in range(4):  # noqa: B007
+        twins.train(work, steps=1)
 
 
 @each_way

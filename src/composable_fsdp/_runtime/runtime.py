@@ -30,7 +30,7 @@ from .schedule.ops import IDLE, SmallGather, SyncPoint
 from .schedule.schedule import Schedule
 from .step.backward import Backward
 from .step.edits import Edits
-from .step.handle import Access, Residents
+from .step.handle import Access, Handle, Residents
 from .step.own_collectives import OwnCollectives
 from .step.peer_draws import PeerDraws
 from .step.protocols import Observer, RunningForward, StoredParam
@@ -272,6 +272,22 @@ class Runtime:
         self.residents.reads.drop()
         if (handle := bucket.handle()) and handle.held and not self.computing():
             self.residents.let_go([handle])
+        if bucket.version_read is None and not self.comm.lockstep:
+            bucket.version_read = bucket.shards.version
+            self.executor.lent.add(bucket)
+
+    def after_local_write(self, handle: Handle, bucket: Bucket) -> None:
+        """A unit is called, and one of its lent buckets has another version than when reading began.
+
+        Note [Local writes]: a write through `to_local()` calls no code of ours. In the middle of an iteration
+        the unit may have been gathered ahead of it, or a peer may not have written yet. So the write gets its
+        sync point afterwards, and the unit is gathered anew.
+        """
+        bucket.version_read = bucket.shards.version
+        if handle.is_scheduled and self.executor.is_reading:
+            self.sync_ranks(f"changing {handle.name} through to_local()")
+        elif handle.unsharded is not None:
+            self.residents.release(handle)
 
     def note_change(self, name: str, digest: int) -> None:
         if not self.observer:  # a joined rank makes these writes one sync point later

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter, methodcaller
@@ -46,6 +47,11 @@ base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 
 def in_backward() -> bool:
     return graph_task() != -1
+
+
+def in_compiled_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(module and module.in_compiled_autograd_region)
 
 
 def set_priority(node: Node | None, priority: int) -> None:

@@ -107,6 +107,8 @@ class SharedMemoryTransport(VisibleTransport):
         self._claim_slot()
         self._publish(done)()
 
+    wait_for_readers = fence
+
     def _share(self, size: int, kinds: Sequence[bool]) -> list[torch.UntypedStorage]:
         fd = self._on_all_ranks(lambda: host.create_segment(size) if self.rank == 0 else None)
         try:

@@ -269,6 +269,10 @@ class Shards:
         assert self.flat is not None
         return [self.flat[start : start + run.shard_numel] for start, _, run in self.spec.layout.gathered]
 
+    @property
+    def version(self) -> int:
+        return sum(map(version_of, self.local_shards))
+
     def is_aliased(self) -> bool:
         """Whether a tensor outside this object uses the memory of a local shard."""
         if self.flat is not None:

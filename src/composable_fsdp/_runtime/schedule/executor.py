@@ -153,8 +153,8 @@ class Executor:
         """The streams of the accelerators that the topologies are on."""
         self.gathered = False
         """Whether some rank may have read the weights since the last sync point that all asked for."""
-        self.fenced: set[Transport] = set()
-        """The transports through which all ranks have begun to read in this iteration."""
+        self.lent: weakref.WeakSet[Bucket] = weakref.WeakSet()
+        """The buckets that have a `version_read`."""
         self.accumulating = False
         """Whether this rank is in a backward of its own, so that results may go straight into `.grad`."""
         self.reduced: dict[int, weakref.ref[Bucket]] = {}
@@ -173,6 +173,8 @@ class Executor:
         """The watchdog's, when the message that is being sent could last have been begun anew."""
         self._descriptions: dict[Op, str] = {}
         self._numbers = itertools.count()
+        self._fenced: dict[Transport, None] = {}
+        """In the same order on all ranks."""
         self._in_flight: deque[_Reduction] = deque()
         self._unreported: dict[int, int] = {}
         self._mask_sizes: list[int] = []
@@ -282,21 +284,41 @@ class Executor:
 
     def _before_reading(self, transport: Transport) -> None:
         self.gathered = True
-        if transport not in self.fenced:
+        if not self._fenced:
+            self._note_lent_versions()
+        if transport not in self._fenced:
+            self._fenced[transport] = None
             transport.fence()
-            self.fenced.add(transport)
+
+    def _note_lent_versions(self) -> None:
+        for bucket in list(self.lent):
+            bucket.version_read = bucket.shards.version if bucket.shards.is_aliased() else None
+            if bucket.version_read is None:
+                self.lent.discard(bucket)
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether this iteration has sent a gather."""
+        return bool(self._fenced)
+
+    def wait_for_readers(self) -> None:
+        if self.shortage.owed:
+            self.shortage.owed.append(self.wait_for_readers)
+            return
+        for transport in self._fenced:
+            transport.wait_for_readers()
 
     def iteration_closed(self, *, hard: bool) -> None:
         """Each iteration fences anew, which also orders the unseen writes made through `to_local`."""
         self.gathered &= not hard
-        self.fenced.clear()
+        self._fenced.clear()
         self.cache.must_agree = True
 
     def _gather(self, ops: Sequence[Any], routes: list[Route], _: object) -> list[Callable[[], Any]]:
         transport, doing = routes[0].topologies[0].shards, self._watchdog.doing
         if self.cache.is_on and ops[0].purpose != FIRST_LEVEL:
             self.cache.agree(ops[0].purpose)
-        if transport not in self.fenced:
+        if not (self.gathered and transport in self._fenced):
             self._before_reading(transport)
         self._entries = self._watchdog.entries
         wanted: list[_Wanted] = []

@@ -318,9 +318,12 @@ class Schedule:
         """Do the plan's next op."""
         cursor = self._cursor
         assert cursor is not None
-        self._record(cursor.plan.ops[cursor.position], role)
+        self._record(op := cursor.plan.ops[cursor.position], role)
         self.defers_gathers = cursor.position + 1 in cursor.plan.deferred
-        return cursor.advance(payload)
+        result = cursor.advance(payload)
+        if op == FORWARD_END:  # Outside a plan it has been a sync point, which does the same.
+            self._executor.wait_for_readers()
+        return result
 
     def _improvise(self, op: Op, needed: bool, payload: Any) -> Any:
         """Do an op that the plan lacks, in a message of its own."""

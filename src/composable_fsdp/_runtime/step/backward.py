@@ -19,6 +19,7 @@ from ..._torch.autograd import (
     after_backward,
     graph_task,
     in_backward,
+    in_compiled_autograd,
     post_accumulate_hooks,
     running_node,
     will_run,
@@ -188,6 +189,11 @@ class Backward:
         if self._callback is not None and self._callback() is not None:
             return
         refuse_capture(self._executor.devices)
+        if in_compiled_autograd():
+            raise ShardingError(
+                "Compiled autograd can't run a sharded model's backward, and would lose the gradients. "
+                "Turn it off. `torch.compile` of the model or its blocks works without it."
+            )
         self.recover()
         callback = functools.partial(self._engine_is_done)
         self._callback, self._task = weakref.ref(callback), graph_task()

@@ -150,16 +150,20 @@ def _modified(what: str) -> RuntimeError:
 class SavedWeight:
     """What autograd keeps of a view of a weight, or of a cast of one: enough to make it again in backward."""
 
-    __slots__ = ("dtype", "edits", "filling", "geometry", "index", "origin", "version")
+    __slots__ = ("dtype", "edits", "filling", "geometry", "index", "origin", "signs", "version")
 
     def __init__(self, tensor: Tensor, base: Tensor, origin: WeightOrigin, index: int) -> None:
         self.origin, self.index, self.dtype = origin, index, tensor.dtype
         self.geometry: Any = None
+        self.signs: tuple[bool, bool] | None = None
+        """Whether the view is conjugated, and whether it is negated. Neither shows in its strides."""
         if tensor is not base:
             if origin.is_lazy:
                 self.geometry = tensor  # It has no true strides, and to hold it costs no memory.
             else:
                 self.geometry = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
+                if tensor.is_conj() or tensor.is_neg():
+                    self.signs = tensor.is_conj(), tensor.is_neg()
         handle, param = origin.handle, origin.bucket.params[index]()
         self.version, self.filling = None if param is None else version_of(param), None
         if handle.unsharded and type(base) is Weight and index not in origin.bucket.reordered:
@@ -244,7 +248,8 @@ def unpack(saved: Any) -> Tensor:
             )
         return tensor  # type: ignore[no-any-return]
     if type(saved) is not SavedWeight:
-        again: Tensor = saved.wrap(unpack(saved.plain)) if type(saved) is SavedAssembly else saved()
+        # What is wrapped may be kept. Only a new alias tells the bucket so.
+        again: Tensor = saved.wrap(unpack(saved.plain).detach()) if type(saved) is SavedAssembly else saved()
         return again
     origin, index, geometry = saved.origin, saved.index, saved.geometry
     unsharded, loan = origin.handle.unsharded, origin.handle.loan
@@ -257,11 +262,16 @@ def unpack(saved: Any) -> Tensor:
         raise _modified(f"{origin.bucket.names[index]} was changed between the forward and its backward.")
     if index in origin.bucket.reordered or weight.dtype is not saved.dtype:
         weight = as_computed(weight, param).to(saved.dtype)
-    elif type(geometry) is tuple and full.refillable:
+    elif type(geometry) is tuple and full.refillable and not saved.signs:
         return full.view_of(index, geometry)
     if geometry is None:
         return weight
-    return strided_view(weight, geometry) if type(geometry) is tuple else replay_view(geometry, weight)
+    if type(geometry) is not tuple:
+        return replay_view(geometry, weight)
+    view = strided_view(weight, geometry)
+    is_conjugated, is_negated = saved.signs or (False, False)
+    view = view.conj() if is_conjugated else view
+    return -view if is_negated else view
 
 
 def push_hooks(dtype: torch.dtype | None = None) -> bool:

@@ -61,8 +61,8 @@ class Handle:
         self.ancestors: frozenset[int] = frozenset()
         self.has_children = False
         self.is_scheduled = _needs_schedule(self.buckets, residents.comm.size)
-        self._is_visible = all(bucket.shards.visible and bucket.computes_in_place for bucket in self.buckets)
-        """Whether this rank can compute with all ranks' shards where they lie, once they are fenced."""
+        self._is_in_place = all(bucket.shards.visible and bucket.computes_in_place for bucket in self.buckets)
+        """Whether the modules can compute with the shards where they lie."""
         self.unsharded: list[Unsharded] | None = None
         self.loan: Loan | None = None
         """On an accelerator: makes the unsharded buckets safe on streams other than the one that gathered."""
@@ -129,9 +129,9 @@ class Handle:
                 )
         if residents.access is _WRITABLE:
             residents.access = _READ
-        if self._is_visible and (not self.is_scheduled or self.transport in residents.executor.fenced):
-            return list(map(_visible, self.buckets))
         if not self.is_scheduled:
+            if self._is_in_place:
+                return list(map(_visible, self.buckets))
             shards = [bucket.shards for bucket in self.buckets]
             with Unobserved():
                 return at_home(residents.executor.devices, lambda: self.transport.gather(shards).wait())
@@ -180,6 +180,7 @@ class Handle:
 def _needs_schedule(buckets: Sequence[Bucket], world: int) -> bool:
     """Whether the unit's gathers go through the schedule.
 
+    Those in shared memory move nothing, but do: they keep a rank from running ahead of the others' writes.
     Uploads gain from the schedule's prefetch too. But the schedule involves all ranks, and one replica must
     be able to run a forward alone. So uploads use it only in a world of one.
     """

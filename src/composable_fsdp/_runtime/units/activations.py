@@ -82,8 +82,6 @@ def offloading(module: nn.Module, path: str, inputs: Any) -> contextlib.Abstract
 
 def _is_nested() -> bool:
     hooks = saved_tensor_hooks()
-    while hooks and hasattr(hooks[0], "outer"):
-        hooks = hooks[0].outer
     return in_backward() or bool(hooks and is_checkpoints_hook(hooks[0]))
 
 

@@ -114,6 +114,9 @@ class UnitHooks:
             unit.root().prepare()
         if unit.checks and not recomputing:
             unit.run_checks()
+        for bucket in () if recomputing else unit.handle.buckets:
+            if bucket.version_read is not None and bucket.version_read != bucket.shards.version:
+                unit.runtime.after_local_write(unit.handle, bucket)
         if (budget := unit.runtime.executor.cache.budget) and not in_backward():
             if outer is None:
                 budget.forward_starts(unit.name, (args, kwargs), recorded=torch.is_grad_enabled())
