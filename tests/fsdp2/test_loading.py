@@ -1,5 +1,6 @@
 """Ranks that load a model in different ways, as in verl and in hybrid jobs that read one replica."""
 
+import functools
 import warnings
 
 import pytest
@@ -16,7 +17,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_state import _get_module_fsdp_state
 from torch.testing import assert_close
 
-from composable_fsdp import RankMismatchError, ShardingError, fsdp2
+from composable_fsdp import RankMismatchError, ShardingError, fsdp2, full_state_dict, save_checkpoint
 from composable_fsdp.testing import Twins
 
 
@@ -95,6 +96,19 @@ def test_shards_that_nothing_has_filled_are_refused_on_all_ranks():
             model(batch())
 
 
+@on_wire
+def test_a_save_before_the_first_forward_checks_the_load_too(tmp_path):
+    model = sharded(on_first_rank())
+    model.to_empty(device=here()) if dist.get_rank() else model.to(here())
+    for save in (full_state_dict, functools.partial(save_checkpoint, tmp_path / "run")):
+        with pytest.raises(ShardingError, match=r"Rank 1 has no values for blocks\.0"):
+            save(model)
+    assert not (tmp_path / "run").exists()
+    model = loaded_from_first_rank()
+    assert_close(full_state_dict(model, rank0_only=False), seeded(build).state_dict(), check_device=False)
+    assert_trains_as_one_process(model)
+
+
 def with_one_replica_loaded(loaders, *, assign=False):
     mesh = grid(replicate=2, shard=dist.get_world_size() // 2)
     state = sharded(seeded(build), mesh=mesh).state_dict()
@@ -121,8 +135,11 @@ def test_one_replica_loads_and_broadcasts_its_shards(assign):
 @on_wire(world=4)
 def test_a_load_that_reaches_only_some_ranks_is_refused():
     for loaders, message in (([0, 1], "hold copies of"), ([0, 2], "have not loaded the same parameters")):
+        model, _ = with_one_replica_loaded(loaders)
         with pytest.raises(RankMismatchError, match=message):
-            with_one_replica_loaded(loaders)[0](batch())
+            full_state_dict(model)
+        with pytest.raises(RankMismatchError, match=message):
+            model(batch())
 
 
 def park(model, optimizer, device):

@@ -11,7 +11,8 @@ _DEEPSPEED = (
 _XLA = (
     "torch_xla's FSDP wrote it. Join its weights with `python -m "
     "torch_xla.distributed.fsdp.consolidate_sharded_ckpts --ckpt_prefix PREFIX --ckpt_suffix SUFFIX`, and "
-    'give the entry "model" of that file to load_full_state_dict.'
+    'give the entry "model" of that file to load_full_state_dict. The converter keeps only the weights, so '
+    "the optimizer starts anew."
 )
 _WAYS_IN = {
     r"(optimizer_\d+|pytorch_model_fsdp_\d+)_rank\d+\.bin|pytorch_model_fsdp_rank\d+\.bin": (

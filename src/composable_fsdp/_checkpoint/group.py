@@ -20,6 +20,7 @@ from .._api.training import units_of
 from .._errors import CheckpointError, DamagedError, RankMismatchError, ShardingError, name_ranks
 from .._runtime.optim.replicas import compare_replicas
 from .._runtime.runtime import Runtime
+from .._runtime.setup import loading
 from .._runtime.setup.runtimes import runtime_for
 from .._runtime.units.lookup import unit_of
 from .._runtime.units.param import ManagedParam
@@ -156,6 +157,8 @@ class CheckpointGroup:
     def prepare_to_save(self) -> None:
         """As `prepare`. Raises on all ranks if they have written different values into one model."""
         self.prepare()
+        for root in dict.fromkeys(unit.root() for unit in self.units):
+            loading.finish(root)
         for unit in self.units:
             compare_replicas(unit)
         for runtime in self.runtimes:

@@ -2,8 +2,9 @@
 
 Note [Uneven loading]: such a program may have the model on the meta device on some ranks only, or load one
 replica and broadcast its shards. The ranks then make different calls, which as a rule is an error. So until
-the first forward, loads are left out of the writes that all ranks compare. That forward checks instead that
-every shard has values, that a replica's ranks have loaded the same parameters, and that replicas are equal.
+the first forward or save, loads are left out of the writes that all ranks compare. That call checks instead
+that every shard has values, that a replica's ranks have loaded the same parameters, and that replicas are
+equal.
 """
 
 import hashlib
@@ -25,7 +26,7 @@ def begin(unit: Unit, *, is_uneven: bool) -> None:
     has_replicas = unit.settings.facade and len(unit.settings.replica_group.ranks) > 1
     if is_uneven or has_replicas or below:
         unit.loading = Loading(is_uneven or any(loading.is_uneven for loading in below))
-        unit.checks[_finish] = None
+        unit.checks[finish] = None
 
 
 def mark_as_blank(tensor: ShardedTensor) -> None:
@@ -34,14 +35,14 @@ def mark_as_blank(tensor: ShardedTensor) -> None:
         tensor._local.fill_(torch.nan)
 
 
-def _finish(unit: Unit) -> None:
-    """Collective."""
+def finish(unit: Unit) -> None:
+    """Collective, if the unit's model is still loading."""
     root = unit.root()
     units = [below for below in root.tree() if below.loading]
     has_values = unit.runtime.comm.has_values
     for runtime in dict.fromkeys(below.runtime for below in units if has_values):
         own = [below for below in units if below.runtime is runtime]
-        said = runtime.exchange("starting the first forward", [_first_blank(own), _loads(own)])
+        said = runtime.exchange("checking what the ranks have loaded", [_first_blank(own), _loads(own)])
         first: dict[str, tuple[int, str]] = {}
         for rank, (blank, loads) in zip(runtime.comm.ranks, said, strict=True):
             if blank:
@@ -61,7 +62,7 @@ def _finish(unit: Unit) -> None:
         compare_copies(root)
     for below in units:
         below.loading = None
-        del below.checks[_finish]
+        del below.checks[finish]
 
 
 def _first_blank(units: Iterable[Unit]) -> str | None:
