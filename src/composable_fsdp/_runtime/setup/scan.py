@@ -101,7 +101,7 @@ def check(scans: Sequence[UnitScan]) -> None:
             if type(ref.tensor) is Computed:
                 make_plain_parameter(ref.tensor)
             name, is_new = scan.name_of(ref), not isinstance(ref.tensor, ShardedTensor)
-            if not (is_new and check_quantized(ref.tensor, name, replicated=scan.unit.settings.plain)):
+            if not (is_new and check_quantized(ref.tensor, name, scan.unit.settings)):
                 _check_parameter(ref.tensor, name, scan.unit.runtime)
             check_hooks(ref.tensor, name, scan.unit.settings)
             if on_whole_mesh(ref.tensor) and (packing_of(ref.tensor) or wrapping_of(ref.tensor)):

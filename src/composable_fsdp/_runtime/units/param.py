@@ -200,11 +200,18 @@ class ManagedParam:
         param = cast(ShardedParameter, self.param())
         self.lend()
         if unit := self.unit():
-            unit.checks[self._refuse_hooks] = None
+            unit.checks[self._take_hooks] = unit.root().checks[self._take_hooks] = None
         return self.shown.show(param._local, param._sharding.wrapping)
 
-    def _refuse_hooks(self, unit: OwningUnit) -> None:
-        self.shown.refuse_hooks(self.name)
+    def _take_hooks(self, unit: OwningUnit) -> None:
+        """A parameter that has been given gather hooks needs a bucket of its own."""
+        if self.shown.has_hooks and not self.shown.hooks_are_called:
+            if self.runtime.computing():
+                raise ShardingError(
+                    f"Gather hooks were set on the _local_tensor of {self.name} during a forward, or before "
+                    "the root module was sharded. Set them between that and the forward."
+                )
+            self._leave_bucket()
 
     def outdate(self) -> None:
         if self.mirror is not None:
@@ -227,6 +234,9 @@ class ManagedParam:
             self.bucket.shards.local_shards[self.index] = local_shard
             self._note_order(self.bucket)
             return
+        self._leave_bucket()
+
+    def _leave_bucket(self) -> None:
         if self.bucket:
             # A running forward may still gather the bucket for a tied weight, and edits are merged into it.
             self.bucket.lose_parameter(

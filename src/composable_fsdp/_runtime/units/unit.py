@@ -193,6 +193,8 @@ class Unit:
         for check in list(self.checks):
             check(self)
             self.checks.pop(check, None)
+        if self.needs_setup:
+            self.root().prepare()
 
     def prepare(self, *, rescan: bool = True) -> None:
         """Set up what has changed in this unit's tree. All ranks must do so together."""
