@@ -1,38 +1,46 @@
-"""A parameter's `_local_tensor`. In FSDP2 it is one object, so programs set attributes on it."""
+"""A parameter's `_local_tensor`. In FSDP2 it is one object, so programs set attributes and hooks on it."""
 
+import weakref
 from typing import Any, cast
 
 from torch import Tensor
 
-from .._errors import ShardingError
-from .._quantized.encoding import Wrapping
+from .._quantized.encoding import HOOKS, Wrapping
 
 
 class ShownShard:
     """Keeps those attributes for one parameter."""
 
     def __init__(self) -> None:
-        self._attributes: dict[str, Any] = {}
-
-    def attributes(self) -> dict[str, Any]:
-        return self._attributes
+        self.forget()
 
     def forget(self) -> None:
         """The parameter was cast or moved. FSDP2 would have a new object too."""
-        self._attributes = {}
+        self.attributes: dict[str, Any] = {}
+        self.hooks_are_called = False
+        """Whether a set-up has found the gather hooks among the attributes."""
+        self._plain: list[weakref.ref[Tensor]] = []
+
+    @property
+    def has_hooks(self) -> bool:
+        return not self.attributes.keys().isdisjoint(HOOKS)
 
     def show(self, local_shard: Tensor, wrapping: Wrapping | None) -> Tensor:
-        """A new tensor, of the type that the parameter had, that shares its attributes with all before it."""
+        """A tensor of the type that the parameter had, which shares its attributes with all before it."""
+        names = wrapping.names if wrapping else ()
         shown = wrapping.around(local_shard) if wrapping else local_shard.detach()
         for key, value in vars(shown).items():
-            if key not in self._attributes or (wrapping and key in wrapping.names):
-                self._attributes[key] = value
-        shown.__dict__ = self._attributes
+            if key not in self.attributes or key in names:
+                self.attributes[key] = value
+        shown.__dict__ = self.attributes
+        if not names:
+            self._plain = [*(ref for ref in self._plain if ref() is not None), weakref.ref(shown)]
         return cast(Tensor, shown)
 
-    def refuse_hooks(self, name: str) -> None:
-        if {"fsdp_pre_all_gather", "fsdp_post_all_gather"} & self._attributes.keys():
-            raise ShardingError(
-                f"Gather hooks were set on the _local_tensor of {name}, where they would not be called. "
-                "Define them in a tensor subclass, and wrap the weight in it before fully_shard."
-            )
+    def refresh(self, local_shard: Tensor, wrapping: Wrapping | None) -> None:
+        """A hook reads the tensor that it was set on, and a set-up may have moved the shard since."""
+        if self.has_hooks:
+            self.show(local_shard, wrapping)
+            for ref in self._plain:
+                if (shown := ref()) is not None:
+                    shown.data = local_shard

@@ -6,6 +6,7 @@ does in one byte an element. Anywhere else the module gets the subclass around t
 process. Under the `fsdp2` adapter the hooks always run, as they do in FSDP2.
 """
 
+import functools
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,10 +20,12 @@ from .._errors import ShardingError
 from .._layout import Cut, Layout
 from .._options import MixedPrecision
 from .._torch.dtensor import is_dtensor
-from .._torch.tensors import NO_TORCH_FUNCTION, is_dense, make_wrapper
+from .._torch.tensors import NO_TORCH_FUNCTION, is_dense, make_wrapper, on_own_storage
 from .._transport.storage import BucketSpec, Shards
 from .._xla.devices import is_lazy
 from .packing import ASSEMBLED
+
+HOOKS = "fsdp_pre_all_gather", "fsdp_post_all_gather"
 
 
 def speaks_protocol(param: Tensor) -> bool:
@@ -37,14 +40,16 @@ class Wrapping:
     names: tuple[str, ...]
     """Its inner tensors. Each holds the whole weight, and only the first is stored."""
     context: Any
-    """From `__tensor_flatten__`, or the other attributes of a subclass that has no such method."""
+    """From `__tensor_flatten__`, or the other attributes of a subclass that can't be unflattened."""
     counts_writes: ClassVar[bool] = True
 
     @staticmethod
     def of(param: Any) -> "Wrapping | None":
-        if not speaks_protocol(param):
+        """A trained subclass without hooks has one too, since a program may set them after sharding."""
+        may_get_hooks = param.requires_grad and hasattr(param, "__tensor_flatten__") and not is_dtensor(param)
+        if not (speaks_protocol(param) or may_get_hooks):
             return None
-        if hasattr(param, "__tensor_flatten__"):
+        if _can_unflatten(type(param)):
             names, context = param.__tensor_flatten__()
         else:
             names = [name for name, value in vars(param).items() if isinstance(value, Tensor)]
@@ -79,9 +84,15 @@ class Wrapping:
         probe.add_(1)
         return all(getattr(probe, name).eq(2).all() for name in self.names)
 
-    def around(self, plain: Tensor) -> Any:
-        inner = {name: plain.clone() if at else plain for at, name in enumerate(self.names)}
-        if hasattr(self.kind, "__tensor_unflatten__"):
+    def around(self, plain: Tensor, *, is_written: bool = True) -> Any:
+        """A write reaches each inner tensor in turn, so then all but the first must be copies."""
+        if self.kind is Tensor:
+            return plain.detach()
+        first, *others = self.names
+        if others and is_written and plain.storage_offset():  # A subclass may insist on equal offsets.
+            plain = on_own_storage(plain)
+        inner = {first: plain} | {name: plain.clone() if is_written else plain.detach() for name in others}
+        if _can_unflatten(self.kind):
             return self.kind.__tensor_unflatten__(inner, self.context, plain.shape, plain.stride())
         built = make_wrapper(
             self.kind, plain.shape, strides=plain.stride(), dtype=plain.dtype, device=plain.device
@@ -90,10 +101,11 @@ class Wrapping:
         return built
 
     def inside(self, tensor: Tensor) -> Tensor:
-        return getattr(tensor, self.names[0]).detach() if isinstance(tensor, self.kind) else tensor
+        is_wrapped = self.kind is not Tensor and isinstance(tensor, self.kind)
+        return getattr(tensor, self.names[0]).detach() if is_wrapped else tensor
 
     def _build(self, plain: Tensor) -> Tensor:
-        built: Tensor = self.around(plain)
+        built: Tensor = self.around(plain, is_written=False)
         return built
 
     # The `Adapter` protocol
@@ -103,13 +115,27 @@ class Wrapping:
         return built
 
     def take_apart(self, tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]] | None:
-        return _without_memory(tensor)
+        return _without_memory(tensor, self._build)
 
     def plain_gradient(self, full: Tensor) -> Tensor:
         return full
 
     def full_gradient(self, plain: Tensor) -> Tensor:
         return plain
+
+
+PLAIN = Wrapping(Tensor, (), None)
+"""For a plain parameter on whose `_local_tensor` a program has set gather hooks."""
+
+
+@functools.cache
+def _can_unflatten(kind: Any) -> bool:
+    """FSDP2 never unflattens, so it also takes a subclass whose method lacks some of the four arguments."""
+    try:
+        inspect.signature(kind.__tensor_unflatten__).bind("inner tensors", "context", "size", "stride")
+    except (AttributeError, TypeError):
+        return False
+    return True
 
 
 class _Assemble(torch.autograd.Function):
@@ -144,45 +170,44 @@ def _byte_offset(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.itemsize
 
 
-def _without_memory(tensor: Any) -> tuple[Tensor, Callable[[Tensor], Tensor]] | None:
-    """The plain weight under a view of an assembled subclass, and a function that rebuilds the view.
+def _without_memory(
+    tensor: Any, build: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Callable[[Tensor], Tensor]] | None:
+    """The plain weight under a view of what `build` has made of it, and a function that rebuilds the view.
 
-    The function takes another plain weight, and does not keep this one's memory alive.
+    The function takes another plain weight. It keeps neither this one alive, nor what a hook has decoded.
     """
     base = tensor if tensor._base is None else tensor._base
     weight = vars(base)[ASSEMBLED]
     is_plain = type(base) is _Assembled
-    if not (is_plain or hasattr(tensor, "__tensor_flatten__")) or is_lazy(weight.device):
+    if not (is_plain or _can_unflatten(type(tensor))) or is_lazy(weight.device):
         return None
     names, context = (["data"], None) if is_plain else tensor.__tensor_flatten__()
     inner, places = {name: getattr(tensor, name) for name in names}, {}
     for name, piece in list(inner.items()):
-        if is_dense(piece) and piece.untyped_storage() is weight.untyped_storage():
-            places[name] = (
-                piece.dtype,
-                _byte_offset(piece) - _byte_offset(weight),
-                piece.shape,
-                piece.stride(),
-            )
+        whole = getattr(base, name, None)
+        if whole is not None and is_dense(piece) and piece.untyped_storage() is whole.untyped_storage():
+            places[name] = piece.dtype, _byte_offset(piece) - _byte_offset(whole), piece.shape, piece.stride()
             del inner[name]
     kind, outer = type(tensor), (tensor.shape, tensor.stride())
 
     def again(plain: Tensor) -> Tensor:
-        moved = {
-            name: _on(plain, dtype, (_byte_offset(plain) + at) // dtype.itemsize, shape, strides)
-            for name, (dtype, at, shape, strides) in places.items()
-        }
-        built: Tensor = (
+        with torch.no_grad():
+            rebuilt, moved = build(plain.detach()), {}
+        for name, (dtype, at, shape, strides) in places.items():
+            whole = getattr(rebuilt, name)
+            moved[name] = _on(whole, dtype, (_byte_offset(whole) + at) // dtype.itemsize, shape, strides)
+        view: Tensor = (
             moved["data"] if is_plain else kind.__tensor_unflatten__(inner | moved, context, *outer)
         )
-        return built
+        return view
 
     return (weight, again) if places else None
 
 
-def takes_padding(kind: Any) -> bool:
+def takes_padding(hook: Callable[..., Any]) -> bool:
     """Only the longer form of `fsdp_pre_all_gather` learns the full size, and so can pad a short shard."""
-    return len(inspect.signature(kind.fsdp_pre_all_gather).parameters) > 2
+    return len(inspect.signature(hook).parameters) > 2
 
 
 class Encoding(Wrapping):
@@ -198,25 +223,34 @@ class Encoding(Wrapping):
         mesh: Any,
         module: nn.Module,
         precision: MixedPrecision,
-        attributes: Callable[[], dict[str, Any]],
+        attributes: dict[str, Any],
+        refresh: Callable[[Tensor], None] | None,
     ) -> None:
-        """`attributes` gives what the program has set on `_local_tensor`, such as a precomputed scale."""
+        """`attributes` is what the program sets on `_local_tensor`, such as a precomputed scale.
+
+        With `refresh` the hooks get what FSDP2 gives them, and it is told of each shard first. Without, the
+        shard is cast to the dtype that the module computes in, which is what a subclass would encode if it
+        had no hooks.
+        """
         super().__init__(like.kind, like.names, like.context)
         self._cut, self._mesh, self._module, self._precision = cut, mesh, weakref.ref(module), precision
-        self._attributes = attributes
+        self._attributes, self._refresh = attributes, refresh
         self._outputs: dict[int, tuple[torch.dtype, int, tuple[int, ...]]] = {}
         self._metadata: Any = None
         """From the latest gather. An earlier gather is reused only if the weight has not changed since."""
 
     def _as_subclass(self, local_shard: Tensor) -> Any:
-        local = self.around(local_shard)
-        vars(local).update({key: value for key, value in self._attributes().items() if key not in self.names})
+        local = self.around(local_shard, is_written=False)
+        vars(local).update({key: value for key, value in self._attributes.items() if key not in self.names})
         return local
 
-    def _before_gather(self, local_shard: Tensor) -> Sequence[Tensor]:
+    def _before_gather(self, shard: Tensor, device: torch.device, dtype: torch.dtype) -> Sequence[Tensor]:
+        if self._refresh:
+            self._refresh(shard)
+        local_shard = shard.to(device, shard.dtype if self._refresh else dtype, non_blocking=True)
         cut, local, arguments = self._cut, self._as_subclass(local_shard), [self._mesh]
-        if len(inspect.signature(local.fsdp_pre_all_gather).parameters) > 1:
-            precision = replace(self._precision, param_dtype=local_shard.dtype)
+        if takes_padding(local.fsdp_pre_all_gather):
+            precision = replace(self._precision, param_dtype=dtype)
             arguments += [torch.Size(cut.shape), cut.strides, self._module(), precision]
 
         with torch.no_grad():
@@ -232,7 +266,7 @@ class Encoding(Wrapping):
                 f"{self}.fsdp_pre_all_gather got a shard of shape {tuple(local_shard.shape)}, and must pad "
                 f"what it returns to {padded}, so that all ranks send as much."
             )
-        return list(inputs)
+        return [self.inside(each).to(device) for each in inputs]
 
     def _after_gather(self, outputs: Sequence[Tensor], plain: Tensor) -> Tensor:
         cut = self._cut
@@ -244,8 +278,10 @@ class Encoding(Wrapping):
 
     def encode(self, shards: Shards, device: torch.device) -> Shards:
         """Collective, if the subclass makes it so. What this rank sends in place of `shards`."""
-        cut, dtype = self._cut, shards.spec.compute_dtype
-        inputs = self._before_gather(shards.local_shards[0].to(device, dtype, non_blocking=True))
+        cut, inputs = (
+            self._cut,
+            self._before_gather(shards.local_shards[0], device, shards.spec.compute_dtype),
+        )
         # The widest go first, which keeps each aligned.
         order = sorted(range(len(inputs)), key=lambda at: -inputs[at].itemsize)
         layout = Layout([(cut.ranks * inputs[at].nbytes,) for at in order], cut.ranks, multiple=16)
@@ -261,11 +297,18 @@ class Encoding(Wrapping):
             _on(plain, dtype, (_byte_offset(plain) + offset) // dtype.itemsize, shape)
             for _, (dtype, offset, shape) in sorted(self._outputs.items())
         ]
+        if self._refresh:  # FSDP2's outputs start their storage, and hooks rely on that.
+            outputs = [output.clone() if output.storage_offset() else output for output in outputs]
         return self._after_gather(outputs, plain)
 
 
 class LoneEncoding(Encoding):
     """For a rank that shares its shards with no other. Nothing is sent between the two hooks."""
 
+    def __init__(self, shard: Callable[[], Tensor], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._shard = shard
+
     def _build(self, plain: Tensor) -> Tensor:
-        return self._after_gather(self._before_gather(plain), plain)
+        inputs = self._before_gather(self._shard(), plain.device, plain.dtype)
+        return self._after_gather(inputs, plain)

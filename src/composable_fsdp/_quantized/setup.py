@@ -1,6 +1,7 @@
 """Finds the quantized parameters and other subclasses that can be sharded, and makes them plain."""
 
 import functools
+import weakref
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._errors import ShardingError
 from .._runtime.buckets.bucket import Bucket
 from .._runtime.setup.scope import Scope
-from .._runtime.units.param import ManagedParam
+from .._runtime.units.param import ManagedParam, managed_of
 from .._runtime.units.settings import Settings
 from .._runtime.units.unit import Unit
 from .._tensor.sharded import ShardedTensor
@@ -17,7 +18,7 @@ from .._torch.modules import parameters_of
 from .._torch.tensors import become
 from .._xla.devices import is_lazy
 from . import stashes
-from .encoding import Encoding, LoneEncoding, Wrapping, speaks_protocol, takes_padding
+from .encoding import HOOKS, PLAIN, Encoding, LoneEncoding, Wrapping, speaks_protocol, takes_padding
 from .packing import ASSEMBLED, Packing, drop_values, is_from_bitsandbytes
 
 
@@ -28,7 +29,22 @@ def packing_of(param: Tensor) -> Packing | None:
 
 
 def wrapping_of(param: Tensor) -> Wrapping | None:
-    return param._sharding.wrapping if isinstance(param, ShardedTensor) else Wrapping.of(param)
+    if not isinstance(param, ShardedTensor):
+        return Wrapping.of(param)
+    if param._sharding.wrapping not in (None, PLAIN):
+        return param._sharding.wrapping
+    return PLAIN if _set_hooks(param) else None
+
+
+def _set_hooks(param: Tensor) -> dict[str, Any]:
+    """The gather hooks that a program has set on its `_local_tensor`."""
+    attributes = managed.shown.attributes if (managed := managed_of(param)) else {}
+    return {name: attributes[name] for name in HOOKS if name in attributes}
+
+
+def _hooks(param: Tensor, wrapping: Wrapping) -> dict[str, Any]:
+    of_class = {name: getattr(wrapping.kind, name) for name in HOOKS if hasattr(wrapping.kind, name)}
+    return of_class | _set_hooks(param)
 
 
 def show_weights(scope: Scope) -> None:
@@ -48,9 +64,12 @@ def _is_bitsandbytes(param: Tensor) -> bool:
     return is_from_bitsandbytes(param, "Params4bit", "Int8Params")
 
 
-def check_quantized(param: Tensor, name: str, *, replicated: bool) -> bool:
+def check_quantized(param: Tensor, name: str, settings: Settings) -> bool:
     """Whether it is quantized, or wraps a plain weight. It raises for one that can't be sharded."""
+    replicated = settings.plain
     if (wrapping := Wrapping.of(param)) and not replicated:
+        if not (speaks_protocol(param) or settings.facade):
+            raise ShardingError(f"{name} is a {wrapping}, which can be sharded only if it is frozen.")
         if not wrapping.holds_one_weight(param):
             raise ShardingError(
                 f"{name} is a {wrapping} whose inner tensors are not copies of one weight, so it can be "
@@ -81,19 +100,23 @@ def check_quantized(param: Tensor, name: str, *, replicated: bool) -> bool:
 def needs_hooks(param: Tensor, settings: Settings) -> bool:
     """Whether its gather hooks must run. FSDP2 always calls them, and a plain process never does."""
     wrapping = wrapping_of(param) if settings.facade else None
-    return wrapping is not None and not wrapping.hooks_are_optional
+    if wrapping is None:
+        return False
+    return bool(_set_hooks(param) if wrapping.hooks_are_optional else _hooks(param, wrapping))
 
 
 def check_hooks(param: Tensor, name: str, settings: Settings) -> None:
     """Refuses gather hooks that FSDP2 would call, and we could not."""
     if not (needs_hooks(param, settings) and (wrapping := wrapping_of(param))):
         return
-    ranks = len(settings.shard_group.ranks)
-    if not all(hasattr(wrapping.kind, f"fsdp_{when}_all_gather") for when in ("pre", "post")):
-        problem = "Its class must define both fsdp_pre_all_gather and fsdp_post_all_gather."
+    ranks, hooks = len(settings.shard_group.ranks), _hooks(param, wrapping)
+    if len(hooks) < len(HOOKS):
+        problem = "It must have both fsdp_pre_all_gather and fsdp_post_all_gather."
+    elif isinstance(param, ShardedTensor) and param._sharding.split:
+        problem = "It is tensor-parallel."
     elif not (param.ndim and param.numel()):
         problem = "It has no rows to gather. Make it a plain Parameter."
-    elif param.shape[0] % ranks and not takes_padding(wrapping.kind):
+    elif param.shape[0] % ranks and not takes_padding(hooks["fsdp_pre_all_gather"]):
         problem = (
             f"{ranks} ranks can't share its {param.shape[0]} rows evenly. Give fsdp_pre_all_gather the "
             "arguments (mesh, outer_size, outer_stride, module, mp_policy), and have it pad its results."
@@ -101,6 +124,15 @@ def check_hooks(param: Tensor, name: str, settings: Settings) -> None:
     else:
         return
     raise ShardingError(f"{name} is a {wrapping}, whose gather hooks can't be called. {problem}")
+
+
+def _require_hooks(managed: ManagedParam, wrapping: Wrapping, unit: Unit) -> None:
+    """Only its hooks say that a subclass may be trained as the plain weight inside it."""
+    if not managed.shown.has_hooks:
+        raise ShardingError(
+            f"{managed.name} is a {wrapping} without gather hooks, which can be sharded only if it is "
+            "frozen. Define fsdp_pre_all_gather and fsdp_post_all_gather, or make it a plain Parameter."
+        )
 
 
 def keep_descriptions(scope: Scope) -> None:
@@ -137,9 +169,16 @@ def adapter_for(
     cut, modules = bucket.spec.layout.cuts[0], (module for _, module in scope.modules)
     users = [module for module in modules if any(held is param for held in parameters_of(module).values())]
     transport, group = bucket.topologies[0].shards, settings.shard_group.handle
+    managed.shown.hooks_are_called = managed.shown.has_hooks
+    if not _hooks(param, wrapping):
+        unit.checks[functools.partial(_require_hooks, managed, wrapping)] = None
+        return wrapping
     if not unit.runtime.comm.has_values:
         return wrapping
-    if not needs_hooks(param, settings):
+    refresh = None
+    if needs_hooks(param, settings):
+        refresh = functools.partial(managed.shown.refresh, wrapping=wrapping)
+    else:
         is_even = cut.shape and cut.numel and not cut.flat and not cut.shape[0] % cut.ranks
         is_sent = group is not None and not (bucket.shards.visible or transport.lazy)
         if not (is_even and is_sent) or len(set(map(type, users))) > 1:
@@ -148,9 +187,10 @@ def adapter_for(
         mesh = settings.facade.mesh
         group = mesh.get_group(mesh.ndim - 1)
     mesh = DeviceMesh.from_group(cast(Any, group), transport.device.type)
-    arguments = wrapping, cut, mesh, users[0], settings.precision, managed.shown.attributes
+    arguments = wrapping, cut, mesh, users[0], settings.precision, managed.shown.attributes, refresh
     if transport.size == 1:
-        return LoneEncoding(*arguments)
+        own = weakref.proxy(bucket)
+        return LoneEncoding(lambda: own.shards.local_shards[0], *arguments)
     encoding, executor = Encoding(*arguments), unit.runtime.executor
     executor.routes[bucket.number].encode, executor.encodes = encoding.encode, True
     unit.runtime.comm.communicators.expect_others()
