@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from .._errors import ShardingError
+from .._facade import nf4
 from .._facade.tensors import as_real, facade_of
 from .._layout import Cut
 from .._offload.paging import offloads_state, put_away
@@ -74,7 +75,9 @@ def _after_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, met
         if not is_alias or value is param:  # with keep_vars it is the parameter itself
             continue
         alias = cast(ShardedTensor, value)
-        if alias._sharding.facade or not transformers_is_saving():
+        if alias.is_meta and nf4.mesh_of(alias) is not None:
+            state[prefix + name] = nf4.without_values(alias)
+        elif alias._sharding.facade or not transformers_is_saving():
             state[prefix + name], alias._is_state = as_dtensor(alias, param), True
         elif not (alias._sharding.is_divided or alias._sharding.packing):
             state[prefix + name] = on_own_storage(alias.to_local())
@@ -93,6 +96,8 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata
         metadata[_ASSIGN] = assigns = False
     for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
         value = state.get(prefix + name)
+        if nf4.is_rows_for(value, tensor):
+            value = state[prefix + name] = nf4.as_bytes(prefix + name, value, tensor)
         if tensor is None or not isinstance(value, Tensor) or value.shape != tensor.shape:
             continue
         if problem := other_settings(prefix + name, value, tensor):

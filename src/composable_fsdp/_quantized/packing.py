@@ -11,7 +11,7 @@ import itertools
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -263,12 +263,19 @@ def _flattened(weight: Any) -> tuple[list[Tensor], Build] | None:
     unflatten, shape, strides = type(weight).__tensor_unflatten__, weight.shape, weight.stride()
 
     def build(views: list[Tensor]) -> Tensor:
-        built: Tensor = unflatten(
-            {name: make(views[at]) for name, at, make in builds}, context, shape, strides
-        )
+        inner = {name: make(views[at]) for name, at, make in builds}
+        built: Tensor = unflatten(inner, _on_device(context, views[0].device), shape, strides)
         return built
 
     return tensors, build
+
+
+def _on_device(context: Any, device: torch.device) -> Any:
+    """An `NF4Tensor` takes its device from its context, which is from before it was sharded or loaded."""
+    saved = context.get("tensor_meta") if isinstance(context, dict) else None
+    if saved is None or getattr(saved, "device", device) == device:
+        return context
+    return context | {"tensor_meta": replace(saved, device=device)}
 
 
 _SCALES = ("absmax", "code", "offset")

@@ -91,7 +91,8 @@ def check_quantized(param: Tensor, name: str, settings: Settings) -> bool:
     if param.requires_grad:
         why = ", since it does not hold one plain weight to train" * speaks_protocol(param)
         raise ShardingError(f"{name} is a {kind}, which can be sharded only if it is frozen{why}.")
-    if replicated or param.is_meta or is_lazy(param.device):
+    may_wait = settings.facade and packing.kind == "NF4Tensor"  # torchtune loads these after sharding.
+    if replicated or (param.is_meta and not may_wait) or is_lazy(param.device):
         what = "replicated" if replicated else f"sharded on {param.device.type}"
         raise ShardingError(f"{name} is a {kind}, which can't be {what}. Pass it in ignored_params.")
     return True

@@ -217,7 +217,7 @@ def _signature(scans: Sequence[UnitScan]) -> dict[str, str]:
                 traits += ["frozen"] * (not tensor.requires_grad) + ["tied"] * (id(ref) not in own)
                 traits += ["exempt from param_dtype"] * ref.exempt
                 traits += ["with a gradient"] * (tensor.grad is not None)
-                may_differ = settings.sync_module_states or settings.facade
+                may_differ = settings.sync_module_states or (settings.facade and not packing_of(tensor))
                 traits += ["on the meta device"] * (tensor.is_meta and not may_differ)
             entries[scan.name_of(ref)] = ", ".join(traits)
     return entries
