@@ -57,7 +57,12 @@ DEEPSPEED := $(VENV)/deepspeed
 $(DEEPSPEED): | $(READY)
 	$(BIN)/$(INSTALL) --no-deps --target $@ deepspeed==0.20.4 hjson msgpack py-cpuinfo
 
-test-integrations: $(READY) $(DEEPSPEED)
+# torchtitan asks for a release of datasets whose fsspec is too old for s3fs. Its test reads no data set.
+TORCHTITAN := $(VENV)/torchtitan
+$(TORCHTITAN): | $(READY)
+	$(BIN)/$(INSTALL) --no-deps --target $@ torchtitan==0.3.0
+
+test-integrations: $(READY) $(DEEPSPEED) $(TORCHTITAN)
 	$(BIN)/pytest -m "not (soak or pretrained)" $(OUTER_TESTS) $(ARGS)
 
 lint: $(READY)
@@ -109,7 +114,7 @@ gpu-tests-%:
 bench-gpu:
 	$(GPU_RUN) benchmarks/gpu.py --workloads wide deep busy --contenders ours fsdp2 ddp $(BENCH_ARGS)
 
-soak: $(READY) $(XLA_READY)
+soak: $(READY) $(XLA_READY) $(TORCHTITAN)
 	HYPOTHESIS_PROFILE=soak $(BIN)/pytest -m "hypothesis or slow or soak" $(ARGS)
 	$(XLA_VENV)/bin/python -m pytest tests/xla -m soak
 

@@ -5,18 +5,24 @@ import functools
 import importlib
 import os
 import sys
+from pathlib import Path
 from unittest import mock
 
 import lightning
 import pytest
 import torch
 import torch.distributed as dist
-from integrations.engines import assert_same_runs, weights_of
+from integrations.engines import TORCHS, assert_same_runs, weights_of
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 from support.models import Stack, loss_of
 from support.ranks import on_ranks
 from torch.distributed.fsdp import FSDPModule, fully_shard
+
+TITAN = Path(sys.prefix, "torchtitan")
+needs_titan = pytest.mark.skipif(
+    not (TITAN.is_dir() or os.environ.get("CI")), reason="`make test-integrations` installs torchtitan"
+)
 
 
 class Module(lightning.LightningModule):
@@ -66,11 +72,17 @@ def test_lightnings_model_parallel_strategy(distributed, tmp_path):
 
 def titan_on_cpus():
     """It asks the device's module for its name and its memory, which a CPU's does not know."""
-    sys.modules.setdefault("torchtitan.models.moe.kernels", mock.Mock())  # They need Triton.
+    sys.modules.setdefault(
+        "torchtitan.distributed.minimal_async_ep.kernels", mock.Mock()
+    )  # They need Triton.
     device = mock.Mock(**{"memory_stats.return_value": {}, "get_device_name.return_value": "cpu"})
     device.get_device_properties.return_value.total_memory = 1
-    with mock.patch.multiple(
-        "torch._utils", _get_available_device_type=lambda: "cpu", _get_device_module=lambda kind: device
+    device.device_count.return_value = dist.get_world_size()
+    with (
+        mock.patch.object(sys, "path", [str(TITAN), *sys.path]),
+        mock.patch.multiple(
+            "torch._utils", _get_available_device_type=lambda: "cpu", _get_device_module=lambda kind: device
+        ),
     ):
         importlib.import_module("torchtitan.tools.utils")
 
@@ -85,7 +97,7 @@ class Batches:
             ids = torch.randint(
                 2048, (2, 9), generator=torch.Generator().manual_seed(10 * self.taken + self.rank)
             )
-            yield {"input": ids[:, :-1]}, ids[:, 1:]
+            yield {"input": ids[:, :-1], "positions": torch.arange(8).repeat(2, 1)}, ids[:, 1:]
 
     def state_dict(self):
         return {"taken": self.taken}
@@ -94,23 +106,39 @@ class Batches:
         self.taken = state["taken"]
 
 
-def titan(flags, name, folder, resume):
-    titan_on_cpus()
-    from torchtitan import train
-    from torchtitan.config import ConfigManager
-    from torchtitan.models import llama3
+def debug_llama(name, folder, resume):
+    from torchtitan.models.common.attention import ScaledDotProductAttention
+    from torchtitan.models.llama3.config_registry import llama3_debugmodel
 
-    spec = dataclasses.replace(llama3.get_train_spec(), build_dataloader_fn=Batches, build_tokenizer_fn=None)
-    flags += " --model.name llama3 --model.flavor debugmodel --training.steps 4 --training.seq_len 8"
-    flags += " --training.local_batch_size 2 --training.mixed_precision_param float32 --metrics.log_freq 1"
-    flags += " --optimizer.eps 1e-3 --checkpoint.enable --checkpoint.interval 2 --checkpoint.keep_latest_k 0"
-    flags += " --lr_scheduler.warmup_steps 1 --debug.seed 0"
-    config = ConfigManager().parse_args([*flags.split(), "--job.dump_folder", str(folder)])
+    config = llama3_debugmodel()
+    config.dump_folder, config.debug.seed = str(folder), 0
+    config.training = dataclasses.replace(
+        config.training, steps=4, seq_len=8, local_batch_size=2, mixed_precision_param="float32"
+    )
+    del config.model_spec.model.layers[2:]
+    for layer in config.model_spec.model.layers:  # Flex attention has no backward on CPUs.
+        layer.attention.inner_attention = ScaledDotProductAttention.Config()
+    for group in config.optimizer.param_groups:
+        group.optimizer_kwargs["eps"] = 1e-3
+    assert config.parallelism.spmd_backend == "spmd_types"  # This default passes `dp_mesh_dims`.
+    if name == TORCHS:  # The FSDP2 of torch 2.13 does not read its annotations.
+        config.parallelism.spmd_backend = "partial_dtensor"
+    config.checkpoint.enable, config.checkpoint.interval, config.checkpoint.keep_latest_k = True, 2, 0
     if resume:
         config.checkpoint.initial_load_path = str(resume / "checkpoint/step-2")
         config.checkpoint.initial_load_model_only = False
+    return config
+
+
+def titan(tensor_parallel, name, folder, resume):
+    titan_on_cpus()
+    from torchtitan import trainer as train
+
+    config = debug_llama(name, folder, resume)
+    config.parallelism.tensor_parallel_degree = tensor_parallel
     with (
-        mock.patch.object(train.train_spec_module, "get_train_spec", lambda name: spec),
+        mock.patch.object(type(config.dataloader), "build", Batches),
+        mock.patch.object(type(config.tokenizer), "build"),
         mock.patch.object(train.dist_utils, "set_pg_timeouts"),
         mock.patch.object(train.utils, "GarbageCollection"),
         mock.patch.object(train.utils, "get_peak_flops", lambda name: 1.0),
@@ -139,13 +167,15 @@ def start_alike(model):
         param.copy_(torch.distributed.tensor.distribute_tensor(whole, param.device_mesh, param.placements))
 
 
+@needs_titan
 @pytest.mark.transports("collectives")
 @on_ranks
 def test_torchtitans_debug_llama(tmp_path):
-    assert_same_runs(functools.partial(titan, "--activation_checkpoint.mode full"), tmp_path)
+    assert_same_runs(functools.partial(titan, 1), tmp_path)
 
 
+@needs_titan
 @pytest.mark.soak
 @on_ranks(world=4)
 def test_torchtitans_debug_llama_with_tensor_parallelism(tmp_path):
-    assert_same_runs(functools.partial(titan, "--parallelism.tensor_parallel_degree 2"), tmp_path)
+    assert_same_runs(functools.partial(titan, 2), tmp_path)
