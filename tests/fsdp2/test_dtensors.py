@@ -190,6 +190,19 @@ def test_a_result_has_the_placements_and_the_local_tensor_that_fsdp2_would_give(
         assert_close(got.full_tensor(), want.full_tensor(), rtol=1e-4, atol=1e-4)
 
 
+@on_wire
+def test_a_partial_result_is_apart_from_its_whole_and_its_local_tensor_follows_writes():
+    model = sharded(seeded(Even))
+    total, want = model.head.weight.detach().sum(), seeded(Even).head.weight.sum().item()
+    total.full_tensor().zero_()
+    for write in (lambda: torch.mul(total, 2, out=total), lambda: total.view(1).mul_(2), lambda: None):
+        local = total.to_local().clone()
+        dist.all_reduce(local)
+        assert [local.item(), total.item()] == pytest.approx([want, want], rel=1e-4)
+        write()
+        want *= 2
+
+
 @on_ranks
 def test_a_norm_that_is_reduced_by_hand_is_right():
     """Python's `sum` starts from 0, and in some releases torch replicates a partial sum to add a number."""

@@ -24,6 +24,7 @@ from .._errors import ShardingError
 from .._tensor.sharded import ShardedTensor
 from .._tensor.spec import FacadeSpec
 from .._tensor.views import ShardedView, replay, source_of
+from .._torch.autograd import version_of
 from .._torch.dtensor import (
     dispatches_proxies,
     dtensor_from,
@@ -212,14 +213,14 @@ def _local(tensor: Any, facade: FacadeSpec) -> Tensor:
 
 
 def _local_of_computed(tensor: Tensor, facade: FacadeSpec) -> Tensor:
-    """The local tensor is cached, so that a program can reduce it in place and ask for it again."""
+    """The local tensor is kept until `tensor` changes, so a program can reduce it in place and ask again."""
     if tensor.requires_grad:
         return local_of_full(_plain(tensor), facade.mesh, _placements(tensor, facade))
-    if _LOCAL not in vars(tensor):
-        vars(tensor)[_LOCAL] = local_of_full(
-            _plain(tensor).detach(), facade.mesh, _placements(tensor, facade)
-        )
-    return cast(Tensor, vars(tensor)[_LOCAL])
+    full = _plain(tensor).detach()
+    version = None if full.is_inference() else version_of(full)
+    if _LOCAL not in vars(tensor) or vars(tensor)[_LOCAL][0] != version:
+        vars(tensor)[_LOCAL] = version, local_of_full(full, facade.mesh, _placements(tensor, facade))
+    return cast(Tensor, vars(tensor)[_LOCAL][1])
 
 
 @torch.no_grad()
@@ -325,7 +326,8 @@ class Computed(Tensor):
         return Tensor.to(self, *args, **kwargs)
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
-        return _plain(self)
+        """A copy, since programs go on to change it in place, as when they reduce a norm over a pipeline."""
+        return _plain(self).clone()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(_plain(self))
