@@ -141,6 +141,20 @@ def test_hooks_may_be_set_on_the_local_tensor():
 
 
 @on_wire
+def test_unshard_calls_hooks_that_no_forward_has_seen():
+    plain, model, x = build(), build(), batch()
+    for module in (*model, model):
+        fsdp2.fully_shard(module, mesh=world())
+    for layer in model:
+        set_hooks(layer.weight)
+    for layer, twin in zip(model, plain, strict=True):
+        layer.unshard()
+        twin.weight.data = rounded(twin.weight.data)
+    assert_close([layer.weight for layer in model], [twin.weight for twin in plain])
+    assert_close(model(x), plain(x))
+
+
+@on_wire
 def test_the_hooks_run_on_a_rank_that_has_all_rows():
     for kind in (Rounding, None):
         assert_trains_with_rounded_weights(kind, mesh=grid(replicate=dist.get_world_size(), shard=1))

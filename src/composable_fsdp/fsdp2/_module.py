@@ -16,6 +16,7 @@ from typing_extensions import deprecated
 from .._errors import ShardingError
 from .._options import ShardingStrategy
 from .._runtime.buckets.bucket import store_gradient
+from .._runtime.setup import loading
 from .._runtime.units.forward import Forward
 from .._runtime.units.lookup import HOOKS, unit_at
 from .._runtime.units.unit import Unit
@@ -69,6 +70,11 @@ class FSDPModule(fsdp.FSDPModule):
             runtime.recover()
             if unit.needs_setup:
                 unit.root().prepare()
+            # The root's checks cover all units, and a set-up for a later one would reshard this one.
+            # A program may unshard in order to load, so the check of what is loaded waits.
+            for checked in (unit.root(), unit):
+                if checked.checks:
+                    checked.run_checks(apart_from=loading.finish)
             forward = Forward(unit, vars(unit.module())[HOOKS])
             runtime.residents.swapped_in[unit.handle] = forward.swap_back
             forward.swap_in()

@@ -105,14 +105,18 @@ def check(scans: Sequence[UnitScan]) -> None:
                 _check_parameter(ref.tensor, name, scan.unit.runtime)
             check_hooks(ref.tensor, name, scan.unit.settings)
             if on_whole_mesh(ref.tensor) and (packing_of(ref.tensor) or wrapping_of(ref.tensor)):
-                raise ShardingError(f"{name} is quantized, so it can't also be tensor-parallel.")
+                raise ShardingError(
+                    f"{name} is quantized or has gather hooks, so it can't take dp_mesh_dims."
+                )
         scan.device = _device_of(scan)
         for ref in scan.own:
             if split := split_of(ref.tensor):
                 check_split(split, scan.name_of(ref), scan.unit, scan.device)
             if columns := shard_dim_of(ref.tensor, scan.unit.settings):
                 if packing_of(ref.tensor) or wrapping_of(ref.tensor):
-                    raise ShardingError(f"{scan.name_of(ref)} is quantized, so it can be cut only by rows.")
+                    raise ShardingError(
+                        f"{scan.name_of(ref)} is quantized or has gather hooks, so it must be cut by rows."
+                    )
                 check_shard_dim(columns, ref.tensor, scan.name_of(ref))
         if scan.is_repeated and (waiting := scan.waiting):
             raise ShardingError(

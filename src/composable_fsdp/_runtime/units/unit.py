@@ -189,10 +189,11 @@ class Unit:
         self.params.note_addresses()
         return bool(changed)
 
-    def run_checks(self) -> None:
+    def run_checks(self, *, apart_from: object = None) -> None:
         for check in list(self.checks):
-            check(self)
-            self.checks.pop(check, None)
+            if check is not apart_from:
+                check(self)
+                self.checks.pop(check, None)
         if self.needs_setup:
             self.root().prepare()
 
