@@ -11,7 +11,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +49,7 @@ class Wrapping:
         may_get_hooks = param.requires_grad and hasattr(param, "__tensor_flatten__") and not is_dtensor(param)
         if not (speaks_protocol(param) or may_get_hooks):
             return None
-        if _can_unflatten(type(param)):
+        if _can_unflatten(cast(type, type(param))):
             names, context = param.__tensor_flatten__()
         else:
             names = [name for name, value in vars(param).items() if isinstance(value, Tensor)]
@@ -180,7 +180,7 @@ def _without_memory(
     base = tensor if tensor._base is None else tensor._base
     weight = vars(base)[ASSEMBLED]
     is_plain = type(base) is _Assembled
-    if not (is_plain or _can_unflatten(type(tensor))) or is_lazy(weight.device):
+    if not (is_plain or _can_unflatten(cast(type, type(tensor)))) or is_lazy(weight.device):
         return None
     names, context = (["data"], None) if is_plain else tensor.__tensor_flatten__()
     inner, places = {name: getattr(tensor, name) for name in names}, {}
