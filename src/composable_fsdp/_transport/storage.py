@@ -79,11 +79,6 @@ Geometry = tuple[Sequence[int], Sequence[int], int]
 """A view's shape, its strides, and its offset from the start of its base."""
 
 
-def strided_view(base: Tensor, geometry: Geometry) -> Tensor:
-    shape, strides, offset = geometry
-    return base.as_strided(shape, strides, base.storage_offset() + offset)
-
-
 class UnshardedRun(NamedTuple):
     """Views of one run of an unsharded bucket, for its gather."""
 
@@ -193,14 +188,13 @@ class Unsharded(Kept):
                 pieces[at] if len(shape) == 1 else pieces[at].view(shape).data for at, shape in places
             )
 
-    def view_of(self, index: int, geometry: Geometry) -> Tensor:
+    def save_view(self, index: int, geometry: Geometry) -> Tensor:
         """For autograd, which hands on only aliases of it."""
-        known = self.saved_views.get(index)
-        if known is None or known[0] != geometry:
-            with Unobserved():
-                view = strided_view(self.tensors[index], geometry).detach()
-            known = self.saved_views[index] = geometry, view
-        return known[1]
+        base, (shape, strides, offset) = self.tensors[index], geometry
+        with Unobserved():
+            view = base.as_strided(shape, strides, base.storage_offset() + offset).detach()
+        self.saved_views[index] = geometry, view
+        return view
 
     def empty(self) -> bool:
         """Give up the memory of a refillable bucket that is not aliased. Returns whether it could."""

@@ -32,7 +32,7 @@ from ..._torch.autograd import (
 )
 from ..._torch.modules import untraced
 from ..._torch.tensors import make_subclass, native_grad_fn, replay_view
-from ..._transport.storage import Unsharded, strided_view
+from ..._transport.storage import Unsharded
 from .weights import CastWeight, FrozenWeight, Weight, WeightOrigin, as_computed
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
@@ -263,12 +263,14 @@ def unpack(saved: Any) -> Tensor:
     if index in origin.bucket.reordered or weight.dtype is not saved.dtype:
         weight = as_computed(weight, param).to(saved.dtype)
     elif type(geometry) is tuple and full.refillable and not saved.signs:
-        return full.view_of(index, geometry)
+        known = full.saved_views.get(index)
+        return known[1] if known and known[0] == geometry else full.save_view(index, geometry)
     if geometry is None:
         return weight
     if type(geometry) is not tuple:
         return replay_view(geometry, weight)
-    view = strided_view(weight, geometry)
+    shape, strides, offset = geometry
+    view = weight.as_strided(shape, strides, weight.storage_offset() + offset)
     is_conjugated, is_negated = saved.signs or (False, False)
     view = view.conj() if is_conjugated else view
     return -view if is_negated else view
