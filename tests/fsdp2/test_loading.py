@@ -62,6 +62,17 @@ def test_a_model_that_only_the_first_rank_has_is_broadcast(offload):
     assert_trains_as_one_process(loaded_from_first_rank(offload=offload))
 
 
+@on_ranks
+def test_local_shards_from_before_the_first_forward_follow_their_parameter():
+    model = loaded_from_first_rank()
+    weight = model.stem.weight
+    kept = [weight._local_tensor, weight.detach().to_local(), model.state_dict()["stem.weight"]._local_tensor]
+    before = kept[0].clone()
+    assert_trains_as_one_process(model)
+    assert not torch.equal(weight._local_tensor, before)
+    assert_close(kept, [weight._local_tensor] * 3)
+
+
 @pytest.mark.transports("collectives")
 @on_wire(world=4)
 def test_such_a_model_may_have_replicas():

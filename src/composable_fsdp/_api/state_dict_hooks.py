@@ -32,7 +32,7 @@ from .._tensor.pickled import SavedPart
 from .._tensor.sharded import HOW_TO_SAVE, ShardedTensor, sharded_packing, wrap
 from .._tensor.split import MeshSplit
 from .._tensor.views import ShardedView
-from .._torch.dtensor import cut_placement, dtensor_from, is_dtensor, is_own_shard
+from .._torch.dtensor import cut_placement, dtensor_from, is_dtensor, is_own_shard, local_of
 from .._torch.frames import dcp_optimizer_load, dcp_wants_full_tensors, transformers_is_saving
 from .._torch.modules import buffers_of, parameters_of
 from .._torch.tensors import is_dense, on_own_storage
@@ -79,6 +79,8 @@ def _after_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, met
             state[prefix + name] = nf4.without_values(alias)
         elif alias._sharding.facade or not transformers_is_saving():
             state[prefix + name], alias._is_state = as_dtensor(alias, param), True
+            if alias._owner and is_dtensor(entry := state[prefix + name]):
+                alias._owner.lend(local_of(entry))
         elif not (alias._sharding.is_divided or alias._sharding.packing):
             state[prefix + name] = on_own_storage(alias.to_local())
         else:  # It writes on the first rank only, and the others would go on as if it had.

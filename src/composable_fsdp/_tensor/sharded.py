@@ -85,9 +85,10 @@ class ShardedTensor(Tensor):
             self._owner.catch_gradients()
 
     def _lent(self) -> Tensor:
+        alias = self._values()
         if self._owner is not None:
-            self._owner.lend()
-        return self._values()
+            self._owner.lend(alias)
+        return alias
 
     def _values(self) -> Tensor:
         """The local shard, for reading. An uninitialized parameter is materialized first."""

@@ -118,8 +118,11 @@ class Owner(Protocol):
     def hold_gradient(self, full: Tensor) -> bool:
         """Make `full` the unreduced `.grad`, if gradient sync is off. Returns whether it did."""
 
-    def lend(self) -> None:
+    def lend(self, alias: Tensor) -> None:
         """Note that the program gets the local shard as a plain tensor, through which it can write unseen."""
+
+    def move_lent(self, old: Tensor, new: Tensor) -> None:
+        """The local shard gets other memory. What the program has been lent of it must not stay behind."""
 
     def outdate(self) -> None:
         """Make a pending backward raise if it needs the values that the parameter had."""

@@ -336,6 +336,8 @@ def _move(param: ShardedParameter, local_shard: Tensor, sharding: ShardSpec) -> 
     old, owner = param._local, param._owner
     local_shard.copy_(old if param._sharding == sharding else local_shard_of(param, sharding))
     if old.shape == local_shard.shape and param._sharding == sharding:
+        if owner is not None:
+            owner.move_lent(old, local_shard)
         old.data = local_shard
         local_shard = old
     param._local, param._sharding = local_shard, sharding

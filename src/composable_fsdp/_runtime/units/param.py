@@ -13,7 +13,7 @@ from ..._facade.shown import ShownShard
 from ..._tensor.parameter import ShardedParameter
 from ..._tensor.unreduced import Unreduced
 from ..._torch.autograd import Node, accumulator
-from ..._torch.tensors import bump_versions
+from ..._torch.tensors import address_of, bump_versions, on_own_storage
 from ..buckets.bucket import Bucket, stored_gradient
 from ..runtime import Runtime
 
@@ -70,6 +70,7 @@ class ManagedParam:
         self.compute_dtype = param.dtype
         self.mirror: Tensor | None = None
         self.shown = ShownShard()
+        self._lent: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._local: Tensor | None = None
         if isinstance(param, ShardedParameter):
             param._owner, self._local = self, param._local
@@ -93,6 +94,8 @@ class ManagedParam:
         if (param := self.param()) is not None:
             self._bring_gradient(param, bucket)
         self._note_order(bucket)
+        if self._lent:
+            self._note_lent(bucket)
 
     def _note_order(self, bucket: Bucket) -> None:
         param = self.param()
@@ -190,18 +193,28 @@ class ManagedParam:
         self.runtime.backward.holding.add(bucket)
         return True
 
-    def lend(self) -> None:
+    def lend(self, alias: Tensor) -> None:
+        self._lent[id(alias)] = alias
         if self.bucket:
-            self.bucket.is_lent = True
-            self.runtime.let_go_of(self.bucket)
+            self._note_lent(self.bucket)
+
+    def _note_lent(self, bucket: Bucket) -> None:
+        bucket.is_lent = True
+        self.runtime.let_go_of(bucket)
+
+    def move_lent(self, old: Tensor, new: Tensor) -> None:
+        for alias in list(self._lent.values()):
+            if 0 != address_of(alias) == address_of(old) and alias.shape == old.shape:
+                with torch.inference_mode(alias.is_inference()):
+                    alias.data = on_own_storage(new)
 
     def show(self) -> Tensor:
         """The DTensor facade's `_local_tensor`."""
         param = cast(ShardedParameter, self.param())
-        self.lend()
+        self.lend(shown := self.shown.show(param._local, param._sharding.wrapping))
         if unit := self.unit():
             unit.checks[self._take_hooks] = unit.root().checks[self._take_hooks] = None
-        return self.shown.show(param._local, param._sharding.wrapping)
+        return shown
 
     def _take_hooks(self, unit: OwningUnit) -> None:
         """A parameter that has been given gather hooks needs a bucket of its own."""
