@@ -70,7 +70,8 @@ class ManagedParam:
         self.compute_dtype = param.dtype
         self.mirror: Tensor | None = None
         self.shown = ShownShard()
-        self._lent: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._lent: list[weakref.ref[Tensor]] = []
+        """With no callbacks, which would swallow the watchdog's error. See Note [Stuck on the device]."""
         self._local: Tensor | None = None
         if isinstance(param, ShardedParameter):
             param._owner, self._local = self, param._local
@@ -94,7 +95,7 @@ class ManagedParam:
         if (param := self.param()) is not None:
             self._bring_gradient(param, bucket)
         self._note_order(bucket)
-        if self._lent:
+        if self._living_lent():
             self._note_lent(bucket)
 
     def _note_order(self, bucket: Bucket) -> None:
@@ -194,16 +195,19 @@ class ManagedParam:
         return True
 
     def lend(self, alias: Tensor) -> None:
-        self._lent[id(alias)] = alias
+        self._lent = [*map(weakref.ref, self._living_lent()), weakref.ref(alias)]
         if self.bucket:
             self._note_lent(self.bucket)
+
+    def _living_lent(self) -> list[Tensor]:
+        return [alias for ref in self._lent if (alias := ref()) is not None]
 
     def _note_lent(self, bucket: Bucket) -> None:
         bucket.is_lent = True
         self.runtime.let_go_of(bucket)
 
     def move_lent(self, old: Tensor, new: Tensor) -> None:
-        for alias in list(self._lent.values()):
+        for alias in self._living_lent():
             if 0 != address_of(alias) == address_of(old) and alias.shape == old.shape:
                 with torch.inference_mode(alias.is_inference()):
                     alias.data = on_own_storage(new)
