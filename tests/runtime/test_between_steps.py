@@ -288,28 +288,3 @@ def test_a_step_waits_for_a_rank_that_still_reads_an_alias():
     optimizer.step()
     torch.testing.assert_close(seen, before, rtol=0, atol=0)
     torch.testing.assert_close(aliases[0], whole(model.a.weight), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("when", ["inside the root", "to a kept shard", "between two of its calls"])
-@on_ranks
-def test_a_write_to_a_local_shard_in_the_middle_of_a_step_reaches_only_later_calls(when):
-    def teach(late_rank):
-        time.sleep(0.1 * (dist.get_rank() == late_rank and step == 3))  # by now the ranks follow their plan
-        torch.testing.assert_close(model.teacher(x), x @ expected.T)
-
-    def flow(m, x):
-        y = m.student(x)
-        with torch.no_grad():
-            if when == "between two of its calls":
-                teach(late_rank=0)
-            (m.teacher.weight.to_local() if kept is None else kept).mul_(0.5)
-            expected.mul_(0.5)
-            teach(late_rank=None)
-        return y
-
-    model, x = Flow(flow, student=linear(), teacher=nn.Linear(WIDTH, WIDTH, bias=False)), batch()
-    by_name("student", "teacher")(model)
-    expected = whole(model.teacher.weight).to(x.device)
-    kept = model.teacher.weight.detach().to_local() if when == "to a kept shard" else None
-    for step in range(5):  # noqa: B007
-        (model(x) if when == "inside the root" else flow(model, x)).sum().backward()

@@ -12,7 +12,7 @@ from support.parity import assert_same_on_equal_batches
 from support.ranks import on_ranks
 
 from composable_fsdp import RankMismatchError, ShardingStrategy, full_state_dict, fully_shard
-from composable_fsdp._runtime.step.audits import PERIOD
+from composable_fsdp._runtime.schedule.checks import PERIOD
 from composable_fsdp.testing import Twins
 
 

@@ -151,6 +151,8 @@ class Runtime:
         """Outermost first."""
         self.observer: Observer | None = None
         self.retired = False
+        self.barriers = 0
+        """Counts the ends of outermost forwards, and the sync points that the program has asked for."""
         self._topologies: dict[tuple[Transport, Transport, float | None], Topology] = {}
         self._on_hosts: dict[Topology, Topology] = {}
         self._topology_numbers: dict[object, int] = {}
@@ -203,6 +205,7 @@ class Runtime:
 
     def sync_ranks(self, doing: str, history: int = 0) -> None:
         self.recover()
+        self._note_barrier()
         self.schedule.ask(SyncPoint(doing, history=history))
 
     def exchange(self, doing: str, value: Any) -> list[Any]:
@@ -228,6 +231,10 @@ class Runtime:
         self.recover()
         if self.observer:
             self.observer.observe_read(bucket, index, casts=casts)
+        is_sealed = bucket.number in self.executor.local_writes.seals
+        is_after_forward = self.residents.reads.follows_forward
+        if is_sealed and is_after_forward and (handle := bucket.handle()) and not in_backward():
+            self.take_local_write(handle, bucket)
         is_plain = index not in bucket.adapters
         dtype = bucket.spec.compute_dtype if casts and is_plain else bucket.spec.dtype
         full = self.residents.read(bucket, index, dtype)
@@ -272,22 +279,27 @@ class Runtime:
         self.residents.reads.drop()
         if (handle := bucket.handle()) and handle.held and not self.computing():
             self.residents.let_go([handle])
-        if bucket.version_read is None and not self.comm.lockstep:
-            bucket.version_read = bucket.shards.version
-            self.executor.lent.add(bucket)
+        if not self.comm.lockstep:
+            self.executor.local_writes.lend(bucket)
+        if bucket.spec.offload and self.executor.gathered:
+            for streams in self.executor.devices:
+                streams.finish_copies()
 
-    def after_local_write(self, handle: Handle, bucket: Bucket) -> None:
-        """A unit is called, and one of its lent buckets has another version than when reading began.
-
-        Note [Local writes]: a write through `to_local()` calls no code of ours. In the middle of an iteration
-        the unit may have been gathered ahead of it, or a peer may not have written yet. So the write gets its
-        sync point afterwards, and the unit is gathered anew.
-        """
-        bucket.version_read = bucket.shards.version
-        if handle.is_scheduled and self.executor.is_reading:
+    def take_local_write(self, handle: Handle, bucket: Bucket) -> None:
+        """A sealed bucket is needed: drop what was gathered ahead of a write. See Note [Local writes]."""
+        local_writes = self.executor.local_writes
+        is_written = local_writes.was_written(bucket)
+        if is_written and handle.is_scheduled and local_writes.is_armed:
             self.sync_ranks(f"changing {handle.name} through to_local()")
-        elif handle.unsharded is not None:
+        elif handle.unsharded is not None and (is_written or not handle.is_scheduled):
             self.residents.release(handle)
+        if is_written:
+            local_writes.seal(bucket)
+
+    def _note_barrier(self) -> None:
+        if self.executor.local_writes.seals:
+            self.executor.local_writes.before_barrier(self.barriers)
+        self.barriers += 1
 
     def note_change(self, name: str, digest: int) -> None:
         if not self.observer:  # a joined rank makes these writes one sync point later
@@ -371,6 +383,7 @@ class Runtime:
         if self._outdated:
             outdated, self._outdated = self._outdated, []
             self._gather_aliased(outdated)
+        self._note_barrier()
         self.schedule.checks.download()  # before the loss, which often takes the most memory
         self.schedule.end_forward(recorded=recorded)
 

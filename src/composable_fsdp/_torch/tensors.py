@@ -215,8 +215,24 @@ def fingerprint(tensor: Tensor) -> Tensor:
         return (bits * (places * places * 48271 % 2147483647)).sum()
 
 
-def checksum(tensor: Tensor) -> Tensor:
-    """The sum of the elements' bits, on the tensor's device."""
+def sum_of_bits(tensor: Tensor) -> Tensor:
+    """One integer on the tensor's device, which is the same on any hardware and takes no temporary."""
     bits = _BITS.get(tensor.dtype.itemsize, torch.int64)
     with Unobserved():
         return tensor.detach().contiguous().view(-1).view(bits).sum(dtype=bits)
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """One integer on the tensor's device, to compare with a later one of the same rank.
+
+    The sum of the bits wraps around, and so misses the halving of 512 floats. The floats' own sums show that.
+    They are taken by rows, so that they don't depend on the number of threads.
+    """
+    with Unobserved():
+        values = tensor.detach().contiguous().view(-1)
+        if not values.is_floating_point() or values.dtype.itemsize == 1:
+            return sum_of_bits(values)
+        in_rows = values.numel() // _ROW * _ROW
+        row_sums = values[:in_rows].view(-1, _ROW).sum(1, dtype=values.dtype)
+        last_sum = values[in_rows:].sum(dtype=values.dtype)
+        return sum_of_bits(values) + sum_of_bits(row_sums) + sum_of_bits(last_sum)

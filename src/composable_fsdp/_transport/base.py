@@ -168,8 +168,8 @@ class Transport(ABC):
     def fence(self) -> None:  # noqa: B027  a message needs none
         """Called before the first gather that may follow a write to the shards."""
 
-    def wait_for_readers(self) -> None:  # noqa: B027  a message reads only what this rank sends
-        """Called after a forward. Returns once no rank reads this one's shards for it any more."""
+    def barrier(self) -> None:  # noqa: B027  a message reads only what this rank sends
+        """Wait for the ranks that read this one's shards in place."""
 
     def gather(self, buckets: Sequence[Shards]) -> Pending[list[Unsharded]]:
         """Start gathering buckets. They must not be written to before the wait."""

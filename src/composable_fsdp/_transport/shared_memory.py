@@ -2,6 +2,7 @@
 
 Note [Writing beside readers]: a rank writes its local shards only while no peer reads. Peers read only after
 `fence`, which needs every rank, and the schedule has all ranks sync between a fence and the next write.
+For the writes that the schedule can't see, see Note [Local writes].
 
 A forward sees the shared memory segment through an unshared mapping. If it edits a weight, the kernel gives
 it a private page, just as a gathered copy would be private, and the runtime merges the edit later.
@@ -107,7 +108,7 @@ class SharedMemoryTransport(VisibleTransport):
         self._claim_slot()
         self._publish(done)()
 
-    wait_for_readers = fence
+    barrier = fence
 
     def _share(self, size: int, kinds: Sequence[bool]) -> list[torch.UntypedStorage]:
         fd = self._on_all_ranks(lambda: host.create_segment(size) if self.rank == 0 else None)

@@ -108,8 +108,10 @@ class Bucket:
         """How often the unit has taken `cached` since the ranks last agreed on the cache."""
         self.is_lent = False
         """Whether the program was given a plain tensor on the shard, through which it can write unseen."""
-        self.version_read: int | None = None
-        """If it is lent: the shard's version when the ranks began to read. See Note [Local writes]."""
+        self.times_kept = 0
+        """How many iterations have begun while the program still held such a tensor."""
+        self.called_after = -1
+        """`Runtime.barriers` when a unit was last called with it. See Note [Local writes]."""
         self._changed = False
         self.first_refresh = math.inf
         """The backward pass after which it was first gathered only to refresh an alias."""

@@ -15,6 +15,9 @@ from ..._torch.tensors import Unobserved, fingerprint, is_xla
 from ..._transport.context import CommContext
 from ..._transport.streams import streams_of
 
+FIRST_FORWARDS = 2
+PERIOD = 61
+"""See Note [Audits]. A prime, so that audits don't keep to one place in a step of several forwards."""
 REPORT_BYTES = 17
 """The size of a rank's report: flags, and two digests of fingerprints, each with its complement."""
 _HAS_ERROR, _ALL_UNDER_WAY, _SEALED_UNDER_WAY = 1, 2, 4

@@ -21,7 +21,9 @@ from ..._transport.streams import DeviceStreams, holding
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
 from ..buckets.cache import CacheSize, WeightCache
+from .checks import LateChecks
 from .held_back import HeldBack
+from .local_writes import LocalWrites
 from .ops import FIRST_LEVEL, AllGather, ModelOp, Op, Read, Reduce, SmallGather
 from .plan import Cost
 from .routes import Route
@@ -153,8 +155,8 @@ class Executor:
         """The streams of the accelerators that the topologies are on."""
         self.gathered = False
         """Whether some rank may have read the weights since the last sync point that all asked for."""
-        self.lent: weakref.WeakSet[Bucket] = weakref.WeakSet()
-        """The buckets that have a `version_read`."""
+        self.checks = LateChecks(comm)
+        self.local_writes = LocalWrites(self.checks, has_values=comm.has_values)
         self.accumulating = False
         """Whether this rank is in a backward of its own, so that results may go straight into `.grad`."""
         self.reduced: dict[int, weakref.ref[Bucket]] = {}
@@ -284,34 +286,25 @@ class Executor:
 
     def _before_reading(self, transport: Transport) -> None:
         self.gathered = True
-        if not self._fenced:
-            self._note_lent_versions()
+        if not self._fenced and self.local_writes.seals:
+            self.local_writes.arm()
+        self.local_writes.is_armed = True
         if transport not in self._fenced:
             self._fenced[transport] = None
             transport.fence()
-
-    def _note_lent_versions(self) -> None:
-        for bucket in list(self.lent):
-            bucket.version_read = bucket.shards.version if bucket.shards.is_aliased() else None
-            if bucket.version_read is None:
-                self.lent.discard(bucket)
-
-    @property
-    def is_reading(self) -> bool:
-        """Whether this iteration has sent a gather."""
-        return bool(self._fenced)
 
     def wait_for_readers(self) -> None:
         if self.shortage.owed:
             self.shortage.owed.append(self.wait_for_readers)
             return
         for transport in self._fenced:
-            transport.wait_for_readers()
+            transport.barrier()
 
     def iteration_closed(self, *, hard: bool) -> None:
         """Each iteration fences anew, which also orders the unseen writes made through `to_local`."""
         self.gathered &= not hard
         self._fenced.clear()
+        self.local_writes.is_armed = False
         self.cache.must_agree = True
 
     def _gather(self, ops: Sequence[Any], routes: list[Route], _: object) -> list[Callable[[], Any]]:
@@ -407,15 +400,18 @@ class Executor:
     def _read(self, ops: Sequence[Any], routes: list[Route], _: object) -> list[Callable[[], Any]]:
         route, index = routes[0], ops[0].param
         topology, stored = route.topologies[0], _stored_shards(route.buckets[0])
-        self._before_reading(topology.shards)
+        self.gathered = True
         self._entries = self._watchdog.entries
         shards = stored or topology.shards.private_shards(route.specs[0])
         cut = shards.spec.layout.cuts[index]
         dtype = shards.spec.compute_dtype if ops[0].casts else shards.spec.dtype
-        if isinstance(topology.shards, VisibleTransport) and not stored:
+        if isinstance(topology.shards, VisibleTransport):
+            # A copy between two barriers, since a write through `to_local()` may come just before or after.
             full = shards.local_shards[index].new_zeros(cut.shape, dtype=dtype)
-        elif shards.visible:
-            full = shards.visible.tensors[index].to(dtype)
+            topology.shards.barrier()
+            if stored and stored.visible:
+                full.copy_(stored.visible.tensors[index])
+            topology.shards.barrier()
         else:
             full = topology.full(shards.local_shards[index].to(dtype), cut, in_step=True)
         if complete := route.completions.get(index):

@@ -28,7 +28,7 @@ from ..._torch.modules import profiling
 from ..._torch.tensors import Unobserved
 from ..._transport.context import CommContext
 from ..._transport.streams import at_home
-from .checks import REPORT_BYTES, LateChecks
+from .checks import REPORT_BYTES
 from .executor import Executor
 from .ops import FORWARD_END, IDLE, JOINED, ModelOp, Op, SmallGather, SyncPoint, Trace, Transfer, from_json
 from .plan import Forecast, MessagePlan, merge, remember
@@ -96,7 +96,7 @@ class Schedule:
         self.writes = 0
         """A digest of this rank's changes to the weights. It must be equal on all ranks at a sync point."""
         self.last_write = "nothing"
-        self.checks = LateChecks(comm)
+        self.checks = executor.checks
         self.mismatches = self.steps = 0
         self.clock = 0
         """Counts optimizer steps, and is equal on all ranks also after they have taken different numbers."""
@@ -442,6 +442,7 @@ class Schedule:
         self.clock = self.mismatches << 40
         self.forget()
         self.checks.forget()
+        self._executor.local_writes.accept_all()
         self._executor.discard()
         return RankMismatchError(message)
 

@@ -20,7 +20,7 @@ from ..._quantized.setup import check_hooks, check_quantized, packing_of, show_w
 from ..._tensor.parameter import ShardedParameter, check_grad_dtype
 from ..._tensor.sharded import ShardedTensor
 from ..._torch.dtensor import is_dtensor, local_of
-from ..._torch.tensors import checksum, is_dense
+from ..._torch.tensors import is_dense, sum_of_bits
 from ..._transport.host import host_identity
 from ..._xla.devices import is_lazy
 from ..runtime import Runtime
@@ -312,7 +312,7 @@ def _added_values(scans: Sequence[UnitScan]) -> list[Any] | None:
         for ref in scan.own
         if type(ref.tensor) is nn.Parameter and not ref.tensor.is_meta and not managed_of(ref.tensor)
     ]
-    return [added[0][0], hash(tuple(int(checksum(tensor)) for _, tensor in added))] if added else None
+    return [added[0][0], hash(tuple(int(sum_of_bits(tensor)) for _, tensor in added))] if added else None
 
 
 def _device_identity(scans: Sequence[UnitScan]) -> list[str] | None:

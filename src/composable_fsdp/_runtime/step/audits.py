@@ -15,10 +15,6 @@ from torch import Tensor
 from ..._transport.streams import DeviceStreams, Loan
 from .handle import Residents
 
-FIRST_FORWARDS = 2
-PERIOD = 61
-"""A prime, so that audits don't keep to one place in a step of several forwards."""
-
 
 def lost_writes(name: str) -> str:
     return (

@@ -29,8 +29,9 @@ from ..._torch.modules import HOOK_KEY, any_compiled, forget_cached_weights, hoo
 from ..._torch.tensors import Unobserved, checksum, native_grad_fn
 from ..._transport.storage import EncodedUnsharded, ReusedTensors, Unsharded
 from ..._transport.streams import DeviceStreams
+from ..schedule.checks import FIRST_FORWARDS, PERIOD
 from ..schedule.spans import traced
-from ..step.audits import FIRST_FORWARDS, PERIOD, WatchingStreams, lost_writes
+from ..step.audits import WatchingStreams, lost_writes
 from ..step.casting import CastBuffers
 from ..step.fixed_order import reaching
 from ..step.graph import expose, inputs_of_running_node, push_hooks

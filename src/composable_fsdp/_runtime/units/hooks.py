@@ -115,8 +115,9 @@ class UnitHooks:
         if unit.checks and not recomputing:
             unit.run_checks()
         for bucket in () if recomputing else unit.handle.buckets:
-            if bucket.version_read is not None and bucket.version_read != bucket.shards.version:
-                unit.runtime.after_local_write(unit.handle, bucket)
+            if bucket.number in unit.runtime.executor.local_writes.seals:
+                unit.runtime.take_local_write(unit.handle, bucket)
+            bucket.called_after = unit.runtime.barriers
         if (budget := unit.runtime.executor.cache.budget) and not in_backward():
             if outer is None:
                 budget.forward_starts(unit.name, (args, kwargs), recorded=torch.is_grad_enabled())
@@ -215,6 +216,8 @@ class UnitHooks:
         ):
             fix_places(self.unit)
         forward.unwind()
+        if (local_writes := runtime.executor.local_writes).seals and not in_backward():
+            local_writes.after_forward(self.unit.handle.buckets)
         if own.backends and not (runtime.active or in_backward()):
             own.forward_ends(self.unit, recorded=forward.recorded)
         if runtime.schedule.mismatches != forward.mismatches or runtime.comm.watchdog.failure:

@@ -18,7 +18,7 @@ from ..._tensor.parameter import ShardedParameter
 from ..._tensor.split import MeshSplit
 from ..._torch.dtensor import is_dtensor, local_of
 from ..._torch.modules import persistent_buffers_of
-from ..._torch.tensors import checksum, is_dense
+from ..._torch.tensors import is_dense, sum_of_bits
 from .lookup import unit_around
 from .unit import Subtree, Unit
 
@@ -46,7 +46,7 @@ def compare_copies(root: Unit) -> None:
     if not all(accepted) and runtime.comm.has_values:
         sums: defaultdict[str, dict[str, int]] = defaultdict(dict)
         for place, name, values in _copies(root, is_new=not any(accepted)):
-            sums[place][name] = int(checksum(values))
+            sums[place][name] = int(sum_of_bits(values))
         doing = "comparing the ranks' copies before the first forward"
         digests = {
             place: hashlib.sha256(repr(each).encode()).hexdigest()[:16] for place, each in sums.items()
