@@ -248,3 +248,21 @@ def test_memory_need_not_be_pinned():
     twins = Twins(Stack, functools.partial(fully_shard, cpu_offload=policy))
     twins.train(backward)
     assert not twins.model.stem.weight.is_pinned()
+
+
+@pytest.mark.parametrize("is_kept", [False, True], ids=["taken anew", "kept"])
+@on_accelerators
+def test_a_write_to_a_local_shard_does_not_overtake_its_upload(is_kept):
+    def flow(m, x):
+        with torch.no_grad():
+            outputs.append(m.teacher(x))
+            (kept if is_kept else m.teacher.weight.to_local()).mul_(0.5)
+        return m.student(x)
+
+    model, outputs, x = Flow(flow, student=linear(), teacher=linear()), [], batch()
+    by_name("student", "teacher", cpu_offload=True)(model)
+    weight, bias = (whole(param).to(x.device) for param in model.teacher.parameters())
+    kept = model.teacher.weight.detach().to_local() if is_kept else None
+    for step in range(4):
+        model(x).sum().backward()
+        torch.testing.assert_close(outputs[step], F.linear(x, weight * 0.5**step, bias))

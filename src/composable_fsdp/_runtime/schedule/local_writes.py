@@ -97,6 +97,8 @@ class LocalWrites:
         for bucket in buckets:
             if bucket.number in self.seals:
                 self._refuse_write(bucket, _WHILE_RUNNING)
+                if bucket.spec.offload:  # The next write must not overtake the upload.
+                    bucket.topologies[0].shards.streams.finish_copies()
 
     def before_barrier(self, barriers: int) -> None:
         """Look at the buckets that some rank may still compute with, after so many `barriers`."""
