@@ -1,6 +1,7 @@
 """Writes through `to_local()` in the middle of a step. See Note [Local writes]."""
 
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -8,11 +9,13 @@ import torch.distributed as dist
 from support.models import WIDTH, Flow, batch, by_name, linear
 from support.ranks import on_ranks
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from composable_fsdp import RankMismatchError
+from composable_fsdp import MixedPrecision, RankMismatchError, ShardingStrategy
 from composable_fsdp._runtime.units.lookup import unit_around
 from composable_fsdp._torch.tensors import checksum
 from composable_fsdp._transport.shared_memory import SharedMemoryTransport
+from composable_fsdp._transport.solo import SoloTransport
 from composable_fsdp.testing import whole
 
 
@@ -132,6 +135,68 @@ def test_one_rank_alone_may_look_at_its_shards_and_keep_them():
         optimizer.step()
     assert not torch.equal(whole(model.teacher.weight), before)
     assert all(torch.equal(shard, model.teacher.weight.to_local()) for shard in kept)
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+@on_ranks
+def test_reads_follow_a_write_to_a_kept_shard_also_on_one_rank_alone(is_training):
+    model, x = student_and_teacher(lambda m, x: m.student(x)), batch()
+    kept, expected = model.teacher.weight.detach().to_local(), whole(model.teacher.weight).to(x.device)
+    for _ in range(4):
+        with torch.set_grad_enabled(is_training):
+            y = model(x)
+        with torch.no_grad():
+            torch.testing.assert_close(x @ model.teacher.weight, x @ expected)
+            kept.mul_(0.5), expected.mul_(0.5)
+            if dist.get_rank() == 0 or not is_training:
+                torch.testing.assert_close(x @ model.teacher.weight, x @ expected)
+        if is_training:
+            y.sum().backward()
+
+
+@on_ranks
+def test_kept_shards_are_still_watched_after_a_set_up_has_moved_them():
+    def flow(m, x):
+        y = m.student(x)
+        with torch.no_grad():
+            for name in ("first", "second"):
+                time.sleep(0.01 * dist.get_rank())
+                kept[name].mul_(0.5), expected[name].mul_(0.5)
+                torch.testing.assert_close(m.get_submodule(name)(x), x @ expected[name].T)
+        return y
+
+    teachers = {name: nn.Linear(WIDTH, WIDTH, bias=False) for name in ("first", "second")}
+    model = by_name("student", *teachers, prefetch=2)(Flow(flow, student=linear(), **teachers))
+    kept = {name: teacher.weight.detach().to_local() for name, teacher in teachers.items()}
+    expected = {name: whole(teacher.weight).to(batch().device) for name, teacher in teachers.items()}
+    train(model, steps=1)
+    for teacher in teachers.values():
+        teacher.extra = nn.Parameter(torch.ones(WIDTH, device=batch().device))
+    train(model, steps=4)
+
+
+@on_ranks
+def test_a_write_before_a_recomputed_unit_is_called_is_not_refused():
+    def flow(m, x):
+        x = m.stem(x)
+        with torch.no_grad():
+            m.block[0].weight.to_local().clamp_(-0.1, 0.1)
+        return checkpoint(m.block, x, use_reentrant=False)
+
+    model = Flow(flow, stem=linear(), block=nn.Sequential(linear(), nn.Tanh(), linear()))
+    train(by_name("stem", "block.0", "block")(model))
+    assert whole(model.block[0].weight).abs().max() == pytest.approx(0.1)
+
+
+@on_ranks
+def test_a_shard_that_was_looked_at_once_is_cast_once_a_step():
+    options = {"strategy": ShardingStrategy.NO_SHARD, "mixed_precision": MixedPrecision(torch.bfloat16)}
+    model = by_name("a", **options)(Flow(lambda m, x: m.a(m.a(m.a(x))), a=linear()))
+    model.a.weight.detach().to_local().sum()
+    train(model, steps=3)
+    with mock.patch.object(SoloTransport, "gather", autospec=True, side_effect=SoloTransport.gather) as cast:
+        train(model, steps=1)
+    assert cast.call_count == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])

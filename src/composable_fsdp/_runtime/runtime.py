@@ -152,7 +152,7 @@ class Runtime:
         self.observer: Observer | None = None
         self.retired = False
         self.barriers = 0
-        """Counts the ends of outermost forwards, and the sync points that the program has asked for."""
+        """Goes up when an outermost forward or an iteration ends, and when the program has the ranks sync."""
         self._topologies: dict[tuple[Transport, Transport, float | None], Topology] = {}
         self._on_hosts: dict[Topology, Topology] = {}
         self._topology_numbers: dict[object, int] = {}
@@ -232,12 +232,12 @@ class Runtime:
         if self.observer:
             self.observer.observe_read(bucket, index, casts=casts)
         is_sealed = bucket.number in self.executor.local_writes.seals
-        is_after_forward = self.residents.reads.follows_forward
-        if is_sealed and is_after_forward and (handle := bucket.handle()) and not in_backward():
-            self.take_local_write(handle, bucket)
+        reads, is_current = self.residents.reads, True
+        if is_sealed and reads.follows_forward and (handle := bucket.handle()) and not in_backward():
+            is_current = self.take_local_write(handle, bucket, may_sync=False)  # One rank alone may read.
         is_plain = index not in bucket.adapters
         dtype = bucket.spec.compute_dtype if casts and is_plain else bucket.spec.dtype
-        full = self.residents.read(bucket, index, dtype)
+        full = self.residents.read(bucket, index, dtype) if is_current else reads.full(bucket, index, dtype)
         return bucket.edited.tensors[index].to(full.device, dtype) if bucket.edited and is_plain else full
 
     def before_write(
@@ -285,16 +285,25 @@ class Runtime:
             for streams in self.executor.devices:
                 streams.finish_copies()
 
-    def take_local_write(self, handle: Handle, bucket: Bucket) -> None:
-        """A sealed bucket is needed: drop what was gathered ahead of a write. See Note [Local writes]."""
+    def take_local_write(self, handle: Handle, bucket: Bucket, *, may_sync: bool = True) -> bool:
+        """A sealed bucket is needed: drop what was gathered ahead of a write. See Note [Local writes].
+
+        Returns False if its unit may still have old weights, since only a sync point could drop them.
+        """
         local_writes = self.executor.local_writes
-        is_written = local_writes.was_written(bucket)
+        if is_written := local_writes.was_written(bucket):
+            bucket.reads.clear()
         if is_written and handle.is_scheduled and local_writes.is_armed:
+            if not may_sync:
+                return False
             self.sync_ranks(f"changing {handle.name} through to_local()")
-        elif handle.unsharded is not None and (is_written or not handle.is_scheduled):
+        elif handle.unsharded is not None and not handle.users and (is_written or not handle.is_scheduled):
             self.residents.release(handle)
-        if is_written:
+        if not (handle.is_scheduled or bucket.shards.is_aliased()):
+            del local_writes.seals[bucket.number]
+        elif is_written:
             local_writes.seal(bucket)
+        return True
 
     def _note_barrier(self) -> None:
         if self.executor.local_writes.seals:
@@ -448,6 +457,7 @@ class Runtime:
     def iteration_closed(self, *, hard: bool) -> None:
         residents = self.residents
         residents.clear()
+        self.barriers += 1
         if residents.access is Access.WRITABLE:
             residents.access = Access.READ  # Other ranks may have gathered, with this one taking part.
         if hard:

@@ -217,9 +217,9 @@ class Unsharded(Kept):
             return set()
         return {index for index, (a, b) in enumerate(zip(old, self.versions, strict=True)) if a != b}
 
-    def is_aliased(self) -> bool:
-        """Whether a tensor outside this object still uses its memory."""
-        own = 1 + self._views + len(self.saved_views) + len(vars(self).get("tensors", ()))
+    def is_aliased(self, *, but: int = 0) -> bool:
+        """Whether a tensor outside this object still uses its memory, apart from `but` known ones."""
+        own = but + 1 + self._views + len(self.saved_views) + len(vars(self).get("tensors", ()))
         for ref in self.reused:
             if weights := ref():
                 if weights.is_shared():
@@ -270,12 +270,19 @@ class Shards:
     def is_aliased(self) -> bool:
         """Whether a tensor outside this object uses the memory of a local shard."""
         if self.flat is not None:
-            own = 1 + len(self.runs) + len(self.local_shards)
-            return storage_holders(self.flat.untyped_storage()) > own
+            views = len(self.runs) + len(self.local_shards)
+            if self.visible and self.visible.is_own:
+                return self.visible.is_aliased(but=views)
+            return storage_holders(self.flat.untyped_storage()) > 1 + views
         return any(
-            storage_holders(local_shard.untyped_storage()) > 1 + (base_of(local_shard) is not None)
+            storage_holders(local_shard.untyped_storage()) > 1 + _shares_with_base(local_shard)
             for local_shard in self.local_shards
         )
+
+
+def _shares_with_base(view: Tensor) -> bool:
+    """A shard that a set-up has moved is still a view, but its base has stayed behind."""
+    return (base := base_of(view)) is not None and base.untyped_storage() is view.untyped_storage()
 
 
 _SMALL_BYTES = 1 << 19

@@ -68,7 +68,7 @@ class _TracedUnsharded(Unsharded):
         super().__init__(flat, layout)
         self.tensors = ReusedTensors(tensors)
 
-    def is_aliased(self) -> bool:
+    def is_aliased(self, *, but: int = 0) -> bool:
         return False
 
 

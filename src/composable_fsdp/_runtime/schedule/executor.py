@@ -405,7 +405,7 @@ class Executor:
         shards = stored or topology.shards.private_shards(route.specs[0])
         cut = shards.spec.layout.cuts[index]
         dtype = shards.spec.compute_dtype if ops[0].casts else shards.spec.dtype
-        if isinstance(topology.shards, VisibleTransport):
+        if isinstance(topology.shards, VisibleTransport) and (not stored or stored.visible):
             # A copy between two barriers, since a write through `to_local()` may come just before or after.
             full = shards.local_shards[index].new_zeros(cut.shape, dtype=dtype)
             topology.shards.barrier()

@@ -114,7 +114,7 @@ class UnitHooks:
             unit.root().prepare()
         if unit.checks and not recomputing:
             unit.run_checks()
-        for bucket in () if recomputing else unit.handle.buckets:
+        for bucket in () if in_backward() else unit.handle.buckets:
             if bucket.number in unit.runtime.executor.local_writes.seals:
                 unit.runtime.take_local_write(unit.handle, bucket)
             bucket.called_after = unit.runtime.barriers
