@@ -36,6 +36,8 @@ def set_parameters_of(module: nn.Module, table: dict[str, Any]) -> None:
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 """The attributes under which `torch.compile` and torch's checkpoint wrapper hold a module."""
 STATE_DICT_METADATA = "_metadata"
+LISTS_TENSORS = "_init_group"
+"""The method by which each of torch's optimizers lists a group's tensors for its kernels."""
 
 
 def persistent_buffers_of(module: nn.Module) -> dict[str, torch.Tensor]:

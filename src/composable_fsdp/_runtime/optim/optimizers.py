@@ -1,9 +1,10 @@
 """Hooks around an optimizer's step: what the ranks compare, and which tensors the step runs on.
 
 Note [The twin]: torch's elementwise optimizers step plain local shards, which spares the dispatch of each
-operation. The step runs on a twin: a shallow copy of the optimizer whose parameters, gradients and state are
-the plain tensors inside the real one's. The real optimizer keeps its own, so a step that raises leaves
-nothing to undo. For a parameter that is out of the ordinary, as in its first step, it has the real ones.
+operation. Each such optimizer first lists a group's tensors, and then hands the lists to its kernels. The
+step runs on a twin, a shallow copy of the optimizer, which exchanges the listed tensors for their local
+shards in between. The real optimizer is never changed, so a step that raises leaves nothing to undo. A group
+in which anything is out of the ordinary keeps its sharded tensors, which is slower and gives the same result.
 """
 
 import contextlib
@@ -34,7 +35,7 @@ from ..._tensor.sharded import ShardedTensor, wrap
 from ..._tensor.writes import local_shard_of
 from ..._torch.autograd import in_backward
 from ..._torch.frames import optimizer_step_frame
-from ..._torch.modules import compiler_callback, never_compiled, not_compiled_itself
+from ..._torch.modules import LISTS_TENSORS, compiler_callback, never_compiled, not_compiled_itself
 from ..._torch.tensors import bump_versions
 from ..._tree import leaves
 from ..runtime import Runtime
@@ -386,103 +387,89 @@ def _fill_twin(optimizer: Optimizer, twin: Optimizer, closure: Callable[[], Any]
     """The twin's closure. It runs after all hooks, which may load a state dict or change an option."""
     loss = closure() if closure else None
     vars(twin).update(vars(optimizer))
-    twin.param_groups, twin.state = [], defaultdict(dict)
     known = _look_at(optimizer)
-    with torch.no_grad():
-        if known.library:
+    if known.library:
+        twin.param_groups, twin.state = [], defaultdict(dict)
+        with torch.no_grad():
             local_step.fill(known.library, optimizer, twin)
-        else:
-            if optimizer not in in_parts:
-                note_final_options(optimizer)
-            _fill_with_local_shards(optimizer, twin)
+        return loss
+    if optimizer not in in_parts:
+        note_final_options(optimizer)
+    runtimes = len(known.managed_params)
+    twin.param_groups = [part for group in optimizer.param_groups for part in _divided(group, runtimes)]
+    vars(twin)[LISTS_TENSORS] = functools.partial(_list_local_shards, optimizer, weakref.ref(twin))
     return loss
 
 
-def _fill_with_local_shards(optimizer: Optimizer, twin: Optimizer) -> None:
-    """A group is split into its local shards, and the parameters that must stay as they are."""
-    states = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
-    for group in optimizer.param_groups:
-        has_state = type(optimizer) is not optim.SGD or bool(group["momentum"])
-        usual: defaultdict[Any, list[Any]] = defaultdict(list)
-        others = []
-        for param in group["params"]:
-            if (grad := param.grad) is None:
-                continue
-            if (
-                type(param) in _ORDINARY
-                and type(grad) is ShardedTensor
-                and (states.get(id(param)) or not has_state)
-            ):
-                usual[param._sharding.runtime].append(param)
-            else:
-                others.append(param)
-        for runtime, params in usual.items():
-            own_states = list(map(states.get, map(id, params), itertools.repeat({})))
-            if not group.get("differentiable") and _are_sharded_alike(params, own_states):
-                twin.param_groups.append(
-                    {**group, "params": _take_local_shards(runtime, twin, params, own_states)}
-                )
-            else:
-                others += params
-        if others:
-            # The ranks compare the numbers of a call on sharded tensors. An ignored parameter's may differ.
-            sharded = [param for param in others if isinstance(param, ShardedTensor)]
-            plain = [param for param in others if not isinstance(param, ShardedTensor)]
-            twin.param_groups += [{**group, "params": params} for params in (sharded, plain) if params]
-            twin.state.update((param, optimizer.state[param]) for param in others if has_state)
-
-
-# These two go through many parameters in each step, and so leave their loops to `map`.
+# What follows goes through many parameters in each step, and so leaves its loops to `map`.
 _sharding, _local, _owner = map(operator.attrgetter, ("_sharding", "_local", "_owner"))
-_grad = operator.attrgetter("_grad_value")
-_dtype = operator.attrgetter("dtype")
 _is_summoned, _is_uninitialized = operator.attrgetter("summoned"), operator.attrgetter("uninitialized")
 
 
-def _are_sharded_alike(params: list[Any], states: list[dict[str, Any]]) -> bool:
-    """Whether each weight is in its bucket, and its gradient and its state are sharded as it is."""
-    shardings, grads, owners = (list(map(getter, params)) for getter in (_sharding, _grad, _owner))
-    if not all(owners) or any(map(_is_summoned, owners)) or any(map(_is_uninitialized, owners)):
-        return False
-    if len(set(map(tuple, states))) > 1 or list(map(_sharding, grads)) != shardings:
-        return False
-    for kind_of in (_dtype, Tensor.get_device):
-        if list(map(kind_of, map(_local, grads))) != list(map(kind_of, map(_local, params))):
-            return False
-    for key in states[0]:
-        values = list(map(operator.itemgetter(key), states))
-        if set(map(type, values)) != {Tensor if key in _COUNTERS else ShardedTensor}:
-            return False
-        if key not in _COUNTERS and list(map(_sharding, values)) != shardings:
-            return False
-    return True
+def _divided(group: dict[str, Any], runtimes: int) -> list[dict[str, Any]]:
+    """Groups whose parameters are all plain, or all of one type and runtime.
+
+    The ranks compare the numbers of a call on sharded tensors, and an ignored parameter's may differ.
+    """
+    params = group["params"]
+    if runtimes == 1 and _ORDINARY.issuperset(map(type, params)):
+        return [group]
+    parts = defaultdict(list)
+    for param in params:
+        runtime = param._sharding.runtime if isinstance(param, ShardedTensor) else None
+        parts[runtime, type(param) in _ORDINARY].append(param)
+    return [{**group, "params": part} for part in parts.values()]
 
 
-def _take_local_shards(
-    runtime: Runtime, twin: Optimizer, params: list[Any], states: list[dict[str, Any]]
-) -> list[Tensor]:
-    """Announce the write, and give `twin` plain tensors for the state. Returns those for `params`."""
-    owners, columns = list(map(_owner, params)), []
-    runtime.before_write(params[0]._sharding.name, len(params), owners, owners)
+def _list_local_shards(
+    optimizer: Optimizer, twin: Callable[[], Any], group: dict[str, Any], *lists: list[Any]
+) -> Any:
+    """Have `optimizer` fill the `lists` for its kernels, and then put local shards in their places.
+
+    They are the parameters that have a gradient, those gradients, and one list for each entry of the state.
+    """
+    result = getattr(optimizer, LISTS_TENSORS)(group, *lists)
+    params, grads, *entries = lists
+    twin().state = optimizer.state
+    if not params or type(params[0]) not in _ORDINARY or group.get("differentiable"):
+        return result
+    keys = {id(value): key for key, value in optimizer.state.get(params[0], {}).items()}
+    named = [(keys.get(id(values[0])), values) for values in entries if values]
+    counters = [(key, values) for key, values in named if key in _COUNTERS]
+    moments = [values for key, values in named if key not in _COUNTERS]
+    owners = list(map(_owner, params))
+    if not (_are_at_rest(owners) and _are_sharded_alike(params, [grads, *moments])):
+        return result
+    if not all(_are(Tensor, values) for _, values in counters):
+        return result
+    # What follows stands for what dispatch would do around the kernels' writes.
+    sharding = params[0]._sharding
+    sharding.runtime.before_write(sharding.name, len(params), owners, owners)
     bump_versions(params)
+    for tensors in (params, grads, *moments):
+        tensors[:] = map(_local, tensors)
     # The state's histories have been compared. A new one tells it from a copy of an earlier step's.
-    history = History(runtime.clock + 1)
-    for key in states[0]:
-        values = list(map(operator.itemgetter(key), states))
-        if key not in _COUNTERS:
-            values = list(map(_local, values))
-            for value in values:
-                if getattr(value, HISTORY, NO_HISTORY).tally is None:
-                    setattr(value, HISTORY, history)
-        elif len(set(map(Tensor.get_device, values))) == 1:
-            runtime.require_equal(f"the weights by {type(twin).__name__}'s {key}", torch.stack(values))
-        else:
-            for value in values:
-                runtime.require_equal(f"the weights by {type(twin).__name__}'s {key}", value)
-        columns.append(values)
-    local_shards = list(map(Tensor.detach, map(_local, params)))
-    for local_shard, grad in zip(local_shards, map(_local, map(_grad, params)), strict=True):
-        local_shard.grad = grad
-    rows = map(zip, itertools.repeat(list(states[0])), zip(*columns, strict=True))
-    twin.state.update(zip(local_shards, map(dict, rows), strict=False))
-    return local_shards
+    history = History(sharding.runtime.clock + 1)
+    for local_shard in itertools.chain(*moments):
+        if getattr(local_shard, HISTORY, NO_HISTORY).tally is None:
+            setattr(local_shard, HISTORY, history)
+    for key, values in counters:
+        is_on_one_device = len(set(map(Tensor.get_device, values))) == 1
+        for numbers in [torch.stack(values)] if is_on_one_device else values:
+            sharding.runtime.require_equal(f"the weights by {type(optimizer).__name__}'s {key}", numbers)
+    twin().state = defaultdict(dict)  # SGD stores its momentum again, by what is in these lists.
+    return result
+
+
+def _are(kind: type, values: list[Any]) -> bool:
+    return set(map(type, values)) == {kind}
+
+
+def _are_at_rest(owners: list[Any]) -> bool:
+    """Whether the weights have values, and those are in their buckets."""
+    return all(owners) and not any(map(_is_summoned, owners)) and not any(map(_is_uninitialized, owners))
+
+
+def _are_sharded_alike(params: list[Any], others: list[list[Any]]) -> bool:
+    shardings = list(map(_sharding, params))
+    return all(_are(ShardedTensor, values) and list(map(_sharding, values)) == shardings for values in others)
