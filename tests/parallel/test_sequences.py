@@ -191,5 +191,5 @@ def test_a_collective_between_forwards_changes_nothing():
         dist.all_reduce(torch.ones(1))
     buckets = [ref() for route in runtime_of(model).executor.routes.values() for ref in route.buckets]
     assert not any(
-        bucket and bucket.names[0].startswith("blocks") and bucket.always_reduced for bucket in buckets
+        bucket and bucket.names[0].startswith("blocks") and bucket.handle().is_fixed for bucket in buckets
     )

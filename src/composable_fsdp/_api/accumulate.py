@@ -124,7 +124,7 @@ class _Step(Generic[B]):
         runtime = self.runtime
         with self._telling_the_others():
             self._pieces = list(map(_Piece, batches))
-        for root in dict.fromkeys(unit.root() for unit in self._units if unit.fixed):
+        for root in dict.fromkeys(unit.root() for unit in self._units if unit.has_peers):
             compare_copies(root)  # A rank without a batch has no forward to do so.
         if not self._pieces:
             self._start_scalers()
@@ -208,7 +208,7 @@ class _Step(Generic[B]):
             unit
             for unit in self._units
             if len(unit.settings.shard_group.ranks) == 1 < len(unit.settings.data_ranks)
-            if not (unit.settings.offload or unit.fixed)
+            if not (unit.settings.offload or unit.has_peers)
         ]
         try:
             for index, piece in enumerate(self._pieces):

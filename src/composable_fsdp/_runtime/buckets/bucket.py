@@ -76,8 +76,6 @@ class Bucket:
         """The parameters that a forward sees as copies, with their elements in another order than stored."""
         self.after_reduce: GradientEdit | None = None
         """Edits each reduced shard in place, before it goes into `.grad`."""
-        self.always_reduced = False
-        """See Note [Fixed places]."""
         self.shards, self.spec, self.mean = shards, shards.spec, mean
         self.topologies = topologies
         """The ranks that average, and for post-local SGD those that do after `local_from` backward passes."""

@@ -27,7 +27,7 @@ from .scope import Scope
 def connect(scans: Sequence[UnitScan], new_handles: set[Unit]) -> None:
     """Give units their names, their place in the tree, their hooks, and the list of weights to swap."""
     on_several_meshes = len({scan.unit.runtime for scan in scans}) > 1
-    fixed = on_several_meshes or any(scan.unit.settings.has_dtensors for scan in scans)
+    has_peers = on_several_meshes or any(scan.unit.settings.has_dtensors for scan in scans)
     for scan in scans:
         unit, scope = scan.unit, scan.scope
         unit.name = scan.path or type(unit.module()).__name__
@@ -40,9 +40,9 @@ def connect(scans: Sequence[UnitScan], new_handles: set[Unit]) -> None:
             _make_handle(scan)
         _rename(scan)
         _add_hooks(unit, scope)
-        _wire(scan, fixed and not unit.runtime.comm.lockstep)
+        _wire(scan, has_peers=has_peers and not unit.runtime.comm.lockstep)
         unit.subtree = _subtree(scan)
-        if fixed:
+        if has_peers:
             unit.runtime.comm.communicators.expect_others()
         if unit.settings.plain:
             unit.params.note_addresses()
@@ -67,17 +67,16 @@ def _note_in_routes(unit: Unit) -> None:
         route.unit, route.cache = unit.handle.number, size | CacheSize(keeps_shares=route.keeps_share)
 
 
-def _wire(scan: UnitScan, fixed: bool) -> None:
-    unit, scope, bindings = scan.unit, scan.scope, _bindings(scan, fixed)
-    for bucket in unit.handle.own:
-        bucket.always_reduced = fixed
+def _wire(scan: UnitScan, *, has_peers: bool) -> None:
+    unit, scope, bindings = scan.unit, scan.scope, _bindings(scan)
+    unit.has_peers = unit.handle.is_fixed = has_peers
     dtypes = {binding.dtype for binding in bindings if binding.dtype.is_floating_point}
     dtypes = dtypes or {child.dtype for child in unit.children if child.dtype}
     precision = unit.settings.precision
     dtype = precision.param_dtype or (dtypes.pop() if len(dtypes) == 1 else None)
     transports = [bucket.topologies[0].shards for bucket in unit.handle.buckets]
     inner = scope.with_parameters if _has_inner_hooks(unit) else []
-    unit.bindings, unit.dtype, unit.fixed = bindings, dtype, fixed
+    unit.bindings, unit.dtype = bindings, dtype
     unit.cast_buffers = [
         (ref.holder, ref.key, wanted) for ref in scope.buffers if (wanted := _buffer_dtype(ref, precision))
     ]
@@ -137,7 +136,7 @@ def _rename(scan: UnitScan) -> None:
             managed.rename(scan.name_of(ref))
 
 
-def _bindings(scan: UnitScan, fixed: bool) -> list[WeightBinding]:
+def _bindings(scan: UnitScan) -> list[WeightBinding]:
     unit, settings, handle = scan.unit, scan.unit.settings, scan.unit.handle
     positions = {bucket: position for position, bucket in enumerate(handle.buckets)}
     bindings: dict[Bucket, WeightBinding] = {}
@@ -156,13 +155,7 @@ def _bindings(scan: UnitScan, fixed: bool) -> list[WeightBinding]:
             reshards |= bool(bucket.adapters)  # Autograd can't tell that a DTensor's memory has changed.
             origin = None
             if not plain:
-                origin = WeightOrigin(
-                    handle,
-                    positions[bucket],
-                    reshards,
-                    unit.runtime.backward.arrive_early,
-                    fixed,
-                )
+                origin = WeightOrigin(handle, positions[bucket], reshards, unit.runtime.backward.arrive_early)
             dtype = storing.dtypes_of(spec.dtype, ref.keeps_dtype, settings.precision)[0]
             bindings[bucket] = WeightBinding(bucket, origin, dtype)
         binding = bindings[bucket]

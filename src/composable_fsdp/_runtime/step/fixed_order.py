@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch.autograd import base_of, nodes_below, priority_of
+from ..._torch.autograd import base_of, gradient_hooks, nodes_below, priority_of
 from ..._torch.modules import untraced
 from ..._torch.tensors import native_grad_fn
 from ..._tree import leaves, map_instances
@@ -48,14 +48,17 @@ class _Reach(torch.autograd.Function):
         return tangent
 
 
-def reaching(output: Any, origins: Sequence[WeightOrigin], weights: Sequence[Tensor]) -> Any:
-    """`weights` has one weight for each autograd node that ties the unit's weights to their parameters.
+def reaching(output: Any, gathered: Sequence[tuple[WeightOrigin, Sequence[Any]]]) -> Any:
+    """A unit's output, from which backward gathers the unit and reaches the weights of each bucket.
 
-    The output stays as it is, unless this rank has used none of some node's weights.
+    It is the same object, unless this rank has used none of some bucket's weights.
     """
-    if unused := _unused(weights, _recorded(output)):
+    tied = []
+    for _, weights in gathered:  # Those without hooks share one autograd node.
+        tied += [w for w in weights if w.requires_grad and not gradient_hooks(w._parameter())][:1]
+    if unused := _unused(tied, _recorded(output)):
         output = _with_edges_to(unused, output)
-    if regathered := next((origin for origin in origins if origin.reshards), None):
+    if regathered := next((origin for origin, _ in gathered if origin.reshards), None):
         hook = functools.partial(_unshard, weakref.ref(regathered))
         for tensor in _recorded(output):
             base = base_of(tensor)  # A write to a view takes the view's own node out of the graph.

@@ -114,7 +114,7 @@ def expose(
 
 def _tie(weights: list[Weight], params: Sequence[Tensor]) -> None:
     first = Gather.apply(weights, *params)[0]
-    if not weights[0].origin.fixed:
+    if not weights[0].origin.handle.is_fixed:
         run_when_ready(native_grad_fn.__get__(first))
 
 

@@ -60,6 +60,8 @@ class Handle:
         self.number = -1
         self.ancestors: frozenset[int] = frozenset()
         self.has_children = False
+        self.is_fixed = False
+        """Whether each backward gathers and reduces it, used or not. See Note [Fixed places]."""
         self.is_scheduled = _needs_schedule(self.buckets, residents.comm.size)
         self._is_in_place = all(bucket.shards.visible and bucket.computes_in_place for bucket in self.buckets)
         """Whether the modules can compute with the shards where they lie."""
@@ -165,12 +167,12 @@ class Handle:
         dtypes = set(map(getattr, grads, itertools.repeat("dtype"), itertools.repeat(None)))
         # If every weight has its gradient, backward needs none again, and the message can have their memory.
         is_done = is_final and None not in dtypes and len(self.buckets) == 1 and not self.has_children
-        if is_done and self.unsharded and not (self.users or self.held or bucket.always_reduced):
+        if is_done and self.unsharded and not (self.users or self.held or self.is_fixed):
             self.reshard()
         bucket.reads.clear()
         dtypes.discard(None)
-        if dtypes or bucket.always_reduced:
-            narrow = may_be_narrow and dtypes == bucket.narrow_dtypes and not bucket.always_reduced
+        if dtypes or self.is_fixed:
+            narrow = may_be_narrow and dtypes == bucket.narrow_dtypes and not self.is_fixed
             key = bucket.number, bucket.stage, narrow
             if key not in self._reductions:
                 self._reductions[key] = Reduce(*key)

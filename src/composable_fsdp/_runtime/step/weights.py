@@ -36,8 +36,6 @@ class WeightOrigin:
     """Whether the unsharded bucket is dropped after forward, so that autograd must not hold it."""
     on_plain_gradients: Callable[[Bucket, Sequence[int], Sequence[Tensor | None]], None]
     """Takes gradients that don't go through their parameters' accumulators."""
-    fixed: bool = False
-    """See Note [Fixed places]."""
     aliases: list[tuple[int, Tensor]] = field(default_factory=list)
     """Tensors handed out through `.data`. Each has a version counter of its own, and may be written to."""
     assigned: dict[int, "Weight"] = field(default_factory=dict)

@@ -33,10 +33,9 @@ from ..schedule.checks import FIRST_FORWARDS, PERIOD
 from ..schedule.spans import traced
 from ..step.audits import WatchingStreams, lost_writes
 from ..step.casting import CastBuffers
-from ..step.fixed_order import reaching
 from ..step.graph import expose, inputs_of_running_node, push_hooks
 from ..step.unseen import lasting_cast, store_indirect_edits
-from ..step.weights import Weight, WeightBinding, WeightOrigin, assemble
+from ..step.weights import WeightBinding, WeightOrigin, assemble
 from .recomputation import with_weights
 from .unit import Unit
 
@@ -64,8 +63,6 @@ class Forward:
         """After `unwind`: a weight that the forward has cast, and whose parameter keeps its dtype."""
         self.mismatches = unit.runtime.schedule.mismatches
         """How many mismatches the ranks had found before this forward."""
-        self.is_fixed = unit.fixed or bool(unit.bindings and unit.bindings[0].bucket.always_reduced)
-        """See Note [Fixed places]."""
         self._handle, self._writes = unit.handle, unit.runtime.schedule.writes
         forwards = unit.handle.forwards
         forwards[self.recorded] += 1
@@ -74,7 +71,8 @@ class Forward:
         self._swapped: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
         self._watched: list[tuple[WeightBinding, Unsharded | None, list[int]]] = []
         self._checksums: dict[WeightOrigin, Tensor] = {}
-        self._fixed: list[tuple[WeightOrigin, Sequence[Tensor]]] = []
+        self.weights: list[tuple[WeightOrigin, Sequence[Tensor]]] = []
+        """Those that were gathered, before any cast or adapter, until they are swapped back."""
         self._idle_hooks: list[tuple[Any, ...]] = []
         self._borrowed: list[Forward] = []
         self._buffers: CastBuffers | None = None
@@ -150,8 +148,7 @@ class Forward:
             full = unsharded[origin.position]
             intercept |= origin.reshards
             weights = _weights(binding, origin, full, record, autocast, earlier.get(origin))
-            if origin.fixed:
-                self._fixed.append((origin, weights))
+            self.weights.append((origin, weights))
             if full.flat.dtype != binding.dtype:
                 weights = [weight.to(binding.dtype) for weight in weights]
             self._swap(
@@ -203,6 +200,7 @@ class Forward:
         param, record = binding.params[binding.indices.index(index)], not torch.is_inference_mode_enabled()
         with torch.set_grad_enabled(record):
             (new,) = expose(origin, full, [index], [param], record=record, autocast=False)
+        self.weights.append((origin, [new]))
         for holder, key, weight, original in list(self._swapped):
             if original is param and holder.get(key) is weight:
                 holder[key] = new
@@ -221,14 +219,9 @@ class Forward:
 
     def fix_places(self) -> None:
         """Put the weights into autograd's order as if the unit had been fixed when it opened."""
-        self.is_fixed = True
-        by_origin: dict[WeightOrigin, list[Tensor]] = {}
-        for _, _, swapped, _ in self._swapped:
-            if isinstance(weight := vars(swapped).get(ASSEMBLED, swapped), Weight):
-                by_origin.setdefault(weight.origin, []).append(weight)
-                if node := native_grad_fn.__get__(weight):
-                    set_priority(node, max(self._priority, 0))
-        self._fixed = list(by_origin.items())
+        for _, weights in self.weights:
+            for node in filter(None, map(native_grad_fn.__get__, weights)):
+                set_priority(node, max(self._priority, 0))
 
     def routes(self) -> set[int]:
         return {unit.handle.number for unit in self.unit.tree()}
@@ -286,7 +279,7 @@ class Forward:
                 binding.reused.clear()
                 self.unit.runtime.edits.note(binding.bucket, full, edited)
         self._handle.users -= self._using
-        self._swapped, self._watched = [], []
+        self._swapped, self._watched, self.weights = [], [], []
 
     def _edits_of(
         self, binding: WeightBinding, origin: WeightOrigin, full: Unsharded, versions: list[int]
@@ -310,17 +303,6 @@ class Forward:
                     schedule.checks.forbid(differs, lost_writes(binding.bucket.names[0]))
         return edited
 
-    def with_fixed_order(self, output: Any) -> Any:
-        """Call it once, after `unwind`. See Note [Fixed places]."""
-        fixed, self._fixed = self._fixed, []
-        if not fixed or not self.recorded or in_functorch():
-            return output
-        tied = (
-            [w for w in weights if w.requires_grad and not gradient_hooks(cast(Weight, w)._parameter())][:1]
-            for _, weights in fixed
-        )
-        return reaching(output, [origin for origin, _ in fixed], [w for first in tied for w in first])
-
 
 def fix_places(unit: Unit) -> None:
     """The running forward has shown that `unit`'s model has collectives of its own.
@@ -328,16 +310,13 @@ def fix_places(unit: Unit) -> None:
     The units that have already ended come after those collectives in backward, and so can stay as they are.
     """
     running = cast(list[Forward], unit.runtime.active)
+    for forward in running:
+        if not forward.unit.handle.is_fixed:
+            forward.fix_places()
     for each in {*unit.root().tree(), *(forward.unit for forward in running)}:
-        for bucket in each.handle.own:
-            bucket.always_reduced = True
+        each.handle.is_fixed = True
         for binding in each.bindings:
             binding.reused.clear()
-            if binding.origin:
-                binding.origin.fixed = True
-    for forward in running:
-        if not forward.is_fixed:
-            forward.fix_places()
     unit.runtime.comm.communicators.expect_others()
 
 
@@ -351,7 +330,7 @@ def _weights(
 ) -> Sequence[Tensor]:
     """Reuses the last forward's weights if they were made for `full`, with parameters in the same state."""
     indices, params = binding.indices, binding.params
-    if not record or earlier or origin.fixed or origin.bucket.reordered:
+    if not record or earlier or origin.handle.is_fixed or origin.bucket.reordered:
         return expose(origin, full, indices, params, record=record, autocast=autocast, earlier=earlier)
     state = [autocast, *map(_requires_grad, params), *map(bool, map(gradient_hooks, params))]
     known = binding.reused.get(full)

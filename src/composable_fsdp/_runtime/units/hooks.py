@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._errors import ShardingError
-from ..._torch.autograd import in_autocast, in_backward
+from ..._torch.autograd import in_autocast, in_backward, in_functorch
 from ..._torch.frames import as_module_call, running_calls
 from ..._torch.modules import (
     breaks_graph,
@@ -23,6 +23,7 @@ from ..._torch.modules import (
 from ..._xla.barriers import anchored, guard_outputs
 from ..schedule.schedule import OUT_OF_MEMORY
 from ..step.casting import PRODUCTS, cast_floats, cast_leading, move
+from ..step.fixed_order import reaching
 from .copies import unit_for_copy
 from .forward import Forward, fix_places
 from .lookup import HOOKS
@@ -124,7 +125,7 @@ class UnitHooks:
             budget.unit_starts(unit.name)
         if outer is None and not recomputing:
             self._handled, unit.runtime.residents.reads.follows_forward = id(sys.exc_info()[1]), True
-            if unit.fixed:
+            if unit.has_peers:
                 compare_copies(unit.root())
                 unit.runtime.peer_draws.forward_starts(unit.settings.data_ranks)
             if not (unit.runtime.comm.simulated or unit.runtime.comm.lockstep):
@@ -208,13 +209,12 @@ class UnitHooks:
 
     def _close(self, forward: Forward, output: Any) -> Any:
         runtime = self.unit.runtime
-        own = runtime.own_collectives
-        if (
-            own.backends
-            and not forward.is_fixed
-            and ((own.ran_since_sync and forward.recorded) or own.have_run())
-        ):
+        own, handle = runtime.own_collectives, self.unit.handle
+        is_watched = own.backends and not handle.is_fixed
+        if is_watched and ((own.ran_since_sync and forward.recorded) or own.have_run()):
             fix_places(self.unit)
+        if handle.is_fixed and forward.recorded and not in_functorch():
+            output = reaching(output, forward.weights)
         forward.unwind()
         if (local_writes := runtime.executor.local_writes).seals and not in_backward():
             local_writes.after_forward(self.unit.handle.buckets)
@@ -233,11 +233,9 @@ class UnitHooks:
                 f"{name} is sharded, so it can't be cast while its unit's forward runs. Cast the module "
                 "before the forward, or use a cast copy of the weight, as in self.weight.double()."
             )
-        if forward.is_fixed:
-            output = forward.with_fixed_order(output)
         if not in_backward():
             self._prepare_backward(output, recorded=forward.recorded)
-            if forward.is_fixed and not (self.unit.fixed or runtime.active):
+            if handle.is_fixed and not (self.unit.has_peers or runtime.active):
                 runtime.backward.meet_after_loss(output)
         dtype = self.unit.settings.precision.output_dtype
         casts = dtype and self.module() is self.unit.module() and not self.unit.is_large_layer
@@ -252,7 +250,7 @@ class UnitHooks:
             runtime.backward.gather_ahead_from(output)
         if runtime.active:
             return
-        if unit.fixed:
+        if unit.has_peers:
             runtime.peer_draws.forward_ends()
         runtime.state.note_forward()
         if unit.subtree.gathers:

@@ -118,8 +118,8 @@ class Unit:
         self.lazy: Transport | None = None
         """The transport that gathers this unit, if a compiler is between it and the device."""
         self.streams: DeviceStreams | None = None
-        self.fixed = False
-        """See Note [Fixed places]."""
+        self.has_peers = False
+        """Whether its model has DTensors or several meshes, so that ranks compute together."""
 
     # The tree
 
