@@ -151,8 +151,6 @@ class Runtime:
         """Outermost first."""
         self.observer: Observer | None = None
         self.retired = False
-        self.barriers = 0
-        """Goes up when an outermost forward or an iteration ends, and when the program has the ranks sync."""
         self._topologies: dict[tuple[Transport, Transport, float | None], Topology] = {}
         self._on_hosts: dict[Topology, Topology] = {}
         self._topology_numbers: dict[object, int] = {}
@@ -306,9 +304,11 @@ class Runtime:
         return True
 
     def _note_barrier(self) -> None:
-        if self.executor.local_writes.seals:
-            self.executor.local_writes.before_barrier(self.barriers)
-        self.barriers += 1
+        """An outermost forward ends, or the program has the ranks sync."""
+        local_writes = self.executor.local_writes
+        if local_writes.seals:
+            local_writes.before_barrier()
+        local_writes.called.clear()
 
     def note_change(self, name: str, digest: int) -> None:
         if not self.observer:  # a joined rank makes these writes one sync point later
@@ -457,7 +457,6 @@ class Runtime:
     def iteration_closed(self, *, hard: bool) -> None:
         residents = self.residents
         residents.clear()
-        self.barriers += 1
         if residents.access is Access.WRITABLE:
             residents.access = Access.READ  # Other ranks may have gathered, with this one taking part.
         if hard:

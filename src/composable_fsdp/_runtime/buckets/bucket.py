@@ -106,10 +106,6 @@ class Bucket:
         """How often the unit has taken `cached` since the ranks last agreed on the cache."""
         self.is_lent = False
         """Whether the program was given a plain tensor on the shard, through which it can write unseen."""
-        self.times_kept = 0
-        """How many iterations have begun while the program still held such a tensor."""
-        self.called_after = -1
-        """`Runtime.barriers` when a unit was last called with it. See Note [Local writes]."""
         self._changed = False
         self.first_refresh = math.inf
         """The backward pass after which it was first gathered only to refresh an alias."""

@@ -305,6 +305,7 @@ class Executor:
         self.gathered &= not hard
         self._fenced.clear()
         self.local_writes.is_armed = False
+        self.local_writes.called.clear()
         self.cache.must_agree = True
 
     def _gather(self, ops: Sequence[Any], routes: list[Route], _: object) -> list[Callable[[], Any]]:

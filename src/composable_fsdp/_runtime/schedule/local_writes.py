@@ -55,6 +55,10 @@ class LocalWrites:
         """By the bucket's number."""
         self.is_armed = False
         """Whether this iteration has sent a gather."""
+        self.called: set[int] = set()
+        """The buckets whose units were called since the last barrier. A slower rank may still read them."""
+        self._times_kept = weakref.WeakKeyDictionary[Bucket, int]()
+        """How many iterations have begun while the program still held a bucket's shard."""
         self._checks, self._has_values = checks, has_values
 
     def lend(self, bucket: Bucket) -> None:
@@ -69,8 +73,8 @@ class LocalWrites:
         self.seals.clear()
         for bucket in kept:
             self.seal(bucket)
-            bucket.times_kept += 1
-            if bucket.times_kept <= FIRST_FORWARDS or bucket.times_kept % PERIOD == 0:
+            times = self._times_kept[bucket] = self._times_kept.get(bucket, 0) + 1
+            if times <= FIRST_FORWARDS or times % PERIOD == 0:
                 self._take_checksum(self.seals[bucket.number], bucket)
 
     def accept_all(self) -> None:
@@ -100,14 +104,14 @@ class LocalWrites:
                 if bucket.spec.offload:  # The next write must not overtake the upload.
                     bucket.topologies[0].shards.streams.finish_copies()
 
-    def before_barrier(self, barriers: int) -> None:
-        """Look at the buckets that some rank may still compute with, after so many `barriers`."""
+    def before_barrier(self) -> None:
+        """Look at the buckets that some rank may still compute with."""
         for seal in self.seals.values():
             if not ((bucket := seal.bucket()) and (handle := bucket.handle())):
                 continue
             if handle.users:
                 self._refuse_write(bucket, _WHILE_RUNNING)
-            elif bucket.called_after == barriers and bucket.shards.visible and handle.transport.size > 1:
+            elif bucket.number in self.called and bucket.shards.visible and handle.transport.size > 1:
                 self._refuse_write(bucket, _WHILE_READ)
 
     def _refuse_write(self, bucket: Bucket, how: str) -> None:

@@ -103,45 +103,54 @@ class UnitHooks:
     # Opening
 
     def _open(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        unit, active = self.unit, self.unit.runtime.active
-        innermost: Any = active[-1] if active else None
-        outer, recomputing = (innermost.unit, False) if active else (None, in_backward())
-        if unit.runtime.residents.swapped_in:
-            unit.runtime.residents.swap_back([unit.handle])
-        if outer is None and not recomputing:
+        unit, runtime = self.unit, self.unit.runtime
+        running: list[Any] = runtime.active
+        outer: Unit | None = running[-1].unit if running else None
+        is_in_backward = in_backward()
+        is_recomputed = is_in_backward and outer is None
+        is_outermost = outer is None and not is_in_backward
+        if runtime.residents.swapped_in:
+            runtime.residents.swap_back([unit.handle])
+        if is_outermost:
             self._look_for_changes()
         borrowed = unit.handle.borrowed
         if unit.needs_setup or (borrowed and any(bucket.retired for bucket in borrowed)):
             unit.root().prepare()
-        if unit.checks and not recomputing:
+        if unit.checks and not is_recomputed:
             unit.run_checks()
-        for bucket in () if in_backward() else unit.handle.buckets:
-            if bucket.number in unit.runtime.executor.local_writes.seals:
-                unit.runtime.take_local_write(unit.handle, bucket)
-            bucket.called_after = unit.runtime.barriers
-        if (budget := unit.runtime.executor.cache.budget) and not in_backward():
-            if outer is None:
-                budget.forward_starts(unit.name, (args, kwargs), recorded=torch.is_grad_enabled())
+        if not is_in_backward:
+            local_writes = runtime.executor.local_writes
+            for bucket in unit.handle.buckets:
+                if bucket.number in local_writes.seals:
+                    runtime.take_local_write(unit.handle, bucket)
+                local_writes.called.add(bucket.number)
+        if is_outermost:
+            self._begin_outermost(args, kwargs)
+        if (budget := runtime.executor.cache.budget) and not is_in_backward:
             budget.unit_starts(unit.name)
-        if outer is None and not recomputing:
-            self._handled, unit.runtime.residents.reads.follows_forward = id(sys.exc_info()[1]), True
-            if unit.has_peers:
-                compare_copies(unit.root())
-                unit.runtime.peer_draws.forward_starts(unit.settings.data_ranks)
-            if not (unit.runtime.comm.simulated or unit.runtime.comm.lockstep):
-                devices = unit.runtime.executor.devices
-                unit.runtime.own_collectives.forward_starts(devices[0].device.type if devices else "cpu")
-        if not recomputing:
+        if not is_recomputed:
             precision = unit.settings.precision
             changes = precision.param_dtype != (outer.settings.precision.param_dtype if outer else None)
             self._did_cast = changes or bool(precision.cast_forward_inputs and precision.param_dtype)
-            self._was_outermost = outer is None
-        if self._was_outermost and (device := unit.settings.device) and device.type != "cpu":
-            args, kwargs = (
-                (args, kwargs) if _all_fit(args, kwargs, device=device) else move((args, kwargs), device)
-            )
+            self._was_outermost = is_outermost
+        device = unit.settings.device if self._was_outermost else None
+        if device and device.type != "cpu" and not _all_fit(args, kwargs, device=device):
+            args, kwargs = move((args, kwargs), device)
         self._start((args, kwargs))
         return self._cast_inputs(args, kwargs)
+
+    def _begin_outermost(self, args: Any, kwargs: Any) -> None:
+        unit, runtime = self.unit, self.unit.runtime
+        if budget := runtime.executor.cache.budget:
+            budget.forward_starts(unit.name, (args, kwargs), recorded=torch.is_grad_enabled())
+        self._handled = id(sys.exc_info()[1])
+        runtime.residents.reads.follows_forward = True
+        if unit.has_peers:
+            compare_copies(unit.root())
+            runtime.peer_draws.forward_starts(unit.settings.data_ranks)
+        if not (runtime.comm.simulated or runtime.comm.lockstep):
+            devices = runtime.executor.devices
+            runtime.own_collectives.forward_starts(devices[0].device.type if devices else "cpu")
 
     def _look_for_changes(self) -> None:
         """Before an outermost forward: find the changes to the model that called none of our hooks."""
@@ -166,9 +175,9 @@ class UnitHooks:
         if precision.cast_forward_inputs is False or dtype is None:
             return args, kwargs
         if self._did_cast:
-            return (
-                (args, kwargs) if _all_fit(args, kwargs, dtype=dtype) else cast_floats((args, kwargs), dtype)
-            )
+            if not _all_fit(args, kwargs, dtype=dtype):
+                args, kwargs = cast_floats((args, kwargs), dtype)
+            return args, kwargs
         caller = unit.parent() if unit.parent and self.module() is unit.module() else unit
         if caller and caller.foreign_dtypes:
             args = cast_leading(args, caller.foreign_dtypes, dtype)
