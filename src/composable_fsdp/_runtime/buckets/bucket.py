@@ -18,6 +18,7 @@ from ..._tensor.shard_dim import ShardDim
 from ..._tensor.sharded import Lease, ShardedTensor, wrap_gradient
 from ..._tensor.unreduced import Unreduced
 from ..._torch.autograd import Node, base_of, post_accumulate_hooks
+from ..._torch.dtensor import is_dtensor
 from ..._torch.tensors import foreach_add, storage_holders
 from ..._transport.storage import Kept, ReusedTensors, Shards, Unsharded, local_shards_of
 from ..._transport.streams import DeviceStreams
@@ -189,16 +190,24 @@ class Bucket:
     def as_stored(self, index: int, full: Tensor) -> Tensor:
         return self.shard_dims[index].stored(full) if index in self.shard_dims else full
 
-    def add(self, index: int, grad: Tensor) -> None:
-        if grad.requires_grad:
-            grad, self.differentiable = grad.detach(), True
-        if grad.is_sparse:
-            grad = grad.to_dense()
-        if self.shard_dims:
-            grad = self.as_stored(index, grad)
-        if (earlier := self.fresh[index]) is not None:
-            grad = earlier.to(torch.promote_types(earlier.dtype, self.spec.reduce_dtype)) + grad
-        self.fresh[index] = grad
+    def add(self, indices: Sequence[int], grads: Sequence[Any], *, are_full: bool = False) -> None:
+        """Take this rank's gradients: of the plain weights, or if `are_full` of what their adapters make."""
+        for index, grad in zip(indices, grads, strict=True):
+            if grad is None:
+                continue
+            if type(grad) is not Tensor and is_dtensor(grad):  # from arithmetic with a real DTensor
+                grad = grad.full_tensor()
+            if are_full and index in self.adapters:
+                grad = self.trainable_adapter(index).plain_gradient(grad)
+            if grad.requires_grad:
+                grad, self.differentiable = grad.detach(), True
+            if grad.is_sparse:
+                grad = grad.to_dense()
+            if self.shard_dims:
+                grad = self.as_stored(index, grad)
+            if (earlier := self.fresh[index]) is not None:
+                grad = earlier.to(torch.promote_types(earlier.dtype, self.spec.reduce_dtype)) + grad
+            self.fresh[index] = grad
 
     def hold(self) -> None:
         """Keep the fresh gradients on this rank, in `.grad`."""

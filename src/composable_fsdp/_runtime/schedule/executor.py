@@ -6,7 +6,7 @@ import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -29,6 +29,8 @@ from .plan import Cost
 from .routes import Route
 from .shortage import Shortage
 from .spans import Tracer, traced
+
+T = TypeVar("T")
 
 _IN_FLIGHT = 2
 """How many reductions may be in flight, unless together they are within `Tuning.slack_bytes`."""
@@ -251,32 +253,29 @@ class Executor:
         self.messages += 1
         if isinstance(op, SmallGather):
             self._watchdog.doing = op.doing
-            if not (self.tracers or profiling()):
-                return [self._small_gather(op, payloads[0])]
-            with traced(self.tracers, op.kind, (), self.messages):
-                return [self._small_gather(op, payloads[0])]
+            return [self.in_span(op.kind, (), self.messages, self._small_gather, op, payloads[0])]
         if op not in self._descriptions:
             self._descriptions[op] = self.describe(op)
         self._watchdog.doing = self._descriptions[op]
         routes = list(map(self.routes.__getitem__, map(_route, ops)))
-        start = (
-            self._gather
-            if isinstance(op, AllGather)
-            else self._read
-            if isinstance(op, Read)
-            else self._reduce
-        )
+        start = {AllGather: self._gather, Read: self._read, Reduce: self._reduce}[type(op)]
         try:
-            if not (self.tracers or profiling()):
-                return start(ops, routes, payloads)
-            with traced(self.tracers, op.kind, routes, self.messages):
-                return start(ops, routes, payloads)
+            return self.in_span(op.kind, routes, self.messages, start, ops, routes, payloads)
         except torch.OutOfMemoryError as error:
             if isinstance(op, Reduce):  # What can be made up for, `start_reduction` has caught.
                 raise
             self.shortage.owe(functools.partial(self._take_part, ops), error, self._entries)
             self.messages -= 1  # It is counted when it is sent, so that all ranks have the same count.
             return []
+
+    def in_span(
+        self, what: str, routes: Sequence[Route], message: int, work: Callable[..., T], *args: Any
+    ) -> T:
+        """Call `work`, and show it to the tracers and to `torch.profiler`. See `spans.py`."""
+        if not (self.tracers or profiling()):
+            return work(*args)
+        with traced(self.tracers, what, routes, message):
+            return work(*args)
 
     def _take_part(self, ops: Sequence[Any]) -> None:
         for wait in self.send(ops, [None] * len(ops)):
@@ -384,11 +383,7 @@ class Executor:
         while pending.waits:
             self._watchdog.doing = doing
             try:
-                if self.tracers or profiling():
-                    with traced(self.tracers, "wait for gather", [route], message):
-                        pending.wait()
-                else:
-                    pending.wait()
+                self.in_span("wait for gather", [route], message, pending.wait)
             except torch.OutOfMemoryError as error:
                 self.shortage.note(error)
         unsharded = pending.value[: len(route.specs)]
@@ -503,8 +498,7 @@ class Executor:
             in_flight[-1].sum_replicas(replicas)
         if transport.streams.asynchronous:
             if in_flight and (last := in_flight[-1]).is_unit and last.releases:
-                with traced(self.tracers, "wait for reduce", last.routes, last.message):
-                    last.release()
+                self.in_span("wait for reduce", last.routes, last.message, last.release)
             while len(in_flight) >= _IN_FLIGHT or any(map(_is_unit, in_flight)):
                 self._finish_oldest()
         entries = self._watchdog.entries
@@ -535,19 +529,15 @@ class Executor:
         for op, _ in list(self.held_back.forms.values()):
             route, self._watchdog.doing = self.routes[op.route], self.describe(op)
             self.messages += 1
-            with traced(self.tracers, op.kind, [route], self.messages):
-                self.held_back.hold_or_reduce(op, [None] * len(route.specs[0].layout.cuts), None)
+            nothing = [None] * len(route.specs[0].layout.cuts)
+            self.in_span(op.kind, [route], self.messages, self.held_back.hold_or_reduce, op, nothing, None)
         while self._in_flight:
             self._finish_oldest()
 
     def _finish_oldest(self) -> None:
         reduction = self._in_flight.popleft()
         self._watchdog.doing = f"reducing the gradients of {reduction.routes[0].name}"
-        if self.tracers or profiling():
-            with traced(self.tracers, "wait for reduce", reduction.routes, reduction.message):
-                shards = reduction.wait()
-        else:
-            shards = reduction.wait()
+        shards = self.in_span("wait for reduce", reduction.routes, reduction.message, reduction.wait)
         try:
             for route, shard in zip(reduction.routes, shards, strict=True):
                 if (bucket := route.buckets[0]()) and reduction.is_held_back:

@@ -24,7 +24,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from ..._errors import PeerOutOfMemoryError, RankMismatchError, ShardingError, name_ranks
-from ..._torch.modules import profiling
 from ..._torch.tensors import Unobserved
 from ..._transport.context import CommContext
 from ..._transport.streams import at_home
@@ -32,7 +31,6 @@ from .checks import REPORT_BYTES
 from .executor import Executor
 from .ops import FORWARD_END, IDLE, JOINED, ModelOp, Op, SmallGather, SyncPoint, Trace, Transfer, from_json
 from .plan import Forecast, MessagePlan, merge, remember
-from .spans import traced
 
 NEEDED, _TOOK_PART, _FAKED = 1, 2, 4
 """A rank's role in an op. It fakes one that it can't take part in: an error if another rank needed the op."""
@@ -371,11 +369,7 @@ class Schedule:
         checks = self.checks.report(may_compare=is_asked_for)
         said, executor = head + roles + report + checks, self._executor
         executor.messages += 1
-        if executor.tracers or profiling():
-            with traced(executor.tracers, "sync point", (), executor.messages):
-                answer = self._comm.control.bitwise_or(said)
-        else:
-            answer = self._comm.control.bitwise_or(said)
+        answer = executor.in_span("sync point", (), executor.messages, self._comm.control.bitwise_or, said)
         answer, checked = answer[:-REPORT_BYTES], answer[-REPORT_BYTES:]
         start = len(self._anyone)
         self._anyone += answer[16 : 16 + len(roles)]

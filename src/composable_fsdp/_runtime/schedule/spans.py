@@ -42,7 +42,7 @@ class Tracer(Protocol):
 def traced(
     tracers: Sequence[Tracer], what: str, subjects: Sequence[Named] = (), message: int = 0
 ) -> Iterator[None]:
-    """Callers first test `tracers or profiling()`, which makes no Python call."""
+    """It is slow, so call it only if `tracers or profiling()`, as `Executor.in_span` does."""
     names = ", ".join(dict.fromkeys(subject.name for subject in subjects))
     with contextlib.ExitStack() as stack:
         if profiling():

@@ -24,15 +24,13 @@ from ..._torch.autograd import (
     running_node,
     will_run,
 )
-from ..._torch.dtensor import is_dtensor
-from ..._torch.modules import profiling, untraced
+from ..._torch.modules import untraced
 from ..._torch.tensors import Unobserved
 from ..._transport.streams import at_home, refuse_capture
 from ..._tree import leaves
 from ..buckets.adoption import references
 from ..buckets.bucket import Bucket
 from ..schedule.ops import FORWARD_END, SyncPoint
-from ..schedule.spans import traced
 from .handle import Handle, Residents
 from .protocols import StoredParam
 
@@ -91,21 +89,18 @@ class Backward:
             )
         if bucket.adoptable:
             bucket.adopted = weakref.ref(grads[0]) if references(grads) in bucket.adoptable else None
-        grad = grads[0] if param.requires_grad else None
         if self._callback is None or self._callback() is None:
             self._begin()
         if hooks := post_accumulate_hooks(param):
             # autograd is about to call them, and `.grad` is not there yet.
             self._postponed.append((hooks, dict(hooks)))
             hooks.clear()
+        grad = grads[0] if param.requires_grad else None
         is_ordinary = type(grad) is Tensor and not (grad.requires_grad or grad.is_sparse)
         if is_ordinary and not (bucket.adapters or bucket.shard_dims) and bucket.fresh[index] is None:
-            bucket.fresh[index] = grad
+            bucket.fresh[index] = grad  # All that `add` would do, without a call for each parameter.
         elif grad is not None:
-            if is_dtensor(grad):  # from arithmetic with a real DTensor
-                grad = grad.full_tensor()
-            is_plain = index not in bucket.adapters
-            bucket.add(index, grad if is_plain else bucket.trainable_adapter(index).plain_gradient(grad))
+            bucket.add([index], grads, are_full=True)
         key = bucket, graph_task()
         count = self._awaited.get(key) or self._expected(bucket)
         self._awaited[key] = count - 1
@@ -120,12 +115,7 @@ class Backward:
             self._begin()
         if (key := (bucket, graph_task())) not in self._awaited:
             self._awaited[key] = self._expected(bucket)
-        for index, grad in zip(indices, grads, strict=True):
-            is_ordinary = type(grad) is Tensor and not (grad.requires_grad or grad.is_sparse)
-            if is_ordinary and not bucket.shard_dims and bucket.fresh[index] is None:
-                bucket.fresh[index] = grad
-            elif grad is not None:
-                bucket.add(index, grad.full_tensor() if is_dtensor(grad) else grad)  # type: ignore[attr-defined]
+        bucket.add(indices, grads)
 
     def watch(self, output: Any, syncs: Callable[[], bool]) -> None:
         """Sync the ranks after a backward through `output`, even if it reaches none of our parameters."""
@@ -204,11 +194,7 @@ class Backward:
     def _engine_is_done(self) -> None:
         outer = running_node()
         if outer is None:
-            if self._executor.tracers or profiling():
-                with traced(self._executor.tracers, "finish backward"):
-                    self._finish()
-            else:
-                self._finish()
+            self._executor.in_span("finish backward", (), 0, self._finish)
             return
         # This was a backward inside another, as reentrant checkpointing makes. Wait for the outer one.
         assert self._callback is not None

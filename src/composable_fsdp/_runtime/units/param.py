@@ -189,7 +189,7 @@ class ManagedParam:
         if bucket is None or bucket.sync or self.index in bucket.adapters:
             return False
         param.grad = None
-        bucket.add(self.index, full.detach().clone())
+        bucket.add([self.index], [full.detach().clone()])
         bucket.hold()
         self.runtime.backward.holding.add(bucket)
         return True
