@@ -32,6 +32,7 @@ from composable_fsdp import (
 )
 from composable_fsdp._profile import meeting, recorder
 from composable_fsdp._runtime.buckets.budget import Budget
+from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp._transport.levels import TwoLevelTransport
 from composable_fsdp._transport.timing import DeviceStopwatch
 
@@ -167,7 +168,7 @@ def test_the_hosts_need_not_agree_on_the_time():
 @on_wire
 def test_a_slow_transfer_is_not_taken_for_a_late_rank():
     model, step = trainer()
-    transport = next(iter(runtime_of(model).executor.routes.values())).topologies[0].shards
+    transport = next(unit.handle.transport for unit in units_in(model) if unit.params)
     gather = transport.gather
 
     def slowly(buckets):
