@@ -246,3 +246,64 @@ def test_a_copy_that_the_ranks_edit_differently_cannot_go_into_a_weight(edit, tm
         EDITS_OF_A_COPY[edit](copied := model.head.weight.clone())
         model.head.weight.copy_(copied)
         save_checkpoint(tmp_path / "run", model)
+
+
+def scale_momentum(factor):
+    return lambda model, optimizer: optimizer.state[model.head.weight]["exp_avg"].mul_(factor())
+
+
+def give_own_rate(_, optimizer):
+    optimizer.param_groups[0]["lr"] = torch.nn.Parameter(own().cpu() / 100, requires_grad=False)
+
+
+IN_A_STEP = {
+    "state by a number": scale_momentum(lambda: 1.0 + dist.get_rank()),
+    "state by a tensor": scale_momentum(own),
+    "a parameter as the rate": give_own_rate,
+}
+
+
+@pytest.mark.parametrize("where", ["hook", "closure"])
+@pytest.mark.parametrize("kind", IN_A_STEP)
+@on_ranks
+def test_a_difference_that_a_steps_hook_or_closure_makes_is_named(kind, where):
+    model = by_block()(Stack(1))
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+    backward(model)
+    optimizer.step()
+    backward(model)
+
+    def differ(*_):
+        IN_A_STEP[kind](model, optimizer)
+
+    if where == "hook":
+        optimizer.register_step_pre_hook(differ)
+    with pytest.raises(RankMismatchError, match="not made the same changes"):
+        optimizer.step(differ if where == "closure" else None)
+        backward(model)
+        backward(model)
+
+
+def in_two_groups(model, rate):
+    first, second, *rest = model.parameters()
+    if dist.get_rank():
+        first, second, rest = second, first, rest[::-1]
+    return torch.optim.AdamW([{"params": [first, *rest]}, {"params": [second], "lr": rate}], lr=0.01)
+
+
+@pytest.mark.parametrize("shard", [by_block(), replicate], ids=["sharded", "replicated"])
+@on_ranks
+def test_ranks_that_give_a_parameter_different_options_are_named(shard):
+    model = shard(Stack(1))
+    optimizer = in_two_groups(model, rate=0.5)
+    backward(model)
+    with pytest.raises(RankMismatchError, match="not made the same changes"):
+        optimizer.step()
+        backward(model)
+
+
+@on_ranks
+def test_ranks_may_list_parameters_in_another_order_and_in_other_groups_with_equal_options():
+    twins = Twins(Stack, by_block())
+    twins.optimizers = [in_two_groups(model, rate=0.01) for model in twins]
+    twins.train(backward)

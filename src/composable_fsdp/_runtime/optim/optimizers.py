@@ -3,8 +3,8 @@
 Note [The twin]: torch's elementwise optimizers step plain local shards, which spares the dispatch of each
 operation. Each such optimizer first lists a group's tensors, and then hands the lists to its kernels. The
 step runs on a twin, a shallow copy of the optimizer, which exchanges the listed tensors for their local
-shards in between. The real optimizer is never changed, so a step that raises leaves nothing to undo. A group
-in which anything is out of the ordinary keeps its sharded tensors, which is slower and gives the same result.
+shards in between. The real optimizer keeps its own tensors, so a step that raises leaves nothing to undo. A
+group with anything out of the ordinary keeps its sharded tensors, which is slower and gives the same result.
 """
 
 import contextlib
@@ -15,8 +15,8 @@ import operator
 import sys
 import weakref
 import zlib
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -29,6 +29,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ..._errors import ShardingError
 from ..._quantized import local_step
 from ..._quantized.low_bit import Library, library_of
+from ..._tensor.agreement import is_plain
 from ..._tensor.history import HISTORY, NO_HISTORY, History
 from ..._tensor.parameter import ShardedParameter, parameter_type
 from ..._tensor.sharded import ShardedTensor, wrap
@@ -63,8 +64,8 @@ class _Known:
     """As `last_step`, but kept across a load. Ranks that differ in it are stepping different optimizers."""
     strays: set[int] = field(default_factory=set)
     """The identities of parameters that no unit manages, until the next step has looked for them."""
-    common_groups: dict[int, None] = field(default_factory=dict)
-    """The groups with a parameter that is the same on all ranks."""
+    common_groups: dict[Runtime, Counter[int]] = field(default_factory=dict)
+    """The groups with parameters that are the same on all ranks, each with a digest of their names."""
     common_params: dict[Runtime, list[Tensor]] = field(default_factory=dict)
     settled: set[int] = field(default_factory=set)
     """The identities of the parameters whose state is not to be sharded again."""
@@ -127,7 +128,8 @@ def _look_at(optimizer: Optimizer) -> _Known:
                 if managed := managed_of(param):
                     known.managed_params.setdefault(managed.runtime, []).append(managed)
                     if not managed.bucket or managed.bucket.local_from is None:
-                        known.common_groups[number] = None
+                        names = known.common_groups.setdefault(managed.runtime, Counter())
+                        names[number] += zlib.crc32(managed.name.encode())
                         known.common_params.setdefault(managed.runtime, []).append(param)
                     known.takes_parts |= bool((unit := unit_of(managed)) and unit.settings.offload_optimizer)
                     known.has_sharded |= isinstance(param, ShardedParameter)
@@ -205,6 +207,7 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
         if closure is None:
             known.replicas.average_assigned_gradients()
         known.replicas.compare_edits()
+    has_twin = not known.takes_parts and _has_twin(optimizer, known, is_compiled)
     for runtime, managed_params in known.managed_params.items():
         runtime.recover()
         if closure is None:
@@ -212,13 +215,14 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
         if runtime.state.start_step(optimizer_step_frame()) and runtime.observer:
             runtime.observer.observe_step(optimizer, closure)
         runtime.count_step()
-        _note_settings(runtime, optimizer, known)
+        # torch's own optimizers have their state compared as the twin lists it, after all hooks.
+        _note_settings(runtime, optimizer, known, with_state=not has_twin or bool(known.library))
     _show_native_grads(known, True)
     known.last_step = known.age = max((runtime.clock for runtime in known.managed_params), default=0)
     if not known.managed_params:
         return None
     wrapped = closure and functools.partial(_run_closure, optimizer, closure)
-    if not known.takes_parts and _has_twin(optimizer, known, is_compiled):
+    if has_twin:
         twin = shallow_copy(optimizer)
         args, wrapped = (twin, *args[1:]), functools.partial(_fill_twin, optimizer, twin, wrapped)
     if wrapped is None:
@@ -260,11 +264,13 @@ def _place_of_closure(step: Callable[..., Any]) -> int:
     return sys.maxsize
 
 
-def _note_settings(runtime: Runtime, optimizer: Optimizer, known: _Known) -> None:
+def _note_settings(runtime: Runtime, optimizer: Optimizer, known: _Known, *, with_state: bool) -> None:
     """All ranks must step with the same options and state, and have gradients for the same parameters."""
     params = known.common_params.get(runtime, ())
     absent = [(p._grad_value if isinstance(p, ShardedParameter) else p.grad) is None for p in params]
-    states = [state.values() for state in optimizer.state.values() if type(state) is dict]
+    states = (
+        [state.values() for state in optimizer.state.values() if type(state) is dict] if with_state else []
+    )
     histories = [
         getattr(value._local, HISTORY, NO_HISTORY).digest
         for value in itertools.chain(*states)
@@ -275,17 +281,21 @@ def _note_settings(runtime: Runtime, optimizer: Optimizer, known: _Known) -> Non
 
 
 def _note_options(runtime: Runtime, optimizer: Optimizer, known: _Known, digest: int = 0) -> None:
-    name, numbers = type(optimizer).__name__, list[float]()
-    options = [("grad_scale", getattr(optimizer, "grad_scale", None))] if known.common_groups else []
-    for group in map(optimizer.param_groups.__getitem__, known.common_groups):
-        options += [(key, group.get(key)) for key in sorted(optimizer.defaults.keys() - _KERNEL_CHOICES)]
-    for key, option in options:
-        for value in option if isinstance(option, tuple | list) else [option]:
-            if type(value) is Tensor:
-                runtime.require_equal(f"the weights by {name}'s {key}", value)
-            elif isinstance(value, Real):
-                numbers.append(float(value))
-    runtime.schedule.count_write(f"a step of {name}", digest + zlib.crc32(repr(numbers).encode()))
+    """Each parameter must have the same options on all ranks. Its group and its place in it may differ."""
+    name, keys = type(optimizer).__name__, sorted(optimizer.defaults.keys() - _KERNEL_CHOICES)
+    for number, names in known.common_groups.get(runtime, Counter()).items():
+        group, numbers = optimizer.param_groups[number], list[float]()
+        options = {"grad_scale": getattr(optimizer, "grad_scale", None)} | {
+            key: group.get(key) for key in keys
+        }
+        for key, option in options.items():
+            for value in option if isinstance(option, tuple | list) else [option]:
+                if isinstance(value, Real):
+                    numbers.append(float(value))
+                elif isinstance(value, Tensor) and is_plain(value):
+                    runtime.require_equal(f"the weights by {name}'s {key}", value)
+        digest += names * zlib.crc32(repr(numbers).encode())
+    runtime.schedule.count_write(f"a step of {name}", digest)
 
 
 def note_final_options(optimizer: Optimizer) -> None:
@@ -443,22 +453,31 @@ def _list_local_shards(
     if not all(_are(Tensor, values) for _, values in counters):
         return result
     # What follows stands for what dispatch would do around the kernels' writes.
-    sharding = params[0]._sharding
-    sharding.runtime.before_write(sharding.name, len(params), owners, owners)
-    bump_versions(params)
-    for tensors in (params, grads, *moments):
-        tensors[:] = map(_local, tensors)
-    # The state's histories have been compared. A new one tells it from a copy of an earlier step's.
-    history = History(sharding.runtime.clock + 1)
-    for local_shard in itertools.chain(*moments):
-        if getattr(local_shard, HISTORY, NO_HISTORY).tally is None:
-            setattr(local_shard, HISTORY, history)
+    runtime, name = params[0]._sharding.runtime, f"the weights by {type(optimizer).__name__}'s"
+    for values in moments:
+        values[:] = map(_local, values)
+    _compare_state(runtime, f"{name} state", itertools.chain(*moments))
     for key, values in counters:
         is_on_one_device = len(set(map(Tensor.get_device, values))) == 1
         for numbers in [torch.stack(values)] if is_on_one_device else values:
-            sharding.runtime.require_equal(f"the weights by {type(optimizer).__name__}'s {key}", numbers)
+            runtime.require_equal(f"{name} {key}", numbers)
+    runtime.before_write(params[0]._sharding.name, len(params), owners, owners)
+    bump_versions(params)
+    params[:], grads[:] = map(_local, params), map(_local, grads)
     twin().state = defaultdict(dict)  # SGD stores its momentum again, by what is in these lists.
     return result
+
+
+def _compare_state(runtime: Runtime, name: str, local_shards: Iterable[Tensor]) -> None:
+    """Have the ranks compare the state's histories. It gets a new one, unlike a copy of an earlier step's."""
+    digest, new = 0, History(runtime.clock + 1)
+    for local_shard in local_shards:
+        history = getattr(local_shard, HISTORY, NO_HISTORY)
+        digest += history.digest
+        if history.tally is not None:
+            runtime.require_equal(name, history.tally)
+        setattr(local_shard, HISTORY, new)
+    runtime.note_change(name, digest)
 
 
 def _are(kind: type, values: list[Any]) -> bool:
