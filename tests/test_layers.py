@@ -18,6 +18,7 @@ LAYERS = [
     {"_transport"},
     {"_tensor"},
     {"_runtime"},
+    {"_join", "_recompute"},
     {"_api"},
     {"_distribute"},
     {"_checkpoint"},
@@ -27,7 +28,7 @@ LAYERS = [
 ]
 FEATURES = {"_facade", "_offload", "_quantized", "_xla"}
 """Each has files for several layers. The test for circles covers them."""
-RUNTIME = ["buckets", "schedule", "step", "runtime", "units", "optim", "setup", "join"]
+RUNTIME = ["buckets", "memory", "schedule", "step", "runtime", "units", "optim", "setup"]
 OF_FSDP = {("_torch", "fsdp"), ("_torch", "fsdp1")}
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 
@@ -60,7 +61,8 @@ def test_the_transports_the_buckets_and_the_schedule_import_no_feature():
     core = [
         name.split(".")[1]
         for parts, name in imports()
-        if name.startswith("composable_fsdp.") and {"_transport", "buckets", "schedule"} & set(parts)
+        if name.startswith("composable_fsdp.")
+        and {"_transport", "buckets", "memory", "schedule"} & set(parts)
     ]
     assert "_torch" in core and not set(core) & {*FEATURES, "_distribute"}
 

@@ -26,9 +26,8 @@ from torch.distributed.tensor.parallel import SequenceParallel, parallelize_modu
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from composable_fsdp import MixedPrecision, ShardingError, accumulate, checkpoint_module, fully_shard
-from composable_fsdp._runtime.buckets.choice import Option, Use, choose
-from composable_fsdp._runtime.units import inputs
-from composable_fsdp._transport import host_copy
+from composable_fsdp._recompute import host_copy, inputs
+from composable_fsdp._runtime.memory.choice import Option, Use, choose
 from composable_fsdp.testing import Twins, whole
 
 DEPTH, ROWS = 4, 512

@@ -179,7 +179,7 @@ def test_gradients_from_no_sync_and_those_that_a_budget_holds_back_are_kept():
 
     Twins(Stack, by_block(), ADAM).train(unsynced, 2)
     twins = Twins(Stack, by_block(memory="4GiB"), ADAM)
-    with mock.patch("composable_fsdp._runtime.buckets.budget._LEAST_WAIT", 0):
+    with mock.patch("composable_fsdp._runtime.memory.budget._LEAST_WAIT", 0):
         twins.train(accumulated, 6)
     twins.train(functools.partial(accumulated, sleeps=True), 1)
     twins.train(accumulated, 1)

@@ -9,7 +9,7 @@ from support.ranks import on_wire
 from support.spy import runtime_of
 
 from composable_fsdp import checkpoint_module
-from composable_fsdp._runtime.buckets.choice import Use
+from composable_fsdp._runtime.memory.choice import Use
 
 pytestmark = pytest.mark.usefixtures("current_device")
 

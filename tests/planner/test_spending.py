@@ -13,8 +13,8 @@ from torch import nn
 
 from composable_fsdp import CPUOffload, MixedPrecision, ShardingError, checkpoint_module, fully_shard, plan
 from composable_fsdp._api import policy
-from composable_fsdp._runtime.buckets import cache
-from composable_fsdp._runtime.buckets.choice import choose
+from composable_fsdp._runtime.memory import cache
+from composable_fsdp._runtime.memory.choice import choose
 from composable_fsdp._runtime.units.lookup import unit_around
 from composable_fsdp._tensor.parameter import ShardedParameter
 from composable_fsdp._transport.traffic import Traffic

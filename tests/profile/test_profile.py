@@ -31,7 +31,7 @@ from composable_fsdp import (
     replicate,
 )
 from composable_fsdp._profile import meeting, recorder
-from composable_fsdp._runtime.buckets.budget import Budget
+from composable_fsdp._runtime.memory.budget import Budget
 from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp._transport.levels import TwoLevelTransport
 from composable_fsdp._transport.timing import DeviceStopwatch

@@ -29,7 +29,7 @@ from composable_fsdp import (
     no_sync,
     save_checkpoint,
 )
-from composable_fsdp._runtime.buckets.choice import Option, Use, choose
+from composable_fsdp._runtime.memory.choice import Option, Use, choose
 from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp.testing import Twins, whole
 
@@ -436,7 +436,7 @@ def test_the_peak_stays_within_the_budget_also_when_a_batch_is_longer(where):
             spent |= uses(model)
         return max(peaks), spent
 
-    with mock.patch("composable_fsdp._runtime.buckets.budget._LEAST_WAIT", 0):
+    with mock.patch("composable_fsdp._runtime.memory.budget._LEAST_WAIT", 0):
         needs = [None] * dist.get_world_size()
         dist.all_gather_object(needs, run()[0], group=dist.new_group(backend="gloo"))
         peak, spent = run(memory=max(needs) + 20_000)

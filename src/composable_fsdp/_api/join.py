@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from torch import nn
 
 from .._errors import RankMismatchError, ShardingError
-from .._runtime.join.follower import JoinFollower
-from .._runtime.join.recorder import JoinRecorder
+from .._join.follower import JoinFollower
+from .._join.recorder import JoinRecorder
 from .._runtime.runtime import Runtime
 from .._tensor import dispatch
 from .install import finish_setup

@@ -12,7 +12,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 from .._errors import ShardingError
-from .._runtime.units.activations import is_spared, keeping, measured, offloading
+from .._recompute.activations import is_spared, keeping, measured, offloading
 from .._runtime.units.lookup import HOOKS
 from .._torch.modules import never_compiled, not_compiled_itself
 from .._tree import map_instances

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._layout import Cut
 from .._offload.stepping import parts_of
 from .._runtime.buckets.bucket import Bucket
-from .._runtime.buckets.choice import Key
+from .._runtime.memory.choice import Key
 from .._runtime.step.handle import Handle
 from .._runtime.units.param import managed_of
 from .events import Kind, Recording

@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from .._runtime.buckets.cache import WeightCache
-from .._runtime.buckets.choice import Key
+from .._runtime.memory.cache import WeightCache
+from .._runtime.memory.choice import Key
 from .._tensor.parameter import watch_gradients
 from .events import Recording
 from .replay import ReplayModel

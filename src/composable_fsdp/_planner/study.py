@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from .._api.recompute import Recomputed
-from .._runtime.buckets.choice import Key
+from .._runtime.memory.choice import Key
 from .activations import Logits
 from .costs import Costs, costs_of
 from .events import Recording, assumed_recording

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from .._api.recompute import Recomputed, checkpoint_module
 from .._errors import ShardingError
+from .._recompute.inputs import offloading_on_meta
 from .._runtime.buckets.bucket import Bucket
-from .._runtime.buckets.budget import Budget, Progress
-from .._runtime.buckets.choice import Choice, Key
+from .._runtime.memory.budget import Budget, Progress
+from .._runtime.memory.choice import Choice, Key
 from .._runtime.step.protocols import Observer, RunningForward
 from .._runtime.step.weights import WeightBinding
 from .._runtime.units.forward import Forward
-from .._runtime.units.inputs import offloading_on_meta
 from .._text import first_line
 from .._torch.autograd import graph_task, in_backward, run_when_ready
 from .._torch.tensors import Operator, Unobserved

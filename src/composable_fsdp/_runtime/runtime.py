@@ -24,7 +24,7 @@ from .._transport.topology import Topology
 from .._xla.lockstep import LockstepSchedule
 from .buckets.aliases import warn_of_aliases
 from .buckets.bucket import Bucket
-from .buckets.budget import Budget, Progress
+from .memory.budget import Budget, Progress
 from .schedule.executor import Executor
 from .schedule.ops import IDLE, SmallGather, SyncPoint
 from .schedule.schedule import Schedule

@@ -1,1 +1,1 @@
-"""Buckets of parameters that are stored and sent together, their adapters, and the weight cache."""
+"""Buckets of parameters that are stored and sent together, and their adapters."""

@@ -20,7 +20,7 @@ from ..._transport.storage import BucketSpec, EncodedUnsharded, Kept, Shards, Un
 from ..._transport.streams import DeviceStreams, holding
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
-from ..buckets.cache import CacheSize, WeightCache
+from ..memory.cache import CacheSize, WeightCache
 from .checks import LateChecks
 from .held_back import HeldBack
 from .local_writes import LocalWrites

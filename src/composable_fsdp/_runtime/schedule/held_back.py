@@ -15,8 +15,8 @@ from ..._torch.tensors import foreach_add
 from ..._transport.base import Gradients, Pending, Reduced
 from ..._transport.storage import BucketSpec, Kept, Unsharded
 from ..buckets.bucket import Bucket
-from ..buckets.cache import WeightCache
-from ..buckets.choice import Use
+from ..memory.cache import WeightCache
+from ..memory.choice import Use
 from .ops import Reduce
 from .routes import Route
 from .shortage import Shortage

@@ -11,7 +11,7 @@ from ..._transport.levels import TwoLevelTransport
 from ..._transport.storage import BucketSpec, Shards
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
-from ..buckets.cache import CacheSize, Known
+from ..memory.cache import CacheSize, Known
 
 
 @dataclass(eq=False)

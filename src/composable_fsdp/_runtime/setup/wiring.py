@@ -10,7 +10,7 @@ from ..._options import MixedPrecision, ShardingStrategy
 from ..._torch.modules import mark_managed, never_flatten, parameters_of
 from ..._transport.streams import DeviceStreams
 from ..buckets.bucket import Bucket
-from ..buckets.cache import CacheSize
+from ..memory.cache import CacheSize
 from ..step.handle import Handle
 from ..step.weights import WeightBinding, WeightOrigin
 from ..units.hooks import UnitHooks, count_entries

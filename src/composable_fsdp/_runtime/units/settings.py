@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._options import MixedPrecision, ShardingStrategy
 from ..._transport.context import Group
-from ..buckets.cache import CacheSize
+from ..memory.cache import CacheSize
 
 
 @dataclass(frozen=True)

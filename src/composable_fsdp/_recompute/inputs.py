@@ -22,20 +22,20 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..._torch.autograd import (
+from .._runtime.step.graph import push_hooks, unpack
+from .._torch.autograd import (
     passing_on,
     pop_saved_tensor_hooks,
     push_saved_tensor_hooks,
     saved_tensor_hooks,
     version_of,
 )
-from ..._torch.dtensor import is_dtensor, local_of, wrapper_like
-from ..._torch.modules import untraced
-from ..._torch.tensors import Unobserved, is_dense, storage_holders
-from ..._transport.host_copy import HostCopy
-from ..._transport.streams import streams_of
-from ..._tree import leaves
-from ..step.graph import push_hooks, unpack
+from .._torch.dtensor import is_dtensor, local_of, wrapper_like
+from .._torch.modules import untraced
+from .._torch.tensors import Unobserved, is_dense, storage_holders
+from .._transport.streams import streams_of
+from .._tree import leaves
+from .host_copy import HostCopy
 
 
 class Terms(NamedTuple):

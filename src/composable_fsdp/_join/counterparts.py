@@ -12,11 +12,11 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..._tensor.reductions import first_uses
-from ..._torch.heap import live_instances
-from ..._torch.modules import initial_scale_of
-from ..optim.optimizers import last_step_of, params_of
-from ..units.param import managed_of
+from .._runtime.optim.optimizers import last_step_of, params_of
+from .._runtime.units.param import managed_of
+from .._tensor.reductions import first_uses
+from .._torch.heap import live_instances
+from .._torch.modules import initial_scale_of
 from .recorder import JoinRecorder, cannot_follow, fresh_places, identity_of
 
 T = TypeVar("T")

@@ -1,7 +1,7 @@
 """Takes a block of an accelerator's memory to the host and back, and never makes the host wait.
 
-See Note [Memory belongs to a stream] in `streams.py`. The copies have streams of their own, so that they do
-not queue behind those of weights, and `finish_copies` does not wait for them.
+See Note [Memory belongs to a stream] in `_transport/streams.py`. The copies have streams of their own, so
+that they do not queue behind those of weights, and `finish_copies` does not wait for them.
 """
 
 import functools
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._torch.tensors import Unobserved
-from .streams import on_stream
+from .._transport.streams import on_stream
 
 _PIECE_BYTES = 64 << 20
 """torch rounds pinned memory up to a power of two, and reuses it only for that size. Pieces waste little,

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._errors import RankMismatchError, ShardingError
-from ..._tensor.clipping import local_norm, sharded_norms
-from ..._tensor.unreduced import Unreduced
-from ..buckets.bucket import store_gradient, stored_gradient
-from ..optim.optimizers import last_step_of, params_of
-from ..schedule.ops import JOINED
-from ..step.backward import END
-from ..units.param import managed_of
+from .._errors import RankMismatchError, ShardingError
+from .._runtime.buckets.bucket import store_gradient, stored_gradient
+from .._runtime.optim.optimizers import last_step_of, params_of
+from .._runtime.schedule.ops import JOINED
+from .._runtime.step.backward import END
+from .._runtime.units.param import managed_of
+from .._tensor.clipping import local_norm, sharded_norms
+from .._tensor.unreduced import Unreduced
 from .counterparts import Counterparts, describe_scaler, schedulers_of
 from .recorder import JoinRecorder, cannot_follow, identity_of
 

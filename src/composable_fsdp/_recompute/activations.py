@@ -10,7 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._torch.autograd import (
+from .._runtime.memory.choice import Use
+from .._runtime.step.graph import push_hooks
+from .._runtime.step.weights import Weight
+from .._runtime.units.lookup import unit_around
+from .._runtime.units.unit import Unit
+from .._torch.autograd import (
     base_of,
     in_backward,
     in_functorch,
@@ -21,16 +26,11 @@ from ..._torch.autograd import (
     saved_tensor_hooks_allowed,
     version_of,
 )
-from ..._torch.dtensor import is_dtensor, local_of
-from ..._torch.modules import untraced
-from ..._torch.tensors import is_dense
-from ..._tree import leaves
-from ..buckets.choice import Use
-from ..step.graph import push_hooks
-from ..step.weights import Weight
+from .._torch.dtensor import is_dtensor, local_of
+from .._torch.modules import untraced
+from .._torch.tensors import is_dense
+from .._tree import leaves
 from .inputs import Offloading, Terms
-from .lookup import unit_around
-from .unit import Unit
 
 
 def _name_of(unit: Unit, module: nn.Module) -> str:

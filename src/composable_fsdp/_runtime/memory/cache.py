@@ -26,7 +26,7 @@ import torch
 from ..._text import format_size
 from ..._transport.context import CommContext
 from ..._transport.storage import BucketSpec, Kept, Unsharded
-from .bucket import Bucket
+from ..buckets.bucket import Bucket
 from .budget import Budget, Measurement, pooled
 from .choice import Choice, Option, Use, choose
 

@@ -13,20 +13,20 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._errors import ShardingError
-from ..._tensor import clipping, dispatch, reductions
-from ..._tensor.elementwise import is_model_code
-from ..._tensor.fallback import on_full_tensors, targets_of
-from ..._tensor.sharded import ShardedTensor
-from ..._tensor.views import view
-from ..._torch.frames import unscaling_scaler
-from ..._torch.tensors import Operator, tensors_in
-from ..buckets.bucket import Bucket, stored_gradient
-from ..optim.optimizers import last_step_of, params_of
-from ..runtime import Runtime
-from ..schedule.ops import SyncPoint
-from ..step.protocols import Observer
-from ..units.param import managed_of
+from .._errors import ShardingError
+from .._runtime.buckets.bucket import Bucket, stored_gradient
+from .._runtime.optim.optimizers import last_step_of, params_of
+from .._runtime.runtime import Runtime
+from .._runtime.schedule.ops import SyncPoint
+from .._runtime.step.protocols import Observer
+from .._runtime.units.param import managed_of
+from .._tensor import clipping, dispatch, reductions
+from .._tensor.elementwise import is_model_code
+from .._tensor.fallback import on_full_tensors, targets_of
+from .._tensor.sharded import ShardedTensor
+from .._tensor.views import view
+from .._torch.frames import unscaling_scaler
+from .._torch.tensors import Operator, tensors_in
 
 _COLLECTIVE = (reductions.reduction, clipping.foreach_norms, reductions.unscale)
 

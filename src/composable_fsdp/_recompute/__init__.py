@@ -1,0 +1,1 @@
+"""What the modules of `checkpoint_module` keep between forward and backward, and where."""

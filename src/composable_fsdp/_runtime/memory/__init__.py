@@ -1,0 +1,1 @@
+"""What stays on the device: the weight cache, and the budget that sizes it."""
