@@ -14,7 +14,7 @@ from torch import nn
 
 from .._errors import ShardingError
 from .._options import CPUOffload, MixedPrecision, ReducedAsStored, ShardingStrategy
-from .._runtime.memory.cache import CacheSize
+from .._runtime.memory.size import CacheSize
 from .._text import parse_size
 from .._torch.modules import BatchNorm
 from .._torch.versions import torch_release

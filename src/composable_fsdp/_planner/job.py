@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._options import MixedPrecision, ShardingStrategy
-from .._runtime.memory.cache import CacheSize
+from .._runtime.memory.size import CacheSize
 from .._runtime.units.settings import Settings
 from .._transport.base import Tuning
 from .._transport.context import Group

@@ -11,20 +11,16 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError, name_ranks
-from .._tensor.parameter import watch_gradients
 from .._torch.autograd import in_backward
 from .._torch.frames import RunningCall
 from .._torch.tensors import bump_versions
 from .._transport.base import Transport
 from .._transport.context import CommContext, Group
-from .._transport.memory import Gauge, spare_bytes
 from .._transport.streams import DeviceStreams, refuse_capture
-from .._transport.timing import Stopwatch
 from .._transport.topology import Topology
 from .._xla.lockstep import LockstepSchedule
 from .buckets.aliases import warn_of_aliases
 from .buckets.bucket import Bucket
-from .memory.budget import Budget, Progress
 from .schedule.executor import Executor
 from .schedule.ops import IDLE, SmallGather, SyncPoint
 from .schedule.schedule import Schedule
@@ -139,7 +135,7 @@ class Runtime:
 
     def __init__(self, comm: CommContext) -> None:
         self.comm = comm
-        self.executor = Executor(comm, self._spare_bytes)
+        self.executor = Executor(comm)
         self.schedule = (LockstepSchedule if comm.lockstep else Schedule)(comm, self.executor, self)
         self.edits = Edits(comm.control, self.executor)
         self.residents = Residents(comm, self.schedule, self.executor, self.edits)
@@ -157,8 +153,6 @@ class Runtime:
         self._warned_of_aliases: weakref.WeakSet[object] = weakref.WeakSet()
         self._outdated: list[Bucket] = []
         """Aliased buckets that the running forward has written to."""
-        self._at_set_up = 0, 0, 0
-        """The steps and backward passes before the last set-up, and the iterations with a gather since."""
         comm.watchdog.step = self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
@@ -395,36 +389,6 @@ class Runtime:
         self._note_barrier()
         self.schedule.checks.download()  # before the loss, which often takes the most memory
         self.schedule.end_forward(recorded=recorded)
-
-    def _spare_bytes(self) -> int | None:
-        """For `weight_cache="auto"`, once two steps have run, or eight forwards without one."""
-        steps, passes, forwards = self._at_set_up
-        self._at_set_up = steps, passes, forwards + 1
-        has_trained = min(self.schedule.steps - steps, self.backward.passes - passes) >= 2
-        if not has_trained and (self.backward.passes > passes or forwards < 8):
-            return None
-        devices = [streams.device for streams in self.executor.devices] or [torch.device("cpu")]
-        return min(spare_bytes(device, self.comm.size) for device in devices)
-
-    def units_were_set_up(self) -> None:
-        self._at_set_up = self.schedule.steps, self.backward.passes, 0
-        cache, executor = self.executor.cache, self.executor
-        cache.start_measuring(None)
-        executor.reset_cache()
-        if memory := cache.size.memory:
-            cache.start_measuring(Budget(memory, self._instruments, self._progress, executor.tracers))
-        watch_gradients(self, bool(memory or executor.held_back.overdue))
-
-    def _instruments(self) -> tuple[Gauge, Stopwatch | None]:
-        specs = [
-            route.specs[0] for number, route in self.executor.routes.items() if route.numbers == [number]
-        ]
-        stored = sum(spec.layout.shard_numel * spec.dtype.itemsize for spec in specs)
-        devices = [streams.device for streams in self.executor.devices] or [torch.device("cpu")]
-        return self.comm.instruments(devices[0], stored)
-
-    def _progress(self) -> Progress:
-        return Progress(self.schedule.steps, self.executor.cache.updates, self.backward.passes)
 
     # What the watchdog asks
 

@@ -80,6 +80,22 @@ def _largest(names: set[str], sizes: list[Mapping[str, int]]) -> dict[str, int]:
     return {name: max(each.get(name, 0) for each in sizes) for name in in_order}
 
 
+class FreeMemory:
+    """For `weight_cache="auto"`: what the device has left once the first steps have shown their peak."""
+
+    def __init__(self, read: Callable[[], int], progress: Callable[[], Progress]) -> None:
+        self._read, self._progress, self._at_set_up = read, progress, progress()
+        self._iterations = 0
+
+    def measure(self) -> int | None:
+        """Call it as each iteration opens. It gives None while it is too early to tell."""
+        now, first = self._progress(), self._at_set_up
+        has_trained = min(now.steps - first.steps, now.passes - first.passes) >= _FIRST_STEPS
+        has_evaluated = now.passes == first.passes and self._iterations >= _FORWARDS_FOR_A_STEP
+        self._iterations += 1
+        return self._read() if has_trained or has_evaluated else None
+
+
 class Budget:
     """One rank's measurements, from a set-up to the next. While it measures it is one of the `tracers`."""
 
@@ -93,12 +109,8 @@ class Budget:
         self.is_measuring, self.is_short = True, False
         self.spent: int | None = None
         """None while the cache keeps nothing."""
-        self._memory, self._instruments, self._progress, self._tracers = (
-            memory,
-            instruments,
-            progress,
-            tracers,
-        )
+        self._memory, self._instruments = memory, instruments
+        self._progress, self._tracers = progress, tracers
         self._gauge: Gauge | None = None
         self._stopwatch: Stopwatch | None = None
         self._limit = self._need = self._between_steps = 0

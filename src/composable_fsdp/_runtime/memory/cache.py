@@ -18,26 +18,22 @@ import math
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
 from ..._text import format_size
 from ..._transport.context import CommContext
-from ..._transport.storage import BucketSpec, Kept, Unsharded
+from ..._transport.storage import Kept, Unsharded
 from ..buckets.bucket import Bucket
-from .budget import Budget, Measurement, pooled
+from .budget import Budget, FreeMemory, Measurement, pooled
 from .choice import Choice, Option, Use, choose
+from .options import LEAN_PARTS, PARTS, Known, for_gradients, for_prefetch, for_weights
+from .size import CacheSize
 
 _log = logging.getLogger("composable_fsdp")
 
 _PERIOD = 16
 """The choice is made again after this many iterations, and at first after 2, 4 and 8."""
-_PARTS, _LEAN_PARTS = 8, 32
-"""A message of small units has at most this part of the model. A budget starts lean, and buys larger ones."""
-_MESSAGES_ALIVE = 16
-"""An upper bound on what such messages take together, with their copies and wider gradients."""
 _MOST_HITS = 3
 _CHANGED, _MUST_REDUCE, _HITS = 1, 2, 2
 _BITS = _HITS + _MOST_HITS
@@ -52,43 +48,6 @@ class _News(enum.IntFlag):
     GRADIENTS_READ = enum.auto()
 
 
-@dataclass(frozen=True)
-class CacheSize:
-    """The `weight_cache` and the `memory` that a call of `fully_shard` asked for."""
-
-    bytes: int = 0
-    auto: bool = False
-    memory: float = 0
-    """Infinite for `"auto"`. Any `memory` takes the place of the other two."""
-    keeps_shares: bool = False
-    """For `reshard_after_forward=n`: shares stay from forward to backward, whatever they cost."""
-    is_lean: bool = False
-    """Whether messages are to be small, since the job is so short of memory that it offloads."""
-
-    def __bool__(self) -> bool:
-        return bool(self.bytes or self.auto or self.memory or self.keeps_shares)
-
-    def __or__(self, other: "CacheSize") -> "CacheSize":
-        memory = min(filter(None, (self.memory, other.memory)), default=0)
-        keeps_shares = self.keeps_shares or other.keeps_shares
-        size, auto = max(self.bytes, other.bytes), self.auto or other.auto
-        return CacheSize(size, auto, memory, keeps_shares, self.is_lean or other.is_lean)
-
-
-class Known(NamedTuple):
-    """What all ranks know of a bucket that has been gathered or reduced lately."""
-
-    spec: BucketSpec
-    device: torch.device
-    sharers: int
-    """How many ranks have a share each. It is 1 where there are no two levels."""
-    can_hold_back: bool
-    message_bytes: int
-
-    def size(self, dtype: torch.dtype) -> int:
-        return (self.spec.nominal_numel or self.spec.layout.full_numel) * dtype.itemsize
-
-
 class WeightCache:
     """Chooses by the buckets' numbers. What is kept is in `Bucket.cached`, `.share` and `.held_back`.
 
@@ -97,12 +56,11 @@ class WeightCache:
     that has not been seen before is taken if there is room.
     """
 
-    def __init__(
-        self, comm: CommContext, find: Callable[[int], Bucket | None], spare: Callable[[], int | None]
-    ) -> None:
-        """`spare` gives the bytes that this rank's device has left, or `None` if it is too early to tell."""
+    def __init__(self, comm: CommContext, find: Callable[[int], Bucket | None]) -> None:
         self.size, self.is_on = CacheSize(), False
         self.budget: Budget | None = None
+        self.free_memory: FreeMemory | None = None
+        """In place of a budget, for `weight_cache="auto"`."""
         self.must_agree, self.forward_has_ended = True, False
         """Whether the ranks have yet to agree in this iteration, and before a further forward."""
         self.measurement: Measurement | None = None
@@ -116,7 +74,7 @@ class WeightCache:
         """What a budget leaves unspent, since the device has run out of memory with it."""
         self.updates = 0
         """How often the weights have changed after a backward."""
-        self._comm, self._find, self._spare = comm, find, spare
+        self._comm, self._find = comm, find
         self._has_announced = False
         self._forget()
 
@@ -279,7 +237,8 @@ class WeightCache:
         if not opens_iteration and not (self.forward_has_ended and purpose != "backward"):
             return
         self.must_agree = self.forward_has_ended = False
-        spare = self._spare() if opens_iteration and self._awaits_spare() else None
+        awaits_spare = opens_iteration and self.size.auto and self.measurement is None
+        spare = self.free_memory.measure() if self.free_memory and awaits_spare else None
         news, of_buckets = self._exchange(self._own_news(spare))
         stale = {number for number, flags in of_buckets.items() if flags & _CHANGED}
         self._current -= stale
@@ -305,9 +264,6 @@ class WeightCache:
                 if use in (Use.GRADIENTS, Use.GRADIENT_SHARE) and isinstance(number, int)
                 if not of_buckets[number] & _MUST_REDUCE
             }
-
-    def _awaits_spare(self) -> bool:
-        return self.size.auto and not self.budget and self.measurement is None
 
     def _own_news(self, spare: int | None) -> _News:
         budget, was_read, self.gradients_were_read = self.budget, self.gradients_were_read, False
@@ -376,7 +332,7 @@ class WeightCache:
 
     def _choose(self) -> None:
         waits = self.measurement.waits if self.measurement else True
-        options = [*self._weight_options(), *(self._budget_options(waits) if self.budget else ())]
+        options = list(self._options(waits))
         before, self._chosen_at = self.choice, self._iterations
         found = self.measurement if self.budget else None
         lasting_room = found.limit - found.between_steps if found else math.inf
@@ -398,39 +354,23 @@ class WeightCache:
         """How many messages are gathered ahead."""
         has_room = not self.measurement or self.measurement.room >= 0
         is_lean = self.size.is_lean or (self.budget and has_room)
-        self.parts = _LEAN_PARTS if is_lean and self.ahead == 1 else _PARTS
+        self.parts = LEAN_PARTS if is_lean and self.ahead == 1 else PARTS
         if self.budget:
             self.budget.spent = sum(choice.sizes.values()) if choice.sizes else None
 
-    def _weight_options(self) -> Iterator[Option]:
-        """A bucket that changes before each gather is left out."""
+    def _options(self, waits: bool) -> Iterator[Option]:
+        """Weights that change before each gather are left out."""
         for number, known in self._gathered.items():
-            if self._savings[number] or number in self._current:
-                size, saves = known.size(known.spec.compute_dtype), self._savings[number]
-                share = size // known.sharers if self.budget and known.sharers > 1 else 0
+            if (saves := self._savings[number]) or number in self._current:
                 saves = round(saves / max(self._steps, 1)) if self.budget else saves
                 lasts = number not in self._changing
-                if share:
-                    yield Option(Use.WEIGHT_SHARE, number, share, saves, lasts)
-                yield Option(Use.WEIGHTS, number, size - share, saves, lasts)
-
-    def _budget_options(self, waits: bool) -> Iterator[Option]:
+                yield from for_weights(number, known, saves, as_share=bool(self.budget), lasts=lasts)
+        if not self.budget:
+            return
         assert self.measurement is not None
-        passes = self._passes_in_a_step
-        if waits and passes > 1:  # To hold gradients costs an addition, so it is no use where they hide.
+        # To hold gradients costs an addition, so it is no use where their messages hide.
+        if waits and (passes := self._passes_in_a_step) > 1:
             for number, known in self._reduced.items():
-                spec, size = known.spec, known.size(known.spec.reduce_dtype)
-                # A bucket that is held back has no `.grad` meanwhile.
-                spared = 0 if spec.offload else known.size(spec.grad_dtype) // spec.layout.ranks
-                if not known.can_hold_back:
-                    continue
-                if known.sharers > 1:
-                    yield Option(
-                        Use.GRADIENT_SHARE, number, max(size // known.sharers - spared, 0), passes - 1
-                    )
-                elif (saves := passes * known.size(spec.sent_dtype) / max(size, 1) - 1) > 0:
-                    yield Option(Use.GRADIENTS, number, max(size - spared, 0), saves)
+                yield from for_gradients(number, known, passes)
         yield from self.measurement.options()
-        if sizes := [known.size(known.spec.compute_dtype) for known in self._gathered.values()]:
-            most = max(known.message_bytes for known in self._gathered.values())
-            yield Option(Use.PREFETCH, "", max(sizes) + _MESSAGES_ALIVE * min(most, sum(sizes) // _PARTS))
+        yield from for_prefetch(self._gathered.values())

@@ -20,12 +20,12 @@ from ..._transport.storage import BucketSpec, EncodedUnsharded, Kept, Shards, Un
 from ..._transport.streams import DeviceStreams, holding
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
-from ..memory.cache import CacheSize, WeightCache
+from ..memory.cache import WeightCache
+from ..memory.size import CacheSize
 from .checks import LateChecks
 from .held_back import HeldBack
 from .local_writes import LocalWrites
 from .ops import FIRST_LEVEL, AllGather, ModelOp, Op, Read, Reduce, SmallGather
-from .plan import Cost
 from .routes import Route
 from .shortage import Shortage
 from .spans import Tracer, traced
@@ -149,8 +149,8 @@ class Executor:
     sync point tells each bucket which of its parameters any rank had a gradient for.
     """
 
-    def __init__(self, comm: CommContext, spare: Callable[[], int | None]) -> None:
-        self.cache = WeightCache(comm, self._bucket, spare)
+    def __init__(self, comm: CommContext) -> None:
+        self.cache = WeightCache(comm, self._bucket)
         self.routes: dict[int, Route] = {}
         self.topologies: dict[Topology, int] = {}
         self.devices: list[DeviceStreams] = []
@@ -220,29 +220,6 @@ class Executor:
         if isinstance(op, ModelOp):
             return all(map(_stored_shards, self.routes[op.route].buckets))
         return not isinstance(op, SmallGather)
-
-    def cost_of(self, op: AllGather | Reduce) -> Cost:
-        route = self.routes[op.route]
-        alone = any(spec.offload for spec in route.specs)  # Offload is there to spare the device's memory.
-        grows = not (self.cache.size.memory or self.cache.size.is_lean)  # A budget has counted on small ones.
-        if isinstance(op, Reduce):
-            topology = route.topologies[op.stage]
-            tuning, lane, size = topology.shards.tuning, (topology, route.mean), _reduced_bytes(route)
-            if alone:
-                return Cost(lane, op.route, size, 0)
-            unit_size = tuning.unit_bytes if topology.shards.size > 1 else 0
-            grown = tuning.grown_bytes * grows
-            return Cost(lane, op.route, size, tuning.message_bytes, 0, grown, route.unit, unit_size)
-        transport = route.topologies[0].shards
-        size = sum(spec.layout.full_numel * spec.compute_dtype.itemsize for spec in route.specs)
-        if not any(map(transport.gathers_in_background, route.specs)):
-            return Cost(transport, op.route, size, 0, (route.prefetch or 0) * transport.lazy)
-        ahead = self.cache.ahead if route.prefetch is None else route.prefetch
-        has_levels = isinstance(transport, TwoLevelTransport) and ahead > 0
-        if alone or route.prefetch is not None:
-            return Cost(transport, op.route, size, 0, ahead, has_levels=has_levels)
-        message_size, grown = transport.tuning.message_bytes, transport.tuning.grown_bytes * grows
-        return Cost(transport, op.route, size, message_size, ahead, grown, has_levels=has_levels)
 
     def send(self, ops: Sequence[Any], payloads: list[Any]) -> list[Callable[[], Any]]:
         """Start one message, of ops of one type. Returns a wait function for each op that has a result."""
@@ -514,7 +491,7 @@ class Executor:
 
     def start_share(self, route: Route, spec: BucketSpec, start: Callable[[float], Pending[Reduced]]) -> None:
         """Start a reduction that ends within the host. Its result goes to `held_back`."""
-        topology, size = route.topologies[0], _reduced_bytes(route)
+        topology, size = route.topologies[0], route.reduced_bytes
         self._launch(
             topology.shards,
             functools.partial(_Reduction, topology, [route], [spec], start, size, is_held_back=True),
@@ -600,7 +577,3 @@ class Executor:
         if self.cache.is_on and any(report):
             self.cache.count_pass()
         self._unreported.clear()
-
-
-def _reduced_bytes(route: Route) -> int:
-    return route.specs[0].layout.full_numel * route.specs[0].reduce_dtype.itemsize

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from ..._transport.levels import TwoLevelTransport
 from ..._transport.storage import BucketSpec, Shards
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
-from ..memory.cache import CacheSize, Known
+from ..memory.options import Known
+from ..memory.size import CacheSize
 
 
 @dataclass(eq=False)
@@ -46,6 +48,11 @@ class Route:
             sharers = self.levels.within.size
         transport = self.topologies[0].shards
         return Known(spec, transport.device, sharers, self.can_hold_back, transport.tuning.message_bytes)
+
+    @cached_property
+    def reduced_bytes(self) -> int:
+        """Of a bucket's full gradients."""
+        return self.specs[0].layout.full_numel * self.specs[0].reduce_dtype.itemsize
 
     def is_dead(self) -> bool:
         return any(bucket() is None for bucket in self.buckets)

@@ -14,6 +14,7 @@ complement, which shows whether all agree, and says which ops and parameters any
 that disagree go on to exchange their requests in full.
 """
 
+import functools
 import hashlib
 import itertools
 import threading
@@ -28,6 +29,7 @@ from ..._torch.tensors import Unobserved
 from ..._transport.context import CommContext
 from ..._transport.streams import at_home
 from .checks import REPORT_BYTES
+from .costs import cost_of
 from .executor import Executor
 from .ops import FORWARD_END, IDLE, JOINED, ModelOp, Op, SmallGather, SyncPoint, Trace, Transfer, from_json
 from .plan import Forecast, MessagePlan, merge, remember
@@ -299,9 +301,8 @@ class Schedule:
         if trace:
             cache, wary = self._executor.cache, self._wary > 0
             key = trace, wary, cache.ahead, cache.parts
-            plan = self._plans.get(key) or MessagePlan(
-                trace, self._executor.cost_of, wary=wary, parts=cache.parts
-            )
+            costs = functools.partial(cost_of, self._executor)
+            plan = self._plans.get(key) or MessagePlan(trace, costs, wary=wary, parts=cache.parts)
             self._cursor = Cursor(remember(self._plans, key, plan), self._executor)
 
     def _open_with(self, op: Op) -> bool:

@@ -10,7 +10,7 @@ from ..._options import MixedPrecision, ShardingStrategy
 from ..._torch.modules import mark_managed, never_flatten, parameters_of
 from ..._transport.streams import DeviceStreams
 from ..buckets.bucket import Bucket
-from ..memory.cache import CacheSize
+from ..memory.size import CacheSize
 from ..step.handle import Handle
 from ..step.weights import WeightBinding, WeightOrigin
 from ..units.hooks import UnitHooks, count_entries
@@ -20,6 +20,7 @@ from ..units.param import managed_of
 from ..units.refs import TensorRef
 from ..units.unit import Subtree, Unit
 from . import storing
+from .measuring import restart_cache
 from .scan import UnitScan
 from .scope import Scope
 
@@ -54,7 +55,7 @@ def connect(scans: Sequence[UnitScan], new_handles: set[Unit]) -> None:
         scan.unit.handle.has_children = bool(scan.unit.children)
         _note_in_routes(scan.unit)
     for runtime in dict.fromkeys(unit.runtime for unit in new_handles):
-        runtime.units_were_set_up()
+        restart_cache(runtime)
 
 
 def _note_in_routes(unit: Unit) -> None:

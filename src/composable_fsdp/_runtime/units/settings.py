@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._options import MixedPrecision, ShardingStrategy
 from ..._transport.context import Group
-from ..memory.cache import CacheSize
+from ..memory.size import CacheSize
 
 
 @dataclass(frozen=True)
