@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._torch.autograd import version_of
 from .._torch.dtensor import is_dtensor, local_of
+from .._torch.generators import generator_states, set_generator_states
 from .._torch.modules import buffers_of
 from .._torch.tensors import is_dense
 
@@ -32,9 +33,8 @@ class Rewind:
             for buffer in model.buffers()
             if is_dense(values := _values(buffer)) and not values.is_meta
         ]
-        self._python, self._cpu = random.getstate(), torch.get_rng_state()
+        self._python, self._torch = random.getstate(), generator_states(devices)
         self._numpy: Any = (numpy := sys.modules.get("numpy")) and numpy.random.get_state(legacy=False)
-        self._devices = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
 
     def __call__(self) -> None:
         for table, entries in self._tables:
@@ -47,11 +47,9 @@ class Rewind:
             elif not torch.equal(values, before):  # A constant may be a tensor that can't be written to.
                 values.copy_(before)
         random.setstate(self._python)
-        torch.set_rng_state(self._cpu)
+        set_generator_states(self._torch)
         if self._numpy:
             sys.modules["numpy"].random.set_state(self._numpy)
-        for device, state in self._devices.items():
-            torch.get_device_module(device).set_rng_state(state, device)
 
 
 class Contents:

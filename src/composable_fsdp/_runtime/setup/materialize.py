@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from ..._errors import ShardingError
 from ..._tensor.parameter import OWN_ATTRIBUTES, ShardedParameter
 from ..._torch.autograd import version_of
+from ..._torch.generators import generator_states, set_generator_states
 from ..._torch.modules import buffers_of, parameters_of
 from ..._torch.tensors import NO_TORCH_FUNCTION, become
 from ..units.lookup import unit_at
@@ -99,16 +100,7 @@ def leave_uninitialized(
 
 def _rng_states(device: torch.device) -> dict[str, Tensor]:
     """The states of the host's generator and of `device`'s, by device type."""
-    on_device = (
-        {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
-    )
-    return {**on_device, "cpu": torch.get_rng_state()}
-
-
-def _set_rng_states(states: dict[str, Tensor], device: torch.device) -> None:
-    if device.type in states and device.type != "cpu":
-        torch.get_device_module(device).set_rng_state(states[device.type], device)
-    torch.set_rng_state(states["cpu"])
+    return {each.type: state for each, state in generator_states([device]).items()}
 
 
 def _seeded_state(kind: str, seed: int, device: torch.device) -> Tensor:
@@ -144,15 +136,15 @@ def take_seed(state: dict[str, str], device: torch.device) -> tuple[int, dict[st
 @contextlib.contextmanager
 def _seeded(states: dict[str, Tensor], device: torch.device) -> Iterator[None]:
     """Draw from `states`. `device` becomes the current one, since an initialiser may just say `"cuda"`."""
-    before = _rng_states(device)
+    before = generator_states([device])
     try:
-        _set_rng_states(states, device)
+        set_generator_states({each: states[each.type] for each in before if each.type in states})
         with (
             contextlib.nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index)
         ):
             yield
     finally:
-        _set_rng_states(before, device)
+        set_generator_states(before)
 
 
 def without_values(units: list[Unit]) -> dict[int, str]:

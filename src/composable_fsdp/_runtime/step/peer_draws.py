@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from ..._errors import RankMismatchError
+from ..._torch.generators import generator_states
 from ..._torch.tensors import Unobserved
 from ..._transport.context import CommContext
 from ..._transport.streams import DeviceStreams
@@ -25,10 +26,9 @@ class PeerDraws:
         """This rank's batch and the digest, if it has drawn."""
 
     def _states(self) -> list[int]:
-        devices = [streams.device for streams in self._devices]
         with Unobserved():
-            states = [torch.get_rng_state(), *(torch.get_device_module(d).get_rng_state(d) for d in devices)]
-            return [zlib.crc32(bytes(state.tolist())) for state in states]
+            states = generator_states(streams.device for streams in self._devices)
+            return [zlib.crc32(bytes(state.tolist())) for state in states.values()]
 
     def forward_starts(self, data_ranks: Sequence[int]) -> None:
         """Ranks with the same position among their `data_ranks` share a batch."""
