@@ -1,9 +1,9 @@
 """The DTensor facade: makes sharded tensors look like DTensors to programs that were written for FSDP2.
 
-Note [Presented]: a tensor whose `ShardSpec` has a `FacadeSpec` stays our own type, with our rules, and has
-DTensor's attributes besides. It can't be a subclass: Python won't turn a `Parameter` into a class with more
-slots, and a new object would lose its ties and its optimizer. So it answers `isinstance` through `__class__`,
-as proxies do.
+Note [DTensor facade]: a tensor whose `ShardSpec` has a `FacadeSpec` stays our own type, with our rules, and
+has DTensor's attributes besides. It can't be a subclass: Python won't turn a `Parameter` into a class with
+more slots, and a new object would lose its ties and its optimizer. So it answers `isinstance` through
+`__class__`, as proxies do.
 
 A result that can't stay sharded, such as a norm, is computed at once as a full tensor. But a program may go
 on with its `to_local()`, as in a sum of squares that it reduces by hand. So a result remembers the operations
@@ -47,7 +47,7 @@ from .._torch.tensors import (
 )
 from . import nf4
 
-_ORIGIN, _LOCAL = "_fsdp_origin", "_fsdp_local"
+_DERIVATION, _LOCAL = "_fsdp_derivation", "_fsdp_local"
 _NORMS = torch.ops.aten._foreach_norm.Scalar
 
 
@@ -63,7 +63,7 @@ class Given:
     shape: torch.Size
     dtype: torch.dtype
 
-    def stand_in(self) -> Tensor:
+    def on_meta(self) -> Tensor:
         if self.facade is None:
             return torch.empty(self.shape, dtype=self.dtype, device="meta")
         mesh, placements = self.facade.mesh, self.facade.placements if self.shape else self.facade.replicated
@@ -72,7 +72,7 @@ class Given:
 
 
 class Call:
-    """An operation, with a `Given` or an `Origin` for each tensor among its arguments."""
+    """An operation, with a `Given` or a `Derivation` for each tensor among its arguments."""
 
     __slots__ = ("_args", "_func", "_kwargs", "_results", "depth")
 
@@ -88,7 +88,7 @@ class Call:
         One that torch can't repeat, such as a move to a device, keeps its first operand's placements.
         """
         if self._results is None:
-            args, kwargs = mapped(_stand_in, self._args, self._kwargs, {Given, Origin, Tensor})
+            args, kwargs = mapped(_on_meta, self._args, self._kwargs, {Given, Derivation, Tensor})
             try:
                 with torch.no_grad():
                     result = self._func(*args, **kwargs)
@@ -100,7 +100,7 @@ class Call:
 
 
 @dataclass(slots=True)
-class Origin:
+class Derivation:
     """Where a computed tensor came from: it is result `number` of `call`.
 
     If repeating the call gives no DTensor of that shape, the tensor counts as replicated.
@@ -112,17 +112,17 @@ class Origin:
     shape: torch.Size
     dtype: torch.dtype
 
-    def stand_in(self) -> Tensor:
+    def on_meta(self) -> Tensor:
         found = self.call.results()[self.number : self.number + 1]
         if found and is_dtensor(found[0]) and found[0].shape == self.shape:
             return cast(Tensor, found[0])
         return Given(
             self.facade._replace(placements=self.facade.replicated), self.shape, self.dtype
-        ).stand_in()
+        ).on_meta()
 
 
-def _stand_in(value: Any) -> Any:
-    return torch.empty_like(value, device="meta") if type(value) is Tensor else value.stand_in()
+def _on_meta(value: Any) -> Any:
+    return torch.empty_like(value, device="meta") if type(value) is Tensor else value.on_meta()
 
 
 def mapped(convert: Callable[[Any], Any], args: Any, kwargs: Any, only: Container[type]) -> tuple[Any, Any]:
@@ -159,7 +159,7 @@ def local_of_full(full: Tensor, mesh: Any, placements: tuple[Any, ...]) -> Tenso
 
 def facade_of(tensor: object) -> FacadeSpec | None:
     attributes = getattr(tensor, "__dict__", {})
-    place = attributes.get("_sharding") or attributes.get(_ORIGIN)
+    place = attributes.get("_sharding") or attributes.get(_DERIVATION)
     facade: FacadeSpec | None = place and place.facade
     return facade
 
@@ -182,17 +182,19 @@ def _facade_property(
     return property(get)
 
 
-def _origin_of(value: Any) -> Any:
+def _derivation_of(value: Any) -> Any:
     if type(value) is Computed:
-        return vars(value)[_ORIGIN]
+        return vars(value)[_DERIVATION]
     if type(value) is ShardedView:
-        call = Call(functools.partial(replay, value.steps), [_origin_of(value.source)], {}, 1)
-        return Origin(call, 0, cast(FacadeSpec, facade_of(value)), value.shape, value.dtype)
+        call = Call(functools.partial(replay, value.steps), [_derivation_of(value.source)], {}, 1)
+        return Derivation(call, 0, cast(FacadeSpec, facade_of(value)), value.shape, value.dtype)
     return Given(facade_of(value), value.shape, value.dtype) if isinstance(value, Tensor) else value
 
 
 def _placements(tensor: Any, facade: FacadeSpec) -> tuple[Any, ...]:
-    return facade.placements if has_local_shard(tensor) else tuple(_origin_of(tensor).stand_in().placements)
+    return (
+        facade.placements if has_local_shard(tensor) else tuple(_derivation_of(tensor).on_meta().placements)
+    )
 
 
 def _local(tensor: Any, facade: FacadeSpec) -> Tensor:
@@ -381,7 +383,7 @@ def _common_facade(operands: list[Tensor]) -> FacadeSpec | None:
     found = None
     for operand in operands:
         if type(operand) is Computed:
-            found = found or vars(operand)[_ORIGIN].facade
+            found = found or vars(operand)[_DERIVATION].facade
             continue
         facade = None if type(operand) is Tensor else facade_of(operand)
         if facade is None and operand.ndim:
@@ -391,20 +393,22 @@ def _common_facade(operands: list[Tensor]) -> FacadeSpec | None:
 
 
 def _mark(result: Any, facade: FacadeSpec, operands: list[Tensor], func: Any, args: Any, kwargs: Any) -> None:
-    """Each plain result becomes `Computed`, and an operand that was changed in place gets a new `Origin`."""
+    """Each plain result becomes `Computed`, and an operand that was changed in place is marked anew."""
     given, call = set(map(id, operands)), None
     in_place = getattr(func, "__name__", "").endswith("_")
     for number, tensor in enumerate(result if isinstance(result, list | tuple) else [result]):
         if (type(tensor) is Computed and in_place) if id(tensor) in given else type(tensor) is Tensor:
             if call is None:
-                depth = max([vars(t)[_ORIGIN].call.depth for t in operands if type(t) is Computed], default=0)
+                depth = max(
+                    [vars(t)[_DERIVATION].call.depth for t in operands if type(t) is Computed], default=0
+                )
                 kinds = set(map(type, operands))
                 if not [t for t in operands if type(t) is Tensor and (t.ndim or t.requires_grad)]:
                     kinds.discard(Tensor)  # Numbers cost nothing to keep, and clipping stacks many.
-                call = Call(func, *mapped(_origin_of, args, kwargs, kinds), depth + 1)
-            origin = Origin(call, number, facade, tensor.shape, tensor.dtype)
+                call = Call(func, *mapped(_derivation_of, args, kwargs, kinds), depth + 1)
+            derivation = Derivation(call, number, facade, tensor.shape, tensor.dtype)
             class_slot.__set__(tensor, Computed)
-            vars(tensor)[_ORIGIN] = origin
+            vars(tensor)[_DERIVATION] = derivation
             vars(tensor).pop(_LOCAL, None)
 
 
@@ -424,9 +428,9 @@ def give_facade_to_result(result: Any, func: Operator, args: Any, kwargs: Any) -
 
 
 def _mark_norms(norms: list[Tensor], args: Any, kwargs: Any) -> None:
-    """A norm's placements follow from its tensor's, so neighbours with one facade share one `Origin`."""
+    """A norm's placements follow from its tensor's, so neighbours with one facade share one `Derivation`."""
     tensors, *options = args
-    last = origin = None
+    last = derivation = None
     if tensors[0]._sharding.runtime.computing():
         return
     for tensor, norm in zip(tensors, norms, strict=True):
@@ -435,9 +439,9 @@ def _mark_norms(norms: list[Tensor], args: Any, kwargs: Any) -> None:
             continue
         if (kind := (facade, tensor.ndim > 0, norm.dtype)) != last:
             call = Call(_NORMS, ([Given(facade, tensor.shape, tensor.dtype)], *options), kwargs, 1)
-            last, origin = kind, Origin(call, 0, facade, norm.shape, norm.dtype)
+            last, derivation = kind, Derivation(call, 0, facade, norm.shape, norm.dtype)
         class_slot.__set__(norm, Computed)
-        vars(norm)[_ORIGIN] = origin
+        vars(norm)[_DERIVATION] = derivation
 
 
 def make_plain_parameter(tensor: Computed) -> None:
@@ -446,7 +450,7 @@ def make_plain_parameter(tensor: Computed) -> None:
     It stays the same object, and so keeps its ties.
     """
     class_slot.__set__(tensor, nn.Parameter)
-    del vars(tensor)[_ORIGIN]
+    del vars(tensor)[_DERIVATION]
     vars(tensor).pop(_LOCAL, None)
 
 

@@ -57,7 +57,7 @@ def _flatten(tensor: ShardedTensor) -> tuple[list[str], _Context]:
     if type(tensor) is ShardedParameter and context.updating and not is_traced(tensor._local):
         tensor._sharding.is_compiled = True
         tensor._show_native_grad(True)
-    return ["_compiled_part"], context
+    return ["_traced_shard"], context
 
 
 def _compiled_shard(tensor: ShardedTensor) -> Tensor:
@@ -68,7 +68,7 @@ def _compiled_shard(tensor: ShardedTensor) -> Tensor:
 
 
 def _unflatten(inner: dict[str, Tensor], context: _Context, shape: Any, strides: Any) -> ShardedTensor:
-    local_shard, sharding = inner["_compiled_part"], context.example
+    local_shard, sharding = inner["_traced_shard"], context.example
     tensor: ShardedTensor = make_wrapper(
         context.kind,
         shape,
@@ -114,7 +114,7 @@ def _lead_of(tensors: list[Tensor]) -> ShardedTensor | None:
 
 def _like(lead: Any, local_shard: Tensor) -> Tensor:
     return _unflatten(
-        {"_compiled_part": local_shard}, _context_of(lead, ShardedTensor), lead.shape, lead.stride()
+        {"_traced_shard": local_shard}, _context_of(lead, ShardedTensor), lead.shape, lead.stride()
     )
 
 
@@ -132,8 +132,8 @@ def trace(func: Operator, args: Any, kwargs: Any, *, is_elementwise: bool) -> An
     is_local = is_elementwise and all(lead is not None for lead in leads)
     if not is_local or not all(isinstance(target, ShardedTensor) for target in targets):
         raise untraceable(func)
-    part_args, part_kwargs = map_instances(ShardedTensor, lambda tensor: tensor._local, (args, kwargs))
-    result = func(*part_args, **part_kwargs)
+    local_args, local_kwargs = map_instances(ShardedTensor, lambda tensor: tensor._local, (args, kwargs))
+    result = func(*local_args, **local_kwargs)
     if targets:
         return None if result is None else targets[0]
     if is_foreach:
@@ -145,7 +145,7 @@ def install() -> None:
     members = {
         "__tensor_flatten__": _flatten,
         "__tensor_unflatten__": _OnlyInAStep(),
-        "_compiled_part": property(_compiled_shard),
+        "_traced_shard": property(_compiled_shard),
     }
     for name, member in members.items():
         setattr(ShardedTensor, name, member)

@@ -166,7 +166,7 @@ def _is_being_traced(args: Any) -> bool:
 
 
 _dtensor_type: type | None = None
-"""`DTensor`, once any tensor has the DTensor facade. See Note [Presented]."""
+"""`DTensor`, once any tensor has the facade. See Note [DTensor facade]."""
 _SEQUENCES = list, tuple
 _NEED_NO_VALUES = frozenset({_convert, _always, _same_size, _decompose, view, factories.like})
 
@@ -198,10 +198,10 @@ def _dispatch(cls: type, func: Operator, types: Any, args: Any = (), kwargs: Any
     if Unreduced in types:
         return NotImplemented
     if _is_being_traced(args):
-        on_parts = (
+        is_local = (
             rule_for(func) in (*_ON_LOCAL_SHARDS, clipping.foreach_scale) or name_of(func) in _TRACEABLE
         )
-        return compiled.trace(func, args, kwargs, is_elementwise=on_parts)
+        return compiled.trace(func, args, kwargs, is_elementwise=is_local)
     for observer in observers:
         observer(func, args, kwargs)
     try:

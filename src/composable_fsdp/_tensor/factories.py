@@ -14,7 +14,7 @@ from .views import ShardedView
 from .writes import before_write
 
 
-def _stand_in(tensor: ShardedTensor) -> Tensor:
+def _empty_full(tensor: ShardedTensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor._native_device())
 
 
@@ -31,7 +31,7 @@ def like(func: Operator, args: Any, kwargs: Any) -> Any:
     is_random = name_of(func).startswith("rand")
     own_draw = is_random and is_model_code([tensor])
     if isinstance(tensor, ShardedView) or on_meta or own_draw or tensor._sharding.runtime.computing():
-        return func(_stand_in(tensor), *rest, **kwargs)
+        return func(_empty_full(tensor), *rest, **kwargs)
     if is_random:
         return wrap(_draw(func, tensor, rest, kwargs).clone(), tensor._sharding)
     result = wrap(func(tensor._local, *rest, **kwargs), tensor._sharding)
@@ -52,7 +52,7 @@ def random_fill(func: Operator, args: Any, kwargs: Any) -> Any:
 def _draw(func: Operator, tensor: ShardedTensor, rest: Any, kwargs: Any) -> Tensor:
     """Draws the full tensor, so that the numbers and the generator's state are those of one process."""
     sharding = tensor._sharding
-    full = func(_stand_in(tensor), *rest, **kwargs)
+    full = func(_empty_full(tensor), *rest, **kwargs)
     if not sharding.has_copies or sharding.runtime.state.materializing:
         return sharding.shard_of(full)
     sharding.runtime.sync_ranks(f"filling {sharding.name} with random numbers")

@@ -125,14 +125,14 @@ class ShardedParameter(ShardedTensor):
         return wrap(sharding.shard_of(full).to(self._local.device, copy=True), sharding)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
-        twin = make_parameter(
+        duplicate = make_parameter(
             self._values().clone(), copy.copy(self._sharding), self.requires_grad, type(self)
         )
-        memo[id(self)] = twin
-        vars(twin).update(
+        memo[id(self)] = duplicate
+        vars(duplicate).update(
             copy.deepcopy({k: v for k, v in vars(self).items() if k not in OWN_ATTRIBUTES}, memo)
         )
-        return twin
+        return duplicate
 
 
 _watchers: weakref.WeakSet[object] | None = None

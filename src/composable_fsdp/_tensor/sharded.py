@@ -68,7 +68,7 @@ class ShardedTensor(Tensor):
 
     _shown_class = property(type)
     __class__ = property(operator.attrgetter("_shown_class"), class_slot.__set__)
-    """Lets the DTensor facade answer `isinstance`. See Note [Presented]."""
+    """Lets the facade answer `isinstance`. See Note [DTensor facade]."""
 
     def _native_device(self) -> torch.device:
         return self.device
@@ -265,9 +265,9 @@ class ShardedTensor(Tensor):
         return format(self.item(), spec) if spec and not self.ndim else repr(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
-        twin = wrap(self._values().clone(), copy.copy(self._sharding))
-        twin._history = self._history_of_copy()
-        return cast(ShardedTensor, twin.requires_grad_(self.requires_grad))
+        duplicate = wrap(self._values().clone(), copy.copy(self._sharding))
+        duplicate._history = self._history_of_copy()
+        return cast(ShardedTensor, duplicate.requires_grad_(self.requires_grad))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self._sharding.is_divided:

@@ -132,7 +132,7 @@ class Owner(Protocol):
 
 
 class FacadeSpec(NamedTuple):
-    """The DTensor that FSDP2 would have made of a parameter. See Note [Presented]."""
+    """The DTensor that FSDP2 would have made of a parameter. See Note [DTensor facade]."""
 
     mesh: Any
     placements: tuple[Any, ...]

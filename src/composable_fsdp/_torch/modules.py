@@ -17,10 +17,10 @@ _C: Any = torch._C
 _torch: Any = torch
 
 
-def copy_forward_hooks(original: nn.Module, twin: nn.Module, memo: dict[int, Any]) -> None:
+def copy_forward_hooks(original: nn.Module, duplicate: nn.Module, memo: dict[int, Any]) -> None:
     """Let hooks be registered on a deep copy that is still being made."""
     tables = {key: value for key, value in vars(original).items() if key.startswith("_forward_")}
-    vars(twin).update(copy.deepcopy(tables, memo))
+    vars(duplicate).update(copy.deepcopy(tables, memo))
 
 
 submodules_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")

@@ -253,9 +253,9 @@ class CollectivesTransport(Transport):
 
     def _all_may_overlap(self) -> bool:
         """The ranks' environments may differ, and all must open the same communicators."""
-        objections = torch.full((1,), float(not self._communicators.overlap), device=self.device)
-        self.all_reduce(objections)()
-        return not objections.item()
+        refusals = torch.full((1,), float(not self._communicators.overlap), device=self.device)
+        self.all_reduce(refusals)()
+        return not refusals.item()
 
     def _all_gather(self, out: Tensor, local_shard: Tensor) -> Wait:
         return self._launch(self.gathers, all_gather_single, as_bytes(out), as_bytes(local_shard))

@@ -137,7 +137,7 @@ class Kept:
 class Unsharded(Kept):
     """A bucket's gathered weights, in the dtype and on the device that compute with them.
 
-    Note [Emptied wholes]: making a tensor and an autograd edge for each parameter costs the host more than
+    Note [Emptied buckets]: making a tensor and an autograd edge for each parameter costs the host more than
     the gather does. So an unsharded bucket that nothing else refers to gives up only its memory, and the
     bucket's next gather fills it again.
     """
@@ -255,7 +255,7 @@ class Shards:
     visible: Unsharded | None = None
     """The unsharded bucket, where this rank can read all ranks' shards without a message."""
     emptied: Unsharded | None = None
-    """See Note [Emptied wholes]."""
+    """See Note [Emptied buckets]."""
 
     @cached_property
     def runs(self) -> list[Tensor]:

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from .._runtime.setup.loading import mark_as_blank
+from .._runtime.setup.loading import mark_uninitialized
 from .._runtime.units.lookup import unit_at
 from .._runtime.units.unit import Unit
 from .._tensor.parameter import ShardedParameter
@@ -45,7 +45,7 @@ def convert(module: nn.Module, apply: Callable[[Any], Any], fn: Callable[[Tensor
         if not isinstance(tensor, ShardedParameter):
             return applied
         if is_uneven and type(applied) is ShardedTensor and applied._uninitialized:
-            mark_as_blank(applied)
+            mark_uninitialized(applied)
         if tensor.is_meta == applied.is_meta:
             return applied
         tensor.data = applied

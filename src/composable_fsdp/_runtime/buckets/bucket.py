@@ -122,8 +122,10 @@ class Bucket:
         self.narrow_dtypes = {computed} if transport.widens and computed.itemsize < summed.itemsize else set()
         """Has the computation's dtype, if gradients can travel in it and be summed in a wider one."""
         self._attribute = "_grad_value" if is_sharded else "grad"
-        is_whole = len(params) == 1 and self.spec.layout.full_numel == self.spec.layout.numel
-        self.adoptable = of_sole_owner() if is_whole and not (is_sharded or transport.lazy) else frozenset()
+        is_one_tensor = len(params) == 1 and self.spec.layout.full_numel == self.spec.layout.numel
+        self.adoptable = (
+            of_sole_owner() if is_one_tensor and not (is_sharded or transport.lazy) else frozenset()
+        )
         """The counts of references with which a gradient may itself become `.grad`."""
         self.adopted: weakref.ref[Tensor] | None = None
         if isinstance(transport.streams, DeviceStreams):

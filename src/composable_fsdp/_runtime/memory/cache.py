@@ -85,7 +85,7 @@ class WeightCache:
         """The buckets that have not changed since their last gather."""
         self._changing: set[int] = set()
         """The buckets that have changed at all."""
-        self._whole: set[int] = set()
+        self._cached: set[int] = set()
         self._shared: set[int] = set()
         self._seen, self._savings = Counter[int](), Counter[int]()
         self._iterations = self._chosen_at = self._steps = 0
@@ -129,7 +129,7 @@ class WeightCache:
 
     def holds(self, number: int) -> bool:
         """Whether the bucket is cached. If not, this counts the gather, so call it exactly once for each."""
-        if number in self._whole:
+        if number in self._cached:
             return True  # A unit counts its own hits, since it need not ask.
         self._seen[number] += 1
         self._savings[number] += number in self._current
@@ -137,7 +137,7 @@ class WeightCache:
 
     def has(self, number: int) -> bool:
         """Whether the bucket's gather would stay off the network."""
-        return number in self._whole or number in self._shared
+        return number in self._cached or number in self._shared
 
     def share_for(self, number: int, known: Known, *, is_wanted: bool) -> Kept | None:
         """The share from which to gather the bucket, an empty one to fill, or None.
@@ -167,36 +167,36 @@ class WeightCache:
             return
         self._current.add(number)
         if number not in self._gathered:
-            self._meet(number)
+            self._see_first(number)
             self._gathered[number], size = known, known.size(known.spec.compute_dtype)
             if not self.budget and sum(self.choice.sizes.values()) + size <= self._room:
                 self.choice.sizes[Use.WEIGHTS, number] = size
         if (Use.WEIGHTS, number) in self.choice.sizes:
-            self._whole.add(number)
+            self._cached.add(number)
             if bucket := self._find(number):
                 bucket.cache(full)
 
-    def _meet(self, number: int) -> None:
+    def _see_first(self, number: int) -> None:
         """What has changed a bucket before the cache first sees it is no news."""
         if number not in self._gathered and number not in self._reduced and (bucket := self._find(number)):
             bucket.take_change()
 
     def drop_all(self) -> None:
         """All ranks must do so at the same point. The choice stays, so the next gathers fill the cache."""
-        self._drop({*self._whole, *self._shared})
+        self._drop({*self._cached, *self._shared})
 
     def _drop(self, numbers: set[int]) -> None:
-        for number in numbers & (self._whole | self._shared):
+        for number in numbers & (self._cached | self._shared):
             if bucket := self._find(number):
                 bucket.cached = bucket.share = None
-        self._whole -= numbers
+        self._cached -= numbers
         self._shared -= numbers
 
     # Reductions
 
     def note_reduction(self, number: int, known: Known) -> None:
         self._seen[number] += 1
-        self._meet(number)
+        self._see_first(number)
         self._reduced[number] = known
 
     def count_pass(self) -> None:
@@ -208,7 +208,7 @@ class WeightCache:
     # Memory
 
     def _kept(self) -> Iterator[tuple[Bucket, Kept]]:
-        for number in {*self._whole, *self._shared, *self._reduced}:
+        for number in {*self._cached, *self._shared, *self._reduced}:
             if bucket := self._find(number):
                 yield from (
                     (bucket, each) for each in (bucket.cached, bucket.share, bucket.held_back) if each
@@ -220,7 +220,7 @@ class WeightCache:
 
     def drop_what_changes(self) -> None:
         """Before an optimizer's step, with no gather since the last sync point. The ranks agree later."""
-        for number in self._changing & (self._whole | self._shared):
+        for number in self._changing & (self._cached | self._shared):
             if bucket := self._find(number):
                 bucket.note_change()
 
@@ -344,7 +344,7 @@ class WeightCache:
         self._gathered = {n: known for n, known in self._gathered.items() if self._seen[n] or n in kept}
         self._reduced = {n: known for n, known in self._reduced.items() if self._seen[n] or n in kept}
         self._current &= self._gathered.keys()
-        self._drop((self._whole | self._shared) - self._gathered.keys())
+        self._drop((self._cached | self._shared) - self._gathered.keys())
         self._seen, self._savings, self._steps = Counter(), Counter(), 0
 
     def _adopt(self, choice: Choice) -> None:

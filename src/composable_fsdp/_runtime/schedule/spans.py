@@ -6,7 +6,7 @@
     wait for reduce   likewise
     read              a gather of one parameter, with its wait
     small gather      a gather of a few numbers, with its wait
-    sync point        the hosts meet
+    sync point        the hosts exchange their requests
     finish backward   from the end of autograd's work until `.grad` is set
 
 Spans nest. They are opened on the thread that runs the forward or the backward, one thread at a time.

@@ -111,13 +111,13 @@ def _set_up(scans: Sequence[UnitScan], doing: str) -> None:
     views = _views_of_parameters(scans)
     uninitialized = set(notes["meta"])
     seed = materialize.take_seed(notes["seed"], seed_device(scans)) if notes.get("seed") else None
-    blanks: dict[int, Tensor] = {}
+    placeholders: dict[int, Tensor] = {}
     with torch.no_grad():
         for scan in scans:
             unit = scan.unit
             unit.params.start_over({id(ref.tensor) for ref in scan.own})
             unit.handle = Handle(runtime.residents, unit.name, strategy=unit.settings.strategy)
-            _place_unsharded_tensors(scan, uninitialized, blanks)
+            _place_unsharded_tensors(scan, uninitialized, placeholders)
             keep_descriptions(scan.scope)
             if (
                 any(scan.name_of(ref) in uninitialized for ref in scan.tensor_refs())
@@ -135,7 +135,9 @@ def _set_up(scans: Sequence[UnitScan], doing: str) -> None:
             vars(module)[key] = (param.detach() if detached else param).as_strided(*geometry)
 
 
-def _place_unsharded_tensors(scan: UnitScan, uninitialized: set[str], blanks: dict[int, Tensor]) -> None:
+def _place_unsharded_tensors(
+    scan: UnitScan, uninitialized: set[str], placeholders: dict[int, Tensor]
+) -> None:
     """Buffers, and parameters that are not sharded: moved, made equal, or left to be materialized."""
     unit, scope, settings = scan.unit, scan.scope, scan.unit.settings
     first_time = not scan.is_repeated
@@ -145,8 +147,8 @@ def _place_unsharded_tensors(scan: UnitScan, uninitialized: set[str], blanks: di
         key = id(ref.tensor)
         if ref.tensor.is_meta and settings.facade:
             continue
-        if key in blanks and not ref.tensor.is_meta:
-            ref.holder[ref.key] = blanks[key]
+        if key in placeholders and not ref.tensor.is_meta:
+            ref.holder[ref.key] = placeholders[key]
         elif shared and scan.name_of(ref) not in uninitialized and not scan.waits(ref):
             comm, groups = unit.runtime.comm, (settings.shard_group, settings.replica_group)
             topology = unit.runtime.topology(*(comm.transport(g, scan.device) for g in groups), groups)  # type: ignore[call-arg,arg-type]
@@ -158,12 +160,12 @@ def _place_unsharded_tensors(scan: UnitScan, uninitialized: set[str], blanks: di
             ref.holder[ref.key] = ref.tensor.copy_(value) if stays else value
         elif first_time and settings.device and not ref.tensor.is_meta:
             moved = ref.tensor.to(settings.device)
-            blanks[~key] = ref.tensor  # keeps its identity from being used again
-            ref.holder[ref.key] = blanks[key] = moved
+            placeholders[~key] = ref.tensor  # keeps its identity from being used again
+            ref.holder[ref.key] = placeholders[key] = moved
     full = [*scope.buffers, *scope.ignored, *(scan.own if settings.plain else ())]
     for ref in list(filter(scan.lacks_values, full)):
-        blanks[~id(ref.tensor)] = ref.tensor
-        materialize.leave_uninitialized(unit.uninitialized, ref, blanks, scan.device)
+        placeholders[~id(ref.tensor)] = ref.tensor
+        materialize.leave_uninitialized(unit.uninitialized, ref, placeholders, scan.device)
 
 
 def _views_of_parameters(scans: Sequence[UnitScan]) -> list[tuple[nn.Module, str, Tensor, bool, Any]]:

@@ -29,7 +29,7 @@ def begin(unit: Unit, *, is_uneven: bool) -> None:
         unit.checks[finish] = None
 
 
-def mark_as_blank(tensor: ShardedTensor) -> None:
+def mark_uninitialized(tensor: ShardedTensor) -> None:
     """For the result of `to_empty`, so that a shard which nothing fills is found."""
     if tensor.is_floating_point():
         tensor._local.fill_(torch.nan)
@@ -42,13 +42,15 @@ def finish(unit: Unit) -> None:
     has_values = unit.runtime.comm.has_values
     for runtime in dict.fromkeys(below.runtime for below in units if has_values):
         own = [below for below in units if below.runtime is runtime]
-        said = runtime.exchange("checking what the ranks have loaded", [_first_blank(own), _loads(own)])
+        said = runtime.exchange(
+            "checking what the ranks have loaded", [_first_uninitialized(own), _loads(own)]
+        )
         first: dict[str, tuple[int, str]] = {}
-        for rank, (blank, loads) in zip(runtime.comm.ranks, said, strict=True):
-            if blank:
+        for rank, (uninitialized, loads) in zip(runtime.comm.ranks, said, strict=True):
+            if uninitialized:
                 raise ShardingError(
-                    f"Rank {rank} has no values for {blank}, which only some ranks had when it was sharded. "
-                    "After to_empty, load it on all ranks, as set_model_state_dict does with "
+                    f"Rank {rank} has no values for {uninitialized}, which only some ranks had when it was "
+                    "sharded. After to_empty, load it on all ranks, as set_model_state_dict does with "
                     "broadcast_from_rank0=True."
                 )
             for replica, digest in loads.items():
@@ -65,7 +67,7 @@ def finish(unit: Unit) -> None:
         del below.checks[finish]
 
 
-def _first_blank(units: Iterable[Unit]) -> str | None:
+def _first_uninitialized(units: Iterable[Unit]) -> str | None:
     for unit in units:
         if unit.loading and unit.loading.is_uneven:
             for managed, param in unit.params.items():

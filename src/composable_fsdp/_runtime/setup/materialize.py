@@ -41,22 +41,22 @@ def _canary(dtype: torch.dtype) -> Any:
     return True if dtype == torch.bool else torch.iinfo(dtype).max - 42
 
 
-def _blank(like: Tensor, device: torch.device) -> Tensor:
+def _canaries_like(like: Tensor, device: torch.device) -> Tensor:
     return torch.full(like.shape, _canary(like.dtype), dtype=like.dtype, device=device)
 
 
-def _is_blank(tensor: Tensor, original: Tensor) -> bool:
+def _is_uninitialized(tensor: Tensor, original: Tensor) -> bool:
     """Whether any canary is left. An integer could equal it by chance, so there all elements must."""
-    if not tensor.numel() or (isinstance(tensor, _BlankBuffer) and tensor.loaded):
+    if not tensor.numel() or (isinstance(tensor, _UninitializedBuffer) and tensor.loaded):
         return False
     if tensor.is_meta or tensor.is_floating_point() or tensor.is_complex():
         return tensor.is_meta or bool(tensor.isnan().any())
-    is_ours = tensor is original or isinstance(tensor, _BlankBuffer)
+    is_ours = tensor is original or isinstance(tensor, _UninitializedBuffer)
     untouched = tensor.dtype != torch.bool or (is_ours and not version_of(tensor))
     return untouched and bool((tensor == _canary(tensor.dtype)).all())
 
 
-class _BlankBuffer(Tensor):
+class _UninitializedBuffer(Tensor):
     """A buffer that keeps its canary through `module.to_empty`, which would otherwise leave garbage."""
 
     loaded = False
@@ -66,35 +66,37 @@ class _BlankBuffer(Tensor):
         result = NO_TORCH_FUNCTION(func, types, args, kwargs or {})
         if func is Tensor.copy_ and type(args[1]) is not cls:
             note_loaded(args[0])
-        return _blank(result, result.device).as_subclass(cls) if func is torch.empty_like else result
+        return _canaries_like(result, result.device).as_subclass(cls) if func is torch.empty_like else result
 
 
-class _MetaBlank(Tensor):
+class _UninitializedMeta(Tensor):
     """A meta tensor that `module.to_empty` fills with the canary, to show what an initialiser leaves out."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = NO_TORCH_FUNCTION(func, types, args, kwargs or {})
         if func is torch.empty_like:
-            return _blank(result, result.device)
+            return _canaries_like(result, result.device)
         return result.as_subclass(cls) if func is Tensor.detach else result
 
 
 def note_loaded(tensor: Tensor) -> None:
     """A buffer is about to be overwritten entirely, with values that may look like the canary."""
-    if isinstance(tensor, _BlankBuffer):
+    if isinstance(tensor, _UninitializedBuffer):
         tensor.loaded = True
 
 
 def leave_uninitialized(
-    uninitialized: Uninitialized, ref: TensorRef, blanks: dict[int, Tensor], device: torch.device
+    uninitialized: Uninitialized, ref: TensorRef, placeholders: dict[int, Tensor], device: torch.device
 ) -> None:
-    """Move a full tensor off the meta device, so that a load can write to it. `blanks` preserves ties."""
+    """Move a full tensor off the meta device, so that a load can write to it. `placeholders` keeps ties."""
     tensor = ref.tensor
     if not isinstance(tensor, nn.Parameter):
-        ref.holder[ref.key] = blanks.setdefault(id(tensor), _blank(tensor, device).as_subclass(_BlankBuffer))
+        ref.holder[ref.key] = placeholders.setdefault(
+            id(tensor), _canaries_like(tensor, device).as_subclass(_UninitializedBuffer)
+        )
     elif tensor.is_meta:
-        become(tensor, nn.Parameter(_blank(tensor, device), tensor.requires_grad))
+        become(tensor, nn.Parameter(_canaries_like(tensor, device), tensor.requires_grad))
     uninitialized.full.append((ref, ref.tensor))
 
 
@@ -156,8 +158,8 @@ def without_values(units: list[Unit]) -> dict[int, str]:
         if managed.uninitialized
     }
     for unit in units:
-        for ref, blank in unit.uninitialized.full:
-            if ref.holder.get(ref.key) is not None and _is_blank(ref.tensor, blank):
+        for ref, placeholder in unit.uninitialized.full:
+            if ref.holder.get(ref.key) is not None and _is_uninitialized(ref.tensor, placeholder):
                 missing[id(ref.tensor)] = ref.name if unit.parent is None else f"{unit.name}.{ref.name}"
     return missing
 
@@ -187,7 +189,7 @@ def materialize(root: Unit, wanted: ManagedParam | None = None) -> None:
     if not missing:
         for unit in units:
             for ref, _ in unit.uninitialized.full:
-                if isinstance(buffer := ref.holder.get(ref.key), _BlankBuffer):
+                if isinstance(buffer := ref.holder.get(ref.key), _UninitializedBuffer):
                     vars(buffer).pop("loaded", None)
                     buffer.__class__ = Tensor  # type: ignore[assignment]
             unit.uninitialized = Uninitialized()
@@ -252,13 +254,15 @@ class _Materializer:
 
         They can't reach loaded tensors below the module. Returns whether they have initialised any tensor.
         """
-        kind = _MetaBlank if device.type == "meta" else Tensor
-        blanks = {id(tensor): _like(tensor, _blank(tensor, device).as_subclass(kind)) for *_, tensor in own}
+        kind = _UninitializedMeta if device.type == "meta" else Tensor
+        placeholders = {
+            id(tensor): _like(tensor, _canaries_like(tensor, device).as_subclass(kind)) for *_, tensor in own
+        }
         loaded = [entry for entry in below if id(entry[2]) not in self._missing]
         for holder, key, tensor in loaded:
             holder[key] = _like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
         for holder, key, tensor in own:
-            holder[key] = blanks[id(tensor)]
+            holder[key] = placeholders[id(tensor)]
         try:
             with self._device:
                 for call in calls:
@@ -269,7 +273,7 @@ class _Materializer:
                 holder[key] = tensor
         for tensor, value in results:
             wanted = id(tensor) in self._missing and (again or id(tensor) not in self._filled)
-            if wanted and value is not None and not _is_blank(value, blanks[id(tensor)]):
+            if wanted and value is not None and not _is_uninitialized(value, placeholders[id(tensor)]):
                 self._filled.add(id(tensor))
                 _store(tensor, value.detach())
         return any(id(tensor) in self._filled for tensor, _ in results)

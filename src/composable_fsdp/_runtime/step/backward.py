@@ -125,7 +125,7 @@ class Backward:
         """Start backward's first gathers when it reaches `output`, which the forward's last unit gave."""
         _when_reached(output, self._last_unit_reached)
 
-    def meet_after_loss(self, output: Any) -> None:
+    def sync_after_loss(self, output: Any) -> None:
         """Take part in what other ranks' losses need, such as a head, before the model's own collectives."""
         _when_reached(output, self._loss_is_done)
 

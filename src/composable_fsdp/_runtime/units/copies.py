@@ -17,25 +17,25 @@ def unit_for_copy(unit: Unit, original: nn.Module, memo: dict[int, Any]) -> tupl
 
     The outermost module that is copied makes the unit, and leaves it in `memo` for those below.
     """
-    twin, covered, partial = memo.get(~id(unit), (None, (), False))
+    new, covered, partial = memo.get(~id(unit), (None, (), False))
     if id(original) not in covered or original is unit.module():
-        twin, partial = _new_unit(unit, memo[id(original)], memo), original is not unit.module()
-        memo[~id(unit)] = twin, set(map(id, original.modules())), partial
-        _own_copies(twin, unit, original, memo)
-    return twin, partial
+        new, partial = _new_unit(unit, memo[id(original)], memo), original is not unit.module()
+        memo[~id(unit)] = new, set(map(id, original.modules())), partial
+        _own_copies(new, unit, original, memo)
+    return new, partial
 
 
 def _new_unit(unit: Unit, module: nn.Module, memo: dict[int, Any]) -> Unit:
-    twin = memo[id(unit)] = copy.deepcopy(cast(_State, unit.state), memo)._new_unit(module)
-    twin.name, twin.params.stale, twin.needs_setup = unit.name, True, True
+    new = memo[id(unit)] = copy.deepcopy(cast(_State, unit.state), memo)._new_unit(module)
+    new.name, new.params.stale, new.needs_setup = unit.name, True, True
     if parent := unit.parent and memo.get(id(unit.parent())):
-        twin.parent = weakref.ref(parent)
-        parent.children.append(twin)
-    return twin
+        new.parent = weakref.ref(parent)
+        parent.children.append(new)
+    return new
 
 
-def _own_copies(twin: Unit, unit: Unit, original: nn.Module, memo: dict[int, Any]) -> None:
+def _own_copies(new: Unit, unit: Unit, original: nn.Module, memo: dict[int, Any]) -> None:
     for module in original.modules():
         for param in module.parameters(recurse=False) if unit_around(module) is unit else ():
             if (managed := managed_of(param)) and not managed_of(copied := copy.deepcopy(param, memo)):
-                twin.own(copied, managed.name)
+                new.own(copied, managed.name)

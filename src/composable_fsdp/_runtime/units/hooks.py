@@ -245,7 +245,7 @@ class UnitHooks:
         if not in_backward():
             self._prepare_backward(output, recorded=forward.recorded)
             if handle.is_fixed and not (self.unit.has_peers or runtime.active):
-                runtime.backward.meet_after_loss(output)
+                runtime.backward.sync_after_loss(output)
         dtype = self.unit.settings.precision.output_dtype
         casts = dtype and self.module() is self.unit.module() and not self.unit.is_large_layer
         return cast_floats(output, dtype) if dtype and casts else output
@@ -273,12 +273,12 @@ class UnitHooks:
         original = self.module()
         assert original is not None
         unit, partial = unit_for_copy(self.unit, original, memo)
-        twin = UnitHooks(unit, memo[id(original)])
-        twin._hooked = self._hooked
+        duplicate = UnitHooks(unit, memo[id(original)])
+        duplicate._hooked = self._hooked
         if partial and not self._hooked:
             copy_forward_hooks(original, memo[id(original)], memo)
-            twin.install(hooks=True)
-        return twin
+            duplicate.install(hooks=True)
+        return duplicate
 
     def __reduce__(self) -> Any:
         raise ShardingError(

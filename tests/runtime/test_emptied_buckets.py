@@ -1,4 +1,4 @@
-"""A unit's weights keep their objects from step to step, and not their memory. See Note [Emptied wholes]."""
+"""A unit's weights keep their objects from step to step, and not their memory. See Note [Emptied buckets]."""
 
 import pytest
 import torch
