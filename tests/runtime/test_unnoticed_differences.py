@@ -10,12 +10,16 @@ from support.models import WIDTH, Stack, backward, batch, by_block, loss_of
 from support.ranks import on_accelerators, on_ranks
 from support.spy import spy
 
-from composable_fsdp import RankMismatchError, clip_grad_norm_, replicate, save_checkpoint
+from composable_fsdp import RankMismatchError, clip_grad_norm_, fully_shard, replicate, save_checkpoint
 from composable_fsdp.testing import Twins, whole
 
 
 def own():
     return torch.ones(3 + dist.get_rank()).sum()
+
+
+def own_layer(model):
+    return (model.stem, model.head)[dist.get_rank()]
 
 
 def on_one_rank(work):
@@ -45,6 +49,8 @@ OF_SHARDS = {
     "another operation": lambda m, _: (torch.Tensor.mul_, torch.Tensor.add_)[dist.get_rank()](
         m.head.bias.data, 2
     ),
+    "another weight scaled": lambda model, _: own_layer(model).weight.data.mul_(2),
+    "another gradient scaled": lambda model, _: own_layer(model).weight.grad.mul_(2),
     "weight scaled": lambda model, _: model.head.bias.data.mul_(own()),
 }
 OF_ANY = {
@@ -256,10 +262,19 @@ def give_own_rate(_, optimizer):
     optimizer.param_groups[0]["lr"] = torch.nn.Parameter(own().cpu() / 100, requires_grad=False)
 
 
+def exchange_groups_on_one_rank(_, optimizer):
+    first, second = (group["params"] for group in optimizer.param_groups)
+    if dist.get_rank():
+        first[0], second[0] = second[0], first[0]
+
+
 IN_A_STEP = {
     "state by a number": scale_momentum(lambda: 1.0 + dist.get_rank()),
     "state by a tensor": scale_momentum(own),
     "a parameter as the rate": give_own_rate,
+    "another gradient dropped": lambda model, _: setattr(own_layer(model).weight, "grad", None),
+    "another momentum reset": lambda m, optimizer: optimizer.state[own_layer(m).weight]["exp_avg"].zero_(),
+    "other groups": exchange_groups_on_one_rank,
 }
 
 
@@ -268,7 +283,8 @@ IN_A_STEP = {
 @on_ranks
 def test_a_difference_that_a_steps_hook_or_closure_makes_is_named(kind, where):
     model = by_block()(Stack(1))
-    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+    first, *rest = model.parameters()
+    optimizer = torch.optim.AdamW([{"params": [first], "lr": 0.5}, {"params": rest}], foreach=False)
     backward(model)
     optimizer.step()
     backward(model)
@@ -307,3 +323,27 @@ def test_ranks_may_list_parameters_in_another_order_and_in_other_groups_with_equ
     twins = Twins(Stack, by_block())
     twins.optimizers = [in_two_groups(model, rate=0.01) for model in twins]
     twins.train(backward)
+
+
+@on_ranks
+def test_two_models_with_equal_names_are_told_apart():
+    models = [by_block()(Stack(1)) for _ in range(2)]
+    fast, slow = models[::-1] if dist.get_rank() else models
+    optimizer = torch.optim.AdamW([{"params": fast.parameters(), "lr": 0.5}, {"params": slow.parameters()}])
+    loss_of(models[1](models[0](batch()))).backward()
+    with pytest.raises(RankMismatchError, match="not made the same changes"):
+        optimizer.step()
+        backward(models[0])
+
+
+@on_ranks
+def test_a_parameter_may_have_another_name_on_each_rank():
+    def build():
+        probes = [torch.nn.Identity()] if dist.get_rank() else []
+        return torch.nn.Sequential(Stack(1), *probes, Stack(1))
+
+    def shard(model):
+        for module in (model[0], model[-1], model):
+            fully_shard(module)
+
+    Twins(build, shard).train(backward)

@@ -90,7 +90,7 @@ def _step_in_parts(
     optimizer: Optimizer, parts: list[list[Tensor]], step: Callable[[list[Tensor]], None]
 ) -> None:
     pager = pager_of(optimizer)
-    optimizers.note_final_options(optimizer)
+    optimizers.compare_step(optimizer)
     if library := library_of(optimizer):
         library.adapt(shallow_copy(optimizer), optimizer)  # It finds its options by the real parameters.
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import operator
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
@@ -32,6 +33,7 @@ from .step.peer_draws import PeerDraws
 from .step.protocols import Observer, RunningForward, StoredParam
 
 _EDITED, _HAS_ALIASES, _DREW = 1, 2, 4
+_key = operator.attrgetter("key")
 
 
 class Activity(enum.Enum):
@@ -258,7 +260,7 @@ class Runtime:
             for bucket in {owner.bucket for owner in owners if owner.bucket}:
                 bucket.note_change()
         if not self.state.materializing:
-            self.schedule.count_write(f"changing {name}", digest)
+            self.schedule.count_write(f"changing {name}", digest * sum(map(_key, owners)))
         if residents.aliased:
             for owner in versioned:
                 owner.outdate()

@@ -78,6 +78,7 @@ def combine_norms(partials: Tensor, order: float) -> Tensor:
 
 _is_gradient, _requires_grad = operator.attrgetter("_is_gradient"), operator.attrgetter("requires_grad")
 _runtime_and_device = operator.attrgetter("_sharding.runtime", "_local.device")
+_key = operator.attrgetter("_sharding.key")
 
 
 def _are_gradients(tensors: Sequence[Tensor]) -> bool:
@@ -97,7 +98,7 @@ def foreach_scale(func: Operator, args: Any, kwargs: Any) -> None:
     sharding, local_shards = grads[0]._sharding, [grad._local for grad in grads]
     if sharding.topology.size > 1 or sharding.split:
         sharding.runtime.require_equal(f"{sharding.name}.grad", factor)
-    sharding.runtime.note_change(f"{sharding.name}.grad", hash((len(grads),)))
+    sharding.runtime.note_change(f"{sharding.name}.grad", sum(map(_key, grads)))
     bump_versions(grads)
     func(
         local_shards,

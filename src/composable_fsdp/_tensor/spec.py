@@ -173,6 +173,8 @@ class ShardSpec:
     shard_dim: ShardDim | None = None
     """For a parameter that is not cut by rows. `cut` then divides its stored shape."""
     facade: FacadeSpec | None = None
+    key: int = 1
+    """Stands for the parameter in the digests that the ranks compare. Unlike its name, it is equal on all."""
 
     def __eq__(self, other: object) -> bool:
         return (

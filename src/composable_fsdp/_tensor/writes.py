@@ -71,11 +71,11 @@ def before_write(
     require_equal(targets[0], operands)
     if not owners:
         if targets[0]._is_gradient:
-            sharding = targets[0]._sharding
-            sharding.runtime.note_change(f"{sharding.name}.grad", digest_of([len(targets), *operands]))
+            sharding, keys = targets[0]._sharding, sum([target._sharding.key for target in targets])
+            sharding.runtime.note_change(f"{sharding.name}.grad", keys * digest_of(operands))
         return
     sharding = next(target for target in targets if target._owner is not None)._sharding
-    digest = counted * digest_of([len(targets), *operands])
+    digest = digest_of(operands) if counted else 0
     sharding.runtime.before_write(sharding.name, digest, owners, versioned)
     if arguments is not None and not sharding.runtime.state.stepping:
         written.owners = [*written.owners, *owners]

@@ -15,7 +15,7 @@ import operator
 import sys
 import weakref
 import zlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from numbers import Real
@@ -49,7 +49,9 @@ _KERNEL_CHOICES = {"foreach", "fused", "capturable", "differentiable"}
 
 
 @dataclass
-class _Known:
+class _Survey:
+    """What has been found out about one optimizer, until its groups or its state are replaced."""
+
     key: tuple[object, ...]
     groups: list[dict[str, Any]]
     """Loading a state dict replaces this list."""
@@ -60,13 +62,13 @@ class _Known:
     takes_parts: bool = False
     has_stepped: bool = False
     last_step: int = 0
-    age: int = 0
-    """As `last_step`, but kept across a load. Ranks that differ in it are stepping different optimizers."""
+    """The runtime's clock after its last step. Loading a state dict makes it 0 again."""
+    stepped_at: int = 0
+    """The same clock, which a load leaves alone. Ranks that differ in it step different optimizers."""
     strays: set[int] = field(default_factory=set)
     """The identities of parameters that no unit manages, until the next step has looked for them."""
-    common_groups: dict[Runtime, Counter[int]] = field(default_factory=dict)
-    """The groups with parameters that are the same on all ranks, each with a digest of their names."""
-    common_params: dict[Runtime, list[Tensor]] = field(default_factory=dict)
+    common: dict[Runtime, dict[int, ManagedParam]] = field(default_factory=dict)
+    """The parameters that are the same on all ranks, by their identity."""
     settled: set[int] = field(default_factory=set)
     """The identities of the parameters whose state is not to be sharded again."""
     members: list[ManagedParam | None] = field(default_factory=list)
@@ -77,15 +79,17 @@ class _Known:
 
         Setting up or planning another model, perhaps on this rank alone, must change nothing here.
         """
-        before, self.managed_count = self.managed_count, ManagedParam.count
-        return before != self.managed_count and self.members != _members(self.groups)
+        if self.managed_count == ManagedParam.count:
+            return False
+        self.managed_count = ManagedParam.count
+        return self.members != _members(self.groups)
 
 
 def _members(groups: list[dict[str, Any]]) -> list[ManagedParam | None]:
     return [managed_of(param) for group in groups for param in group["params"]]
 
 
-_known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Optimizer, _Survey] = weakref.WeakKeyDictionary()
 _first_step_hooks: list[Callable[[Optimizer], None]] = []
 in_parts: set[Optimizer] = set()
 """The optimizers that are in the middle of a step in parts. See Note [A step in parts]."""
@@ -109,28 +113,26 @@ def last_step_of(optimizer: Optimizer) -> int:
     return _look_at(optimizer).last_step
 
 
-def _look_at(optimizer: Optimizer) -> _Known:
+def _look_at(optimizer: Optimizer) -> _Survey:
     if optimizer in in_parts:  # Its groups and its state show only the current part.
         return _known[optimizer]
     groups, known = optimizer.param_groups, _known.get(optimizer)
     key = id(optimizer.state), [len(group["params"]) for group in groups]
     if known is None or known.key != key or known.groups is not groups or known.is_outdated():
         earlier = known if known and known.groups is groups and known.key[0] == key[0] else None
-        age = known.age if known else 0
-        known = _known[optimizer] = _Known(
-            key, groups, {}, library_of(optimizer), age=age, members=_members(groups)
+        stepped_at = known.stepped_at if known else 0
+        known = _known[optimizer] = _Survey(
+            key, groups, {}, library_of(optimizer), stepped_at=stepped_at, members=_members(groups)
         )
         if earlier:
             known.settled, known.last_step = earlier.settled, earlier.last_step
         settled = known.settled
-        for number, group in enumerate(groups):
+        for group in groups:
             for param in group["params"]:
                 if managed := managed_of(param):
                     known.managed_params.setdefault(managed.runtime, []).append(managed)
                     if not managed.bucket or managed.bucket.local_from is None:
-                        names = known.common_groups.setdefault(managed.runtime, Counter())
-                        names[number] += zlib.crc32(managed.name.encode())
-                        known.common_params.setdefault(managed.runtime, []).append(param)
+                        known.common.setdefault(managed.runtime, {})[id(param)] = managed
                     known.takes_parts |= bool((unit := unit_of(managed)) and unit.settings.offload_optimizer)
                     known.has_sharded |= isinstance(param, ShardedParameter)
                     if not isinstance(param, ShardedParameter):
@@ -207,7 +209,6 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
         if closure is None:
             known.replicas.average_assigned_gradients()
         known.replicas.compare_edits()
-    has_twin = not known.takes_parts and _has_twin(optimizer, known, is_compiled)
     for runtime, managed_params in known.managed_params.items():
         runtime.recover()
         if closure is None:
@@ -215,16 +216,19 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
         if runtime.state.start_step(optimizer_step_frame()) and runtime.observer:
             runtime.observer.observe_step(optimizer, closure)
         runtime.count_step()
-        # torch's own optimizers have their state compared as the twin lists it, after all hooks.
-        _note_settings(runtime, optimizer, known, with_state=not has_twin or bool(known.library))
+        params: Iterable[Any] = (managed.param() for managed in known.common.get(runtime, {}).values())
+        if any(map(optimizer.state.get, params)):  # Of two optimizers with state, all must step the same.
+            runtime.schedule.count_write(f"a step of {type(optimizer).__name__}", known.stepped_at)
     _show_native_grads(known, True)
-    known.last_step = known.age = max((runtime.clock for runtime in known.managed_params), default=0)
+    known.last_step = known.stepped_at = max((runtime.clock for runtime in known.managed_params), default=0)
     if not known.managed_params:
         return None
     wrapped = closure and functools.partial(_run_closure, optimizer, closure)
-    if has_twin:
+    if not known.takes_parts and _has_twin(optimizer, known, is_compiled):
         twin = shallow_copy(optimizer)
         args, wrapped = (twin, *args[1:]), functools.partial(_fill_twin, optimizer, twin, wrapped)
+    else:
+        compare_step(optimizer)
     if wrapped is None:
         return None
     if len(args) > place:
@@ -232,7 +236,7 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
     return args, {**kwargs, "closure": wrapped}
 
 
-def _has_twin(optimizer: Optimizer, known: _Known, is_compiled: bool) -> bool:
+def _has_twin(optimizer: Optimizer, known: _Survey, is_compiled: bool) -> bool:
     # The compiler, `join` and a lazy device each need to see the operations on the real tensors.
     is_watched = is_compiled or any(r.observer or r.comm.lockstep for r in known.managed_params)
     return bool(known.library or (type(optimizer) in ELEMENTWISE and known.has_sharded and not is_watched))
@@ -264,55 +268,56 @@ def _place_of_closure(step: Callable[..., Any]) -> int:
     return sys.maxsize
 
 
-def _note_settings(runtime: Runtime, optimizer: Optimizer, known: _Known, *, with_state: bool) -> None:
-    """All ranks must step with the same options and state, and have gradients for the same parameters."""
-    params = known.common_params.get(runtime, ())
-    absent = [(p._grad_value if isinstance(p, ShardedParameter) else p.grad) is None for p in params]
-    states = (
-        [state.values() for state in optimizer.state.values() if type(state) is dict] if with_state else []
-    )
-    histories = [
-        getattr(value._local, HISTORY, NO_HISTORY).digest
-        for value in itertools.chain(*states)
-        if type(value) is ShardedTensor and value._sharding.runtime is runtime
-    ]
-    has_state = any(optimizer.state.get(param) for param in params)
-    _note_options(runtime, optimizer, known, hash((*absent, sum(histories), has_state and known.age)))
+def compare_step(optimizer: Optimizer) -> None:
+    """All ranks must step the same parameters, each with the same options and the same state.
+
+    Call it as late as the step allows, since a hook or a closure may change any of them. Each term is
+    weighted by its parameter's key, so the order in which a rank lists them does not count.
+    """
+    states = [state.values() for state in optimizer.state.values() if type(state) is dict]
+    sharded = [value for value in itertools.chain(*states) if type(value) is ShardedTensor]
+    for runtime, common in _look_at(optimizer).common.items():
+        digest = 0
+        for value in sharded:
+            if (sharding := value._sharding).runtime is runtime:
+                digest += sharding.key * getattr(value._local, HISTORY, NO_HISTORY).digest
+        for group in optimizer.param_groups:
+            keys = 0
+            for param in group["params"]:
+                if managed := common.get(id(param)):
+                    keys += managed.key
+                    grad = param._grad_value if isinstance(param, ShardedParameter) else param.grad
+                    digest += 0 if grad is None else managed.key
+            if keys:
+                digest += keys * _compare_options(runtime, optimizer, group)
+        runtime.schedule.count_write(f"a step of {type(optimizer).__name__}", digest)
 
 
-def _note_options(runtime: Runtime, optimizer: Optimizer, known: _Known, digest: int = 0) -> None:
-    """Each parameter must have the same options on all ranks. Its group and its place in it may differ."""
-    name, keys = type(optimizer).__name__, sorted(optimizer.defaults.keys() - _KERNEL_CHOICES)
-    for number, names in known.common_groups.get(runtime, Counter()).items():
-        group, numbers = optimizer.param_groups[number], list[float]()
-        options = {"grad_scale": getattr(optimizer, "grad_scale", None)} | {
-            key: group.get(key) for key in keys
-        }
-        for key, option in options.items():
-            for value in option if isinstance(option, tuple | list) else [option]:
-                if isinstance(value, Real):
-                    numbers.append(float(value))
-                elif isinstance(value, Tensor) and is_plain(value):
-                    runtime.require_equal(f"the weights by {name}'s {key}", value)
-        digest += names * zlib.crc32(repr(numbers).encode())
-    runtime.schedule.count_write(f"a step of {name}", digest)
+def _compare_options(runtime: Runtime, optimizer: Optimizer, group: dict[str, Any]) -> int:
+    """Has the ranks compare those that are tensors, and returns a digest of those that are numbers."""
+    options: dict[str, Any] = {
+        key: group.get(key) for key in sorted(optimizer.defaults.keys() - _KERNEL_CHOICES)
+    }
+    options["grad_scale"] = getattr(optimizer, "grad_scale", None)
+    numbers = []
+    for key, option in options.items():
+        for value in option if isinstance(option, tuple | list) else [option]:
+            if isinstance(value, Real):
+                numbers.append(float(value))
+            # A Parameter may be a learning rate. In a list it names a weight, perhaps this rank's own.
+            elif type(value) is Tensor or (isinstance(option, Tensor) and is_plain(option)):
+                runtime.require_equal(f"the weights by {type(optimizer).__name__}'s {key}", value)
+    return zlib.crc32(repr(numbers).encode())
 
 
-def note_final_options(optimizer: Optimizer) -> None:
-    """Once all hooks have run, which may have changed the options."""
-    known = _look_at(optimizer)
-    for runtime in known.managed_params:
-        _note_options(runtime, optimizer, known)
-
-
-def _show_native_grads(known: _Known, show: bool) -> None:
-    for params in known.common_params.values():
-        for param in params:
-            if type(param) is ShardedParameter and param._sharding.is_compiled:
+def _show_native_grads(known: _Survey, show: bool) -> None:
+    for common in known.common.values():
+        for managed in common.values():
+            if type(param := managed.param()) is ShardedParameter and param._sharding.is_compiled:
                 param._show_native_grad(show)
 
 
-def _refuse_step_in_backward(known: _Known) -> None:
+def _refuse_step_in_backward(known: _Survey) -> None:
     for runtime, managed_params in known.managed_params.items():
         for managed in managed_params:
             if managed.bucket and runtime.backward.has_reached(managed.bucket):
@@ -355,20 +360,17 @@ def _run_closure(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
 
 @never_compiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    known = None if optimizer in in_parts else _known.get(optimizer)
+    if optimizer in in_parts or (known := _known.get(optimizer)) is None:
+        return
     # A step that ran the model may have applied a rank's own gradients, so the next compares the replicas.
-    if known and known.replicas and all(runtime.state.updating for runtime in known.managed_params):
+    if known.replicas and all(runtime.state.updating for runtime in known.managed_params):
         known.replicas.note_versions()
-    if known:
-        _show_native_grads(known, False)
-        if known.library:
-            local_step.name_places(optimizer)
-    for runtime, managed_params in known.managed_params.items() if known else ():
-        if (
-            runtime.state.finish_step(optimizer_step_frame())
-            and runtime.weights_are_aliased
-            and not runtime.backward.delivering
-        ):
+    _show_native_grads(known, False)
+    if known.library:
+        local_step.name_places(optimizer)
+    for runtime, managed_params in known.managed_params.items():
+        is_outermost = runtime.state.finish_step(optimizer_step_frame())
+        if is_outermost and runtime.weights_are_aliased and not runtime.backward.delivering:
             runtime.refresh_aliases(managed_params)
 
 
@@ -398,13 +400,13 @@ def _fill_twin(optimizer: Optimizer, twin: Optimizer, closure: Callable[[], Any]
     loss = closure() if closure else None
     vars(twin).update(vars(optimizer))
     known = _look_at(optimizer)
+    if optimizer not in in_parts:
+        compare_step(optimizer)
     if known.library:
         twin.param_groups, twin.state = [], defaultdict(dict)
         with torch.no_grad():
             local_step.fill(known.library, optimizer, twin)
         return loss
-    if optimizer not in in_parts:
-        note_final_options(optimizer)
     runtimes = len(known.managed_params)
     twin.param_groups = [part for group in optimizer.param_groups for part in _divided(group, runtimes)]
     vars(twin)[LISTS_TENSORS] = functools.partial(_list_local_shards, optimizer, weakref.ref(twin))
@@ -454,30 +456,31 @@ def _list_local_shards(
         return result
     # What follows stands for what dispatch would do around the kernels' writes.
     runtime, name = params[0]._sharding.runtime, f"the weights by {type(optimizer).__name__}'s"
-    for values in moments:
-        values[:] = map(_local, values)
-    _compare_state(runtime, f"{name} state", itertools.chain(*moments))
+    _renew_histories(runtime, f"{name} state", itertools.chain(*moments))
     for key, values in counters:
         is_on_one_device = len(set(map(Tensor.get_device, values))) == 1
         for numbers in [torch.stack(values)] if is_on_one_device else values:
             runtime.require_equal(f"{name} {key}", numbers)
-    runtime.before_write(params[0]._sharding.name, len(params), owners, owners)
+    runtime.before_write(params[0]._sharding.name, 1, owners, owners)
     bump_versions(params)
-    params[:], grads[:] = map(_local, params), map(_local, grads)
+    for tensors in (params, grads, *moments):
+        tensors[:] = map(_local, tensors)
     twin().state = defaultdict(dict)  # SGD stores its momentum again, by what is in these lists.
     return result
 
 
-def _compare_state(runtime: Runtime, name: str, local_shards: Iterable[Tensor]) -> None:
-    """Have the ranks compare the state's histories. It gets a new one, unlike a copy of an earlier step's."""
-    digest, new = 0, History(runtime.clock + 1)
-    for local_shard in local_shards:
-        history = getattr(local_shard, HISTORY, NO_HISTORY)
-        digest += history.digest
-        if history.tally is not None:
-            runtime.require_equal(name, history.tally)
-        setattr(local_shard, HISTORY, new)
-    runtime.note_change(name, digest)
+def _renew_histories(runtime: Runtime, name: str, state: Iterable[Any]) -> None:
+    """A new history tells the stepped state from a copy of an earlier step's.
+
+    `compare_step` has compared the digests of the old ones. Their tallies are compared here.
+    """
+    new, tallies = History(runtime.clock + 1), []
+    for value in state:
+        if (tally := getattr(value._local, HISTORY, NO_HISTORY).tally) is not None:
+            tallies.append((value._sharding.key, tally))
+        setattr(value._local, HISTORY, new)
+    for _, tally in sorted(tallies, key=operator.itemgetter(0)):
+        runtime.require_equal(name, tally)
 
 
 def _are(kind: type, values: list[Any]) -> bool:

@@ -34,6 +34,7 @@ class StoredParam(Protocol):
     param: weakref.ref[Tensor]
     bucket: Bucket | None
     index: int
+    key: int
     mirror: Tensor | None
 
     def outdate(self) -> None:

@@ -66,6 +66,8 @@ class ManagedParam:
         self.runtime = unit.runtime
         self.bucket: Bucket | None = None
         self.index = 0
+        self.key = 1
+        """See `ShardSpec.key`."""
         self.uninitialized = self.summoned = False
         self.compute_dtype = param.dtype
         self.mirror: Tensor | None = None
@@ -92,7 +94,10 @@ class ManagedParam:
         self.bucket, self.index, self.compute_dtype = bucket, index, bucket.spec.compute_dtype
         self.mirror = bucket.shards.visible.tensors[index] if bucket.shards.visible else None
         bucket.names[index] = self.name
-        if (param := self.param()) is not None:
+        self.key = hash((bucket.number, index))
+        if isinstance(param := self.param(), ShardedParameter):
+            param._sharding.key = self.key
+        if param is not None:
             self._bring_gradient(param, bucket)
         self._note_order(bucket)
         if self._living_lent():
