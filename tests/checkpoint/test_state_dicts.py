@@ -175,7 +175,7 @@ def test_another_ranks_pickled_shards_are_refused_on_all_ranks(wire, tmp_path):
         if dist.get_rank() == 0:
             torch.save(model.state_dict(), tmp_path / "first.pt")
         dist.barrier()
-        with pytest.raises(CheckpointError, match=r"on rank 1: .* not the part that rank 1 owns"):
+        with pytest.raises(CheckpointError, match=r"on rank 1: .* not the one that rank 1 owns"):
             load_sharded_state_dict(model, torch.load(tmp_path / "first.pt", map_location="cpu"))
 
     wire(run)

@@ -97,9 +97,10 @@ def install(
     for member in ignored_modules:
         if not unit_at(member):
             vars(member)[IGNORED] = True
-    for sub in (*roots, *below) if identities else ():
-        if keys := {key for key, param in parameters_of(sub).items() if id(param) in identities}:
-            vars(sub)[IGNORED_PARAMS] = keys | vars(sub).get(IGNORED_PARAMS, set())
+    if identities:
+        for sub in (*roots, *below):
+            if keys := {key for key, param in parameters_of(sub).items() if id(param) in identities}:
+                vars(sub)[IGNORED_PARAMS] = keys | vars(sub).get(IGNORED_PARAMS, set())
 
 
 def finish_setup(units: Sequence[Unit]) -> None:

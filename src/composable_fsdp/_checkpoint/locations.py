@@ -100,8 +100,9 @@ def is_symlink(path: Location) -> bool:
 def remove(path: Location) -> None:
     """A file, or a folder of our own with the files in it."""
     if isinstance(path, RemotePath):
-        for name in names_in(path) if path.suffix == ".notes" else ():
-            (path / name).unlink()
+        if path.suffix == ".notes":
+            for name in names_in(path):
+                (path / name).unlink()
         with contextlib.suppress(FileNotFoundError):
             path.rmdir() if path.suffix == ".notes" else path.unlink()
     elif is_dir(path) and not is_symlink(path):

@@ -202,7 +202,9 @@ def reads(
     entries = view.state["optimizers"].get(label, {}).get("state", {})
     for name in itertools.chain(*_names(optimizer, model, label)):
         entry, param = entries.get(name, {}), model.parameters[name]
-        for key in () if "owner" in entry or "part" in entry else values.tensor_names(entry.get("values")):
+        if "owner" in entry or "part" in entry:
+            continue
+        for key in values.tensor_names(entry.get("values")):
             saved = view.tensor(key)
             yield saved, param if saved.shape == tuple(param.shape) else None
 

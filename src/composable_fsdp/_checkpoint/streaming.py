@@ -45,7 +45,8 @@ def in_buckets(items: Sequence[T], size_of: Callable[[T], int], limit: int) -> I
             bucket, filled = [], 0
         bucket.append(item)
         filled += size_of(item)
-    yield from [bucket] * bool(bucket)
+    if bucket:
+        yield bucket
 
 
 class Message:
@@ -204,8 +205,9 @@ def agree_on(
 def digest_of(tensor: Tensor) -> str:
     """Of a plain tensor's values. Any other kind has the same as all of its shape."""
     total = 0
-    for chunk in chunks_of(tensor) if is_dense(tensor) and not tensor.is_meta else ():
-        total = zlib.crc32(chunk, total)
+    if is_dense(tensor) and not tensor.is_meta:
+        for chunk in chunks_of(tensor):
+            total = zlib.crc32(chunk, total)
     return f"{tuple(tensor.shape)} {total}"
 
 

@@ -291,7 +291,9 @@ class TensorFile:
 
     def check(self, start: int, stop: int) -> None:
         """Check the blocks that hold this range, and keep nothing."""
-        for block in range(start // BLOCK, -(-stop // BLOCK)) if self._sums and stop > start else ():
+        if not self._sums or stop <= start:
+            return
+        for block in range(start // BLOCK, -(-stop // BLOCK)):
             if block not in self._checked:
                 piece = _scratch.block[: self.data_bytes - block * BLOCK]
                 self._ranges.fill(self._base + block * BLOCK, piece, self._around(start, stop))

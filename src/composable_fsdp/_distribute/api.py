@@ -321,8 +321,9 @@ def _follow_leader(runtime: Runtime, topology: Topology, params: Sequence[Tensor
     """
     if leader := runtime.schedule.leader:
         for param in params:
-            for tensor in () if isinstance(param, ShardedTensor) else (param, param.grad):
-                assert tensor is not None
-                shared = tensor.detach().contiguous()
-                topology.replicas.broadcast(shared, leader.rank)
-                tensor.detach().copy_(shared)
+            if not isinstance(param, ShardedTensor):
+                for tensor in (param, param.grad):
+                    assert tensor is not None
+                    shared = tensor.detach().contiguous()
+                    topology.replicas.broadcast(shared, leader.rank)
+                    tensor.detach().copy_(shared)

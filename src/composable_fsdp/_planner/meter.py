@@ -36,8 +36,10 @@ def tensors_of(value: Any) -> list[Tensor]:
     """The tensors among an operation's arguments or results."""
     if isinstance(value, Tensor):
         return [value]
+    if not isinstance(value, _SEQUENCES):
+        return []
     found = []
-    for item in value if isinstance(value, _SEQUENCES) else ():
+    for item in value:
         if issubclass(kind := type(item), Tensor):
             found.append(item)
         elif kind in _SEQUENCES:

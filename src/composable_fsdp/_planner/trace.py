@@ -39,10 +39,11 @@ def trace(
     recorder, host = _Recorder(skeleton, uncounted), Host(skeleton.values)
     with contextlib.ExitStack() as stack:
         stack.enter_context(kernels_of_device(accelerator=job.hardware.fused_kernels))
-        for module in skeleton.recomputed if job.recompute else ():
-            if not isinstance(own := vars(module).get("forward"), Recomputed):
-                checkpoint_module(module)
-                stack.callback(_restore_forward, module, own)
+        if job.recompute:
+            for module in skeleton.recomputed:
+                if not isinstance(own := vars(module).get("forward"), Recomputed):
+                    checkpoint_module(module)
+                    stack.callback(_restore_forward, module, own)
         if job.offload_inputs:
             _offload_inputs(skeleton.model, stack)
         if job.hardware.name != "cpu":

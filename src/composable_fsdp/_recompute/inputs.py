@@ -203,7 +203,7 @@ class Offloading:
 
 
 def _movable(value: object) -> Tensor | None:
-    """The value, or a DTensor's local part, if that is a plain tensor on an accelerator."""
+    """The value, or a DTensor's local tensor, if that is a plain tensor on an accelerator."""
     tensor = local_of(value) if is_dtensor(value) else value
     if type(tensor) is not Tensor or not is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
         return None

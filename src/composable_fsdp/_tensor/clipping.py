@@ -46,7 +46,7 @@ def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) ->
             if tensor._owner is not None:
                 tensor._require_values()
             sharding = tensor._sharding
-            stacking = stacking_of(sharding) if sharding.split else sharding.topology
+            stacking = stacking_of(sharding) if sharding.split else sharding.topology  # spares most the call
             groups[stacking, tensor.dtype, tensor.device].append((index, tensor))
         else:
             full = tensor.full_tensor() if isinstance(tensor, ShardedView) else tensor

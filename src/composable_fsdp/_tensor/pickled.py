@@ -35,7 +35,7 @@ class SavedPart(Tensor):
         rank = sharding.topology.shards.rank
         if self.shape != sharding.shape or self.bounds != sharding.bounds:
             raise ShardingError(
-                f"The saved part of {sharding.name} is not the part that rank {rank} owns. torch.save writes "
+                f"The saved shard of {sharding.name} is not the one that rank {rank} owns. torch.save writes "
                 "one rank's shards; use save_checkpoint to load on other ranks or at another world size."
             )
         return self.local_shard.view(sharding.cut.shard_shape(rank))

@@ -28,7 +28,8 @@ def _stack(tensor: ShardedTensor, partial: Tensor, what: str) -> Tensor:
 def reduction(func: Operator, args: Any, kwargs: Any) -> Any:
     tensor, name = args[0], name_of(func)
     dims = argument(func, args, kwargs, "dim")
-    counts = (tensor.ndim,) if name in ("any", "all") else (0, tensor.ndim)  # to these, none means none
+    # An empty list of dimensions means all of them, except to `any` and `all`.
+    counts = (tensor.ndim,) if name in ("any", "all") else (0, tensor.ndim)
     everything = dims is None or (isinstance(dims, list) and len(dims) in counts)
     simple = everything and not argument(func, args, kwargs, "keepdim") and tensor.numel()
     if not simple or isinstance(tensor, ShardedView) or is_model_code([tensor]):

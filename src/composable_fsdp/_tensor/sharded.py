@@ -137,8 +137,9 @@ class ShardedTensor(Tensor):
             self._sharding.runtime.require_equal(target, tally)
 
     def _hint_for_optimizers(self) -> str:
-        stepping = self._sharding.runtime.state.stepping
-        return " An optimizer that needs whole matrices gets them from distribute_optimizer." * stepping
+        if self._sharding.runtime.state.stepping:
+            return " An optimizer that needs whole matrices gets them from distribute_optimizer."
+        return ""
 
     def _require_values(self) -> None:
         if self._owner is not None and self._owner.uninitialized:

@@ -219,7 +219,7 @@ class ShardSpec:
             return False
         if not is_own_shard(dtensor):
             raise ShardingError(
-                f"This rank was given another rank's part of a DTensor like {self.name}. torch.save writes "
+                f"This rank was given another rank's shard of a DTensor like {self.name}. torch.save writes "
                 "one rank's shards. To save on one rank and load on all, use torch.distributed.checkpoint."
             )
         same_ranks = mesh is facade.mesh or mesh.mesh.tolist() == facade.mesh.mesh.tolist()

@@ -47,7 +47,7 @@ class ShardedView(ShardedTensor):
     @property
     def _local(self) -> Tensor:  # type: ignore[override]
         raise ShardingError(
-            f"A view of {self._sharding.name} has no local part. "
+            f"A view of {self._sharding.name} has no local shard. "
             "Take the view of .to_local() or .full_tensor()." + self._hint_for_optimizers()
         )
 

@@ -174,14 +174,14 @@ class Transport(ABC):
     def gather(self, buckets: Sequence[Shards]) -> Pending[list[Unsharded]]:
         """Start gathering buckets. They must not be written to before the wait."""
         unsharded, uploads = list(map(self._empty_unsharded, buckets)), False
-        message = outs, sent, rows, stored, packed = GatherRecipe([], [], [], [], [])
+        message = GatherRecipe([], [], [], [], [])
         for shards, full in zip(buckets, unsharded, strict=True):
             recipe = full.recipe = full.recipe or self._recipe(shards, full)
-            outs += recipe.outs
-            sent += recipe.sent
-            rows += recipe.rows
-            stored += recipe.stored
-            packed += recipe.packed
+            message.outs.extend(recipe.outs)
+            message.sent.extend(recipe.sent)
+            message.rows.extend(recipe.rows)
+            message.stored.extend(recipe.stored)
+            message.packed.extend(recipe.packed)
             uploads |= shards.spec.offload
         unpacks = self._pack_small_runs(message) if message.packed else []
         if not message.outs:

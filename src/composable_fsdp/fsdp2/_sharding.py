@@ -171,9 +171,11 @@ def _placements(
     params: list[nn.Parameter], choose: Callable[[nn.Parameter], Any] | None, mesh: DeviceMesh
 ) -> tuple[WeakIdKeyDictionary, dict[int, DeviceMesh]]:
     """The dimension along which each parameter is cut, and by identity the meshes that are not `mesh`."""
-    dims, meshes = WeakIdKeyDictionary(), {}
-    for param in params if choose else ():
-        chosen = choose(param)  # type: ignore[misc]
+    dims, meshes = WeakIdKeyDictionary(), dict[int, DeviceMesh]()
+    if not choose:
+        return dims, meshes
+    for param in params:
+        chosen = choose(param)
         if hasattr(chosen, "mesh_info"):
             _check_result(chosen)
             if chosen.mesh_info.mesh != mesh:
@@ -206,7 +208,9 @@ def _on_other_meshes(
     modules: Iterable[nn.Module], meshes: dict[int, DeviceMesh], default: DeviceMesh, own: set[int]
 ) -> Iterator[tuple[nn.Module, DeviceMesh]]:
     """A unit has one mesh. So each largest submodule that is all on another becomes a unit of its own."""
-    for module in modules if meshes else ():
+    if not meshes:
+        return
+    for module in modules:
         if any(id(param) in meshes for param in module.parameters(recurse=False)):
             raise ShardingError(
                 f"shard_placement_fn gives a parameter of {type(module).__name__} a mesh of its own. That "

@@ -62,7 +62,9 @@ class CallState(_FSDPState, ShownState):
         FSDP2 passes over a unit that has never run. Here the test is whether it has ever had a gradient,
         since all ranks know that.
         """
-        for unit in self._units if self.zeros_for_unused else ():
+        if not self.zeros_for_unused:
+            return
+        for unit in self._units:
             is_reduced = unit.sync and unit.root() in map(_root_of, buckets)
             if is_reduced and any(b.backward_passes for below in unit.tree() for b in below.handle.own):
                 for bucket in unit.handle.own:

@@ -126,7 +126,7 @@ class Bucket:
         self.adoptable = (
             of_sole_owner() if is_one_tensor and not (is_sharded or transport.lazy) else frozenset()
         )
-        """The counts of references with which a gradient may itself become `.grad`."""
+        """The counts of references that show a gradient to have no other holder. See `adoption.py`."""
         self.adopted: weakref.ref[Tensor] | None = None
         if isinstance(transport.streams, DeviceStreams):
             self.reuses_gradients = is_sharded  # A plain parameter does not say when its memory may go.
@@ -167,9 +167,11 @@ class Bucket:
 
     def note_change(self) -> None:
         """No unit has the bucket gathered now, so a stale copy can be emptied for the next gather."""
-        full, self._changed, self.cached, self.share = self.cached, True, None, None
+        full, self._changed = self.cached, True
+        self.cached = self.share = None
         if full and self._refills and not (full is self.edited or full.is_aliased()) and full.empty():
-            self.shards.emptied, full.refillable, full.parked = full, True, None
+            full.refillable, full.parked = True, None
+            self.shards.emptied = full
 
     def may_hold_back(self) -> bool:
         """Whether only a read of `.grad` could tell that a backward's gradients are not there yet."""

@@ -291,7 +291,8 @@ class WeightCache:
             return _CHANGED * (number in self._current) | _MUST_REDUCE
         hits, bucket.hits = min(bucket.hits, _MOST_HITS), 0
         must_reduce = number in self._reduced and not (self.may_hold_back and bucket.may_hold_back())
-        return ((1 << hits) - 1) << _HITS | _MUST_REDUCE * must_reduce | _CHANGED * bucket.take_change()
+        ones = (1 << hits) - 1  # As many as there were hits, so that the ranks' OR gives the most.
+        return ones << _HITS | _MUST_REDUCE * must_reduce | _CHANGED * bucket.take_change()
 
     def _give_back(self) -> None:
         assert self.budget is not None

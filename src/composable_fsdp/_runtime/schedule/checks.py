@@ -18,8 +18,6 @@ from ..._transport.streams import streams_of
 FIRST_FORWARDS = 2
 PERIOD = 61
 """See Note [Audits]. A prime, so that audits don't keep to one place in a step of several forwards."""
-REPORT_BYTES = 17
-"""The size of a rank's report: flags, and two digests of fingerprints, each with its complement."""
 _HAS_ERROR, _ALL_UNDER_WAY, _SEALED_UNDER_WAY = 1, 2, 4
 _NO_DIGEST = bytes(8)
 _REMEDY = (
@@ -134,6 +132,7 @@ class LateChecks:
         self._sealed, self._forbidden = 0, []
 
     def report(self, *, may_compare: bool) -> bytes:
+        """A byte of flags, and two digests: of all fingerprints, and of the sealed ones."""
         while self._forbidden and self._forbidden[0].has_arrived():
             if (batch := self._forbidden.pop(0)).values()[0]:
                 self.deferred_error = self.deferred_error or batch.names[0]

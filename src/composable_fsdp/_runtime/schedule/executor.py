@@ -174,7 +174,7 @@ class Executor:
         """Counts messages and sync points, so that a span can name one."""
         self._watchdog = comm.watchdog
         self._entries = 0
-        """The watchdog's, when the message that is being sent could last have been begun anew."""
+        """`Watchdog.entries` before the current message. If it has grown, some of the message was sent."""
         self._descriptions: dict[Op, str] = {}
         self._numbers = itertools.count()
         self._fenced: dict[Transport, None] = {}
@@ -460,7 +460,9 @@ class Executor:
                     place = bucket.claim_gradients() if bucket.reuses_gradients else bucket.adopt(grads)
             specs.append(spec.summed if is_summed else spec.narrow if op.narrow else spec)
             into.append(place)
-            if transport.size > 1 or not (lasting or place is not None):  # or else the message is `.grad`
+            # A replica's message that becomes `.grad` takes no memory of its own.
+            becomes_grad = transport.size == 1 and (lasting or place is not None)
+            if not becomes_grad:
                 size += spec.layout.full_numel * spec.reduce_dtype.itemsize
         start = functools.partial(reduce or transport.reduce, specs, gradients, lasting=lasting, into=into)
         return _Reduction(topology, routes, specs, start, size)

@@ -59,7 +59,8 @@ class HeldBack:
 
     def hold_or_reduce(self, op: Reduce, grads: Gradients, use: Use | None) -> None:
         """Add `grads` to what is held, if `use` is its form. Otherwise reduce both."""
-        route, form = self._routes[op.route], self.forms.get(op.route, (op, use))[1]
+        route = self._routes[op.route]
+        form = self.forms[op.route][1] if op.route in self.forms else use  # What is held keeps its form.
         self._reducer.finish_share(route)
         bucket, holds = route.buckets[0](), use is not None and use is form
         earlier = bucket.held_back if bucket else None

@@ -95,18 +95,20 @@ class MessagePlan:
         )
         gather_of = {index: number for number, message in enumerate(gathers) for index in message}
         completes = {message[-1]: message for message in reductions}
-        waiting, wanted = deque(gathers), 0
+        waiting, wanted = deque(gathers), 0  # `wanted` is how many gathers should have been sent by now.
         for index in stretch:
             if index in gather_of:
                 wanted = max(wanted, gather_of[index] + 1 + costs[index].ahead)
-                self._add_gathers(waiting, wanted + len(waiting) - len(gathers), index, costs)
+                sent = len(gathers) - len(waiting)
+                self._add_gathers(waiting, wanted - sent, index, costs)
             elif index in completes:
                 self._add(completes[index])
             elif isinstance(self.ops[index], Read | SmallGather):
                 self._add([index])
             self.due.append(len(self.messages))
             if self.ops[index] == FORWARD_END:
-                self._add_gathers(waiting, wanted + len(waiting) - len(gathers), index + 1, costs)
+                sent = len(gathers) - len(waiting)
+                self._add_gathers(waiting, wanted - sent, index + 1, costs)
                 if len(self.messages) > self.due[-1]:
                     self.deferred[index] = len(self.messages)
 

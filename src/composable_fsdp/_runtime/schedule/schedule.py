@@ -16,6 +16,7 @@ that disagree go on to exchange their requests in full.
 
 import functools
 import hashlib
+import io
 import itertools
 import threading
 from collections import defaultdict
@@ -28,7 +29,6 @@ from ..._errors import PeerOutOfMemoryError, RankMismatchError, ShardingError, n
 from ..._torch.tensors import Unobserved
 from ..._transport.context import CommContext
 from ..._transport.streams import at_home
-from .checks import REPORT_BYTES
 from .costs import cost_of
 from .executor import Executor
 from .ops import FORWARD_END, IDLE, JOINED, ModelOp, Op, SmallGather, SyncPoint, Trace, Transfer, from_json
@@ -197,7 +197,8 @@ class Schedule:
 
     def end_forward(self, *, recorded: bool) -> None:
         """An outermost forward has returned. `recorded` says whether a backward may follow."""
-        self._forwards += recorded or self._forwards > 0
+        if recorded or self._forwards:
+            self._forwards += 1
         self.has_read = True
         evaluating = not self._forwards or self._forwards > _FORWARDS_WITHOUT_BACKWARD
         self.ask(IDLE if evaluating else FORWARD_END)
@@ -362,24 +363,24 @@ class Schedule:
         masks = self._executor.report()
         if self._executor.shortage.error:
             raise self._executor.shortage.error
-        report = bytes([self._program.flags()]) + masks
-        self._comm.watchdog.doing = self._executor.describe(request)
+        flags, executor, start = bytes([self._program.flags()]), self._executor, len(self._anyone)
+        self._comm.watchdog.doing = executor.describe(request)
         digest = hashlib.blake2b(repr((*request, self.writes)).encode(), digest_size=8).digest()
-        head, roles = digest + bytes(byte ^ 0xFF for byte in digest), self._mine[len(self._anyone) :]
-        is_asked_for = isinstance(request, SyncPoint)
-        checks = self.checks.report(may_compare=is_asked_for)
-        said, executor = head + roles + report + checks, self._executor
+        head, is_asked_for = digest + bytes(byte ^ 0xFF for byte in digest), isinstance(request, SyncPoint)
+        fields = head, self._mine[start:], flags, masks, self.checks.report(may_compare=is_asked_for)
         executor.messages += 1
-        answer = executor.in_span("sync point", (), executor.messages, self._comm.control.bitwise_or, said)
-        answer, checked = answer[:-REPORT_BYTES], answer[-REPORT_BYTES:]
-        start = len(self._anyone)
-        self._anyone += answer[16 : 16 + len(roles)]
-        self.flags = answer[16 + len(roles)]
-        self._executor.absorb(answer[17 + len(roles) :])
-        if max(self._anyone[start:], default=0) >= _FAKED:
+        bitwise_or = self._comm.control.bitwise_or
+        answer = io.BytesIO(
+            executor.in_span("sync point", (), executor.messages, bitwise_or, b"".join(fields))
+        )
+        heads, roles, flags, masks, checks = map(answer.read, map(len, fields))
+        self._anyone += roles
+        self.flags = flags[0]
+        executor.absorb(masks)
+        if max(roles, default=0) >= _FAKED:
             self._check_faked(start)
-        requests = [request] if answer[:16] == head else self._compare_requests(request)
-        if problem := self.checks.verdict(checked, compare=is_asked_for and answer[:16] == head):
+        requests = [request] if heads == head else self._compare_requests(request)
+        if problem := self.checks.verdict(checks, compare=is_asked_for and heads == head):
             raise self._start_over(problem)
         return requests
 
@@ -403,14 +404,14 @@ class Schedule:
             raise self._mismatch(
                 "The ranks have not made the same changes to a sharded tensor",
                 [f"{doings[0]}, history {distinct.index(request) + 1}" for request in requests],
-                "Each rank has only its part of an average or a copy of the weights, so every rank must "
+                "Each rank has only its shard of an average or a copy of the weights, so every rank must "
                 "update it, at the same steps and with the same numbers.",
             )
         first, *others = [request for request in distinct if request != JOINED]
         if JOINED in distinct:
             self.leader = Leader(requests.index(first), first, notes[requests.index(first)])
-        can_go_on = is_in_step or IDLE in distinct
-        if not can_go_on and (others or not (isinstance(first, SyncPoint) and first.followed)):
+        is_followed = not others and isinstance(first, SyncPoint) and first.followed  # by joined ranks
+        if not (is_in_step or IDLE in distinct or is_followed):
             raise self._mismatch(_DIFFERENT_THINGS, doings, _SAME_CALLS)
         return distinct
 

@@ -84,10 +84,10 @@ def prepare(root: Unit, rescan: bool) -> None:
     connect(scans, {scan.unit for scan in scans if needs_handle(scan) or scan in changed})
     if seeded := dict.fromkeys(scan.unit.runtime for scan in scans if scan.unit.uninitialized.seed):
         for runtime in seeded:
-            runtime.sync_ranks("starting to fill a model from the meta device")
+            runtime.sync_ranks("starting to materialize a model from the meta device")
         root.materialize()
         for runtime in seeded:
-            runtime.sync_ranks("filling a model from the meta device")
+            runtime.sync_ranks("materializing a model from the meta device")
     for scan in scans:
         scan.unit.needs_setup = not rescan
 

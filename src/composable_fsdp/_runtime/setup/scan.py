@@ -180,7 +180,9 @@ def _check_overlaps(scans: Sequence[UnitScan]) -> None:
     """Two parameters on the same memory are tied in a way that sharding would undo."""
     spans, params = [], {id(ref.tensor) for scan in scans for ref in scan.own}
     for scan in scans:
-        for ref in [] if scan.unit.settings.plain else scan.tensor_refs():
+        if scan.unit.settings.plain:
+            continue
+        for ref in scan.tensor_refs():
             tensor = ref.tensor
             owner: Any = tensor._owner if type(tensor) is ShardedTensor else None
             if owner and id(tensor) in params and id(owner.param()) in params:
@@ -218,11 +220,15 @@ def _signature(scans: Sequence[UnitScan]) -> dict[str, str]:
             if isinstance(tensor, nn.Parameter):
                 form = split_of(tensor) or packing_of(tensor) or wrapping_of(tensor)
                 traits += map(str, filter(None, (form, shard_dim_of(tensor, settings))))
-                traits += ["frozen"] * (not tensor.requires_grad) + ["tied"] * (id(ref) not in own)
-                traits += ["exempt from param_dtype"] * ref.exempt
-                traits += ["with a gradient"] * (tensor.grad is not None)
                 may_differ = settings.sync_module_states or (settings.facade and not packing_of(tensor))
-                traits += ["on the meta device"] * (tensor.is_meta and not may_differ)
+                states = {
+                    "frozen": not tensor.requires_grad,
+                    "tied": id(ref) not in own,
+                    "exempt from param_dtype": ref.exempt,
+                    "with a gradient": tensor.grad is not None,
+                    "on the meta device": tensor.is_meta and not may_differ,
+                }
+                traits += [state for state, holds in states.items() if holds]
             entries[scan.name_of(ref)] = ", ".join(traits)
     return entries
 

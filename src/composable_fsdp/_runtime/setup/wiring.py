@@ -194,8 +194,10 @@ def _add_hooks(unit: Unit, scope: Scope) -> None:
 def _borrowed(scan: UnitScan) -> list[Bucket]:
     """The buckets of other units that hold weights tied to this one's, where one gather can fetch both."""
     unit, buckets = scan.unit, dict[Bucket, None]()
+    if unit.settings.plain:
+        return []
     transport = unit.handle.own[0].topologies[0].shards if unit.handle.own else None
-    for ref in [] if unit.settings.plain else scan.scope.parameters:
+    for ref in scan.scope.parameters:
         managed = managed_of(ref.tensor)
         if (
             managed

@@ -57,7 +57,8 @@ class Edits:
             bucket = self._executor.routes[number].buckets[0]()
             if bucket is not None:
                 bucket.note_change()
-                conflicts += [bucket.names[index]] * _merge_parameter(bucket, index)
+                if _merge_parameter(bucket, index):
+                    conflicts.append(bucket.names[index])
         for bucket in self.pending:
             if bucket.edited:
                 bucket.edited.forget_edits()

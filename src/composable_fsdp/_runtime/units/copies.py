@@ -17,10 +17,11 @@ def unit_for_copy(unit: Unit, original: nn.Module, memo: dict[int, Any]) -> tupl
 
     The outermost module that is copied makes the unit, and leaves it in `memo` for those below.
     """
-    new, covered, partial = memo.get(~id(unit), (None, (), False))
+    key = ~id(unit)  # No object has this identity, and `memo[id(unit)]` must be the copy alone.
+    new, covered, partial = memo.get(key, (None, (), False))
     if id(original) not in covered or original is unit.module():
         new, partial = _new_unit(unit, memo[id(original)], memo), original is not unit.module()
-        memo[~id(unit)] = new, set(map(id, original.modules())), partial
+        memo[key] = new, set(map(id, original.modules())), partial
         _own_copies(new, unit, original, memo)
     return new, partial
 
@@ -36,6 +37,8 @@ def _new_unit(unit: Unit, module: nn.Module, memo: dict[int, Any]) -> Unit:
 
 def _own_copies(new: Unit, unit: Unit, original: nn.Module, memo: dict[int, Any]) -> None:
     for module in original.modules():
-        for param in module.parameters(recurse=False) if unit_around(module) is unit else ():
+        if unit_around(module) is not unit:
+            continue
+        for param in module.parameters(recurse=False):
             if (managed := managed_of(param)) and not managed_of(copied := copy.deepcopy(param, memo)):
                 new.own(copied, managed.name)

@@ -98,7 +98,8 @@ class Forward:
         self._priority = next_priority() - 1
         if settings.facade and not self.recorded:
             self._keep_for_next_evaluation()
-        # Without casts a recomputation is right either way, and a parent most often recomputes only a child.
+        # A recomputation opens the unit again. A parent is spared that gather, since what it recomputes is
+        # most often a child, unless it casts: its weights would then have another dtype outside the unit.
         casts = settings.precision.param_dtype or settings.precision.buffer_dtype
         reopens = casts or not (unit.children or settings.plain)
         self.enter(WrappingRecomputations(functools.partial(with_weights, unit) if reopens else None))
@@ -141,12 +142,12 @@ class Forward:
         if purpose == "forward" and handle.strategy is ShardingStrategy.SHARD_GRAD_OP:
             handle.awaits_backward = True
         earlier = inputs_of_running_node() if purpose == "backward" and self.recorded else {}
-        intercept = autocast = self.recorded and in_autocast()
+        autocast, reshards = self.recorded and in_autocast(), False
         for binding in bindings:
             origin = binding.origin
             assert origin is not None
             full = unsharded[origin.position]
-            intercept |= origin.reshards
+            reshards |= origin.reshards
             weights = _weights(binding, origin, full, record, autocast, earlier.get(origin))
             self.weights.append((origin, weights))
             if full.flat.dtype != binding.dtype:
@@ -159,7 +160,7 @@ class Forward:
             is_due = self._is_early or self._is_audited or binding.writes_unseen
             if is_due and self.unit.runtime.comm.has_values:
                 self._checksums[origin] = checksum(full.flat)
-        return intercept
+        return reshards or autocast
 
     def _swap(self, binding: WeightBinding, weights: Sequence[Tensor]) -> None:
         params, swapped = binding.params, self._swapped
@@ -278,7 +279,8 @@ class Forward:
             elif edited:
                 binding.reused.clear()
                 self.unit.runtime.edits.note(binding.bucket, full, edited)
-        self._handle.users -= self._using
+        if self._using:
+            self._handle.users -= 1
         self._swapped, self._watched, self.weights = [], [], []
 
     def _edits_of(

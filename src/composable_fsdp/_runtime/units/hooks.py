@@ -219,9 +219,11 @@ class UnitHooks:
     def _close(self, forward: Forward, output: Any) -> Any:
         runtime = self.unit.runtime
         own, handle = runtime.own_collectives, self.unit.handle
-        is_watched = own.backends and not handle.is_fixed
-        if is_watched and ((own.ran_since_sync and forward.recorded) or own.have_run()):
-            fix_places(self.unit)
+        if own.backends and not handle.is_fixed:
+            # After another model's collectives, this one's backward comes between them and the sync point.
+            follows_collectives = own.ran_since_sync and forward.recorded
+            if follows_collectives or own.have_run():
+                fix_places(self.unit)
         if handle.is_fixed and forward.recorded and not in_functorch():
             output = reaching(output, forward.weights)
         forward.unwind()
@@ -232,7 +234,9 @@ class UnitHooks:
         if runtime.schedule.mismatches != forward.mismatches or runtime.comm.watchdog.failure:
             return None  # The other ranks have left, and nothing more may be asked of them.
         if output is None and not runtime.active and (forward.recorded or self.unit.subtree.gathers):
-            error = sys.exc_info()[1]  # torch also calls the hook as it passes an error on.
+            # torch also calls the hook as it passes an error on. One that was being handled before the
+            # forward began, as in a retry inside `except`, is not this forward's.
+            error = sys.exc_info()[1]
             if isinstance(error, torch.OutOfMemoryError) and id(error) != self._handled:
                 runtime.schedule.leave(OUT_OF_MEMORY)
         if output is None and runtime.schedule.left:

@@ -238,9 +238,10 @@ class ManagedParam:
     def outdate(self) -> None:
         if self.mirror is not None:
             bump_versions([self.mirror])
-        for full in self.bucket.aliased if self.bucket else ():
-            bump_versions([full.tensors[self.index]])
-            full.take_edits()
+        if self.bucket:
+            for full in self.bucket.aliased:
+                bump_versions([full.tensors[self.index]])
+                full.take_edits()
 
     def rebind(self, local_shard: Tensor) -> None:
         old, self._local = self._local, local_shard
