@@ -55,7 +55,7 @@ def _context_of(tensor: ShardedTensor, kind: type[ShardedTensor] | None = None) 
 def _flatten(tensor: ShardedTensor) -> tuple[list[str], _Context]:
     context = _context_of(tensor)
     if type(tensor) is ShardedParameter and context.updating and not is_traced(tensor._local):
-        tensor._sharding.is_compiled = True
+        tensor._sharding.is_compiled = ShardSpec.any_is_compiled = True
         tensor._show_native_grad(True)
     return ["_traced_shard"], context
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -160,6 +160,8 @@ class ShardSpec:
     """
     is_compiled: bool = False
     """Whether a compiled step has been given the parameter itself."""
+    any_is_compiled: ClassVar[bool] = False
+    """Spares the steps of all other programs a look at each parameter."""
     packing: Packing | None = None
     """For a parameter that was quantized, and is now a vector of bytes."""
     wrapping: Wrapping | None = None

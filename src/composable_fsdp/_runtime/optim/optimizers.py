@@ -33,6 +33,7 @@ from ..._tensor.agreement import is_plain
 from ..._tensor.history import HISTORY, NO_HISTORY, History
 from ..._tensor.parameter import ShardedParameter, parameter_type
 from ..._tensor.sharded import ShardedTensor, wrap
+from ..._tensor.spec import ShardSpec
 from ..._tensor.writes import local_shard_of
 from ..._torch.autograd import in_backward
 from ..._torch.frames import optimizer_step_frame
@@ -311,6 +312,8 @@ def _compare_options(runtime: Runtime, optimizer: Optimizer, group: dict[str, An
 
 
 def _show_native_grads(known: _Survey, show: bool) -> None:
+    if not ShardSpec.any_is_compiled:
+        return
     for common in known.common.values():
         for managed in common.values():
             if type(param := managed.param()) is ShardedParameter and param._sharding.is_compiled:
