@@ -99,12 +99,14 @@ def is_symlink(path: Location) -> bool:
 
 def remove(path: Location) -> None:
     """A file, or a folder of our own with the files in it."""
-    if isinstance(path, RemotePath):
-        if path.suffix == ".notes":
-            for name in names_in(path):
-                (path / name).unlink()
+    if isinstance(path, RemotePath) and path.suffix == ".notes":
+        for name in names_in(path):
+            (path / name).unlink()
         with contextlib.suppress(FileNotFoundError):
-            path.rmdir() if path.suffix == ".notes" else path.unlink()
+            path.rmdir()
+    elif isinstance(path, RemotePath):
+        with contextlib.suppress(FileNotFoundError):
+            path.unlink()
     elif is_dir(path) and not is_symlink(path):
         shutil.rmtree(path, ignore_errors=True)
     else:

@@ -46,7 +46,8 @@ def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) ->
             if tensor._owner is not None:
                 tensor._require_values()
             sharding = tensor._sharding
-            stacking = stacking_of(sharding) if sharding.split else sharding.topology  # spares most the call
+            # Few parameters are split by tensor parallelism. The others do without a call each.
+            stacking = stacking_of(sharding) if sharding.split else sharding.topology
             groups[stacking, tensor.dtype, tensor.device].append((index, tensor))
         else:
             full = tensor.full_tensor() if isinstance(tensor, ShardedView) else tensor

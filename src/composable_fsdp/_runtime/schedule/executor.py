@@ -235,7 +235,13 @@ class Executor:
             self._descriptions[op] = self.describe(op)
         self._watchdog.doing = self._descriptions[op]
         routes = list(map(self.routes.__getitem__, map(_route, ops)))
-        start = {AllGather: self._gather, Read: self._read, Reduce: self._reduce}[type(op)]
+        start: Callable[..., list[Callable[[], Any]]]
+        if isinstance(op, AllGather):
+            start = self._gather
+        elif isinstance(op, Read):
+            start = self._read
+        else:
+            start = self._reduce
         try:
             return self.in_span(op.kind, routes, self.messages, start, ops, routes, payloads)
         except torch.OutOfMemoryError as error:

@@ -302,8 +302,9 @@ class Schedule:
         if trace:
             cache, wary = self._executor.cache, self._wary > 0
             key = trace, wary, cache.ahead, cache.parts
-            costs = functools.partial(cost_of, self._executor)
-            plan = self._plans.get(key) or MessagePlan(trace, costs, wary=wary, parts=cache.parts)
+            if (plan := self._plans.get(key)) is None:
+                costs = functools.partial(cost_of, self._executor)
+                plan = MessagePlan(trace, costs, wary=wary, parts=cache.parts)
             self._cursor = Cursor(remember(self._plans, key, plan), self._executor)
 
     def _open_with(self, op: Op) -> bool:
