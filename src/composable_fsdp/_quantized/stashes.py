@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._runtime.step.graph import SavedAssembly, as_saved_weight, unpack
+from .._runtime.step.saved import SavedAssembly, as_saved_weight, unpack
 from .._tensor.sharded import ShardedTensor
 from .._torch.autograd import running_node
 from .._torch.modules import never_compiled

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._runtime.memory.choice import Use
-from .._runtime.step.graph import push_hooks
+from .._runtime.step.saved import push_hooks
 from .._runtime.step.weights import Weight
 from .._runtime.units.lookup import unit_around
 from .._runtime.units.unit import Unit

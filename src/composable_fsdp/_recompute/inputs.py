@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._runtime.step.graph import push_hooks, unpack
+from .._runtime.step.saved import push_hooks, unpack
 from .._torch.autograd import (
     passing_on,
     pop_saved_tensor_hooks,

@@ -33,7 +33,7 @@ from ..schedule.checks import FIRST_FORWARDS, PERIOD
 from ..schedule.spans import traced
 from ..step.audits import WatchingStreams, lost_writes
 from ..step.casting import CastBuffers
-from ..step.graph import expose, inputs_of_running_node, push_hooks
+from ..step.saved import expose, inputs_of_running_node, push_hooks
 from ..step.unseen import lasting_cast, store_indirect_edits
 from ..step.weights import WeightBinding, WeightOrigin, assemble
 from .recomputation import with_weights
