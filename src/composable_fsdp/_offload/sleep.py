@@ -154,8 +154,7 @@ class _Sleep:
         for unit in self._units:
             unit.sleep = self
             unit.request_setup()  # which is where a forward finds out, at no cost to any other
-            for binding in unit.bindings:
-                binding.reused.clear()
+            unit.reused.clear()
             for bucket in unit.handle.own:
                 if (
                     not bucket.is_vacant

@@ -95,7 +95,7 @@ def assumed_recording(skeleton: Skeleton) -> Recording:
         yield Event(Kind.CLOSE, calls[unit])
 
     def backward(unit: Unit) -> Iterator[Event]:
-        call, params = calls[unit], [param for binding in unit.bindings for param in binding.params]
+        call, params = calls[unit], [param for weights in unit.weights for param in weights.params]
         yield Event(Kind.REACHED, call)
         if unit in saving:
             yield Event(Kind.NEED, call, skeleton.number_of(params[0]))

@@ -206,9 +206,9 @@ class ReplayModel:
         unit = unit_around(self._modules[call.module])
         assert unit is not None
         weights = {
-            self._numbers[id(binding.params[at])]: holder[key]
-            for binding in unit.bindings
-            for holder, key, at in binding.tensor_refs
+            self._numbers[id(each.params[at])]: holder[key]
+            for each in unit.weights
+            for holder, key, at in each.tensor_refs
         }
         for param, weight in weights.items():
             # torch's checkpoint keeps what a recomputation saves, and shows it to no other hook.

@@ -15,7 +15,7 @@ from .._runtime.buckets.bucket import Bucket
 from .._runtime.memory.budget import Budget, Progress
 from .._runtime.memory.choice import Choice, Key
 from .._runtime.step.protocols import Observer, RunningForward
-from .._runtime.step.weights import WeightBinding
+from .._runtime.step.weights import Weights
 from .._runtime.units.forward import Forward
 from .._text import first_line
 from .._torch.autograd import graph_task, in_backward, run_when_ready
@@ -247,23 +247,23 @@ class _Recorder(Census, Observer):
         call = Call(self._skeleton.number_of(lent.unit.module()), in_backward(), lent.recorded)
         self._record(Kind.LOAN, call)
         lent.enter(undo)
-        for binding in lent.unit.bindings:
-            self._swap(call, binding, undo)
+        for weights in lent.unit.weights:
+            self._swap(call, weights, undo)
 
     @contextlib.contextmanager
     def _with_blanks(self, opened: Forward) -> Iterator[None]:
-        call = Call(self._skeleton.number_of(opened.opener.module()), in_backward(), opened.recorded)
+        call = Call(self._skeleton.number_of(opened.hooks.module()), in_backward(), opened.recorded)
         self._latest[call.module] = call
         self._record(Kind.OPEN, call)
         with contextlib.ExitStack() as undo:
             undo.callback(self._record, Kind.CLOSE, call)
-            for binding in opened.unit.bindings:
-                self._swap(call, binding, undo)
+            for weights in opened.unit.weights:
+                self._swap(call, weights, undo)
             yield
 
-    def _swap(self, call: Call, binding: WeightBinding, undo: contextlib.ExitStack) -> None:
-        blanks = [self._blank(call, param, binding.dtype) for param in binding.params]
-        for holder, key, at in binding.tensor_refs:
+    def _swap(self, call: Call, weights: Weights, undo: contextlib.ExitStack) -> None:
+        blanks = [self._blank(call, param, weights.dtype) for param in weights.params]
+        for holder, key, at in weights.tensor_refs:
             undo.callback(holder.__setitem__, key, holder[key])
             holder[key] = blanks[at]
 

@@ -19,11 +19,11 @@ from torch import Tensor, nn
 from .._errors import ShardingError
 from .._layout import Cut, Layout
 from .._options import MixedPrecision
+from .._runtime.buckets.adapter import ASSEMBLED
 from .._torch.dtensor import is_dtensor
 from .._torch.tensors import NO_TORCH_FUNCTION, is_dense, make_wrapper, on_own_storage
 from .._transport.storage import BucketSpec, Shards
 from .._xla.devices import is_lazy
-from .packing import ASSEMBLED
 
 HOOKS = "fsdp_pre_all_gather", "fsdp_post_all_gather"
 

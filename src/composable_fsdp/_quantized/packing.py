@@ -18,12 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from .._layout import Shape
+from .._runtime.buckets.adapter import ASSEMBLED
 from .._torch.dtensor import is_dtensor
 from .._torch.tensors import is_dense
 from .._tree import leaves
 
-ASSEMBLED = "_fsdp_weight"
-"""The attribute in which a tensor that an `Adapter` has assembled keeps the plain weight."""
 _ALIGNMENT = 64
 _SETTINGS = int, str, enum.Enum, torch.dtype
 _OF_THE_RESULT = "dtype", "kernel_preference"

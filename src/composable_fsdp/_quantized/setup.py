@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._errors import ShardingError
+from .._runtime.buckets.adapter import ASSEMBLED
 from .._runtime.buckets.bucket import Bucket
 from .._runtime.setup.scope import Scope
 from .._runtime.units.param import ManagedParam, managed_of
@@ -19,7 +20,7 @@ from .._torch.tensors import become
 from .._xla.devices import is_lazy
 from . import stashes
 from .encoding import HOOKS, PLAIN, Encoding, LoneEncoding, Wrapping, speaks_protocol, takes_padding
-from .packing import ASSEMBLED, Packing, drop_values, is_from_bitsandbytes
+from .packing import Packing, drop_values, is_from_bitsandbytes
 
 
 def packing_of(param: Tensor) -> Packing | None:

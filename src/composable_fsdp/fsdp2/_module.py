@@ -75,7 +75,7 @@ class FSDPModule(fsdp.FSDPModule):
             for checked in (unit.root(), unit):
                 if checked.checks:
                     checked.run_checks(apart_from=loading.finish)
-            forward = Forward(unit, vars(unit.module())[HOOKS])
+            forward = Forward(vars(unit.module())[HOOKS])
             runtime.residents.swapped_in[unit.handle] = forward.swap_back
             forward.swap_in()
         return fsdp.UnshardHandle() if async_op else None

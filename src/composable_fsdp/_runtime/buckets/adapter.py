@@ -9,6 +9,9 @@ from typing import ClassVar, Protocol
 
 from torch import Tensor
 
+ASSEMBLED = "_fsdp_weight"
+"""The attribute in which a tensor that an `Adapter` has assembled keeps the plain weight."""
+
 
 class Adapter(Protocol):
     counts_writes: ClassVar[bool]

@@ -19,7 +19,7 @@ from ..._tensor.sharded import Lease, ShardedTensor, wrap_gradient
 from ..._tensor.unreduced import Unreduced
 from ..._torch.autograd import Node, base_of, post_accumulate_hooks
 from ..._torch.dtensor import is_dtensor
-from ..._torch.tensors import foreach_add, storage_holders
+from ..._torch.tensors import Unobserved, foreach_add, storage_holders
 from ..._transport.storage import Kept, ReusedTensors, Shards, Unsharded, local_shards_of
 from ..._transport.streams import DeviceStreams
 from ..._transport.topology import Topology
@@ -193,6 +193,14 @@ class Bucket:
 
     def as_stored(self, index: int, full: Tensor) -> Tensor:
         return self.shard_dims[index].stored(full) if index in self.shard_dims else full
+
+    def as_computed(self, index: int, gathered: Tensor) -> Tensor:
+        """The weight as its module sees it. It is a copy if it is channels last, or not sharded by rows."""
+        sharding = cast(ShardedTensor, self.params[index]())._sharding
+        shard_dim, memory_format = sharding.shard_dim, sharding.memory_format
+        with Unobserved():
+            weight = shard_dim.full(gathered) if shard_dim else gathered
+            return weight.clone(memory_format=memory_format) if memory_format else weight
 
     def add(self, indices: Sequence[int], grads: Sequence[Any], *, are_full: bool = False) -> None:
         """Take this rank's gradients: of the plain weights, or if `are_full` of what their adapters make."""

@@ -215,12 +215,9 @@ def _note_change(module: nn.Module, name: str, value: object) -> Any:
             stacklevel=4,
         )
     if isinstance(value, Weight):
-        holder, managed = parameters_of(module), managed_of(value._parameter())
-        if holder.get(name) is value:
+        if parameters_of(module).get(name) is value:
             return None
-        if managed:
-            for forward in managed.runtime.active:
-                forward.adopt(holder, name, value)
+        value.origin.adopt(parameters_of(module), name, value)
     if (unit := unit_around(module)) and not unit.runtime.state.materializing:
         unit.request_setup()
         unit.params.forget_addresses()  # a parametrization makes a new node at the old address

@@ -12,8 +12,8 @@ from ..._transport.streams import DeviceStreams
 from ..buckets.bucket import Bucket
 from ..memory.size import CacheSize
 from ..step.handle import Handle
-from ..step.weights import WeightBinding, WeightOrigin
-from ..units.hooks import UnitHooks, count_entries
+from ..step.weights import GatheredWeights, Reused, Weights
+from ..units.forward import UnitHooks, count_entries
 from ..units.lending import LendingTable
 from ..units.lookup import HOOKS
 from ..units.param import managed_of
@@ -69,15 +69,15 @@ def _note_in_routes(unit: Unit) -> None:
 
 
 def _wire(scan: UnitScan, *, has_peers: bool) -> None:
-    unit, scope, bindings = scan.unit, scan.scope, _bindings(scan)
+    unit, scope, weights = scan.unit, scan.scope, _weights(scan)
     unit.has_peers = unit.handle.is_fixed = has_peers
-    dtypes = {binding.dtype for binding in bindings if binding.dtype.is_floating_point}
+    dtypes = {each.dtype for each in weights if each.dtype.is_floating_point}
     dtypes = dtypes or {child.dtype for child in unit.children if child.dtype}
     precision = unit.settings.precision
     dtype = precision.param_dtype or (dtypes.pop() if len(dtypes) == 1 else None)
     transports = [bucket.topologies[0].shards for bucket in unit.handle.buckets]
     inner = scope.with_parameters if _has_inner_hooks(unit) else []
-    unit.bindings, unit.dtype = bindings, dtype
+    unit.weights, unit.reused, unit.dtype = weights, Reused(), dtype
     unit.cast_buffers = [
         (ref.holder, ref.key, wanted) for ref in scope.buffers if (wanted := _buffer_dtype(ref, precision))
     ]
@@ -137,35 +137,35 @@ def _rename(scan: UnitScan) -> None:
             managed.rename(scan.name_of(ref))
 
 
-def _bindings(scan: UnitScan) -> list[WeightBinding]:
-    unit, settings, handle = scan.unit, scan.unit.settings, scan.unit.handle
-    positions = {bucket: position for position, bucket in enumerate(handle.buckets)}
-    bindings: dict[Bucket, WeightBinding] = {}
-    seen: dict[int, int] = {}
+def _weights(scan: UnitScan) -> list[Weights]:
+    unit, precision = scan.unit, scan.unit.settings.precision
+    by_bucket: dict[Bucket, Weights] = {}
+    positions: dict[int, int] = {}
     for ref in scan.scope.parameters:
         managed = managed_of(ref.tensor)
-        if managed is None or managed.bucket is None:
+        if managed is None or (bucket := managed.bucket) is None:
             continue
-        bucket, spec, plain = managed.bucket, managed.bucket.spec, not managed.bucket.shards.local_shards
+        is_plain = not bucket.shards.local_shards
         # A weight that is tied to another unit's replica needs no gather, but it does need this one's cast.
-        if bucket not in positions and not (plain and settings.precision.param_dtype):
+        if bucket not in unit.handle.buckets and not (is_plain and precision.param_dtype):
             continue
-        if bucket not in bindings:
-            in_place = bucket.shards.visible and bucket.computes_in_place
-            reshards = not in_place and settings.strategy is not ShardingStrategy.SHARD_GRAD_OP
-            reshards |= bool(bucket.adapters)  # Autograd can't tell that a DTensor's memory has changed.
-            origin = None
-            if not plain:
-                origin = WeightOrigin(handle, positions[bucket], reshards, unit.runtime.backward.arrive_early)
-            dtype = storing.dtypes_of(spec.dtype, ref.keeps_dtype, settings.precision)[0]
-            bindings[bucket] = WeightBinding(bucket, origin, dtype)
-        binding = bindings[bucket]
-        if id(ref.tensor) not in seen:
-            seen[id(ref.tensor)] = len(binding.params)
-            binding.indices.append(managed.index)
-            binding.params.append(ref.tensor)
-        binding.tensor_refs.append((ref.holder, ref.key, seen[id(ref.tensor)]))
-    return list(bindings.values())
+        if bucket not in by_bucket:
+            dtype = storing.dtypes_of(bucket.spec.dtype, ref.keeps_dtype, precision)[0]
+            by_bucket[bucket] = Weights(bucket, dtype) if is_plain else _gathered(unit, bucket, dtype)
+        weights = by_bucket[bucket]
+        if id(ref.tensor) not in positions:
+            positions[id(ref.tensor)] = len(weights.params)
+            weights.indices.append(managed.index)
+            weights.params.append(ref.tensor)
+        weights.tensor_refs.append((ref.holder, ref.key, positions[id(ref.tensor)]))
+    return list(by_bucket.values())
+
+
+def _gathered(unit: Unit, bucket: Bucket, dtype: torch.dtype) -> GatheredWeights:
+    is_in_place = bucket.shards.visible and bucket.computes_in_place
+    reshards = not is_in_place and unit.settings.strategy is not ShardingStrategy.SHARD_GRAD_OP
+    reshards |= bool(bucket.adapters)  # Autograd can't tell that a DTensor's memory has changed.
+    return GatheredWeights(bucket, dtype, unit.handle, unit.runtime.backward, reshards=reshards)
 
 
 def _buffer_dtype(ref: TensorRef, precision: MixedPrecision) -> torch.dtype | None:

@@ -12,11 +12,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._torch.tensors import Unobserved, checksum
+from ..._transport.storage import Unsharded
 from ..._transport.streams import DeviceStreams, Loan
 from .handle import Residents
+from .weights import GatheredWeights
 
 
-def lost_writes(name: str) -> str:
+class WriteAudit:
+    """Owns the checksum of one unsharded bucket, as it was when a forward began."""
+
+    def __init__(self, weights: GatheredWeights, full: Unsharded, *, is_early: bool) -> None:
+        self._weights, self._flat, self._before = weights, full.flat, checksum(full.flat)
+        self._schedule = weights.handle.residents.schedule
+        self._writes = self._schedule.writes
+        self._can_keep = is_early or weights.writes_unseen
+        """False if earlier such writes may have been lost, which keeping this one would hide."""
+
+    def finish(self) -> set[int]:
+        """After a forward that has written nothing else. Returns the indices that may have changed."""
+        weights = self._weights
+        with Unobserved():
+            differs = self._before != checksum(self._flat)
+            if self._can_keep and differs:
+                weights.writes_unseen = True
+                return set(weights.indices)
+            # The parameter itself, or a unit that is tied to it, may have been written to in the usual way.
+            is_explained = self._schedule.writes != self._writes or weights.bucket.edited is not None
+            if not (self._can_keep or is_explained):
+                self._schedule.checks.forbid(differs, _lost_writes(weights.bucket.names[0]))
+        return set()
+
+
+def _lost_writes(name: str) -> str:
     return (
         f"A forward has written to {name}, or to a weight beside it, in a way that torch does not count: "
         "through numpy, a kernel or a view's .data. It did not in its first forwards, so earlier such writes "

@@ -20,11 +20,11 @@ from ..._torch.autograd import base_of, gradient_hooks, nodes_below, priority_of
 from ..._torch.modules import untraced
 from ..._torch.tensors import native_grad_fn
 from ..._tree import leaves, map_instances
-from .weights import WeightOrigin
+from .weights import GatheredWeights
 
 
 @untraced
-def _unshard(ref: Callable[[], WeightOrigin | None], gradients: object = None) -> None:
+def _unshard(ref: Callable[[], GatheredWeights | None], gradients: object = None) -> None:
     if origin := ref():
         origin.handle.unshard("backward")
 
@@ -48,17 +48,17 @@ class _Reach(torch.autograd.Function):
         return tangent
 
 
-def reaching(output: Any, gathered: Sequence[tuple[WeightOrigin, Sequence[Any]]]) -> Any:
+def reaching(output: Any, gathered: Sequence[GatheredWeights]) -> Any:
     """A unit's output, from which backward gathers the unit and reaches the weights of each bucket.
 
     It is the same object, unless this rank has used none of some bucket's weights.
     """
     tied = []
-    for _, weights in gathered:  # Those without hooks share one autograd node.
-        tied += [w for w in weights if w.requires_grad and not gradient_hooks(w._parameter())][:1]
+    for weights in gathered:  # Those without hooks share one autograd node.
+        tied += [w for w in weights.gathered if w.requires_grad and not gradient_hooks(w._parameter())][:1]
     if unused := _unused(tied, _recorded(output)):
         output = _with_edges_to(unused, output)
-    if regathered := next((origin for origin, _ in gathered if origin.reshards), None):
+    if regathered := next((weights for weights in gathered if weights.reshards), None):
         hook = functools.partial(_unshard, weakref.ref(regathered))
         for tensor in _recorded(output):
             base = base_of(tensor)  # A write to a view takes the view's own node out of the graph.

@@ -214,7 +214,7 @@ class Residents:
         """Whether any forward has been seen to use its weights on a second stream."""
         self.gathered: list[weakref.ref[Handle]] = []
         self.aliased: weakref.WeakSet[Bucket] = weakref.WeakSet()
-        self.swapped_in: dict[Handle, Callable[[], None]] = {}
+        self.swapped_in: dict[Handle, Callable[[], object]] = {}
         """The units that the program has unsharded outside any forward, with what puts them back."""
         self.reads = Reads(schedule, executor)
         self._waiting: weakref.WeakSet[Handle] = weakref.WeakSet()

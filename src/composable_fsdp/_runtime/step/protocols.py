@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -20,10 +20,7 @@ class RunningForward(Protocol):
     def was_interrupted(self) -> bool:
         """Whether the forward has ended without its hook, as it does on `KeyboardInterrupt`."""
 
-    def adopt(self, holder: dict[str, Any], key: str, weight: Tensor) -> None:
-        """A module has been given a gathered weight as a parameter."""
-
-    def unwind(self) -> None:
+    def unwind(self) -> object:
         """Put the parameters back, also in the units inside that an interruption has left open."""
 
 

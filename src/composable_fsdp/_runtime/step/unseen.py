@@ -1,4 +1,4 @@
-"""Finds the writes to plain tensors that no dispatch has seen, by their versions or their values."""
+"""Writes to gathered weights that the unsharded bucket's version counters don't show."""
 
 import torch
 from torch import Tensor
@@ -6,60 +6,60 @@ from torch import Tensor
 from ..._torch.autograd import version_of
 from ..._torch.tensors import Unobserved, native_data
 from ..._transport.storage import Unsharded
-from ..._xla.devices import is_lazy
-from .weights import WeightOrigin, as_computed
+from ..buckets.bucket import Bucket
 
 
-def store_indirect_edits(origin: WeightOrigin, full: Unsharded) -> set[int]:
-    """Bring what a forward wrote to copies, or assigned to `.data`, into the unsharded bucket.
+class IndirectEdits:
+    """Owns the other tensors through which a running forward can write to one bucket, by their indices."""
 
-    Returns the parameters that have changed in ways that the bucket's version counters don't show.
-    """
-    if origin.copies:
-        _store_copies(origin, full)
-    edited = _store_assigned(origin, full) if origin.assigned else set()
-    if origin.aliases:
-        edited.update(index for index, alias in origin.aliases if version_of(alias))
-        origin.aliases.clear()
-    return edited
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket = bucket
+        self.aliases: list[tuple[int, Tensor]] = []
+        """Those handed out through `.data`. Each has a version counter of its own."""
+        self.assigned: dict[int, Tensor] = {}
+        """The weights that `.data = ...` has pointed at other memory."""
+        self.copies: list[tuple[int, Tensor]] = []
+        """The weights whose elements are in another order than the stored one."""
 
+    def lasting_cast(self) -> str | None:
+        """The name of a trainable weight that the forward has cast to a dtype of its own."""
+        spec = self._bucket.spec
+        for index, weight in self.assigned.items():
+            if weight.requires_grad and weight.dtype not in (spec.dtype, spec.compute_dtype):
+                return self._bucket.names[index]
+        return None
 
-def _store_copies(origin: WeightOrigin, full: Unsharded) -> None:
-    copies, origin.copies = origin.copies, []
-    through_data = {index for index, alias in origin.aliases if version_of(alias)}
-    with Unobserved():
-        for weight in copies:
-            if version_of(weight) or weight.bucket_index in through_data:
-                full.tensors[weight.bucket_index].copy_(origin.bucket.as_stored(weight.bucket_index, weight))
+    def store(self, full: Unsharded) -> set[int]:
+        """The forward ends. Bring its writes into `full`, and return those that `full` can't tell of."""
+        aliases, assigned, copies = self.aliases, self.assigned, self.copies
+        self.aliases, self.assigned, self.copies = [], {}, []
+        edited = {index for index, alias in aliases if version_of(alias)}
+        with Unobserved():
+            for index, weight in copies:
+                if version_of(weight) or index in edited:
+                    full.tensors[index].copy_(self._bucket.as_stored(index, weight))
+            for index, weight in assigned.items():
+                target = full.tensors[index].data
+                if self._store_value(index, native_data.__get__(weight), target, aliases):
+                    edited.add(index)
+                native_data.__set__(weight, self._bucket.as_computed(index, target))
+        return edited
 
+    def _store_value(
+        self, index: int, value: Tensor, target: Tensor, aliases: list[tuple[int, Tensor]]
+    ) -> bool:
+        """Returns whether `value` has changed `target`."""
+        if self._same_memory(value, target):
+            return False
+        value = self._bucket.as_stored(index, value)
+        for at, alias in aliases:
+            if at == index and self._same_memory(alias, target):
+                alias.data = alias.clone()  # As in plain torch, it keeps the old values.
+        if value.dtype != target.dtype and torch.equal(value.to(target.dtype), target):
+            return False  # only a cast
+        target.copy_(value.clone())
+        return True
 
-def lasting_cast(origin: WeightOrigin) -> str | None:
-    """The name of a trainable weight that the running forward has cast to a dtype of its own."""
-    bucket = origin.bucket
-    for index, weight in origin.assigned.items():
-        if weight.requires_grad and weight.dtype not in (bucket.spec.dtype, bucket.spec.compute_dtype):
-            return bucket.names[index]
-    return None
-
-
-def _store_assigned(origin: WeightOrigin, full: Unsharded) -> set[int]:
-    """Copy what was assigned to `.data` into the unsharded bucket. Returns the changed parameters."""
-    assigned, origin.assigned, stored = origin.assigned, {}, set()
-    with Unobserved():
-        for index, weight in assigned.items():
-            value, target = native_data.__get__(weight), full.tensors[index].data
-            if not _same_memory(value, target):
-                value = origin.bucket.as_stored(index, value)
-                for at, alias in origin.aliases:
-                    if at == index and _same_memory(alias, target):
-                        alias.data = alias.clone()  # as in plain torch, it keeps the old values
-                is_cast = value.dtype != target.dtype and torch.equal(value.to(target.dtype), target)
-                if not is_cast:
-                    target.copy_(value.clone())
-                    stored.add(index)
-            native_data.__set__(weight, as_computed(target, origin.parameter(index)))
-    return stored
-
-
-def _same_memory(first: Tensor, second: Tensor) -> bool:
-    return not is_lazy(first.device) and first.dtype == second.dtype and first.is_set_to(second)
+    def _same_memory(self, first: Tensor, second: Tensor) -> bool:
+        has_memory = not self._bucket.topologies[0].shards.lazy
+        return has_memory and first.dtype == second.dtype and first.is_set_to(second)

@@ -1,101 +1,282 @@
 """The plain tensors that stand in for a unit's parameters while its forward runs."""
 
+import contextlib
+import operator
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._errors import ShardingError
-from ..._quantized.packing import ASSEMBLED
-from ..._torch.autograd import accumulates_all, gradient_hooks
+from ..._torch.autograd import accumulates_all, gradient_hooks, run_when_ready, running_node, version_of
+from ..._torch.modules import untraced
 from ..._torch.tensors import (
     NO_TORCH_FUNCTION,
-    Unobserved,
     make_subclass,
     native_data,
+    native_grad_fn,
     native_requires_grad,
     without_torch_function,
 )
 from ..._transport.storage import ReusedTensors, Unsharded
-from ..._xla.devices import is_lazy
+from ..buckets.adapter import ASSEMBLED
 from ..buckets.bucket import Bucket
+from .backward import Backward
 from .handle import Handle
+from .unseen import IndirectEdits
+
+Reused = weakref.WeakKeyDictionary[Unsharded, tuple[list[bool], ReusedTensors]]
+"""For each live unsharded bucket: its weights, and the state of the parameters that they were made for.
+
+Only the unit holds this. Weights hold their `GatheredWeights` through autograd, where the garbage collector
+can't follow, so there they would keep themselves alive.
+"""
+
+_is_leaf, _requires_grad = operator.attrgetter("is_leaf"), operator.attrgetter("requires_grad")
 
 
-@dataclass(eq=False)
-class WeightOrigin:
-    """Says how to gather a bucket's weights again. Autograd saves this in place of the weights."""
+class Weights:
+    """A unit's parameters from one bucket, and what its modules hold in their place during a forward.
 
-    handle: Handle
-    position: int
-    reshards: bool
-    """Whether the unsharded bucket is dropped after forward, so that autograd must not hold it."""
-    on_plain_gradients: Callable[[Bucket, Sequence[int], Sequence[Tensor | None]], None]
-    """Takes gradients that don't go through their parameters' accumulators."""
-    aliases: list[tuple[int, Tensor]] = field(default_factory=list)
-    """Tensors handed out through `.data`. Each has a version counter of its own, and may be written to."""
-    assigned: dict[int, "Weight"] = field(default_factory=dict)
-    """The weights that `.data = ...` has pointed at other memory, until the forward ends."""
-    copies: list["Weight"] = field(default_factory=list)
-    """The weights whose elements are in another order than the stored one, until the forward ends."""
-    renew: Callable[["WeightOrigin", int], None] | None = None
-    """While a forward runs: gives the modules a new weight for one parameter."""
+    This class serves plain parameters, which need at most a cast.
+    """
 
-    @cached_property
-    def bucket(self) -> Bucket:
-        return self.handle.buckets[self.position]
+    def __init__(self, bucket: Bucket, dtype: torch.dtype) -> None:
+        self.bucket, self.dtype = bucket, dtype
+        self.indices: list[int] = []
+        self.params: list[Tensor] = []
+        self.tensor_refs: list[tuple[dict[str, Any], str, int]] = []
+        """Each module's table and key, with the position in `params`."""
+        self.swapped: Sequence[Tensor] = ()
+        """What stands in for each parameter, from `swap_in` until `swap_back`."""
+        self._later: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
+        """The weights that a module got in the middle of the forward, each with its parameter."""
+        self._versions: list[int] = []
 
-    @cached_property
-    def is_lazy(self) -> bool:
-        return is_lazy(self.bucket.topologies[0].device)
+    def swap_in_casts(self) -> None:
+        if self.dtype != self.bucket.spec.dtype:
+            self._swap_in([param.to(self.dtype) for param in self.params])
+        self._versions = list(map(version_of, self.params))
 
-    def parameter(self, index: int) -> Tensor | None:
-        return self.bucket.params[index]()
+    def _swap_in(self, weights: Sequence[Tensor]) -> None:
+        params, self.swapped = self.params, weights
+        for holder, key, at in self.tensor_refs:
+            if holder.get(key) is params[at]:  # `functional_call` puts its own tensors there
+                holder[key] = weights[at]
+
+    def swap_back(self) -> set[int]:
+        """Give the modules their parameters again. Returns the indices of those that were written to."""
+        params, weights, self.swapped = self.params, self.swapped, ()
+        if weights:
+            for holder, key, at in self.tensor_refs:
+                if holder.get(key) is weights[at]:
+                    holder[key] = params[at]
+        while self._later:
+            holder, key, weight, param = self._later.pop()
+            if holder.get(key) is weight:
+                holder[key] = param
+        return self._take_edits()
+
+    def _take_edits(self) -> set[int]:
+        versions = zip(self.indices, self._versions, map(version_of, self.params), strict=True)
+        return {index for index, before, now in versions if before != now}
+
+
+class GatheredWeights(Weights):
+    """Those of a sharded bucket. Autograd saves this object in their place, and can gather them again."""
+
+    def __init__(
+        self, bucket: Bucket, dtype: torch.dtype, handle: Handle, backward: Backward, *, reshards: bool
+    ) -> None:
+        super().__init__(bucket, dtype)
+        self.handle, self.position, self.backward = handle, handle.buckets.index(bucket), backward
+        self.reshards = reshards
+        """Whether the unsharded bucket is dropped after forward, so that autograd must not hold it."""
+        self.is_lazy = bucket.topologies[0].shards.lazy
+        self.full: Unsharded | None = None
+        """The unsharded bucket, from `swap_in` until `swap_back`."""
+        self.gathered: Sequence[Any] = ()
+        """For as long: the weights before any cast or adapter."""
+        self.indirect = IndirectEdits(bucket)
+        self.writes_unseen = False
+        """Whether an audit has found a write that torch does not count. See Note [Audits]."""
+
+    def parameter(self, index: int) -> Tensor:
+        return self.params[self.indices.index(index)]
+
+    def swap_in(self, full: Unsharded, reused: Reused, *, autocast: bool, earlier: "Earlier") -> None:
+        """Reuses the last forward's weights if they were made for `full`, with parameters in the same state.
+
+        They have a gradient if gradients are enabled now. `earlier` is for a forward inside a backward.
+        """
+        params, weights = self.params, self.gathered
+        if not torch.is_grad_enabled() or earlier or self.handle.is_fixed or self.bucket.reordered:
+            weights = self._make(full, self.indices, autocast, earlier.get(self, {}))
+        else:
+            state = [autocast, *map(_requires_grad, params), *map(bool, map(gradient_hooks, params))]
+            known = reused.get(full)
+            if not known or known[0] != state:
+                known = reused[full] = state, ReusedTensors(self._make(full, self.indices, autocast, {}))
+                full.reused = [*(ref for ref in full.reused if ref()), weakref.ref(known[1])]
+            weights = known[1]
+        self.gathered = weights
+        if full.flat.dtype != self.dtype:
+            weights = [weight.to(self.dtype) for weight in weights]
+        if self.bucket.adapters:
+            weights = list(map(self._assembled, self.indices, weights))
+        self._swap_in(weights)
+        self.full, self._versions = full, list(map(version_of, full.tensors))
+
+    def _make(
+        self, full: Unsharded, indices: Sequence[int], autocast: bool, earlier: dict[int, Tensor]
+    ) -> list["Weight"]:
+        """New weights. Autograd leads from them to the parameters, by way of any `earlier` weights."""
+        bucket, record = self.bucket, torch.is_grad_enabled()
+        params = dict(zip(self.indices, self.params, strict=True))
+        weights, trainable, inputs = [], [], []
+        for index in indices:
+            param, tensor = params[index], full.tensors[index]
+            is_frozen = autocast and not param.requires_grad and param.is_floating_point()
+            is_copy = index in bucket.reordered
+            weight: Weight = make_subclass(
+                FrozenWeight if is_frozen else Weight,
+                bucket.as_computed(index, tensor) if is_copy else tensor,
+            )
+            weight.origin, weight.bucket_index, weight.__dict__ = self, index, param.__dict__
+            weights.append(weight)
+            if is_copy:
+                self.indirect.copies.append((index, weight))
+            if not (record and param.requires_grad):
+                continue
+            if gradient_hooks(param):  # Beside others it would get a call with no gradient when it is unused.
+                self._tie([weight], [earlier.get(index, param)])
+            else:
+                trainable.append(weight)
+                inputs.append(earlier.get(index, param))
+        if trainable:
+            self._tie(trainable, inputs)
+        return weights
+
+    def _tie(self, weights: list["Weight"], inputs: Sequence[Tensor]) -> None:
+        first = Gather.apply(weights, *inputs)[0]
+        if not self.handle.is_fixed:
+            run_when_ready(native_grad_fn.__get__(first))
+
+    def _assembled(self, index: int, weight: Tensor) -> Tensor:
+        """The weight as its module expects it."""
+        if (adapter := self.bucket.adapters.get(index)) is None:
+            return weight
+        assembled = adapter.assemble(weight)
+        vars(assembled).update({ASSEMBLED: weight, "_is_param": True})
+        if adapter.counts_writes and not assembled.is_inference():
+            self.indirect.aliases.append((index, assembled))
+        return assembled
+
+    # While the forward runs
+
+    def adopt(self, holder: dict[str, Any], key: str, weight: "Weight") -> None:
+        """Let a module keep a weight until the forward ends, as `self.last = self.layer.weight` does."""
+        if self.full is not None:
+            self._later.append((holder, key, weight, self.parameter(weight.bucket_index)))
+
+    def renew(self, index: int) -> None:
+        """Follow a parameter that has been frozen or thawed, if that was in this unit's forward."""
+        if self.full is None:
+            return
+        with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
+            (new,) = self._make(self.full, [index], False, {})
+        self.gathered, param = [*self.gathered, new], self.parameter(index)
+        held = [(holder, key, self.swapped[at], self.params[at]) for holder, key, at in self.tensor_refs]
+        for holder, key, weight, original in [*held, *self._later]:
+            if original is param and holder.get(key) is weight:
+                holder[key] = new
+                self._later.append((holder, key, new, param))
+
+    def _take_edits(self) -> set[int]:
+        full, self.full, self.gathered = self.full, None, ()
+        assert full is not None
+        indirect = self.indirect
+        edited = indirect.store(full) if indirect.aliases or indirect.assigned or indirect.copies else set()
+        full.versions = self._versions
+        return edited | full.take_edits()
+
+    # In backward
 
     def for_autograd(self, index: int, grad: Tensor | None) -> Tensor | None:
         """A weight's gradient as its parameter's. An adapter makes it full only for the program to see."""
         if index not in self.bucket.adapters or grad is None:
             return grad
         param = self.parameter(index)
-        if param is None or not param.requires_grad:
+        if not param.requires_grad:
             return None
         if gradient_hooks(param) or not accumulates_all():
             return self.bucket.trainable_adapter(index).full_gradient(grad)
-        self.on_plain_gradients(self.bucket, [index], [grad])
+        self.backward.arrive_early(self.bucket, [index], [grad])
         return None
 
 
-@dataclass
-class WeightBinding:
-    """The parameters that a unit has from one bucket, and where its modules hold them.
+class Gather(torch.autograd.Function):
+    """Ties weights to their parameters. Full gradients pass through; see Note [No hooks on outputs].
 
-    Only the unit holds this. If autograd did, as it holds `origin`, the weights would keep themselves alive.
+    Autograd would cast each gradient to its parameter's dtype. So one that only our hook on the accumulator
+    would see goes straight to its bucket, in the dtype that it was computed in.
     """
 
-    bucket: Bucket
-    origin: WeightOrigin | None
-    """None for plain parameters, which need no gather."""
-    dtype: torch.dtype
-    indices: list[int] = field(default_factory=list)
-    params: list[Tensor] = field(default_factory=list)
-    tensor_refs: list[tuple[dict[str, Any], str, int]] = field(default_factory=list)
-    reused: weakref.WeakKeyDictionary[Unsharded, tuple[list[bool], ReusedTensors]] = field(
-        default_factory=weakref.WeakKeyDictionary
-    )
-    """For each live unsharded bucket: its weights, and the parameter state that they were made for."""
-    writes_unseen: bool = False
-    """Whether an audit has found a write that torch does not count. See Note [Audits]."""
+    @staticmethod
+    def forward(ctx: Any, weights: list["Weight"], *params: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.origins = weights[0].origin, [weight.bucket_index for weight in weights]
+        ctx.weights = list(map(weakref.ref, weights))
+        spares_casts = weights[0].dtype != params[0].dtype and all(map(_is_leaf, params))
+        ctx.params = params if spares_casts else ()
+        return tuple(weights)
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        (origin, indices), params = ctx.origins, ctx.params
+        if origin.bucket.adapters:
+            return None, *map(origin.for_autograd, indices, grads)
+        if not (params and accumulates_all()) or origin.bucket.retired:
+            return None, *grads
+        if not all(map(_requires_grad, params)) or any(map(gradient_hooks, params)):  # since the forward
+            return None, *grads
+        origin.backward.arrive_early(origin.bucket, indices, grads)
+        return (None,) * (1 + len(grads))
+
+
+Earlier = dict[GatheredWeights, dict[int, Tensor]]
+
+
+def inputs_of_running_node() -> Earlier:
+    """The weights that were given to the custom `Function` whose backward is running.
+
+    Adjoint methods and hand-written checkpointing call a module again, and ask `autograd.grad` for these.
+    """
+    node: Any = running_node()
+    found: Earlier = {}
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        return found
+    edges = [(gather, output) for gather, output in node.next_functions if hasattr(gather, "origins")]
+    saved = {}
+    with contextlib.suppress(RuntimeError):  # under torch's own checkpoint they can be had only once
+        tensors = [tensor for tensor in node.saved_tensors if tensor is not None] if edges else []
+        saved = {(native_grad_fn.__get__(tensor), tensor.output_nr): tensor for tensor in tensors}
+    for gather, output in edges:
+        weight = saved.get((gather, output), gather.weights[output]())
+        if weight is not None:
+            origin, indices = gather.origins
+            found.setdefault(origin, {})[indices[output]] = weight
+    return found
 
 
 class Weight(Tensor):
     """A view of gathered memory, whose gradient goes to the parameter. The two share their attributes."""
 
     __slots__ = ("bucket_index", "origin")
-    origin: WeightOrigin
+    origin: "GatheredWeights"
     bucket_index: int
 
     __torch_function__ = NO_TORCH_FUNCTION
@@ -107,26 +288,25 @@ class Weight(Tensor):
         with torch.inference_mode(False):
             alias: Tensor = native_data.__get__(self)
         if self.origin.handle.users:
-            self.origin.aliases.append((self.bucket_index, alias))
+            self.origin.indirect.aliases.append((self.bucket_index, alias))
         return alias
 
     @data.setter
     def data(self, value: Tensor) -> None:
         if value is self:
             return
-        if self.origin.renew is None:
+        if self.origin.full is None:
             self._parameter().data = value
         elif value.shape != self.shape:
             name = self.origin.bucket.names[self.bucket_index]
             raise ShardingError(f"{name} is sharded, so its shape can't change in its unit's forward.")
         else:
             native_data.__set__(self, value)
-            self.origin.assigned[self.bucket_index] = self
+            self.origin.indirect.assigned[self.bucket_index] = self
 
     @property
     def grad(self) -> Tensor | None:
-        param = self.origin.parameter(self.bucket_index)
-        return None if param is None else param.grad
+        return self._parameter().grad
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
@@ -140,8 +320,7 @@ class Weight(Tensor):
         param = self._parameter()
         if param.requires_grad != mode:
             param.requires_grad_(mode)
-            if self.origin.renew:
-                self.origin.renew(self.origin, self.bucket_index)
+            self.origin.renew(self.bucket_index)
         return self
 
     requires_grad: Any = property(native_requires_grad.__get__, requires_grad_)  # type: ignore[arg-type]
@@ -153,10 +332,7 @@ class Weight(Tensor):
         return self._parameter().register_post_accumulate_grad_hook(hook)
 
     def _parameter(self) -> Tensor:
-        param = self.origin.parameter(self.bucket_index)
-        if param is None:
-            raise ShardingError(f"This weight is from {self.origin.handle.name}, which no longer has it.")
-        return param
+        return self.origin.parameter(self.bucket_index)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
@@ -199,25 +375,3 @@ class FrozenWeight(Weight):
         cast: Weight = make_subclass(CastWeight, self.to(torch.get_autocast_dtype(kind)))
         cast.origin, cast.bucket_index = self.origin, self.bucket_index
         return cast
-
-
-def as_computed(gathered: Tensor, param: Any) -> Tensor:
-    """The weight as its module sees it. It is a copy if it is channels last, or not sharded by rows."""
-    if param is None:
-        return gathered
-    shard_dim, memory_format = param._sharding.shard_dim, param._sharding.memory_format
-    with Unobserved():
-        weight: Tensor = shard_dim.full(gathered) if shard_dim else gathered
-        return weight.clone(memory_format=memory_format) if memory_format else weight
-
-
-def assemble(origin: WeightOrigin, indices: Sequence[int], weights: Sequence[Tensor]) -> list[Tensor]:
-    """The weights as their modules expect them."""
-    adapters, results = origin.bucket.adapters, list(weights)
-    for at, index in enumerate(indices):
-        if index in adapters:
-            results[at] = adapters[index].assemble(weights[at])
-            vars(results[at]).update({ASSEMBLED: weights[at], "_is_param": True})
-            if adapters[index].counts_writes and not results[at].is_inference():
-                origin.aliases.append((index, results[at]))
-    return results

@@ -47,7 +47,7 @@ def _lend(table: LendingTable, param: ShardedParameter) -> None:
                     torch.inference_mode(False) if outer.recorded else contextlib.nullcontext(),
                     torch.set_grad_enabled(outer.recorded),
                 ):
-                    outer.borrow(forward := Forward(unit, vars(module)[HOOKS]))
+                    outer.borrow(forward := Forward(vars(module)[HOOKS]))
                 if runtime.observer:
                     runtime.observer.observe_loan(forward)
 

@@ -15,7 +15,7 @@ from ..._transport.streams import DeviceStreams
 from ..buckets.bucket import GradientEdit
 from ..runtime import Runtime
 from ..step.handle import Handle
-from ..step.weights import WeightBinding
+from ..step.weights import Reused, Weights
 from .owned import OwnedParams
 from .param import ManagedParam
 from .refs import TensorRef
@@ -99,7 +99,8 @@ class Unit:
         """False under `no_sync`."""
         self.after_reduce: GradientEdit | None = None
         # Each set-up replaces the rest, which is what a forward needs to know about the modules.
-        self.bindings: list[WeightBinding] = []
+        self.weights: list[Weights] = []
+        self.reused = Reused()
         self.cast_buffers: list[tuple[dict[str, Any], str, torch.dtype]] = []
         """The buffers that a forward sees in another dtype than they are stored in."""
         self.recurrent: list[weakref.ref[nn.RNNBase]] = []
@@ -168,7 +169,7 @@ class Unit:
             unit.needs_setup = True
 
     def parameter_changed(self, managed: ManagedParam) -> None:
-        self.bindings = []
+        self.weights, self.reused = [], Reused()
         self.params.renew(managed)
         self.request_setup()
 
