@@ -162,7 +162,8 @@ class CheckpointGroup:
         for unit in self.units:
             compare_replicas(unit)
         for runtime in self.runtimes:
-            runtime.schedule.checks.hurry(also_lazy=True)
+            runtime.schedule.checks.read_traced()
+            runtime.schedule.checks.hurry()
             runtime.sync_ranks(f"calling {self.api}")
 
     def ask(self, work: Callable[[], Any]) -> list[Any]:

@@ -176,7 +176,8 @@ class Snapshot:
                 runtime.require_equal(name, tensor)
         self._common_state = []
         for runtime in self._group.runtimes:
-            runtime.schedule.checks.hurry(also_lazy=True)
+            runtime.schedule.checks.read_traced()
+            runtime.schedule.checks.hurry()
 
     def _of_kind(self, kind: str) -> dict[str, _Piece]:
         return {name: piece for name, piece in self._pieces.items() if piece.kind == kind}

@@ -19,9 +19,9 @@ from .._transport.base import Transport
 from .._transport.context import CommContext, Group
 from .._transport.streams import DeviceStreams, refuse_capture
 from .._transport.topology import Topology
-from .._xla.lockstep import LockstepSchedule
 from .buckets.aliases import warn_of_aliases
 from .buckets.bucket import Bucket
+from .schedule.checks import LateChecks
 from .schedule.executor import Executor
 from .schedule.ops import IDLE, SmallGather, SyncPoint
 from .schedule.schedule import Schedule
@@ -135,10 +135,12 @@ class Runtime:
     process group changes. `state` says what the program is doing in between.
     """
 
-    def __init__(self, comm: CommContext) -> None:
+    def __init__(
+        self, comm: CommContext, schedule: type[Schedule] = Schedule, checks: type[LateChecks] = LateChecks
+    ) -> None:
         self.comm = comm
-        self.executor = Executor(comm)
-        self.schedule = (LockstepSchedule if comm.lockstep else Schedule)(comm, self.executor, self)
+        self.executor = Executor(comm, checks(comm))
+        self.schedule = schedule(comm, self.executor, self)
         self.edits = Edits(comm.control, self.executor)
         self.residents = Residents(comm, self.schedule, self.executor, self.edits)
         self.backward = Backward(self.residents)

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -10,15 +11,18 @@ import torch_xla
 import torch_xla.runtime as xr
 
 from .._errors import ShardingError
+from .._runtime.runtime import Runtime
 from .._torch.groups import default_store
 from .._transport.base import Transport
 from .._transport.context import CommContext, Group
 from .._transport.gloo import gloo_transport
 from .._transport.solo import SoloTransport
+from .lockstep import LazyChecks, LockstepSchedule
 from .transport import XlaTransport
 
 _TIMEOUT = datetime.timedelta(minutes=30)
 _stores: dict[str, dist.Store] = {}
+_runtimes: dict[torch.device, Runtime] = {}
 
 
 def _shared_store() -> dist.Store:
@@ -107,3 +111,10 @@ class XlaCommContext(CommContext):
             host = SoloTransport(cpu) if alone else gloo_transport(self.link(group.ranks), self.watchdog)
             self._transports[group] = XlaTransport(group.partition, device, host)
         return self._transports[group]
+
+
+def runtime_on(device: torch.device, ranks: Sequence[int], doing: str) -> Runtime:
+    """Each device is a rank, with one runtime for all its models. Collective the first time."""
+    if device not in _runtimes:
+        _runtimes[device] = Runtime(XlaCommContext(ranks, None, doing), LockstepSchedule, LazyChecks)
+    return _runtimes[device]

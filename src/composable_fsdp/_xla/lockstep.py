@@ -1,10 +1,17 @@
-"""The schedule for devices that run a step as one compiled program."""
+"""The schedule and the late checks for devices that run a step as one compiled program."""
 
 import hashlib
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from .._runtime.schedule.checks import LateChecks
 from .._runtime.schedule.ops import FORWARD_END, IDLE, Op, Transfer
 from .._runtime.schedule.schedule import NEEDED, Schedule
+from .._torch.tensors import Unobserved
+from .._transport.context import CommContext
+from .devices import is_lazy
 
 
 class LockstepSchedule(Schedule):
@@ -39,3 +46,33 @@ class LockstepSchedule(Schedule):
                 [doing for _, doing in parting],
                 "On XLA every rank must run the same units in the same order, and make the same calls.",
             )
+
+
+class LazyChecks(LateChecks):
+    """Reading a lazy tensor would cut the step's graph in two, so what is noted adds up on the device."""
+
+    def __init__(self, comm: CommContext) -> None:
+        super().__init__(comm)
+        self._totals: dict[str, Tensor] = {}
+
+    def note(self, name: str, tensor: Tensor) -> None:
+        if not is_lazy(tensor.device):
+            super().note(name, tensor)
+        elif tensor.ndim:  # Optimizers and schedulers have many numbers, and each would grow the graph.
+            self._totals[name] = self._totals.get(name, 0) + _weighted_sum(tensor)
+
+    def read_traced(self) -> None:
+        totals, self._totals = self._totals, {}
+        for name, total in totals.items():
+            super().note(name, total.cpu())
+
+    def forget(self) -> None:
+        super().forget()
+        self._totals = {}
+
+
+def _weighted_sum(tensor: Tensor) -> Tensor:
+    """The values, weighted by position. Inside a dispatch, `fingerprint` crashes torch_xla."""
+    with Unobserved():
+        values = tensor.float().flatten()
+        return (values * (torch.arange(values.numel(), device=values.device) % 1021 + 1)).sum()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import name_ranks
-from ..._torch.tensors import Unobserved, fingerprint, is_xla
+from ..._torch.tensors import fingerprint
 from ..._transport.context import CommContext
 from ..._transport.streams import streams_of
 
@@ -56,13 +56,6 @@ class _Batch:
         return [found[index] for index in range(len(self.names))]
 
 
-def _lazy_fingerprint(tensor: Tensor) -> Tensor:
-    """A sum of the values, weighted by position. Inside a dispatch, `fingerprint` crashes torch_xla."""
-    with Unobserved():
-        values = tensor.float().flatten()
-        return (values * (torch.arange(values.numel(), device=values.device) % 1021 + 1)).sum()
-
-
 def _values(batches: list[_Batch]) -> list[int]:
     return [value for batch in batches for value in batch.values()]
 
@@ -81,9 +74,6 @@ class LateChecks:
     Fingerprints are compared only at a sync point that all ranks have asked for, since only then have all
     made the same writes. They leave for the host when a forward ends, or at such a point. If they have not
     arrived on all ranks, they are sealed, and compared at a later one.
-
-    Reading a lazy tensor would cut the step's graph in two, so the fingerprints of lazy tensors add up on the
-    device until `hurry`.
     """
 
     def __init__(self, comm: CommContext) -> None:
@@ -91,7 +81,6 @@ class LateChecks:
         """An error that only this rank knows of, and that all raise at the next sync point."""
         self._comm = comm
         self._noted: list[tuple[str, Tensor]] = []
-        self._lazy: dict[str, Tensor] = {}
         self._batches: list[_Batch] = []
         self._sealed = 0
         """How many of the batches are sealed."""
@@ -103,10 +92,10 @@ class LateChecks:
 
     def note(self, name: str, tensor: Tensor) -> None:
         """`tensor` is being written into `name`."""
-        if not is_xla(tensor):
-            self._noted.append((name, fingerprint(tensor)))
-        elif tensor.ndim:  # Optimizers and schedulers have many numbers, and each would grow the graph.
-            self._lazy[name] = self._lazy.get(name, 0) + _lazy_fingerprint(tensor)
+        self._noted.append((name, fingerprint(tensor)))
+
+    def read_traced(self) -> None:
+        """Note what a lazy device has only traced. That may run collectives, so the ranks must sync first."""
 
     def download(self) -> None:
         """Start to copy what is noted to the host, which frees it on the device."""
@@ -114,21 +103,15 @@ class LateChecks:
             self._batches.append(_Batch(self._noted))
             self._noted = []
 
-    def hurry(self, *, also_lazy: bool = False) -> None:
-        """Have the next sync point compare all that is noted. This call waits for the devices.
-
-        Reading a lazy tensor may run collectives, so the ranks must sync before they pass `also_lazy`.
-        """
-        if also_lazy:
-            self._noted += [(name, fingerprint(total.cpu())) for name, total in self._lazy.items()]
-            self._lazy = {}
+    def hurry(self) -> None:
+        """Have the next sync point compare all that is noted. This call waits for the devices."""
         self.download()
         for batch in (*self._batches, *self._forbidden):
             while not batch.has_arrived():
                 time.sleep(0.001)
 
     def forget(self) -> None:
-        self.deferred_error, self._noted, self._lazy, self._batches = None, [], {}, []
+        self.deferred_error, self._noted, self._batches = None, [], []
         self._sealed, self._forbidden = 0, []
 
     def report(self, *, may_compare: bool) -> bytes:

@@ -149,7 +149,7 @@ class Executor:
     sync point tells each bucket which of its parameters any rank had a gradient for.
     """
 
-    def __init__(self, comm: CommContext) -> None:
+    def __init__(self, comm: CommContext, checks: LateChecks) -> None:
         self.cache = WeightCache(comm, self._bucket)
         self.routes: dict[int, Route] = {}
         self.topologies: dict[Topology, int] = {}
@@ -157,7 +157,7 @@ class Executor:
         """The streams of the accelerators that the topologies are on."""
         self.gathered = False
         """Whether some rank may have read the weights since the last sync point that all asked for."""
-        self.checks = LateChecks(comm)
+        self.checks = checks
         self.local_writes = LocalWrites(self.checks, has_values=comm.has_values)
         self.accumulating = False
         """Whether this rank is in a backward of its own, so that results may go straight into `.grad`."""

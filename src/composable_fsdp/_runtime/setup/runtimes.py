@@ -38,7 +38,6 @@ class _World:
 _worlds: dict[int, _World] = {}
 """Keyed by torch's table of groups. There are several if ranks are threads, as in torch's own tests."""
 _worlds_lock = threading.Lock()
-_xla_runtimes: dict[torch.device, Runtime] = {}
 
 
 def _present_world() -> _World:
@@ -53,11 +52,9 @@ def _present_world() -> _World:
 def runtime_for(ranks: Sequence[int], device: torch.device, group: dist.ProcessGroup | None) -> Runtime:
     """The runtime of these ranks. All models share it, and it lasts as long as the default process group."""
     if is_lazy(device):
-        from ..._xla.comm import XlaCommContext
+        from ..._xla.comm import runtime_on
 
-        if device not in _xla_runtimes:
-            _xla_runtimes[device] = Runtime(XlaCommContext(ranks, None, _CONNECTING))
-        return _xla_runtimes[device]
+        return runtime_on(device, ranks, _CONNECTING)
     runtimes, key = _present_world().runtimes, tuple(sorted(ranks))
     if key not in runtimes:
         runtimes[key] = Runtime(CommContext(key, group, _CONNECTING))
