@@ -18,9 +18,9 @@ from torch import nn
 from .._api.stages import require_all, stages_in, touches_a_stage
 from .._api.training import units_of
 from .._errors import CheckpointError, DamagedError, RankMismatchError, ShardingError, name_ranks
+from .._facade import loading
 from .._runtime.optim.replicas import compare_replicas
 from .._runtime.runtime import Runtime
-from .._runtime.setup import loading
 from .._runtime.setup.runtimes import runtime_for
 from .._runtime.units.lookup import unit_of
 from .._runtime.units.param import ManagedParam

@@ -239,21 +239,6 @@ def make_parameter(
         return cast(ShardedParameter, wrap(local_shard, sharding, kind).requires_grad_(requires_grad))
 
 
-def adopt_dtensor(value: Tensor, like: ShardedParameter) -> None:
-    """Makes a sharded parameter of a real DTensor that replaces `like`.
-
-    `like` has the DTensor facade, and `value` must be laid out as it is.
-    """
-    kind = parameter_type(
-        keeps_low_precision_grads=isinstance(like, LowPrecisionParameter),
-        offloaded=isinstance(like, OffloadedParameter),
-        was_dtensor=True,
-    )
-    local_shard = local_of(value).detach().clone(memory_format=torch.contiguous_format)
-    become(value, make_parameter(local_shard, copy.copy(like._sharding), value.requires_grad, kind))
-    cast(DTensorSlots, value)._drop_dtensor()
-
-
 def promote(tensor: ShardedTensor, kind: type[ShardedParameter]) -> None:
     """Make a parameter of our own from `nn.Parameter(sharded)`, which is only a marked alias."""
     tensor.grad = None

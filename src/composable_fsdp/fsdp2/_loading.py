@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from .._runtime.setup.loading import mark_uninitialized
+from .._facade.loading import mark_uninitialized
 from .._runtime.units.lookup import unit_at
 from .._runtime.units.unit import Unit
 from .._tensor.parameter import ShardedParameter

@@ -14,9 +14,9 @@ from torch.distributed import fsdp
 from typing_extensions import deprecated
 
 from .._errors import ShardingError
+from .._facade import loading
 from .._options import ShardingStrategy
 from .._runtime.buckets.bucket import store_gradient
-from .._runtime.setup import loading
 from .._runtime.units.forward import Forward
 from .._runtime.units.lookup import HOOKS, unit_at
 from .._runtime.units.unit import Unit

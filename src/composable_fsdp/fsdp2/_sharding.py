@@ -16,12 +16,13 @@ from .._api import arguments
 from .._api.install import install, naming, refuse_second_call
 from .._api.sharding import check_variables, connect
 from .._errors import ShardingError
+from .._facade.setup import FacadeSettings
 from .._offload.stepping import watch_steps
 from .._options import CPUOffload, ShardingStrategy
 from .._runtime.setup.build import CALLBACKS
 from .._runtime.setup.scope import ignored_parameters
 from .._runtime.units.param import managed_of
-from .._runtime.units.settings import FacadeSettings, Settings
+from .._runtime.units.settings import Settings
 from .._tensor.dispatch import expect_facades
 from .._torch.fsdp import is_replicated_by_torch
 from .._transport.context import Group, default_group

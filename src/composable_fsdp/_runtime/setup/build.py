@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ..._errors import ShardingError
-from ..._facade.whole_mesh import MARK, on_whole_mesh
+from ..._facade import loading
+from ..._facade.setup import adopt_dtensor
 from ..._quantized.setup import is_same_weight, keep_descriptions, watch_layers
-from ..._tensor.parameter import ShardedParameter, adopt_dtensor
+from ..._tensor.parameter import ShardedParameter
 from ..._tensor.sharded import ShardedTensor
 from ..._torch.dtensor import is_dtensor, local_of
 from ..._torch.modules import parameters_of
@@ -22,7 +23,7 @@ from ..step.weights import Weight
 from ..units.lookup import unit_around
 from ..units.param import managed_of
 from ..units.unit import Callbacks, Unit
-from . import loading, materialize, storing
+from . import materialize, storing
 from .scan import UnitScan, agree, assign_owners, materialize_device, seed_device
 from .scope import Claims, find_scope, join_names
 from .wiring import connect, needs_handle
@@ -203,8 +204,6 @@ def _note_change(module: nn.Module, name: str, value: object) -> Any:
         return present
     if is_dtensor(value) and isinstance(present, ShardedParameter) and present._sharding.holds(value):
         adopt_dtensor(cast(Tensor, value), present)
-        if whole := on_whole_mesh(present):
-            vars(value)[MARK] = whole
     if isinstance(value, nn.Module) and _is_ddp(module):
         _refuse_plain_trainer(value)
     if isinstance(value, nn.Module) and _is_ddp(module) and unit_around(value):

@@ -1,7 +1,6 @@
 """Places the meshes of a module's DTensors beside the one that it is sharded over."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,9 +10,8 @@ from ..._errors import ShardingError, name_ranks
 from ..._facade.whole_mesh import on_whole_mesh
 from ..._tensor.shard_dim import ShardDim
 from ..._tensor.sharded import ShardedTensor
-from ..._tensor.spec import FacadeSpec
 from ..._tensor.split import MeshSplit
-from ..._torch.dtensor import cut_placement, is_dtensor, joined_mesh, ranks_of_root, sharded_along
+from ..._torch.dtensor import is_dtensor, ranks_of_root, sharded_along
 from ..._xla.devices import is_lazy
 from ..units.lookup import units_in
 from ..units.settings import Settings
@@ -43,16 +41,6 @@ def check_shard_dim(columns: ShardDim, param: Tensor, name: str) -> None:
             f"Dimension {columns.dim} of {name} has {size} elements, which {columns.ranks} ranks can't share "
             "evenly. Uneven sharding is possible only along dimension 0."
         )
-
-
-def facade_for(mesh: Any, split: MeshSplit | None, dim: int) -> FacadeSpec:
-    """The DTensor facade's spec: the data-parallel mesh dimensions, then any of the parameter's own."""
-    from torch.distributed.tensor import Replicate
-
-    placements = *[Replicate()] * (mesh.ndim - 1), cut_placement(dim, split.blocks_along(dim) if split else 1)
-    if split:
-        mesh, placements = joined_mesh(mesh, split.mesh), (*placements, *split.placements)
-    return FacadeSpec(mesh, placements, (Replicate(),) * mesh.ndim)
 
 
 def grid_of(ranks: Sequence[int], split: MeshSplit) -> list[list[int]]:
@@ -116,12 +104,7 @@ def check_split(split: MeshSplit, name: str, unit: Unit, device: torch.device) -
             f"{name} is a DTensor on a {split.mesh.device_type} mesh, but would compute on {device}. Pass "
             "a device_id of the mesh's type."
         )
-    if facade := unit.settings.facade:
-        try:
-            joined_mesh(facade.mesh, split.mesh)
-        except (RuntimeError, KeyError, TypeError, AssertionError) as error:
-            raise ShardingError(
-                f"{name} is a DTensor, so its mesh and `mesh` must be named slices of one DeviceMesh."
-            ) from error
+    if unit.settings.facade:
+        unit.settings.facade.check_beside(split, name)
     if unit.settings.local_from is not None:
         raise ShardingError(f"{name} is a DTensor, which post_local_sgd can't take.")

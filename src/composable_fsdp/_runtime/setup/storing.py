@@ -35,7 +35,7 @@ from ..buckets.bucket import Bucket
 from ..units.param import managed_of
 from ..units.refs import TensorRef
 from ..units.settings import Settings
-from .meshes import facade_for, shard_dim_of, split_of
+from .meshes import shard_dim_of, split_of
 from .scan import UnitScan
 
 
@@ -228,7 +228,7 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
             sharding.packing, sharding.wrapping = packing, wrapping
             sharding.shard_dim = shard_dim = shard_dim_of(param, settings)
             if settings.facade and not packing:
-                sharding.facade = facade_for(settings.facade.mesh, split, shard_dim.dim if shard_dim else 0)
+                sharding.facade = settings.facade.spec_for(split, shard_dim.dim if shard_dim else 0)
             if split:
                 sharding.split = split
                 sharding.with_peers = unit.runtime.connect(

@@ -7,20 +7,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._facade.setup import FacadeSettings
 from ..._options import MixedPrecision, ShardingStrategy
 from ..._transport.context import Group
 from ..memory.size import CacheSize
-
-
-@dataclass(frozen=True)
-class FacadeSettings:
-    """For a call through `fsdp2`. Its parameters get the DTensor facade, and stay on the meta device."""
-
-    mesh: Any
-    dims: WeakIdKeyDictionary
-    """For each parameter that is not to be cut by rows, the dimension."""
 
 
 @dataclass(frozen=True, kw_only=True)

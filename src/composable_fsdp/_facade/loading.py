@@ -13,11 +13,11 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 
-from ..._errors import RankMismatchError, ShardingError
-from ..._tensor.parameter import ShardedParameter
-from ..._tensor.sharded import ShardedTensor
-from ..units.peers import compare_copies
-from ..units.unit import Loading, Unit
+from .._errors import RankMismatchError, ShardingError
+from .._runtime.units.peers import compare_copies
+from .._runtime.units.unit import Loading, Unit
+from .._tensor.parameter import ShardedParameter
+from .._tensor.sharded import ShardedTensor
 
 
 def begin(unit: Unit, *, is_uneven: bool) -> None:
