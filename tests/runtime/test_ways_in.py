@@ -174,7 +174,7 @@ def test_cached_aliases_follow_their_weight(strategy):
         twins.train(backward, steps=5)
     told = [str(warning.message).partition(". So")[0] for warning in caught]
     costs = strategy is not ShardingStrategy.NO_SHARD
-    assert told == ["A tensor still refers to the gathered copy of 0.weight"] * costs
+    assert told == ["A tensor or an autograd graph still refers to a gathered weight of 0"] * costs
 
 
 @on_ranks
@@ -188,7 +188,7 @@ def test_a_holder_that_python_cannot_see_is_told_too():
         by_name(strategy=ShardingStrategy.SHARD_GRAD_OP)(Flow(flow, a=nn.Linear(WIDTH, WIDTH))),
     )
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with pytest.warns(UserWarning, match=r"still refers to the gathered copy of .*a\.bias") as caught:
+    with pytest.warns(UserWarning, match=r"still refers to a gathered weight of Flow\.") as caught:
         for _ in range(5):
             backward(model)
             optimizer.step()

@@ -69,7 +69,7 @@ def test_an_alias_of_a_weight_that_escaped_sees_later_steps():
 
     twins = Twins(build)
     want, got = twins.run(lambda model, rank: model(batch())[1])
-    with pytest.warns(UserWarning, match=r"A tensor still refers to the gathered copy of a\.weight\."):
+    with pytest.warns(UserWarning, match=r"still refers to a gathered weight of Flow\."):
         for _ in range(4):
             twins.train(lambda model, rank: loss_of(model(batch())[0]).backward(), steps=1)
             torch.testing.assert_close(got, want)

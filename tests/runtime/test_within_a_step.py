@@ -48,7 +48,7 @@ def test_an_edit_through_data_between_forward_and_backward(shard):
         loss.backward()
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* still refers to the gathered copy")  # The graph does, rightly.
+        warnings.filterwarnings("ignore", ".* still refers to a gathered weight")  # The graph does, rightly.
         assert_same_on_equal_batches(Stack, shard, work)
 
 

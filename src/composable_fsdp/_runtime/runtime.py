@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import operator
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
@@ -19,7 +20,6 @@ from .._transport.base import Transport
 from .._transport.context import CommContext, Group
 from .._transport.streams import DeviceStreams, refuse_capture
 from .._transport.topology import Topology
-from .buckets.aliases import warn_of_aliases
 from .buckets.bucket import Bucket
 from .schedule.checks import LateChecks
 from .schedule.executor import Executor
@@ -342,7 +342,13 @@ class Runtime:
             lasts = bucket.backward_passes > bucket.first_refresh and bucket.aliased
             if lasts and (model := managed.model()) and model not in self._warned_of_aliases:
                 self._warned_of_aliases.add(model)
-                warn_of_aliases([bucket for bucket in aliased if bucket.aliased])
+                name = self.executor.routes[bucket.number].name
+                warnings.warn(
+                    f"A tensor or an autograd graph still refers to a gathered weight of {name}. So that "
+                    "unit is gathered once more after each change to the weights, which costs time and "
+                    "memory. Keep the parameter itself or a clone of the weight, and drop old graphs.",
+                    stacklevel=2,
+                )
 
     def _gather_aliased(self, buckets: Iterable[Bucket]) -> None:
         for handle in dict.fromkeys(bucket.handle() for bucket in buckets if bucket.aliased):
