@@ -21,6 +21,7 @@ from ..._transport.streams import DeviceStreams, holding
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
 from ..memory.cache import WeightCache
+from ..memory.choice import Use
 from ..memory.size import CacheSize
 from .checks import LateChecks
 from .held_back import HeldBack
@@ -168,7 +169,7 @@ class Executor:
         self.offer: Callable[[Bucket], list[Tensor | None]] | None = None
         """Gives the gradients that this rank adds to a reduction that only other ranks need."""
         self.shortage = Shortage(comm.watchdog)
-        self.held_back = HeldBack(self, self.routes, self.cache, self.shortage)
+        self.held_back = HeldBack(self.routes, self.cache, self.shortage)
         self.tracers: list[Tracer] = []
         self.messages = 0
         """Counts messages and sync points, so that a span can name one."""
@@ -245,7 +246,7 @@ class Executor:
         try:
             return self.in_span(op.kind, routes, self.messages, start, ops, routes, payloads)
         except torch.OutOfMemoryError as error:
-            if isinstance(op, Reduce):  # What can be made up for, `start_reduction` has caught.
+            if isinstance(op, Reduce):  # What can be made up for, `_launch` has caught.
                 raise
             self.shortage.owe(functools.partial(self._take_part, ops), error, self._entries)
             self.messages -= 1  # It is counted when it is sent, so that all ranks have the same count.
@@ -428,49 +429,55 @@ class Executor:
         held, holding = self.held_back.forms, self.cache.holding
         if (held or holding) and any(op.route in held or op.route in holding for op in ops):
             for op, grads in zip(ops, payloads, strict=True):
-                self.held_back.hold_or_reduce(op, grads, holding.get(op.route))
+                self._hold_or_reduce(op, grads, holding.get(op.route))
         else:
-            self.start_reduction(ops, routes, payloads)
+            topology = routes[0].topologies[ops[0].stage]
+            specs = [route.spec_for(narrow=op.narrow) for op, route in zip(ops, routes, strict=True)]
+            start = functools.partial(
+                self._reduction, topology, routes, specs, payloads, topology.shards.reduce
+            )
+            self._launch(topology.shards, start)
         return []
 
-    def start_reduction(
-        self,
-        ops: Sequence[Reduce],
-        routes: list[Route],
-        gradients: Sequence[Gradients],
-        *,
-        is_summed: bool = False,
-        reduce: Callable[..., Pending[Reduced]] | None = None,
-    ) -> None:
-        self._launch(
-            routes[0].topologies[ops[0].stage].shards,
-            functools.partial(self._reduction, ops, routes, gradients, is_summed, reduce),
-        )
+    def _hold_or_reduce(self, op: Reduce, grads: Gradients, use: Use | None) -> None:
+        route = self.routes[op.route]
+        while any(reduction.is_held_back and route in reduction.routes for reduction in self._in_flight):
+            self._finish_oldest()
+        if (launch := self.held_back.hold_or_reduce(op, grads, use)) is None:
+            return
+        topology = route.topologies[0 if launch.is_held_back else op.stage]
+        reduce: Callable[..., Pending[Reduced]] = launch.reduce or topology.shards.reduce
+        specs = [launch.spec]
+        if launch.is_held_back:
+            start = functools.partial(
+                _Reduction, topology, [route], specs, reduce, route.reduced_bytes, is_held_back=True
+            )
+        else:
+            start = functools.partial(self._reduction, topology, [route], specs, [launch.grads], reduce)
+        self._launch(topology.shards, start)
 
     def _reduction(
         self,
-        ops: Sequence[Reduce],
+        topology: Topology,
         routes: list[Route],
+        specs: list[BucketSpec],
         gradients: Sequence[Gradients],
-        is_summed: bool,
-        reduce: Callable[..., Pending[Reduced]] | None,
+        reduce: Callable[..., Pending[Reduced]],
     ) -> _Reduction:
-        topology = routes[0].topologies[ops[0].stage]
-        transport, specs, into, size, lasting = topology.shards, [], [], 0, False
-        for op, route, grads in zip(ops, routes, gradients, strict=True):
+        transport, into, size, lasting = topology.shards, [], 0, False
+        for route, grads in zip(routes, gradients, strict=True):
             spec, bucket, place = route.specs[0], route.buckets[0](), None
-            self.reduced[op.route] = route.buckets[0]
+            self.reduced[route.numbers[0]] = route.buckets[0]
             if bucket and bucket.keeps_result():
                 lasting |= not bucket.reuses_gradients
-                if len(ops) == 1 or transport.travels_apart(spec):
+                if len(routes) == 1 or transport.travels_apart(spec):
                     place = bucket.claim_gradients() if bucket.reuses_gradients else bucket.adopt(grads)
-            specs.append(spec.summed if is_summed else spec.narrow if op.narrow else spec)
             into.append(place)
             # A replica's message that becomes `.grad` takes no memory of its own.
             becomes_grad = transport.size == 1 and (lasting or place is not None)
             if not becomes_grad:
-                size += spec.layout.full_numel * spec.reduce_dtype.itemsize
-        start = functools.partial(reduce or transport.reduce, specs, gradients, lasting=lasting, into=into)
+                size += route.reduced_bytes
+        start = functools.partial(reduce, specs, gradients, lasting=lasting, into=into)
         return _Reduction(topology, routes, specs, start, size)
 
     def _launch(self, transport: Transport, start: Callable[[], _Reduction]) -> None:
@@ -497,25 +504,13 @@ class Executor:
         while len(in_flight) > _IN_FLIGHT and sum(map(_size, in_flight)) > slack:
             self._finish_oldest()
 
-    def start_share(self, route: Route, spec: BucketSpec, start: Callable[[float], Pending[Reduced]]) -> None:
-        """Start a reduction that ends within the host. Its result goes to `held_back`."""
-        topology, size = route.topologies[0], route.reduced_bytes
-        self._launch(
-            topology.shards,
-            functools.partial(_Reduction, topology, [route], [spec], start, size, is_held_back=True),
-        )
-
-    def finish_share(self, route: Route) -> None:
-        while any(reduction.is_held_back and route in reduction.routes for reduction in self._in_flight):
-            self._finish_oldest()
-
     def reduce_held_back(self) -> None:
         """Collective, right after a sync point. Afterwards the buckets in `reduced` have all gradients."""
         for op, _ in list(self.held_back.forms.values()):
             route, self._watchdog.doing = self.routes[op.route], self.describe(op)
             self.messages += 1
             nothing = [None] * len(route.specs[0].layout.cuts)
-            self.in_span(op.kind, [route], self.messages, self.held_back.hold_or_reduce, op, nothing, None)
+            self.in_span(op.kind, [route], self.messages, self._hold_or_reduce, op, nothing, None)
         while self._in_flight:
             self._finish_oldest()
 

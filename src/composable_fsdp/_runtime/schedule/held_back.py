@@ -6,8 +6,8 @@ not reduces it all. If the program uses a `.grad` before that, the ranks sync an
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, cast
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, cast
 
 import torch
 
@@ -22,32 +22,21 @@ from .routes import Route
 from .shortage import Shortage
 
 
-class Reducer(Protocol):
-    """The executor, which keeps the reductions that are in flight."""
+class Launch(NamedTuple):
+    """A reduction for the executor to start."""
 
-    def start_reduction(
-        self,
-        ops: Sequence[Reduce],
-        routes: list[Route],
-        gradients: Sequence[Gradients],
-        *,
-        is_summed: bool = False,
-        reduce: Callable[..., Pending[Reduced]] | None = None,
-    ) -> None: ...
-
-    def start_share(
-        self, route: Route, spec: BucketSpec, start: Callable[[float], Pending[Reduced]]
-    ) -> None: ...
-
-    def finish_share(self, route: Route) -> None: ...
+    spec: BucketSpec
+    grads: Gradients
+    reduce: Callable[..., Pending[Reduced]] | None = None
+    """Takes the place of the transport's `reduce`."""
+    is_held_back: bool = False
+    """Whether it ends within the host, and its result is for `keep`."""
 
 
 class HeldBack:
     """Knows by the buckets' numbers what all ranks hold. The sums themselves are in `Bucket.held_back`."""
 
-    def __init__(
-        self, reducer: Reducer, routes: Mapping[int, Route], cache: WeightCache, shortage: Shortage
-    ) -> None:
+    def __init__(self, routes: Mapping[int, Route], cache: WeightCache, shortage: Shortage) -> None:
         self.forms: dict[int, tuple[Reduce, Use]] = {}
         """The op that each bucket was last held back from, and in which form."""
         self.overdue: dict[int, int] = {}
@@ -55,13 +44,12 @@ class HeldBack:
 
         Each has a bit for each parameter of which some rank holds back a gradient.
         """
-        self._reducer, self._routes, self._cache, self._shortage = reducer, routes, cache, shortage
+        self._routes, self._cache, self._shortage = routes, cache, shortage
 
-    def hold_or_reduce(self, op: Reduce, grads: Gradients, use: Use | None) -> None:
-        """Add `grads` to what is held, if `use` is its form. Otherwise reduce both."""
+    def hold_or_reduce(self, op: Reduce, grads: Gradients, use: Use | None) -> Launch | None:
+        """Add `grads` to what is held, if `use` is its form. Otherwise both are to be reduced."""
         route = self._routes[op.route]
         form = self.forms[op.route][1] if op.route in self.forms else use  # What is held keeps its form.
-        self._reducer.finish_share(route)
         bucket, holds = route.buckets[0](), use is not None and use is form
         earlier = bucket.held_back if bucket else None
         try:
@@ -79,28 +67,14 @@ class HeldBack:
             if op.route in self.overdue:
                 bucket.used, self.overdue[op.route] = bucket.used | self.overdue[op.route], 0
         if form is Use.GRADIENT_SHARE:
-            self._with_share(op, route, grads, earlier, holds=holds)
-        elif form is None:
-            self._reducer.start_reduction([op], [route], [grads])
-        elif not holds:
-            summed = cast(Unsharded, earlier).tensors if earlier else grads
-            self._reducer.start_reduction([op], [route], [summed], is_summed=True)
-        elif bucket:
+            return _with_share(op, route, grads, earlier, holds=holds)
+        if form is None:
+            return Launch(route.spec_for(narrow=op.narrow), grads)
+        if not holds:
+            return Launch(route.specs[0].summed, cast(Unsharded, earlier).tensors if earlier else grads)
+        if bucket:
             self.keep(bucket, earlier)
-
-    def _with_share(
-        self, op: Reduce, route: Route, grads: Gradients, earlier: Kept | None, *, holds: bool
-    ) -> None:
-        levels, share = route.levels, earlier.flat[:] if earlier else None
-        assert levels is not None
-        op = op._replace(narrow=op.narrow and levels.widens)
-        if holds:
-            spec = route.known(narrow=op.narrow).spec
-            start = functools.partial(levels.reduce_within, [(spec, grads, share)])
-            self._reducer.start_share(route, spec, start)
-        else:
-            reduce = functools.partial(levels.reduce, earlier=[share])
-            self._reducer.start_reduction([op], [route], [grads], reduce=reduce)
+        return None
 
     def keep(self, bucket: Bucket, gradients: Kept | None) -> None:
         bucket.held_back = gradients
@@ -129,6 +103,15 @@ class HeldBack:
     def forget_dead_routes(self) -> None:
         self.forms = {number: form for number, form in self.forms.items() if number in self._routes}
         self.overdue = {number: used for number, used in self.overdue.items() if number in self._routes}
+
+
+def _with_share(op: Reduce, route: Route, grads: Gradients, earlier: Kept | None, *, holds: bool) -> Launch:
+    levels, share = route.levels, earlier.flat[:] if earlier else None
+    assert levels is not None
+    spec = route.spec_for(narrow=op.narrow and levels.widens)
+    if holds:
+        return Launch(spec, grads, functools.partial(levels.reduce_within, [(spec, grads, share)]), True)
+    return Launch(spec, grads, functools.partial(levels.reduce, earlier=[share]))
 
 
 def _added_to(total: Unsharded | None, grads: Gradients, route: Route) -> Unsharded | None:

@@ -42,8 +42,11 @@ class Route:
     """FSDP2's `reshard_after_forward=n`."""
     can_hold_back: bool = False
 
+    def spec_for(self, *, narrow: bool) -> BucketSpec:
+        return self.specs[0].narrow if narrow else self.specs[0]
+
     def known(self, *, narrow: bool = False) -> Known:
-        spec, sharers = self.specs[0].narrow if narrow else self.specs[0], 1
+        spec, sharers = self.spec_for(narrow=narrow), 1
         if self.levels and not self.encode:
             sharers = self.levels.within.size
         transport = self.topologies[0].shards
