@@ -368,3 +368,23 @@ def test_state_arrives_and_leaves_beside_the_step_of_another_part():
     uploads, downloads, kernels = found.named("upload"), found.named("download"), found.named("addcdiv")
     both = [k for k in kernels if any(map(k.overlaps, uploads)) and any(map(k.overlaps, downloads))]
     assert len(uploads) == 2 * len(optimizer.state) and len(both) > len(kernels) / 4
+
+
+@pytest.mark.parametrize("kind", [optim.AdamW, Signum])
+@on_ranks
+def test_the_ranks_compare_a_step_as_its_hooks_leave_it(kind):
+    model = by_block(cpu_offload=STATE_ONLY)(Stack())
+    optimizer, rates = kind(model.parameters()), [0.02]
+    optimizer.register_step_pre_hook(lambda *_: optimizer.param_groups[0].update(lr=rates[0]))
+
+    def train():
+        for _ in range(2):
+            optimizer.param_groups[0]["lr"] = 0.1 * (1 + dist.get_rank())
+            backward(model)
+            optimizer.step()
+        backward(model)
+
+    train()
+    rates[0] += 0.01 * dist.get_rank()
+    with pytest.raises(ShardingError, match="not made the same changes to the weights"):
+        train()

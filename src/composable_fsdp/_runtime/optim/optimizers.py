@@ -228,7 +228,7 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
     if not known.takes_parts and _has_twin(optimizer, known, is_compiled):
         twin = shallow_copy(optimizer)
         args, wrapped = (twin, *args[1:]), functools.partial(_fill_twin, optimizer, twin, wrapped)
-    else:
+    elif not known.takes_parts:  # A step in parts compares behind the program's hooks.
         compare_step(optimizer)
     if wrapped is None:
         return None
