@@ -370,6 +370,19 @@ def test_state_arrives_and_leaves_beside_the_step_of_another_part():
     assert len(uploads) == 2 * len(optimizer.state) and len(both) > len(kernels) / 4
 
 
+@pytest.mark.parametrize("shard", [by_block(cpu_offload=STATE_ONLY), replicate], ids=["offloaded", "plain"])
+@on_ranks
+def test_a_steps_hook_may_remove_itself_and_none_of_ours_stays(shard):
+    model, calls = shard(Stack()), []
+    optimizer = optim.AdamW(model.parameters())
+    once = optimizer.register_step_pre_hook(lambda *_: calls.append(once.remove()))
+    for _ in range(3):
+        backward(model)
+        optimizer.step()
+    assert len(calls) == 1 and not optimizer._optimizer_step_pre_hooks
+    assert {int(state["step"]) for state in optimizer.state.values()} == {3}
+
+
 @pytest.mark.parametrize("kind", [optim.AdamW, Signum])
 @on_ranks
 def test_the_ranks_compare_a_step_as_its_hooks_leave_it(kind):

@@ -300,6 +300,32 @@ def test_a_difference_that_a_steps_hook_or_closure_makes_is_named(kind, where):
         backward(model)
 
 
+class OwnAdamW(torch.optim.AdamW):
+    """A subclass steps the real tensors."""
+
+
+@pytest.mark.parametrize("where", ["hook", "closure"])
+@pytest.mark.parametrize("change", ["rate", "gradient"])
+@pytest.mark.parametrize("shard", [by_block(), replicate], ids=["sharded", "replicated"])
+@on_ranks
+def test_every_optimizer_is_compared_behind_its_hooks_and_its_closure(shard, change, where):
+    model = shard(Stack(1))
+    optimizer = OwnAdamW(model.parameters())
+    backward(model)
+
+    def differ(*_):
+        if change == "rate":
+            optimizer.param_groups[0]["lr"] = 0.1 * (1 + dist.get_rank())
+        else:
+            own_layer(model).weight.grad = None
+
+    if where == "hook":
+        optimizer.register_step_pre_hook(differ)
+    with pytest.raises(RankMismatchError, match="not made the same changes"):
+        optimizer.step(differ if where == "closure" else None)
+        backward(model)
+
+
 def in_two_groups(model, rate):
     first, second, *rest = model.parameters()
     if dist.get_rank():

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from .._distribute.stepper import Counters, by_name, stand_in_for
 from .._distribute.trial import fault_of
@@ -27,7 +26,7 @@ from .._runtime.optim import optimizers
 from .._runtime.optim.optimizers import ELEMENTWISE, params_of, shallow_copy
 from .._runtime.units.param import managed_of
 from .._tensor.sharded import ShardedTensor
-from .._torch.modules import never_compiled
+from .._torch.modules import add_last_step_hook, never_compiled
 from .._tree import leaves
 from .paging import offloads_state, pager_of, put_away
 
@@ -35,7 +34,6 @@ _PARTS = 16
 _PART_BYTES = 64 << 20
 """A part has at most this share of the local shards, and this many bytes, or else one parameter."""
 
-_last_hooks: weakref.WeakKeyDictionary[Optimizer, RemovableHandle] = weakref.WeakKeyDictionary()
 _tried: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 """For each optimizer that has passed the trial, how many groups it had."""
 
@@ -50,9 +48,7 @@ def watch_steps() -> None:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """The program's own hooks may change the options or the gradients, so ours goes behind them."""
     if optimizers.takes_parts(optimizer) and optimizer not in optimizers.in_parts:
-        if earlier := _last_hooks.get(optimizer):
-            earlier.remove()
-        _last_hooks[optimizer] = optimizer.register_step_pre_hook(_step)
+        add_last_step_hook(optimizer, _step)
 
 
 @never_compiled

@@ -37,7 +37,15 @@ from ..._tensor.spec import ShardSpec
 from ..._tensor.writes import local_shard_of
 from ..._torch.autograd import in_backward
 from ..._torch.frames import optimizer_step_frame
-from ..._torch.modules import LISTS_TENSORS, compiler_callback, never_compiled, not_compiled_itself
+from ..._torch.modules import (
+    LISTS_TENSORS,
+    add_last_step_hook,
+    compiler_callback,
+    drop_last_step_hook,
+    never_compiled,
+    not_compiled_itself,
+    step_hooks_of,
+)
 from ..._torch.tensors import bump_versions
 from ..._tree import leaves
 from ..runtime import Runtime
@@ -188,6 +196,8 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
     if optimizer in in_parts:  # A subclass calls the step of its base class.
         return None
     known = _look_at(optimizer)
+    if step_hooks_of(optimizer):
+        drop_last_step_hook(optimizer)  # of a step that has raised
     for runtime, managed_params in known.managed_params.items():
         if runtime.schedule.asleep:
             for managed in managed_params:
@@ -224,17 +234,24 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
     known.last_step = known.stepped_at = max((runtime.clock for runtime in known.managed_params), default=0)
     if not known.managed_params:
         return None
-    wrapped = closure and functools.partial(_run_closure, optimizer, closure)
-    if not known.takes_parts and _has_twin(optimizer, known, is_compiled):
+    has_twin = _has_twin(optimizer, known, is_compiled)
+    compares = not (has_twin or known.takes_parts)  # A twin and a step in parts compare by themselves.
+    wrapped = closure and functools.partial(_run_closure, optimizer, closure, compares=compares)
+    if compares:
+        add_last_step_hook(optimizer, _compare_behind_hooks)
+    elif not known.takes_parts:
         twin = shallow_copy(optimizer)
         args, wrapped = (twin, *args[1:]), functools.partial(_fill_twin, optimizer, twin, wrapped)
-    elif not known.takes_parts:  # A step in parts compares behind the program's hooks.
-        compare_step(optimizer)
     if wrapped is None:
         return None
     if len(args) > place:
         return (*args[:place], wrapped, *args[place + 1 :]), kwargs
     return args, {**kwargs, "closure": wrapped}
+
+
+@never_compiled
+def _compare_behind_hooks(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    compare_step(optimizer)
 
 
 def _has_twin(optimizer: Optimizer, known: _Survey, is_compiled: bool) -> bool:
@@ -338,7 +355,7 @@ def _refuse_unreduced(runtime: Runtime, managed_params: list[ManagedParam]) -> N
                 raise grad.refusal()
 
 
-def _run_closure(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+def _run_closure(optimizer: Optimizer, closure: Callable[[], Any], *, compares: bool) -> Any:
     with contextlib.ExitStack() as stack:
         for runtime in managed_by(optimizer):
             stack.enter_context(runtime.state.closure())
@@ -349,6 +366,8 @@ def _run_closure(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
     for runtime, managed_params in managed_by(optimizer).items():
         runtime.look_at_gradients()
         _refuse_unreduced(runtime, managed_params)
+    if compares:
+        compare_step(optimizer)
     if isinstance(optimizer, torch.optim.LBFGS):
         # It steers by the loss, which must be the one that the averaged gradients belong to.
         runtime, managed_params = next(iter(managed_by(optimizer).items()))
@@ -365,6 +384,8 @@ def _run_closure(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if optimizer in in_parts or (known := _known.get(optimizer)) is None:
         return
+    if step_hooks_of(optimizer):
+        drop_last_step_hook(optimizer)
     # A step that ran the model may have applied a rank's own gradients, so the next compares the replicas.
     if known.replicas and all(runtime.state.updating for runtime in known.managed_params):
         known.replicas.note_versions()
