@@ -63,7 +63,9 @@ def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) ->
 
 def local_norms(local_shards: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
     """The norm of each local shard. An empty one gets the value that leaves a combined norm unchanged."""
-    filled = [local_shard for local_shard in local_shards if local_shard.numel()]
+    if all(map(Tensor.numel, local_shards)):
+        return torch.stack(list(foreach_norm(local_shards, order, dtype=dtype)))
+    filled = list(filter(Tensor.numel, local_shards))
     found = iter(foreach_norm(filled, order, dtype=dtype) if filled else ())
     neutral = torch.full(
         (), math.inf if order < 0 else 0.0, dtype=dtype.to_real(), device=local_shards[0].device
