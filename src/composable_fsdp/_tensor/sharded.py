@@ -103,10 +103,15 @@ class ShardedTensor(Tensor):
 
     def _gather(self, doing: str, *, in_step: bool = True) -> Tensor:
         self._require_values()
-        if self._history.tally is not None:
-            self._sharding.runtime.require_equal(f"a tensor like {self._sharding.name}", self._history.tally)
+        sharding, history = self._sharding, self._history
+        if history.tally is not None:
+            sharding.runtime.require_equal(f"a tensor like {sharding.name}", history.tally)
         with Unobserved():
-            return self._sharding.gather(self._local, doing, in_step=in_step, history=self._history.digest)
+            if sharding.facade and self._local.is_meta:
+                return self._local.new_empty(sharding.shape)
+            if sharding.is_divided:
+                sharding.runtime.sync_ranks(doing, history.digest)
+            return sharding.full_of(self._local, in_step=in_step)
 
     @property
     def _history(self) -> History:

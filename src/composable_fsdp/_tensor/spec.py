@@ -270,10 +270,3 @@ class ShardSpec:
         """
         local = self.shard_dim.full(stored) if self.shard_dim else stored
         return self.split.full_from(local, self.with_peers) if self.split and self.with_peers else local
-
-    def gather(self, local_shard: Tensor, doing: str, *, in_step: bool, history: int = 0) -> Tensor:
-        if local_shard.is_meta and self.facade:
-            return local_shard.new_empty(self.shape)
-        if self.is_divided:
-            self.runtime.sync_ranks(doing, history)
-        return self.full_of(local_shard, in_step=in_step)
