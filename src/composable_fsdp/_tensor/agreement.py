@@ -38,11 +38,6 @@ def is_plain(tensor: Tensor) -> bool:
     return not hasattr(tensor, EQUAL_ON_ALL_RANKS)
 
 
-def is_spread(sharding: ShardSpec) -> bool:
-    """Whether other ranks write their own values into the same tensor."""
-    return (sharding.is_divided or sharding.has_copies) and not sharding.runtime.state.materializing
-
-
 def require_equal(target: ShardedTensor, operands: Iterable[Any]) -> None:
     """Have the ranks compare the tensors among `operands`, which are going into `target`."""
     sharding = target._sharding
@@ -58,7 +53,7 @@ def require_equal(target: ShardedTensor, operands: Iterable[Any]) -> None:
                     operand._announce_history(name)
             elif isinstance(operand, Tensor) and is_plain(operand):
                 goes_into_history = not (is_watched or operand.ndim)
-                if is_spread(sharding) and not goes_into_history:
+                if (sharding.is_divided or sharding.has_copies) and not goes_into_history:
                     sharding.runtime.require_equal(name, operand)
 
 

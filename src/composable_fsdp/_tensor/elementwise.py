@@ -16,7 +16,7 @@ from .pickled import SavedPart
 from .sharded import ShardedTensor, Upcast, wrap
 from .spec import ShardSpec
 from .views import ShardedView
-from .writes import before_write, local_shard_of, store
+from .writes import before_write, local_shard_of
 
 _OFFLOADED = {kind for kind in SHARD_HOLDERS if issubclass(kind, OffloadedParameter)}
 OVERWRITES = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
@@ -118,7 +118,7 @@ def _mixed(func: Operator, args: Any, kwargs: Any) -> Any:
         return map_instances(Tensor, lambda local_shard: wrap(local_shard, sharding), result)
     for target in sharded:
         if isinstance(target, Upcast) and not _is_step(func):
-            store(target, local_shards[id(target)])
+            target.store(local_shards[id(target)])
     originals = {id(local_shards[id(target)]): target for target in targets}
     return map_instances(Tensor, lambda local_shard: originals[id(local_shard)], result)
 

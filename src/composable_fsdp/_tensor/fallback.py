@@ -10,17 +10,10 @@ from torch import Tensor
 from .._torch.autograd import in_backward
 from .._torch.tensors import Operator, Unobserved, mutated_arguments, tensors_in
 from .._tree import leaves, map_instances
-from .agreement import (
-    assigns_result,
-    computes_own_gradient,
-    is_spread,
-    reduced,
-    require_equal,
-    with_reduced_terms,
-)
-from .sharded import ShardedTensor
+from .agreement import assigns_result, computes_own_gradient, reduced, require_equal, with_reduced_terms
+from .sharded import ShardedTensor, Upcast
 from .views import ShardedView, source_of
-from .writes import before_write, store
+from .writes import before_write
 
 
 @functools.cache
@@ -85,7 +78,11 @@ Written = list[tuple[ShardedTensor, Tensor]]
 def _store(written: Written, operands: Iterable[Any]) -> None:
     before_write([source for source, _ in written], operands)
     for source, full in written:
-        store(source, source._sharding.shard_of(full))
+        local_shard = source._sharding.shard_of(full)
+        if isinstance(source, Upcast):
+            source.store(local_shard)
+        else:
+            source._local.copy_(local_shard)
 
 
 def _as_on_first_replica(full: Tensor, target: ShardedTensor) -> Tensor:
@@ -94,7 +91,7 @@ def _as_on_first_replica(full: Tensor, target: ShardedTensor) -> Tensor:
     Equal operands may give the replicas unequal results, through random numbers or the order of a sum.
     """
     sharding = target._sharding
-    if not (sharding.has_copies and is_spread(sharding)):
+    if not sharding.has_copies or sharding.runtime.state.materializing:
         return full
     sharding.runtime.sync_ranks(f"changing {sharding.name}")
     with Unobserved():
@@ -127,10 +124,8 @@ def _compute(func: Operator, run: Any, args: Any, kwargs: Any, targets: list[Any
             full_tensors[key] = full.to(compute_device if on_device else source.device)
         result = tensor.replay(full_tensors[key]) if isinstance(tensor, ShardedView) else full_tensors[key]
         originals[id(result)] = tensor
-        operands.append(result)
         return result
 
-    operands: list[Tensor] = []
     full_args, full_kwargs = map_instances(ShardedTensor, materialize, (args, kwargs))
     result = run(*full_args, **full_kwargs)
     if written:

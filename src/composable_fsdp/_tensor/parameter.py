@@ -17,7 +17,6 @@ from .agreement import reduced
 from .sharded import ShardedTensor, Upcast, wrap
 from .spec import ShardSpec
 from .unreduced import Unreduced
-from .views import ShardedView
 
 OWN_ATTRIBUTES = ("_local", "_sharding", "_owner", "_grad_value", "_uninitialized", "_is_param")
 
@@ -118,7 +117,7 @@ class ShardedParameter(ShardedTensor):
             return value
         if is_dtensor(value) and sharding.holds(value):
             return wrap(local_of(value).detach().to(self._local.device), sharding)
-        if isinstance(value, ShardedView) or hasattr(value, "full_tensor"):
+        if hasattr(value, "full_tensor"):
             full = cast(Any, value.detach()).full_tensor()
         else:
             full = reduced(value.to(self.dtype), sharding)
@@ -230,10 +229,7 @@ SHARD_HOLDERS: frozenset[type] = frozenset({ShardedTensor, *_KINDS.values(), *_F
 
 
 def make_parameter(
-    local_shard: Tensor,
-    sharding: ShardSpec,
-    requires_grad: bool,
-    kind: type[ShardedParameter] = ShardedParameter,
+    local_shard: Tensor, sharding: ShardSpec, requires_grad: bool, kind: type[ShardedParameter]
 ) -> ShardedParameter:
     with torch.inference_mode(False):
         return cast(ShardedParameter, wrap(local_shard, sharding, kind).requires_grad_(requires_grad))

@@ -87,13 +87,6 @@ def after_writes() -> None:
         runtime.after_write([owner for owner in owners if owner.runtime is runtime])
 
 
-def store(target: ShardedTensor, local_shard: Tensor) -> None:
-    if isinstance(target, Upcast):
-        target.store(local_shard)
-    elif local_shard is not target._local:
-        target._local.copy_(local_shard)
-
-
 def local_shard_of(value: Tensor, sharding: ShardSpec) -> Tensor:
     """What this rank owns of `value`, if it is cut as `sharding` says."""
     if isinstance(value, SavedPart):
@@ -157,7 +150,8 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
         sharding = dataclasses.replace(sharding, cut=Cut.by_rows(tuple(value.shape), sharding.cut.ranks))
     sharding.runtime.note_assignment(f"the .data of {sharding.name}")
     _await_download(value, {old.device, sharding.topology.device})
-    if owner is not None and isinstance(tensor, torch.nn.Parameter):
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    if owner is not None and is_parameter:
         kept = sharding.memory_format if value.ndim == tensor.ndim else None
         is_sharded = isinstance(value, ShardedTensor) or is_dtensor(value)
         sharding.memory_format = (
@@ -169,7 +163,7 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
         else:
             require_equal(tensor, [value])
     local_shard = local_shard_of(value, sharding)
-    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    form = value.shape, local_shard.dtype, local_shard.device
     if not is_parameter:
         tensor._owner = owner = None
         if tensor._is_gradient and isinstance(value, ShardedTensor):
@@ -182,21 +176,13 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
         owner.outdate()
         bump_versions([tensor])
     with Unobserved():
-        if owner is not None and (value.shape, local_shard.dtype, local_shard.device) == (
-            tensor.shape,
-            old.dtype,
-            old.device,
-        ):
+        if owner is not None and form == (tensor.shape, old.dtype, old.device):
             tensor._local = old.detach()
             old.data = old.clone()
             tensor._local.copy_(local_shard)
         else:
             tensor._local, tensor._sharding = _copy_of(local_shard), sharding
-    if (value.shape, local_shard.dtype, local_shard.device) != (
-        tensor.shape,
-        tensor.dtype,
-        tensor.device,
-    ) or old.is_meta:
+    if form != (tensor.shape, tensor.dtype, tensor.device) or old.is_meta:
         with torch.inference_mode(False):
             if old.is_meta != local_shard.is_meta:  # torch assigns no `.data` between these devices
                 become(
