@@ -302,10 +302,10 @@ class Pool:
     keeps nothing.
     """
 
-    def __init__(self, device: torch.device, *, exact: bool = False, pinned: bool = False) -> None:
+    def __init__(self, device: torch.device, *, exact: bool = False) -> None:
         self.device = device
-        self.keeps = device.type == "cpu" and not pinned
-        self._exact, self._pinned = exact, pinned
+        self.keeps = device.type == "cpu"
+        self._exact = exact
         self._blocks: defaultdict[int, deque[torch.UntypedStorage]] = defaultdict(deque)
         self._highest: Tensor | None = None
 
@@ -316,7 +316,7 @@ class Pool:
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
         size = numel * dtype.itemsize
         if not (self.keeps and self.lends(size)):
-            return torch.empty(numel, dtype=dtype, device=self.device, pin_memory=self._pinned)
+            return torch.empty(numel, dtype=dtype, device=self.device)
         if not self._exact:
             # Units of unequal sizes then share blocks. Pages that are never touched cost nothing.
             size = 1 << (size - 1).bit_length()
