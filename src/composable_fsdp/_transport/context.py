@@ -195,9 +195,9 @@ class CommContext:
         return transport
 
     def allocate(
-        self, group: Group, device: torch.device, specs: Sequence[BucketSpec]
+        self, group: Group, device: torch.device, specs: Sequence[BucketSpec], choice: str | None
     ) -> tuple[Transport, list[Shards]]:
-        transport = self.transport(group, device)
+        transport = self.transport(group, device, choice)
         try:
             return transport, transport.allocate(specs)
         except UnavailableError as error:

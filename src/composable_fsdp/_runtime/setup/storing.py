@@ -17,10 +17,8 @@ from ..._layout import Layout, Member, form_buckets, is_short_stack
 from ..._options import MixedPrecision, ReducedAsStored
 from ..._quantized.setup import adapter_for, needs_hooks, pack, packing_of, unwrap, wrapping_of
 from ..._tensor.parameter import ShardedParameter, make_parameter, parameter_type, promote
-from ..._tensor.shard_dim import ShardDim
 from ..._tensor.sharded import ShardedTensor, wrap
 from ..._tensor.spec import ShardSpec
-from ..._tensor.split import MeshSplit
 from ..._tensor.writes import local_shard_of
 from ..._torch.autograd import accumulator
 from ..._torch.dtensor import DTensorSlots, is_dtensor, local_of
@@ -51,7 +49,7 @@ def dtypes_of(
 
 
 def specs_for(
-    tensor_refs: Sequence[TensorRef], settings: Settings, tuning: Tuning, *, pin: bool = False
+    tensor_refs: Sequence[TensorRef], settings: Settings, tuning: Tuning, *, pin: bool
 ) -> list[tuple[list[TensorRef], BucketSpec]]:
     """Divide one unit's parameters into buckets. Needs no ranks, only their number."""
     ranks = len(settings.shard_group.ranks)
@@ -155,11 +153,8 @@ def allocate(scans: Sequence[UnitScan]) -> list[Allocation]:
                 Shards(spec, _loose_shards(refs, spec, transport) if waits else [])
                 for _, refs, spec in buckets
             ]
-        elif choice:
-            transport = comm.transport(settings.shard_group, device, choice)
-            storage = transport.allocate(specs)
         else:
-            transport, storage = comm.allocate(settings.shard_group, device, specs)
+            transport, storage = comm.allocate(settings.shard_group, device, specs, choice)
         topologies = [
             unit.runtime.topology(
                 transport, comm.transport(group, device), (settings.shard_group, group), settings.divisor
@@ -207,9 +202,9 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
         members = [managed for param in params if (managed := managed_of(param))]
         bucket.accumulators = weakref.ref(unit.params.hold_accumulators(members))
         return bucket
-    splits = list(map(split_of, params))
-    for index, (ref, param, split) in enumerate(zip(allocation.tensor_refs, params, splits, strict=True)):
+    for index, (ref, param) in enumerate(zip(allocation.tensor_refs, params, strict=True)):
         name, managed, grad = allocation.scan.name_of(ref), managed_of(param), param.grad
+        split = split_of(param)
         if (packing := packing_of(param)) and not isinstance(param, ShardedTensor):
             pack(param, packing)
             if settings.facade and packing.kind == "NF4Tensor":
@@ -266,7 +261,7 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
     route.levels = _levels(unit.runtime.comm, settings, topology.shards)
     # A sum of micro-batches could overflow in float16.
     route.can_hold_back = topology.size > 1 and not settings.plain and spec.reduce_dtype != torch.float16
-    for index, (param, split) in enumerate(zip(params, splits, strict=True)):
+    for index, param in enumerate(params):
         if shard_dim := shard_dim_of(param, settings):
             bucket.shard_dims[index] = shard_dim
         if packing := packing_of(param):
@@ -275,14 +270,9 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
             bucket.adapters[index] = adapter_for(
                 wrapping, members[index], bucket, unit, allocation.scan.scope
             )
-        elif split:
-            bucket.adapters[index], peers = split, cast(Any, param)._sharding.with_peers
-            complete = functools.partial(_full_from_region, split, shard_dim, peers)
-            route.completions[index] = complete
-        if whole := on_whole_mesh(param):
-            bucket.adapters[index] = whole
-            if shard_dim and not split:
-                route.completions[index] = shard_dim.full
+        elif on_mesh := on_whole_mesh(param) or split_of(param):
+            bucket.adapters[index] = on_mesh
+            route.completions[index] = cast(ShardedTensor, param)._sharding.completed
     return bucket
 
 
@@ -295,12 +285,6 @@ def _levels(comm: CommContext, settings: Settings, transport: Transport) -> TwoL
     levels = comm.two_levels(settings.shard_group, transport.device, size)
     levels.allocate([])
     return levels
-
-
-def _full_from_region(
-    split: MeshSplit, shard_dim: ShardDim | None, peers: Topology, stored: Tensor
-) -> Tensor:
-    return split.full_from(shard_dim.full(stored) if shard_dim else stored, peers)
 
 
 def _cut(param: Tensor, local_shard: Tensor, sharding: ShardSpec, scan: UnitScan) -> None:
