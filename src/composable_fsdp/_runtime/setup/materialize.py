@@ -175,7 +175,8 @@ def materialize(root: Unit, wanted: ManagedParam | None = None) -> None:
             _generator_lock,
             root.runtime.state.materialize(),
             _seeded(first.seed[1], first.device),
-            _ordinary_mode(),
+            torch.inference_mode(False),
+            torch.no_grad(),
         ):
             root.runtime.before_write(root.name, 0, [m for unit in units for m, _ in unit.params.items()])
             _Materializer(set(missing), first.device).visit(module, None, None)
@@ -193,12 +194,6 @@ def materialize(root: Unit, wanted: ManagedParam | None = None) -> None:
                     vars(buffer).pop("loaded", None)
                     buffer.__class__ = Tensor  # type: ignore[assignment]
             unit.uninitialized = Uninitialized()
-
-
-@contextlib.contextmanager
-def _ordinary_mode() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad():
-        yield
 
 
 def _own_tensors(module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
