@@ -150,13 +150,11 @@ def foreach(func: Operator, args: Any, kwargs: Any) -> Any:
     """Lists of tensors, as optimizers pass them. All entries that line up go through one call."""
     count = len(next(value for value in args if type(value) is list))
     if kwargs.get("found_inf") is not None:
-        next(
-            tensor for tensor in tensors_in(args, kwargs) if isinstance(tensor, ShardedTensor)
-        )._await_scaling()
+        first = next(tensor for tensor in tensors_in(args, kwargs) if isinstance(tensor, ShardedTensor))
+        first._await_scaling()
     if writes_first_argument(func) and not _is_step(func):
-        bump_versions(
-            args[0]
-        )  # These kernels count their writes themselves, which they can't from below autograd.
+        # These kernels count their writes themselves, which they can't from below autograd.
+        bump_versions(args[0])
     lists = [index for index, value in enumerate(args) if type(value) is list and len(value) == count]
     numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     if not all(map(_is_number, numbers)) or "out" in kwargs:

@@ -148,7 +148,10 @@ def watch_gradients(runtime: object, watch: bool) -> None:
     """While any runtime may hold gradients back, each use of a `.grad` is reported. Others pay nothing."""
     global _watchers
     watchers = _watchers or weakref.WeakSet()
-    watchers.add(runtime) if watch else watchers.discard(runtime)
+    if watch:
+        watchers.add(runtime)
+    else:
+        watchers.discard(runtime)
     _watchers = watchers or None
     wanted = _UNWATCHED.getter(_watched_gradient) if _watchers else _UNWATCHED
     if vars(ShardedParameter)["grad"].fget is not wanted.fget:

@@ -22,7 +22,8 @@ _COPIES = {"copy_", "_foreach_copy_", "_to_copy", "clone"}
 def record_history(func: Operator, args: Any, kwargs: Any, result: Any) -> None:
     results = targets_of(func, args, kwargs) or (result if isinstance(result, list | tuple) else [result])
     name = name_of(func)
-    arguments = [*args[name in OVERWRITES :], *kwargs.values()]
+    read = args[1:] if name in OVERWRITES else args
+    arguments = [*read, *kwargs.values()]
     if name.startswith("_fused_"):  # Each step count would cost a fingerprint.
         arguments = [args[0], args[1], *kwargs.values()]
     # A row's history must not depend on the other rows. Those of ignored parameters differ between ranks.

@@ -62,10 +62,11 @@ def unscale(func: Operator, args: Any, kwargs: Any) -> None:
     sharded = [grad for grad in grads if isinstance(grad, ShardedTensor)]
     if any(isinstance(grad, ShardedView | Upcast) for grad in sharded):
         raise ShardingError("GradScaler can unscale a parameter's .grad, but not a view or a cast of it.")
-    for grad in sharded[:1]:
-        grad._await_scaling()
+    if sharded:
+        first = sharded[0]
+        first._await_scaling()
         if (scaler := unscaling_scaler()) is not None:
-            first_uses.setdefault(scaler, [grad._sharding.runtime.clock, grad._sharding.name])
+            first_uses.setdefault(scaler, [first._sharding.runtime.clock, first._sharding.name])
     for runtime in dict.fromkeys(grad._sharding.runtime for grad in sharded):
         runtime.require_equal("the gradients by GradScaler's scale", inverse_scale)
     func(

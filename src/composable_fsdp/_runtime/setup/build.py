@@ -179,8 +179,10 @@ def _views_of_parameters(scans: Sequence[UnitScan]) -> list[tuple[nn.Module, str
         and not (param.is_meta or is_lazy(param.device))
         and param.is_contiguous()
     }
+    if not by_storage:
+        return []
     views: list[tuple[nn.Module, str, Tensor, bool, Any]] = []
-    for module in (module for scan in scans if by_storage for _, module in scan.scope.modules):
+    for module in (module for scan in scans for _, module in scan.scope.modules):
         for key, value in vars(module).items():
             if (
                 type(value) is Tensor

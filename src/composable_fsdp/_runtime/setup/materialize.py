@@ -181,7 +181,10 @@ def materialize(root: Unit, wanted: ManagedParam | None = None) -> None:
             root.runtime.before_write(root.name, 0, [m for unit in units for m, _ in unit.params.items()])
             _Materializer(set(missing), first.device).visit(module, None, None)
     missing = without_values(units)
-    if names := list(missing.values()) if wanted is None else [wanted.name] * wanted.uninitialized:
+    names = list(missing.values())
+    if wanted is not None:
+        names = [wanted.name] if wanted.uninitialized else []
+    if names:
         more = f" and {len(names) - 4} more" if len(names) > 4 else ""
         raise ShardingError(
             f"Nothing filled {', '.join(names[:4])}{more}, which came from the meta device. Load values "
