@@ -25,6 +25,7 @@ from .._checkpoint.group import CheckpointGroup
 from .._errors import CheckpointError, ShardingError
 from .._text import format_size, parse_size
 from .._transport.context import Group, default_group
+from .._transport.host import launched_here
 from .._transport.nccl import POSED_HOST
 from ._progress import printable
 
@@ -54,7 +55,7 @@ def _device(kind: str | None) -> torch.device:
     if accelerator is None or name != accelerator.type or name == "xla":
         found = f"{accelerator.type} and cpu" if accelerator else "only cpu"
         raise ShardingError(f"--device {kind!r} can't be checked: this host has {found}.")
-    count, ranks = torch.accelerator.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    count, ranks = torch.accelerator.device_count(), launched_here() or 1
     if kind is None and ranks > count > 1:
         raise ShardingError(
             f"This host has {ranks} ranks and {count} devices. Pass --nproc-per-node {count}, or "

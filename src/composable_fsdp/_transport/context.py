@@ -20,7 +20,7 @@ from .base import Transport
 from .collectives import CollectivesTransport, Communicator, Communicators
 from .control import ControlPlane, GlooControlPlane
 from .gloo import gloo_transport
-from .host import host_identity
+from .host import host_identity, launched_here
 from .levels import MOST_HOSTS, TwoLevelTransport, ranks_per_host
 from .memory import Gauge, HostGauge
 from .nccl import ask_for_launch_order, backend_for, may_overlap
@@ -106,8 +106,7 @@ def _attempt() -> str:
 
 def _launchers_node(rank: int) -> object:
     """Ranks that different launchers have started count as different hosts, even on one machine."""
-    size = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
-    return rank // int(size) if size.isdecimal() and int(size) else 0
+    return rank // size if (size := launched_here()) else 0
 
 
 def transport_choice() -> str:

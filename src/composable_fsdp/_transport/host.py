@@ -33,6 +33,12 @@ def host_identity() -> str:
         return socket.gethostname()
 
 
+def launched_here() -> int:
+    """How many ranks the launcher has started on this host, or 0 if it does not say."""
+    size = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
+    return int(size) if size.isdecimal() else 0
+
+
 def address_of(fd: int) -> Address:
     path = f"/proc/{os.getpid()}/fd/{fd}"
     return path, os.readlink(path)

@@ -2,10 +2,11 @@
 
 import math
 import mmap
-import os
 from pathlib import Path
 
 import torch
+
+from .host import launched_here
 
 _MARGIN = 0.1
 """The share of the device's memory kept for fragmentation and for batches larger than those so far."""
@@ -14,7 +15,7 @@ _MARGIN = 0.1
 def spare_bytes(device: torch.device, ranks: int) -> int:
     """The memory left at this process's peak, less a margin. Up to `ranks` may share a host's memory."""
     if device.type == "cpu":
-        sharing = min(ranks, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
+        sharing = min(ranks, launched_here() or ranks)
         # Not the free memory, of which a host that has read its data set has none.
         fields = Path("/proc/meminfo").read_text().split()
         return 1024 * int(fields[fields.index("MemAvailable:") + 1]) // (2 * sharing)
