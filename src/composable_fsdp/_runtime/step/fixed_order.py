@@ -20,13 +20,14 @@ from ..._torch.autograd import base_of, gradient_hooks, nodes_below, priority_of
 from ..._torch.modules import untraced
 from ..._torch.tensors import native_grad_fn
 from ..._tree import leaves, map_instances
+from .handle import Handle
 from .weights import GatheredWeights
 
 
 @untraced
-def _unshard(ref: Callable[[], GatheredWeights | None], gradients: object = None) -> None:
-    if origin := ref():
-        origin.handle.unshard("backward")
+def _unshard(ref: Callable[[], Handle | None], gradients: object = None) -> None:
+    if handle := ref():
+        handle.unshard("backward")
 
 
 class _Reach(torch.autograd.Function):
@@ -53,13 +54,16 @@ def reaching(output: Any, gathered: Sequence[GatheredWeights]) -> Any:
 
     It is the same object, unless this rank has used none of some bucket's weights.
     """
-    tied = []
-    for weights in gathered:  # Those without hooks share one autograd node.
-        tied += [w for w in weights.gathered if w.requires_grad and not gradient_hooks(w._parameter())][:1]
+    tied = [
+        weight
+        for weights in gathered
+        for weight in weights.gathered
+        if weight.requires_grad and not gradient_hooks(weights.parameter(weight.bucket_index))
+    ]
     if unused := _unused(tied, _recorded(output)):
         output = _with_edges_to(unused, output)
     if regathered := next((weights for weights in gathered if weights.reshards), None):
-        hook = functools.partial(_unshard, weakref.ref(regathered))
+        hook = functools.partial(_unshard, weakref.ref(regathered.handle))
         for tensor in _recorded(output):
             base = base_of(tensor)  # A write to a view takes the view's own node out of the graph.
             for node in filter(None, [tensor.grad_fn, None if base is None else base.grad_fn]):

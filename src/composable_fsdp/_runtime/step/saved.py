@@ -91,8 +91,8 @@ def as_saved_weight(tensor: Tensor) -> SavedWeight | SavedAssembly | None:
         producer, output = node.next_functions[0]
         origins = getattr(producer, "origins", None)
         if origins and tensor.dtype == base.dtype and base.is_contiguous() and not version_of(base):
-            origin, indices = origins
-            if base.device == origin.handle.buckets[0].topologies[0].device:
+            origin, indices = origins[0](), origins[1]
+            if origin and base.device == origin.handle.buckets[0].topologies[0].device:
                 return SavedWeight(tensor, base, origin, indices[output])
     return None
 

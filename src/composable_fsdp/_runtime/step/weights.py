@@ -1,10 +1,11 @@
 """The plain tensors that stand in for a unit's parameters while its forward runs."""
 
 import contextlib
+import functools
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -30,8 +31,7 @@ from .unseen import IndirectEdits
 Reused = weakref.WeakKeyDictionary[Unsharded, tuple[list[bool], ReusedTensors]]
 """For each live unsharded bucket: its weights, and the state of the parameters that they were made for.
 
-Only the unit holds this. Weights hold their `GatheredWeights` through autograd, where the garbage collector
-can't follow, so there they would keep themselves alive.
+Only the unit holds this. Each weight holds its `GatheredWeights`, so there it would keep itself alive.
 """
 
 _is_leaf, _requires_grad = operator.attrgetter("is_leaf"), operator.attrgetter("requires_grad")
@@ -104,30 +104,31 @@ class GatheredWeights(Weights):
         """Whether an audit has found a write that torch does not count. See Note [Audits]."""
 
     def parameter(self, index: int) -> Tensor:
-        return self.params[self.indices.index(index)]
+        return cast(Tensor, self.bucket.params[index]())  # `params` keeps it alive.
 
     def swap_in(self, full: Unsharded, reused: Reused, *, autocast: bool, earlier: "Earlier") -> None:
         """Reuses the last forward's weights if they were made for `full`, with parameters in the same state.
 
         They have a gradient if gradients are enabled now. `earlier` is for a forward inside a backward.
         """
-        params, weights = self.params, self.gathered
+        params = self.params
+        gathered: Sequence[Tensor]
         if not torch.is_grad_enabled() or earlier or self.handle.is_fixed or self.bucket.reordered:
-            weights = self._make(full, self.indices, autocast, earlier.get(self, {}))
+            gathered = self._make(full, self.indices, autocast, earlier.get(self, {}))
         else:
             state = [autocast, *map(_requires_grad, params), *map(bool, map(gradient_hooks, params))]
             known = reused.get(full)
             if not known or known[0] != state:
                 known = reused[full] = state, ReusedTensors(self._make(full, self.indices, autocast, {}))
                 full.reused = [*(ref for ref in full.reused if ref()), weakref.ref(known[1])]
-            weights = known[1]
-        self.gathered = weights
+            gathered = known[1]
+        weights: Sequence[Tensor] = gathered
         if full.flat.dtype != self.dtype:
             weights = [weight.to(self.dtype) for weight in weights]
         if self.bucket.adapters:
             weights = list(map(self._assembled, self.indices, weights))
         self._swap_in(weights)
-        self.full, self._versions = full, list(map(version_of, full.tensors))
+        self.full, self.gathered, self._versions = full, gathered, list(map(version_of, full.tensors))
 
     def _make(
         self, full: Unsharded, indices: Sequence[int], autocast: bool, earlier: dict[int, Tensor]
@@ -202,20 +203,6 @@ class GatheredWeights(Weights):
         full.versions = self._versions
         return edited | full.take_edits()
 
-    # In backward
-
-    def for_autograd(self, index: int, grad: Tensor | None) -> Tensor | None:
-        """A weight's gradient as its parameter's. An adapter makes it full only for the program to see."""
-        if index not in self.bucket.adapters or grad is None:
-            return grad
-        param = self.parameter(index)
-        if not param.requires_grad:
-            return None
-        if gradient_hooks(param) or not accumulates_all():
-            return self.bucket.trainable_adapter(index).full_gradient(grad)
-        self.backward.arrive_early(self.bucket, [index], [grad])
-        return None
-
 
 class Gather(torch.autograd.Function):
     """Ties weights to their parameters. Full gradients pass through; see Note [No hooks on outputs].
@@ -227,7 +214,9 @@ class Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: list["Weight"], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.origins = weights[0].origin, [weight.bucket_index for weight in weights]
+        origin, indices = weights[0].origin, [weight.bucket_index for weight in weights]
+        # A loss keeps this node after backward, and must not keep the unit's other buckets or its modules.
+        ctx.origins, ctx.target = (weakref.ref(origin), indices), (origin.bucket, origin.backward)
         ctx.weights = list(map(weakref.ref, weights))
         spares_casts = weights[0].dtype != params[0].dtype and all(map(_is_leaf, params))
         ctx.params = params if spares_casts else ()
@@ -236,15 +225,28 @@ class Gather(torch.autograd.Function):
     @staticmethod
     @untraced
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (origin, indices), params = ctx.origins, ctx.params
-        if origin.bucket.adapters:
-            return None, *map(origin.for_autograd, indices, grads)
-        if not (params and accumulates_all()) or origin.bucket.retired:
+        (bucket, backward), indices, params = ctx.target, ctx.origins[1], ctx.params
+        if bucket.adapters:
+            return None, *map(functools.partial(_for_autograd, bucket, backward), indices, grads)
+        if not (params and accumulates_all()) or bucket.retired:
             return None, *grads
         if not all(map(_requires_grad, params)) or any(map(gradient_hooks, params)):  # since the forward
             return None, *grads
-        origin.backward.arrive_early(origin.bucket, indices, grads)
+        backward.arrive_early(bucket, indices, grads)
         return (None,) * (1 + len(grads))
+
+
+def _for_autograd(bucket: Bucket, backward: Backward, index: int, grad: Tensor | None) -> Tensor | None:
+    """A weight's gradient as its parameter's. An adapter makes it full only for the program to see."""
+    if index not in bucket.adapters or grad is None:
+        return grad
+    param = bucket.params[index]()
+    if param is None or not param.requires_grad:
+        return None
+    if gradient_hooks(param) or not accumulates_all():
+        return bucket.trainable_adapter(index).full_gradient(grad)
+    backward.arrive_early(bucket, [index], [grad])
+    return None
 
 
 Earlier = dict[GatheredWeights, dict[int, Tensor]]
@@ -266,8 +268,8 @@ def inputs_of_running_node() -> Earlier:
         saved = {(native_grad_fn.__get__(tensor), tensor.output_nr): tensor for tensor in tensors}
     for gather, output in edges:
         weight = saved.get((gather, output), gather.weights[output]())
-        if weight is not None:
-            origin, indices = gather.origins
+        ref, indices = gather.origins
+        if weight is not None and (origin := ref()):
             found.setdefault(origin, {})[indices[output]] = weight
     return found
 

@@ -181,8 +181,8 @@ class Forward:
             runtime.residents.swap_back([self.unit.handle])
         self.recorded = torch.is_grad_enabled()
         self._mismatches = runtime.schedule.mismatches
-        self._handled = 0 if runtime.active else id(sys.exc_info()[1])
-        """Identifies the error, if any, in whose handler an outermost forward was called."""
+        self._handled = id(sys.exc_info()[1])
+        """Identifies the error, if any, in whose handler this forward was called."""
         self._swapped: list[Weights] = []
         self._gathered: list[GatheredWeights] = []
         self._audits: dict[Weights, WriteAudit] = {}
