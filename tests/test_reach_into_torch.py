@@ -85,7 +85,8 @@ OF_INSTANCES = {
     multiprocessing.Process: "_popen _start_method _target",
     lambda: nn.ReLU().state_dict(): "_metadata",
     lambda: torch.amp.GradScaler("cpu"): "_init_scale",
-    lambda: torch.optim.Adam([torch.ones(1)]): "_init_group _optimizer_step_pre_hooks",
+    lambda: torch.optim.Adam([torch.ones(1)]): "_init_group _optimizer_step_post_hooks "
+    "_optimizer_step_pre_hooks",
     lambda: nn.GRU(1, 1): "_flat_weights _flat_weights_names",
     lambda: nn.MultiheadAttention(1, 1): "_reset_parameters",
     lambda: nn.Parameter(composable_fsdp._tensor.pickled.SavedPart(torch.ones(1), (1,), (0, 1))): "_is_param",

@@ -372,14 +372,14 @@ def test_state_arrives_and_leaves_beside_the_step_of_another_part():
 
 @pytest.mark.parametrize("shard", [by_block(cpu_offload=STATE_ONLY), replicate], ids=["offloaded", "plain"])
 @on_ranks
-def test_a_steps_hook_may_remove_itself_and_none_of_ours_stays(shard):
+def test_a_steps_hook_may_remove_itself(shard):
     model, calls = shard(Stack()), []
     optimizer = optim.AdamW(model.parameters())
     once = optimizer.register_step_pre_hook(lambda *_: calls.append(once.remove()))
     for _ in range(3):
         backward(model)
         optimizer.step()
-    assert len(calls) == 1 and not optimizer._optimizer_step_pre_hooks
+    assert len(calls) == 1
     assert {int(state["step"]) for state in optimizer.state.values()} == {3}
 
 

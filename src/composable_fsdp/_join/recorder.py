@@ -105,11 +105,11 @@ class JoinRecorder(Observer):
             self._announce("taking an optimizer step", "step", step)
 
     def observe_norm(self, grads: Sequence[Tensor], order: float, dtype: torch.dtype) -> None:
-        if self._is_followed():
+        if self._is_followed() and not self.runtime.state.stepping:  # A follower runs a step's hooks itself.
             self._announce("clipping the gradients", "norm", self.encode([list(grads), order, dtype]))
 
     def observe_own_norm(self, bucket: Bucket, order: float, dtype: torch.dtype) -> None:
-        if self._is_followed():
+        if self._is_followed() and not self.runtime.state.stepping:
             self._announce(
                 "clipping ignored gradients", "own norm", [bucket.number, order, self.encode(dtype)]
             )

@@ -26,7 +26,7 @@ from .._runtime.optim import optimizers
 from .._runtime.optim.optimizers import ELEMENTWISE, params_of, shallow_copy
 from .._runtime.units.param import managed_of
 from .._tensor.sharded import ShardedTensor
-from .._torch.modules import add_last_step_hook, never_compiled
+from .._torch.modules import never_compiled
 from .._tree import leaves
 from .paging import offloads_state, pager_of, put_away
 
@@ -48,7 +48,7 @@ def watch_steps() -> None:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """The program's own hooks may change the options or the gradients, so ours goes behind them."""
     if optimizers.takes_parts(optimizer) and optimizer not in optimizers.in_parts:
-        add_last_step_hook(optimizer, _step)
+        optimizers.add_last_hook(optimizer, _step)
 
 
 @never_compiled

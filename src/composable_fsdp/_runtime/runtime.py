@@ -62,6 +62,8 @@ class RuntimeState:
         self._activity = _TRAINING
         self._step: RunningCall | None = None
         self._ran_model = False
+        self.in_hooks = False
+        """Whether the step is running the program's hooks, before or after the optimizer's own code."""
         self._written: weakref.ref[object] | None = None
 
     @property
@@ -78,6 +80,10 @@ class RuntimeState:
     def updating(self) -> bool:
         """Whether a step is running that has not run the model, and so has seen no rank's own batch."""
         return self._activity is _STEPPING and not self._ran_model and self.activity is _STEPPING
+
+    @property
+    def in_optimizer(self) -> bool:
+        return not self.in_hooks and self.updating
 
     @property
     def half_stepped(self) -> object | None:
@@ -237,7 +243,12 @@ class Runtime:
         return bucket.edited.tensors[index].to(full.device, dtype) if bucket.edited and is_plain else full
 
     def before_write(
-        self, name: str, digest: int, owners: Sequence[StoredParam], versioned: Sequence[StoredParam] = ()
+        self,
+        name: str,
+        owners: Sequence[StoredParam],
+        versioned: Sequence[StoredParam] = (),
+        *,
+        counted: bool = True,
     ) -> None:
         """Make it safe to write the local shards of `owners`, and record the write.
 
@@ -261,8 +272,8 @@ class Runtime:
         if self.executor.cache.is_on:
             for bucket in {owner.bucket for owner in owners if owner.bucket}:
                 bucket.note_change()
-        if not self.state.materializing:
-            self.schedule.count_write(f"changing {name}", digest * sum(map(_key, owners)))
+        if counted and not self.state.materializing:
+            self.schedule.count_write(f"changing {name}", sum(map(_key, owners)))
         if residents.aliased:
             for owner in versioned:
                 owner.outdate()
@@ -311,6 +322,12 @@ class Runtime:
     def note_change(self, name: str, digest: int) -> None:
         if not self.observer:  # a joined rank makes these writes one sync point later
             self.schedule.count_write(f"changing {name}", digest)
+
+    def note_write(self, name: str, subject: int, digest: int) -> None:
+        if not self.state.materializing:
+            chains = self.schedule.chains
+            chains[subject] = hash((chains.get(subject, subject), digest))
+            self.schedule.count_write(f"changing {name}", chains[subject])
 
     def require_equal(self, name: str, tensor: Tensor) -> None:
         """Have the ranks compare `tensor` later, except in `join`, where joined ranks get the leader's."""

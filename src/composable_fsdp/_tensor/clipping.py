@@ -13,7 +13,7 @@ from .._torch.tensors import Operator, argument, bump_versions, foreach_norm
 from .agreement import EQUAL_ON_ALL_RANKS
 from .elementwise import foreach, is_model_code
 from .fallback import on_full_tensors
-from .recording import record_history
+from .recording import record
 from .sharded import ShardedTensor
 from .spec import ShardSpec
 from .views import ShardedView
@@ -37,6 +37,12 @@ def stack_partials(sharding: ShardSpec, partial: Tensor, doing: str) -> Tensor:
     return torch.cat([rows[peer] for peer in sharding.split.distinct or (0,)])
 
 
+def before_reducing(tensor: ShardedTensor) -> None:
+    """The ranks' partial results belong together only if they have computed `tensor` alike."""
+    if tensor._sharding.is_divided and not tensor._is_watched:
+        tensor._announce_history(f"a tensor like {tensor._sharding.name}")
+
+
 def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) -> list[Tensor]:
     """The norm of each tensor, with one message for all that share their ranks."""
     results: dict[int, Tensor] = {}
@@ -46,6 +52,8 @@ def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) ->
             if tensor._owner is not None:
                 tensor._require_values()
             sharding = tensor._sharding
+            if not tensor._is_gradient:
+                before_reducing(tensor)
             # Few parameters are split by tensor parallelism. The others do without a call each.
             stacking = stacking_of(sharding) if sharding.split else sharding.topology
             groups[stacking, tensor.dtype, tensor.device].append((index, tensor))
@@ -96,7 +104,7 @@ def foreach_scale(func: Operator, args: Any, kwargs: Any) -> None:
     is_number = type(factor) is Tensor and not factor.ndim and not hasattr(factor, EQUAL_ON_ALL_RANKS)
     if not (is_number and _are_gradients(grads) and len(set(map(_runtime_and_device, grads))) == 1):
         foreach(func, args, kwargs)
-        record_history(func, args, kwargs, None)
+        record(func, args, kwargs, None)
         return
     sharding, local_shards = grads[0]._sharding, [grad._local for grad in grads]
     if sharding.topology.size > 1 or sharding.split:

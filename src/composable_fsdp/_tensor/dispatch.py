@@ -18,7 +18,7 @@ from .._xla.devices import is_lazy
 from . import clipping, compiled, factories, reductions
 from .elementwise import elementwise, foreach, is_model_code
 from .fallback import on_full_tensors, users_collective
-from .recording import record_history
+from .recording import record
 from .sharded import ShardedTensor, wrap
 from .unreduced import Unreduced
 from .views import ShardedView, view
@@ -122,6 +122,8 @@ _BY_NAME: dict[str, Rule] = {
 
 _TRACEABLE = {"detach", "alias", "empty_like", "zeros_like", "ones_like", "full_like"}
 _ON_LOCAL_SHARDS = frozenset({elementwise, foreach, _convert})
+_FILLS = frozenset({factories.like, factories.random_fill})
+_RECORDED = _ON_LOCAL_SHARDS | _FILLS | {on_full_tensors, _put}
 
 
 @functools.cache
@@ -207,8 +209,8 @@ def _dispatch(cls: type, func: Operator, types: Any, args: Any = (), kwargs: Any
     try:
         rule = _rule_for_facades(func, types, args, kwargs) if _dtensor_type else rule_for(func)
         result = rule(func, args, kwargs)
-        if rule in _ON_LOCAL_SHARDS or rule is on_full_tensors:
-            record_history(func, args, kwargs, result)
+        if rule in _RECORDED:
+            record(func, args, kwargs, result, reads_first=rule not in _FILLS)
         if _dtensor_type and type(result[0] if type(result) in _SEQUENCES and result else result) is Tensor:
             facade.give_facade_to_result(result, func, args, kwargs)
         return result

@@ -43,7 +43,7 @@ def _may_be_a_metric(tensors: list[Any], sharding: ShardSpec) -> bool:
 
     Its plain operand differs between the ranks, so the result can't be sharded.
     """
-    if sharding.runtime.state.updating:
+    if sharding.runtime.state.in_optimizer:
         return False
     has_number, is_scalar = any(map(_is_number, tensors)), math.prod(sharding.shape) == 1
     if any(getattr(tensor, "_owner", None) for tensor in tensors):

@@ -1,14 +1,15 @@
 """How a sharded tensor that is neither a weight nor a gradient was computed.
 
 Its local shards make one full tensor only if all ranks have computed them alike. A rank may do as it likes
-with a temporary, though. So the ranks compare histories only when they gather the tensor, save it, or write
-it into a weight or a gradient. An optimizer's state is compared at each step.
+with a temporary, though. So the ranks compare histories only when they gather, reduce or save the tensor, or
+write it into a weight or a gradient. An optimizer's state is compared at each step.
 """
 
 import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._torch.tensors import Operator, name_of
@@ -19,25 +20,26 @@ HISTORY = "_fsdp_history"
 
 class History(NamedTuple):
     digest: int = 0
-    """A hash of the operations, their scalars, and the steps at which they read weights and gradients."""
+    """A hash of the operations, their arguments, and the weights and gradients that they have read."""
     tally: Tensor | None = None
     """The checksum of the numbers that came as tensors, which stays on their device."""
+    is_shared: bool = False
+    """Whether an optimizer's step has given it to many parameters' state, so that it does not name one."""
 
 
 NO_HISTORY = History()
 
 
 def digest_of(arguments: Iterable[Any]) -> int:
-    """Of the numbers and the operators among them. Python's `hash` takes -1 for -2, and NaN by address."""
-    found: list[object] = []
-    for value in arguments:
-        if type(value) in _NUMBERS:
-            found.append(float(value))
-        elif type(value) is list and value and type(value[0]) in _NUMBERS:
-            found += map(float, value)
-        elif isinstance(value, Operator):
-            found.append(name_of(value))
-    return zlib.crc32(repr(found).encode())
+    """Of all but the tensors among them. Python's `hash` takes -1 for -2, and strings differ by process."""
+    return zlib.crc32(repr(list(map(_as_compared, arguments))).encode())
 
 
-_NUMBERS = float, int
+def _as_compared(value: Any) -> object:
+    if type(value) in (bool, int, float):
+        return float(value)
+    if type(value) in (complex, str, torch.dtype):
+        return value
+    if type(value) in (list, tuple):
+        return list(map(_as_compared, value))
+    return name_of(value) if isinstance(value, Operator) else None  # A device is each rank's own.

@@ -61,9 +61,9 @@ class ShardedParameter(ShardedTensor):
         if value is not None and value is not self._grad_value:
             self._sharding.runtime.note_assignment(f"{self._sharding.name}.grad")
             value = self._as_gradient(value)
-            vars(value)["_is_gradient"] = True
             if isinstance(value, ShardedTensor):
-                value._announce_history(f"{self._sharding.name}.grad")
+                value._announce_assignment(self._sharding, to_gradient=True)
+            vars(value)["_is_gradient"] = True
         lease = None if value is self._grad_value else getattr(self._grad_value, "_lease", None)
         self._grad_value = value
         if lease:

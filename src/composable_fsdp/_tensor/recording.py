@@ -1,4 +1,8 @@
-"""Records the `History` of each sharded result of an operation."""
+"""Records what an operation has made of each sharded result.
+
+One digest stands for the operation, its arguments and its sharded operands. For a weight or a gradient the
+ranks compare it at the next sync point. Any other tensor keeps it as its `History`.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.tensors import Operator, fingerprint, name_of
+from .._torch.tensors import Operator, fingerprint, name_of, tensors_in
 from .._xla.devices import is_lazy
 from .agreement import is_plain
 from .elementwise import OVERWRITES
@@ -17,42 +21,48 @@ from .sharded import ShardedTensor
 from .views import ShardedView, source_of
 
 _COPIES = {"copy_", "_foreach_copy_", "_to_copy", "clone"}
+_BLANKS = {"empty_like", "zeros_like"}
+"""Their results have no history, like an optimizer's state that was loaded."""
 
 
-def record_history(func: Operator, args: Any, kwargs: Any, result: Any) -> None:
+def record(func: Operator, args: Any, kwargs: Any, result: Any, *, reads_first: bool = True) -> None:
+    """Without `reads_first`, the first argument gives only its shape."""
     results = targets_of(func, args, kwargs) or (result if isinstance(result, list | tuple) else [result])
     name = name_of(func)
-    read = args[1:] if name in OVERWRITES else args
-    arguments = [*read, *kwargs.values()]
+    if name in _BLANKS or not any(isinstance(tensor, ShardedTensor) for tensor in results):
+        return
+    read = args if reads_first and name not in OVERWRITES else args[1:]
     if name.startswith("_fused_"):  # Each step count would cost a fingerprint.
-        arguments = [args[0], args[1], *kwargs.values()]
-    # A row's history must not depend on the other rows. Those of ignored parameters differ between ranks.
-    columns = [v for v in arguments if name.startswith("_foreach_") and _is_list_of_numbers(v)]
-    common = digest_of([func, *(v for v in arguments if not (columns and type(v) is list))])
-    for row, tensor in enumerate(results):
-        if not isinstance(tensor, ShardedTensor) or (source := source_of(tensor))._is_watched:
-            continue
-        operands = [v[row] if type(v) is list and len(v) > row else v for v in arguments]
-        numbers = [] if name in _COPIES else [common, *(digest_of([column[row]]) for column in columns)]
-        if isinstance(tensor, ShardedView):  # The other elements stay, and it matters which are written.
-            where = digest_of([*tensor.shape, *tensor.stride(), tensor.storage_offset()])
-            source._history = _derived(source, [source, *operands], [*numbers, where])
-        else:
-            source._history = _derived(source, operands, numbers)
+        read = args[:2]
+    arguments = [*read, *kwargs.values()]
+    # A row must not depend on the other rows. Those of ignored parameters differ between ranks.
+    has_rows = name.startswith(("_foreach_", "_fused_"))
+    columns = [value for value in arguments if has_rows and type(value) is list]
+    common = [value for value in arguments if not (has_rows and type(value) is list)]
+    call, operands = digest_of([func, *common, *kwargs]), tensors_in(common, {})
+    for at, tensor in enumerate(results):
+        if isinstance(tensor, ShardedTensor):
+            output, row = divmod(at, len(args[0]) if has_rows else 1)
+            cells = [column[row] for column in columns]
+            numbers = [cell for cell in cells if not isinstance(cell, Tensor)]
+            how = () if name in _COPIES else (call, output, digest_of(numbers) if numbers else 0)
+            _record_result(tensor, [*cells, *operands], how)
 
 
-def _is_list_of_numbers(value: object) -> bool:
-    return type(value) is list and bool(value) and not isinstance(value[0], Tensor)
-
-
-def _derived(result: ShardedTensor, operands: Sequence[Any], numbers: Sequence[int]) -> History:
-    """The history of `result`. Without `numbers` it is a copy, and has the history of its source."""
-    sources = [source_of(t)._history_of_copy() for t in operands if isinstance(t, ShardedTensor)]
+def _record_result(tensor: ShardedTensor, operands: Sequence[Any], how: tuple[int, ...]) -> None:
+    """Without `how` it is a copy, and has its source's history unless it is also a cast."""
+    sharded = [operand for operand in operands if isinstance(operand, ShardedTensor)]
+    if not how and any(operand.dtype != tensor.dtype for operand in sharded):
+        how = (digest_of([tensor.dtype]),)
+    if isinstance(tensor, ShardedView):  # The other elements stay, and it matters which are written.
+        sharded, how = [tensor, *sharded], (*how, 0)
+    sources = [operand._history_of_copy() for operand in sharded]
     digests = [source.digest for source in sources]
+    digest, target = hash((*digests, *how)) if how else sum(digests), source_of(tensor)
+    if target._is_watched:  # `before_write` has had its tensors compared.
+        target._sharding.note_write(digest, to_gradient=target._owner is None)
+        return
     tallies = [source.tally for source in sources if source.tally is not None]
-    if not is_lazy(result.device):
+    if not is_lazy(target.device):
         tallies += [fingerprint(t) for t in operands if type(t) is Tensor and not t.ndim and is_plain(t)]
-    return History(
-        digest=hash((*digests, *numbers)) if numbers else sum(digests),
-        tally=functools.reduce(torch.add, tallies) if tallies else None,
-    )
+    target._history = History(digest, functools.reduce(torch.add, tallies) if tallies else None)

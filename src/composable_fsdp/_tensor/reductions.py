@@ -9,7 +9,7 @@ from torch import Tensor
 from .._errors import ShardingError
 from .._torch.frames import unscaling_scaler
 from .._torch.tensors import Operator, argument, name_of
-from .clipping import norms, precise, stack_partials, stacking_of
+from .clipping import before_reducing, norms, precise, stack_partials, stacking_of
 from .elementwise import is_model_code
 from .fallback import on_full_tensors
 from .sharded import ShardedTensor, Upcast
@@ -38,6 +38,7 @@ def reduction(func: Operator, args: Any, kwargs: Any) -> Any:
     if name.endswith("norm"):
         order = argument(func, args, kwargs, "p" if name == "norm" else "ord")
         return norms([tensor], 2 if order is None else order, dtype)[0]
+    before_reducing(tensor)
     if name in ("sum", "mean"):
         total = _stack(
             tensor,

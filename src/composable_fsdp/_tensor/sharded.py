@@ -129,17 +129,30 @@ class ShardedTensor(Tensor):
         return self._owner is not None or self._is_gradient
 
     def _history_of_copy(self) -> History:
+        """It says which tensor this is, as well as how it was computed."""
+        sharding = self._sharding
         if self._is_watched:
-            return History(self._sharding.runtime.clock + 1)  # 0 means that there is no history
-        return self._history
+            return History(hash((sharding.key, self._is_gradient, sharding.runtime.clock)))
+        history = self._history
+        return History(hash((sharding.key, history.digest))) if history.is_shared else history
 
     def _announce_history(self, target: str) -> None:
-        """This tensor goes into a weight or a gradient, so all ranks must have computed it alike."""
-        digest, tally = self._history
-        if digest:
-            self._sharding.runtime.note_change(target, digest)
-        if tally is not None:
-            self._sharding.runtime.require_equal(target, tally)
+        """This tensor goes into something that all ranks share, so all must have computed it alike."""
+        history = self._history
+        if history.digest:
+            self._sharding.runtime.note_change(target, history.digest)
+        if history.tally is not None:
+            self._sharding.runtime.require_equal(target, history.tally)
+
+    def _announce_assignment(self, sharding: ShardSpec, *, to_gradient: bool) -> None:
+        """This tensor becomes a weight or its gradient. To put one back in its place is no change."""
+        if self._sharding.key == sharding.key and self._is_watched and self._is_gradient == to_gradient:
+            return
+        history = self._history_of_copy()
+        if history.digest:
+            sharding.note_write(history.digest, to_gradient=to_gradient)
+        if history.tally is not None:
+            sharding.runtime.require_equal(sharding.name + (".grad" if to_gradient else ""), history.tally)
 
     def _hint_for_optimizers(self) -> str:
         if self._sharding.runtime.state.stepping:

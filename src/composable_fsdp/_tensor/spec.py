@@ -30,6 +30,10 @@ class ProgramState(Protocol):
         """Whether an optimizer's step is running and has not run the model, so has seen no batch."""
 
     @property
+    def in_optimizer(self) -> bool:
+        """Whether it is `updating`, and in the optimizer's own code, not in one of the program's hooks."""
+
+    @property
     def materializing(self) -> bool:
         """Whether a meta-device model is being materialized, from random numbers that all ranks share."""
 
@@ -66,7 +70,7 @@ class RuntimeHooks(Protocol):
         """Collective the first time. All the runtime's ranks, as if they shared shards."""
 
     def before_write(
-        self, name: str, digest: int, owners: Sequence[Any], versioned: Sequence[Any] = ()
+        self, name: str, owners: Sequence[Any], versioned: Sequence[Any] = (), *, counted: bool = True
     ) -> None:
         """Make it safe to change stored weights, and note the change, which all ranks must make.
 
@@ -75,6 +79,9 @@ class RuntimeHooks(Protocol):
 
     def note_change(self, name: str, digest: int) -> None:
         """Note a change outside an optimizer's step, as to a gradient, which all ranks must make."""
+
+    def note_write(self, name: str, subject: int, digest: int) -> None:
+        """Note what has been written to one tensor. All ranks must write to it alike, and in one order."""
 
     def look_at_gradients(self) -> None:
         """Reduce what a memory budget has held back, since a `.grad` is about to be read or set."""
@@ -248,6 +255,13 @@ class ShardSpec:
         runs = region.runs if (region := self.region) else ()
         start, stop = self.cut.bounds(0 if self.shard_dim else self.topology.shards.rank)
         return start, stop, *(n for dim in runs for run in dim for n in run)
+
+    def note_write(self, digest: int, *, to_gradient: bool) -> None:
+        """Have the ranks compare what they have written to the parameter, or to its gradient."""
+        if not to_gradient:
+            self.runtime.note_write(self.name, self.key, digest)
+        elif not self.runtime.observer:  # A rank that has joined makes this write one sync point later.
+            self.runtime.note_write(f"{self.name}.grad", ~self.key, digest)
 
     def shard_of(self, full: Tensor) -> Tensor:
         full = full.expand(self.shape)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._errors import ShardingError
 from .._torch.tensors import Operator, make_wrapper
+from .history import History, digest_of
 from .sharded import ShardedTensor
 
 Step = Callable[[Tensor], Tensor]
@@ -53,6 +54,11 @@ class ShardedView(ShardedTensor):
 
     def _gather(self, doing: str, *, in_step: bool = True) -> Tensor:
         return self.replay(self.source._gather(doing, in_step=in_step)).clone()
+
+    def _history_of_copy(self) -> History:
+        history = self.source._history_of_copy()
+        where = digest_of([tuple(self.shape), self.stride(), self.storage_offset(), self.dtype])
+        return history._replace(digest=hash((history.digest, where)))
 
     def _catch_gradients(self) -> None:
         self.source._catch_gradients()

@@ -14,7 +14,6 @@ from .._torch.dtensor import is_dtensor, local_of
 from .._torch.tensors import Unobserved, become, bump_versions, memory_format_of, native_data
 from .._transport.streams import streams_of
 from .agreement import is_plain, reduced, require_equal
-from .history import digest_of
 from .pickled import SavedPart
 from .sharded import ShardedTensor, Upcast, wrap
 from .spec import Owner, ShardSpec
@@ -42,8 +41,8 @@ def before_write(
     `overwrites` says that it sets every element, so the old values don't matter. With `counted=False`, the
     ranks need not announce it equally often.
 
-    `arguments` are those of the operation that writes, if one does. The ranks compare the numbers and plain
-    tensors among them. See Note [The rule for writes].
+    `arguments` are those of the operation that writes, if one does. The ranks compare the plain tensors among
+    them, and `record` the rest. See Note [The rule for writes].
     """
     owners: list[Owner] = []
     versioned = []
@@ -67,16 +66,11 @@ def before_write(
             versioned.append(owner)
     if not targets:
         return
-    operands = list(arguments or ())
-    require_equal(targets[0], operands)
+    require_equal(targets[0], arguments or ())
     if not owners:
-        if targets[0]._is_gradient:
-            sharding, keys = targets[0]._sharding, sum([target._sharding.key for target in targets])
-            sharding.runtime.note_change(f"{sharding.name}.grad", keys * digest_of(operands))
         return
     sharding = next(target for target in targets if target._owner is not None)._sharding
-    digest = digest_of(operands) if counted else 0
-    sharding.runtime.before_write(sharding.name, digest, owners, versioned)
+    sharding.runtime.before_write(sharding.name, owners, versioned, counted=counted)
     if arguments is not None and not sharding.runtime.state.stepping:
         written.owners = [*written.owners, *owners]
 
@@ -167,12 +161,12 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
     if not is_parameter:
         tensor._owner = owner = None
         if tensor._is_gradient and isinstance(value, ShardedTensor):
-            value._announce_history(f"{sharding.name}.grad")
+            value._announce_assignment(sharding, to_gradient=True)
     elif owner is not None and not getattr(value, "_uninitialized", False):
         owner.uninitialized = False
-        sharding.runtime.before_write(sharding.name, 1, [owner])
+        sharding.runtime.before_write(sharding.name, [owner])
         if isinstance(value, ShardedTensor):
-            value._announce_history(sharding.name)
+            value._announce_assignment(sharding, to_gradient=False)
         owner.outdate()
         bump_versions([tensor])
     with Unobserved():

@@ -97,33 +97,9 @@ HOOK_KEY = -1
 hook_tables_of: Callable[[nn.Module], tuple[Any, Any]] = attrgetter("_forward_pre_hooks", "_forward_hooks")
 
 
-step_hooks_of: Callable[[torch.optim.Optimizer], dict[int, Any]] = attrgetter("_optimizer_step_pre_hooks")
-
-
-def add_last_step_hook(optimizer: torch.optim.Optimizer, hook: Callable[..., Any]) -> None:
-    """For a global hook before a step: have `hook` run behind all others, until `drop_last_step_hook`.
-
-    It shares the entry of the program's last hook. That one may remove itself as it runs, which torch allows
-    only if no entry follows.
-    """
-    hooks = step_hooks_of(optimizer)
-    key = next(reversed(hooks), HOOK_KEY)
-    hooks[key] = functools.partial(_in_turn, hooks.get(key), hook)
-
-
-def drop_last_step_hook(optimizer: torch.optim.Optimizer) -> None:
-    hooks = step_hooks_of(optimizer)
-    for key, hook in list(hooks.items()):
-        if isinstance(hook, functools.partial) and hook.func is _in_turn:
-            if hook.args[0] is None:
-                del hooks[key]
-            else:
-                hooks[key] = hook.args[0]
-
-
-def _in_turn(first: Any, last: Callable[..., Any], optimizer: Any, args: Any, kwargs: Any) -> Any:
-    arguments = None if first is None else first(optimizer, args, kwargs)
-    return last(optimizer, *(arguments or (args, kwargs))) or arguments
+step_hooks_of: Callable[[torch.optim.Optimizer], tuple[dict[int, Any], dict[int, Any]]] = attrgetter(
+    "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+)
 
 
 def never_compiled(fn: F) -> F:

@@ -20,7 +20,7 @@ def watch_loads(module: nn.Module) -> None:
 def _before_load(module: nn.Module, *_: Any) -> None:
     unit = cast(Unit, unit_at(module))
     if unit.loading:
-        unit.loading.writes = unit.runtime.schedule.writes
+        unit.loading.writes = unit.runtime.schedule.writes, dict(unit.runtime.schedule.chains)
 
 
 def _after_load(module: nn.Module, *_: Any) -> None:
@@ -29,7 +29,8 @@ def _after_load(module: nn.Module, *_: Any) -> None:
         # A set-up compares the writes, and the load of a unit around this one may have made some too.
         for above in (unit, *unit.ancestors()):
             if above.loading and above.loading.writes is not None and above.runtime is unit.runtime:
-                unit.runtime.schedule.writes = above.loading.writes
+                writes, chains = above.loading.writes
+                unit.runtime.schedule.writes, unit.runtime.schedule.chains = writes, dict(chains)
         unit.loading.writes = None
     _set_up_if_ready(unit)
 

@@ -38,10 +38,9 @@ from ..._tensor.writes import local_shard_of
 from ..._torch.autograd import in_backward
 from ..._torch.frames import optimizer_step_frame
 from ..._torch.modules import (
+    HOOK_KEY,
     LISTS_TENSORS,
-    add_last_step_hook,
     compiler_callback,
-    drop_last_step_hook,
     never_compiled,
     not_compiled_itself,
     step_hooks_of,
@@ -185,19 +184,18 @@ def _shard_state(state: dict[str, Any], param: ShardedParameter) -> None:
 
 
 @not_compiled_itself
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    return _start_step(
-        optimizer, args, kwargs, torch.compiler.is_compiling() or compiler_callback() is not None
-    )
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    _start_step(optimizer, args, kwargs, torch.compiler.is_compiling() or compiler_callback() is not None)
 
 
 @never_compiled
-def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool) -> Any:
+def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool) -> None:
+    """Ahead of the program's hooks."""
     if optimizer in in_parts:  # A subclass calls the step of its base class.
-        return None
+        return
     known = _look_at(optimizer)
-    if step_hooks_of(optimizer):
-        drop_last_step_hook(optimizer)  # of a step that has raised
+    for hooks in step_hooks_of(optimizer):
+        _part_hooks(hooks)
     for runtime, managed_params in known.managed_params.items():
         if runtime.schedule.asleep:
             for managed in managed_params:
@@ -210,48 +208,90 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
         _take_on(known.strays)
         known = _look_at(optimizer)
         known.strays = set()
-    place = _place_of_closure(type(optimizer).step)
-    closure = args[place] if len(args) > place else kwargs.get("closure")
-    closure = closure if callable(closure) else None
+    closure = _closure_in(optimizer, args, kwargs)
     if in_backward():
         _refuse_step_in_backward(known)
     if known.replicas:
         known.replicas.refuse_unseen_casts()
         if closure is None:
             known.replicas.average_assigned_gradients()
-        known.replicas.compare_edits()
     for runtime, managed_params in known.managed_params.items():
         runtime.recover()
         if closure is None:
             _refuse_unreduced(runtime, managed_params)
         if runtime.state.start_step(optimizer_step_frame()) and runtime.observer:
             runtime.observer.observe_step(optimizer, closure)
+        runtime.state.in_hooks = True
         runtime.count_step()
         params: Iterable[Any] = (managed.param() for managed in known.common.get(runtime, {}).values())
         if any(map(optimizer.state.get, params)):  # Of two optimizers with state, all must step the same.
             runtime.schedule.count_write(f"a step of {type(optimizer).__name__}", known.stepped_at)
     _show_native_grads(known, True)
     known.last_step = known.stepped_at = max((runtime.clock for runtime in known.managed_params), default=0)
-    if not known.managed_params:
-        return None
+    if known.managed_params:
+        add_last_hook(optimizer, functools.partial(_enter_optimizer, is_compiled))
+        after = step_hooks_of(optimizer)[1]
+        key = next(iter(after), HOOK_KEY)
+        after[key] = functools.partial(_in_turn, after.get(key), _leave_optimizer, None)
+
+
+def add_last_hook(optimizer: Optimizer, hook: Callable[..., Any]) -> None:
+    """For a global hook before a step: have `hook` run in this step, behind all others.
+
+    It shares the entry of the program's last hook. That one may remove itself as it runs, which torch allows
+    only if no entry follows.
+    """
+    before = step_hooks_of(optimizer)[0]
+    key = next(reversed(before), HOOK_KEY)
+    before[key] = functools.partial(_in_turn, before.get(key), None, hook)
+
+
+@not_compiled_itself
+def _in_turn(theirs: Any, before: Any, after: Any, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    if before:
+        before(optimizer)
+    arguments = None if theirs is None else theirs(optimizer, args, kwargs)
+    return (after and after(optimizer, *(arguments or (args, kwargs)))) or arguments
+
+
+def _part_hooks(hooks: dict[int, Any]) -> None:
+    """Leave only the program's own, which may have changed since the last step."""
+    for key, hook in list(hooks.items()):
+        while isinstance(hook, functools.partial) and hook.func is _in_turn:
+            hook = hooks[key] = hook.args[0]
+        if hook is None:
+            del hooks[key]
+
+
+def _closure_in(optimizer: Optimizer, args: Any, kwargs: Any) -> Callable[[], Any] | None:
+    place = _place_of_closure(type(optimizer).step)
+    closure = args[place] if len(args) > place else kwargs.get("closure")
+    return closure if callable(closure) else None
+
+
+@never_compiled
+def _enter_optimizer(is_compiled: bool, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    """Behind the program's hooks, which may have changed options, gradients, state and the closure."""
+    known, closure = _look_at(optimizer), _closure_in(optimizer, args, kwargs)
+    if known.replicas:
+        if closure is None:
+            known.replicas.average_assigned_gradients(again=True)
+        known.replicas.compare_edits()
+    for runtime in known.managed_params:
+        runtime.state.in_hooks = False
     has_twin = _has_twin(optimizer, known, is_compiled)
     compares = not (has_twin or known.takes_parts)  # A twin and a step in parts compare by themselves.
     wrapped = closure and functools.partial(_run_closure, optimizer, closure, compares=compares)
     if compares:
-        add_last_step_hook(optimizer, _compare_behind_hooks)
+        compare_step(optimizer)
     elif not known.takes_parts:
         twin = shallow_copy(optimizer)
         args, wrapped = (twin, *args[1:]), functools.partial(_fill_twin, optimizer, twin, wrapped)
     if wrapped is None:
         return None
-    if len(args) > place:
+    if len(args) > (place := _place_of_closure(type(optimizer).step)):
         return (*args[:place], wrapped, *args[place + 1 :]), kwargs
     return args, {**kwargs, "closure": wrapped}
-
-
-@never_compiled
-def _compare_behind_hooks(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    compare_step(optimizer)
 
 
 def _has_twin(optimizer: Optimizer, known: _Survey, is_compiled: bool) -> bool:
@@ -381,18 +421,25 @@ def _run_closure(optimizer: Optimizer, closure: Callable[[], Any], *, compares: 
 
 
 @never_compiled
-def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if optimizer in in_parts or (known := _known.get(optimizer)) is None:
-        return
-    if step_hooks_of(optimizer):
-        drop_last_step_hook(optimizer)
+def _leave_optimizer(optimizer: Optimizer) -> None:
+    """Ahead of the program's hooks after a step."""
+    known = _known[optimizer]
     # A step that ran the model may have applied a rank's own gradients, so the next compares the replicas.
     if known.replicas and all(runtime.state.updating for runtime in known.managed_params):
         known.replicas.note_versions()
+    for runtime in known.managed_params:
+        runtime.state.in_hooks = True
+
+
+@never_compiled
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if optimizer in in_parts or (known := _known.get(optimizer)) is None:
+        return
     _show_native_grads(known, False)
     if known.library:
         local_step.name_places(optimizer)
     for runtime, managed_params in known.managed_params.items():
+        runtime.state.in_hooks = False  # An outer step may go on.
         is_outermost = runtime.state.finish_step(optimizer_step_frame())
         if is_outermost and runtime.weights_are_aliased and not runtime.backward.delivering:
             runtime.refresh_aliases(managed_params)
@@ -480,12 +527,12 @@ def _list_local_shards(
         return result
     # What follows stands for what dispatch would do around the kernels' writes.
     runtime, name = params[0]._sharding.runtime, f"the weights by {type(optimizer).__name__}'s"
-    _renew_histories(runtime, f"{name} state", itertools.chain(*moments))
+    _renew_histories(runtime, f"{name} state", moments)
     for key, values in counters:
         is_on_one_device = len(set(map(Tensor.get_device, values))) == 1
         for numbers in [torch.stack(values)] if is_on_one_device else values:
             runtime.require_equal(f"{name} {key}", numbers)
-    runtime.before_write(params[0]._sharding.name, 1, owners, owners)
+    runtime.before_write(params[0]._sharding.name, owners, owners)
     bump_versions(params)
     for tensors in (params, grads, *moments):
         tensors[:] = map(_local, tensors)
@@ -493,16 +540,18 @@ def _list_local_shards(
     return result
 
 
-def _renew_histories(runtime: Runtime, name: str, state: Iterable[Any]) -> None:
+def _renew_histories(runtime: Runtime, name: str, moments: list[list[Any]]) -> None:
     """A new history tells the stepped state from a copy of an earlier step's.
 
     `compare_step` has compared the digests of the old ones. Their tallies are compared here.
     """
-    new, tallies = History(runtime.clock + 1), []
-    for value in state:
-        if (tally := getattr(value._local, HISTORY, NO_HISTORY).tally) is not None:
-            tallies.append((value._sharding.key, tally))
-        setattr(value._local, HISTORY, new)
+    tallies = []
+    for number, values in enumerate(moments):
+        new = History(hash((runtime.clock, number)), is_shared=True)
+        for value in values:
+            if (tally := getattr(value._local, HISTORY, NO_HISTORY).tally) is not None:
+                tallies.append((value._sharding.key, tally))
+            setattr(value._local, HISTORY, new)
     for _, tally in sorted(tallies, key=operator.itemgetter(0)):
         runtime.require_equal(name, tally)
 

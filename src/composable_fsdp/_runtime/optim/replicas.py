@@ -21,6 +21,8 @@ class _Members:
     params: list[Tensor] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     deliveries: int = 0
+    averaged: dict[ManagedParam, weakref.ref[Tensor]] | None = None
+    """The assigned gradients that this step has averaged. None if it takes its gradients as delivered."""
 
 
 class Replicas:
@@ -48,17 +50,26 @@ class Replicas:
                     "methods."
                 )
 
-    def average_assigned_gradients(self) -> None:
-        """A `.grad` that no backward has delivered was assigned, and may be this rank's own."""
+    def average_assigned_gradients(self, *, again: bool = False) -> None:
+        """A `.grad` that no backward has delivered was assigned, and may be this rank's own.
+
+        `again` is for those that the step's hooks have assigned since the last call.
+        """
         for unit, members in self._shared():
-            before, members.deliveries = members.deliveries, sum(s.backward_passes for s in unit.handle.own)
-            # It may also be left from the last step. That can be averaged again, but not summed.
-            if before != members.deliveries or (before and not unit.settings.mean):
+            if not again:
+                before = members.deliveries
+                members.deliveries = sum(bucket.backward_passes for bucket in unit.handle.own)
+                # It may also be left from the last step. That can be averaged again, but not summed.
+                is_delivered = before != members.deliveries or (before and not unit.settings.mean)
+                members.averaged = None if is_delivered else {}
+            if (averaged := members.averaged) is None:
                 continue
             for managed, param in zip(members.managed_params, members.params, strict=True):
-                if managed.bucket and type(param.grad) is Tensor:
+                is_done = managed in averaged and averaged[managed]() is param.grad
+                if managed.bucket and type(param.grad) is Tensor and not is_done:
                     unit.runtime.sync_ranks(f"averaging the tensor that was assigned to {managed.name}.grad")
                     param.grad = managed.bucket.topologies[0].combine(param.grad, mean=managed.bucket.mean)
+                    averaged[managed] = weakref.ref(param.grad)
 
     def compare_edits(self) -> None:
         """Have the ranks compare what the program has written since the last step."""

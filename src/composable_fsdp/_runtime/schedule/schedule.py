@@ -123,6 +123,8 @@ class Schedule:
 
     def forget(self) -> None:
         """Start afresh. All ranks must do so at the same sync point."""
+        self.chains: dict[int, int] = {}
+        """For each tensor, a digest of the writes to it in their order. `writes` sums them, in any order."""
         self._forecast = Forecast()
         self._resting: dict[frozenset[int], Forecast] = {}
         self._plans: dict[tuple[Trace, bool, int, int], MessagePlan] = {}

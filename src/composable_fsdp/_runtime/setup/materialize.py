@@ -178,7 +178,7 @@ def materialize(root: Unit, wanted: ManagedParam | None = None) -> None:
             torch.inference_mode(False),
             torch.no_grad(),
         ):
-            root.runtime.before_write(root.name, 0, [m for unit in units for m, _ in unit.params.items()])
+            root.runtime.before_write(root.name, [m for unit in units for m, _ in unit.params.items()])
             _Materializer(set(missing), first.device).visit(module, None, None)
     missing = without_values(units)
     names = list(missing.values())

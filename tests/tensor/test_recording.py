@@ -1,0 +1,112 @@
+"""The ranks compare all that an operation on sharded tensors was given: numbers, operands and views."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.models import Stack, backward, by_block
+from support.ranks import on_ranks
+
+from composable_fsdp import RankMismatchError, full_state_dict
+from composable_fsdp.testing import Twins, whole
+
+
+def weight(model, number=2):
+    return model.blocks[number].up.weight
+
+
+def moment(optimizer, model, name="exp_avg", number=2):
+    return optimizer.state[weight(model, number)][name]
+
+
+def noise(model, spread):
+    """Zeros, so that one process has the same, but with the history of a draw."""
+    return torch.empty_like(weight(model)).normal_(0, spread).mul_(0)
+
+
+def in_either_order(model, _, k):
+    writes = [lambda: weight(model).mul_(2), lambda: weight(model).add_(1)]
+    for write in reversed(writes) if k else writes:
+        write()
+
+
+WRITES = {
+    "a row": lambda m, _, k: weight(m).data[k].zero_(),
+    "a row of a gradient": lambda m, _, k: weight(m).grad.__setitem__(k, 0.0),
+    "columns": lambda m, _, k: weight(m)[:, : 1 + k].zero_(),
+    "from a row": lambda m, _, k: weight(m)[0].copy_(weight(m)[1 + k]),
+    "a bool": lambda m, _, k: weight(m).grad.mul_(bool(k)),
+    "a bool for a list": lambda m, _, k: torch._foreach_mul_([p.grad for p in m.parameters()], bool(k)),
+    "a bool in a temporary": lambda m, _, k: setattr(weight(m), "grad", weight(m).grad * bool(k)),
+    "which bound": lambda m, _, k: weight(m).clamp_(**{("min", "max")[k]: 0.0}),
+    "which cast": lambda m, _, k: weight(m).copy_(weight(m).to((torch.float64, torch.bfloat16)[k])),
+    "a fill": lambda m, _, k: weight(m).add_(torch.full_like(weight(m), 1.0 + k)),
+    "ones or zeros": lambda m, _, k: weight(m).mul_((torch.zeros_like, torch.ones_like)[k](weight(m))),
+    "the spread of noise": lambda m, _, k: weight(m).add_(noise(m, 1.0 + k)),
+    "from a weight": lambda m, _, k: weight(m).copy_(weight(m, k)),
+    "from a clone": lambda m, _, k: weight(m).copy_(weight(m, k).clone()),
+    "from a list": lambda m, _, k: torch._foreach_lerp_([weight(m)], [weight(m, k)], 0.5),
+    "from a gradient": lambda m, _, k: weight(m).grad.add_(weight(m, k).grad),
+    "a weight or its gradient": lambda m, _, k: weight(m).add_((weight(m, 0), weight(m, 0).grad)[k]),
+    "an assigned weight": lambda m, _, k: setattr(weight(m), "data", weight(m, k).data.clone()),
+    "an assigned gradient": lambda m, _, k: setattr(weight(m), "grad", weight(m, k).grad.clone()),
+    "from a parameter's state": lambda m, o, k: weight(m).add_(moment(o, m, number=k)),
+    "which moment": lambda m, o, k: moment(o, m, ("exp_avg_sq", "exp_avg")[k]).mul_(0.5),
+    "their order": in_either_order,
+}
+
+
+@pytest.mark.parametrize("kind", WRITES)
+@on_ranks
+def test_a_write_is_kept_if_the_ranks_make_it_alike_and_is_refused_if_not(kind):
+    twins = Twins(lambda: Stack(3), by_block(), lambda params: torch.optim.AdamW(params, 0.01))
+    twins.train(backward, steps=1)
+    twins.zero_grad()
+    twins.run(backward)
+    with torch.no_grad():
+        for model, optimizer in zip(twins, twins.optimizers, strict=True):
+            WRITES[kind](model, optimizer, 0 if kind == "which cast" else 1)
+    twins.step()
+    twins.assert_same()
+    model, optimizer = twins.model, twins.optimizers[1]
+    backward(model)
+    with pytest.raises(RankMismatchError, match="not made the same changes"):
+        with torch.no_grad():
+            WRITES[kind](model, optimizer, dist.get_rank())
+        optimizer.step()
+        full_state_dict(model)
+
+
+@on_ranks
+def test_ranks_may_write_to_different_tensors_in_different_orders():
+    twins = Twins(Stack, by_block())
+    twins.run(backward)
+    with torch.no_grad():
+        for model in twins:
+            params = list(model.parameters())
+            for param in reversed(params) if dist.get_rank() else params:
+                param.mul_(0.5).add_(param.grad * 2)
+    twins.train(backward)
+
+
+@on_ranks
+def test_one_rank_may_take_a_gradient_away_and_put_it_back():
+    twins = Twins(Stack, by_block())
+    twins.run(backward)
+    if dist.get_rank():
+        param = twins.model.head.weight
+        grad, param.grad = param.grad, None
+        param.grad = grad
+    twins.step()
+    twins.train(backward)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "norm", "max"])
+@on_ranks
+def test_a_reduction_refuses_a_tensor_that_the_ranks_have_computed_differently(reduction):
+    model = by_block()(Stack(3))
+    with torch.no_grad():
+        want = getattr(whole(weight(model)) * 2, reduction)()
+        torch.testing.assert_close(getattr(weight(model) * 2, reduction)(), want)
+        with pytest.raises(RankMismatchError, match="not made the same changes"):
+            getattr(weight(model) * (2 + dist.get_rank()), reduction)()
+            full_state_dict(model)
