@@ -100,6 +100,15 @@ def test_one_rank_may_take_a_gradient_away_and_put_it_back():
     twins.train(backward)
 
 
+@on_ranks
+def test_one_rank_may_load_from_a_model_and_another_from_full_tensors():
+    source, twins = Twins(Stack, by_block()), Twins(Stack, by_block())
+    source.train(backward, steps=1)
+    twins.reference.load_state_dict(source.reference.state_dict())
+    twins.model.load_state_dict((source.model if dist.get_rank() else source.reference).state_dict())
+    twins.train(backward)
+
+
 @pytest.mark.parametrize("reduction", ["sum", "norm", "max"])
 @on_ranks
 def test_a_reduction_refuses_a_tensor_that_the_ranks_have_computed_differently(reduction):

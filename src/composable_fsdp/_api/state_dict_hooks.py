@@ -111,6 +111,8 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata
             value = state[prefix + name] = _shard_or_deferred_error(module, prefix + name, value, tensor)
         elif isinstance(tensor, ShardedTensor) and is_dense(value) and not value.is_meta:
             value = state[prefix + name] = own_shard(value, tensor)
+        if type(value) is ShardedTensor and value._is_watched:  # Each rank may load from where it likes.
+            value = state[prefix + name] = wrap(value._values(), value._sharding)
         if unit and unit.loading and isinstance(tensor, ShardedParameter):
             unit.loading.loaded[tensor._sharding.name] += 1
         if assigns and isinstance(tensor, ShardedParameter):

@@ -5,7 +5,6 @@ ranks compare it at the next sync point. Any other tensor keeps it as its `Histo
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,29 +39,41 @@ def record(func: Operator, args: Any, kwargs: Any, result: Any, *, reads_first: 
     columns = [value for value in arguments if has_rows and type(value) is list]
     common = [value for value in arguments if not (has_rows and type(value) is list)]
     call, operands = digest_of([func, *common, *kwargs]), tensors_in(common, {})
-    for at, tensor in enumerate(results):
-        if isinstance(tensor, ShardedTensor):
-            output, row = divmod(at, len(args[0]) if has_rows else 1)
-            cells = [column[row] for column in columns]
-            numbers = [cell for cell in cells if not isinstance(cell, Tensor)]
-            how = () if name in _COPIES else (call, output, digest_of(numbers) if numbers else 0)
-            _record_result(tensor, [*cells, *operands], how)
+    tensor_columns = [column for column in columns if isinstance(column[0], Tensor)]
+    number_columns = [column for column in columns if not isinstance(column[0], Tensor)]
+    rows = len(args[0]) if has_rows else 1
+    for row in range(rows):
+        outputs = [tensor for tensor in results[row::rows] if isinstance(tensor, ShardedTensor)]
+        if not outputs:
+            continue
+        how: tuple[int, ...] = () if name in _COPIES else (call,)
+        for column in number_columns:
+            how += (digest_of([column[row]]),)
+        _record_row(outputs, [column[row] for column in tensor_columns] + operands, how)
 
 
-def _record_result(tensor: ShardedTensor, operands: Sequence[Any], how: tuple[int, ...]) -> None:
+def _record_row(outputs: list[ShardedTensor], operands: list[Tensor], how: tuple[int, ...]) -> None:
     """Without `how` it is a copy, and has its source's history unless it is also a cast."""
-    sharded = [operand for operand in operands if isinstance(operand, ShardedTensor)]
-    if not how and any(operand.dtype != tensor.dtype for operand in sharded):
-        how = (digest_of([tensor.dtype]),)
-    if isinstance(tensor, ShardedView):  # The other elements stay, and it matters which are written.
-        sharded, how = [tensor, *sharded], (*how, 0)
-    sources = [operand._history_of_copy() for operand in sharded]
-    digests = [source.digest for source in sources]
-    digest, target = hash((*digests, *how)) if how else sum(digests), source_of(tensor)
-    if target._is_watched:  # `before_write` has had its tensors compared.
-        target._sharding.note_write(digest, to_gradient=target._owner is None)
-        return
-    tallies = [source.tally for source in sources if source.tally is not None]
-    if not is_lazy(target.device):
-        tallies += [fingerprint(t) for t in operands if type(t) is Tensor and not t.ndim and is_plain(t)]
-    target._history = History(digest, functools.reduce(torch.add, tallies) if tallies else None)
+    digests, tallies, numbers = [], [], []
+    for output in outputs:
+        if isinstance(output, ShardedView):  # The other elements stay, and it matters which are written.
+            operands, how = [output, *operands], (*how, 0)
+    for operand in operands:
+        if isinstance(operand, ShardedTensor):
+            history = operand._history_of_copy()
+            digests.append(history.digest)
+            if history.tally is not None:
+                tallies.append(history.tally)
+            if not how and operand.dtype != outputs[0].dtype:
+                how = (digest_of([outputs[0].dtype]),)
+        elif type(operand) is Tensor and not operand.ndim and is_plain(operand):
+            numbers.append(operand)
+    digest = hash((*digests, *how)) if how else sum(digests)
+    for position, target in enumerate(map(source_of, outputs)):
+        if target._is_watched:  # `before_write` has had its tensors compared.
+            target._sharding.note_write(digest, to_gradient=target._owner is None)
+            continue
+        if numbers and not is_lazy(target.device):
+            tallies, numbers = [*tallies, *map(fingerprint, numbers)], []
+        tally = functools.reduce(torch.add, tallies) if tallies else None
+        target._history = History(digest + position, tally)

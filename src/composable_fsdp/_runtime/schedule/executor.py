@@ -432,7 +432,10 @@ class Executor:
                 self._hold_or_reduce(op, grads, holding.get(op.route))
         else:
             topology = routes[0].topologies[ops[0].stage]
-            specs = [route.spec_for(narrow=op.narrow) for op, route in zip(ops, routes, strict=True)]
+            specs = [
+                route.specs[0].narrow if op.narrow else route.specs[0]
+                for op, route in zip(ops, routes, strict=True)
+            ]
             start = functools.partial(
                 self._reduction, topology, routes, specs, payloads, topology.shards.reduce
             )
