@@ -192,3 +192,17 @@ def reinforce(shard, offload):
 def test_a_program_with_verls_phases_has_fsdp2s_losses(offload):
     ours, torchs = (reinforce(shard, offload) for shard in (fsdp2.fully_shard, fsdp.fully_shard))
     assert_close(ours, torchs, rtol=1e-4, atol=1e-5)
+
+
+@on_ranks
+def test_weights_may_be_edited_after_only_some_ranks_have_moved_them():
+    model, want = sharded(on_meta(Even) if dist.get_rank() else seeded(Even)), seeded(Even)
+    if dist.get_rank():
+        model.to_empty(device=here())
+    else:
+        model.double().float()  # Like a move to a device, this copies.
+    model.load_state_dict(want.state_dict())
+    with torch.no_grad():
+        model.head.weight.mul_(0.5)
+    backward(model)
+    assert_close(model.head.weight.full_tensor(), want.head.weight * 0.5)

@@ -94,7 +94,7 @@ def test_an_alias_holds_writes_up_from_its_gather_until_it_is_dropped_or_they_ar
     state = runtime_of(model).residents
 
     def write():
-        runtime_of(model).before_write("weight", 0, [managed_of(model.weight)])
+        runtime_of(model).before_write("weight", [managed_of(model.weight)], counted=False)
 
     def gather():
         next(units_in(model)).handle.unshard("a test")

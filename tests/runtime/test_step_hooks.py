@@ -30,6 +30,8 @@ def test_a_metric_uses_the_ranks_own_number(when):
     def log(*_):
         seen.append((own * model.scale).mean().item())
 
+    inner = torch.optim.SGD(fully_shard(linear()).parameters())
+    register(optimizer, when, lambda *_: inner.step())
     register(optimizer, when, log)
     for _ in range(2):
         backward(model)
@@ -47,6 +49,20 @@ def test_an_assigned_gradient_is_averaged(shard):
     register(optimizer, "pre", lambda *_: setattr(bias, "grad", torch.full((WIDTH,), 1.0 + dist.get_rank())))
     optimizer.step()
     torch.testing.assert_close(before - whole(bias), torch.full((WIDTH,), 1.5))
+
+
+@pytest.mark.parametrize("work", ["rescale", "backward"])
+@on_ranks
+def test_a_summed_gradient_is_not_summed_again(work):
+    model = replicate(linear(), reduce_op="sum")
+    optimizer, before = torch.optim.SGD(model.parameters(), 1.0), model.bias.detach().clone()
+    if work == "rescale":
+        model.bias.grad = torch.full((WIDTH,), 2.0)
+        register(optimizer, "pre", lambda *_: setattr(model.bias, "grad", model.bias.grad * 0.5))
+    else:
+        register(optimizer, "pre", lambda *_: model(torch.zeros(WIDTH)).sum().backward())
+    optimizer.step()
+    torch.testing.assert_close(before - model.bias.detach(), torch.full((WIDTH,), 2.0))
 
 
 @before_and_after

@@ -109,6 +109,43 @@ def test_one_rank_may_load_from_a_model_and_another_from_full_tensors():
     twins.train(backward)
 
 
+@on_ranks
+def test_one_rank_may_not_go_back_to_an_earlier_gradient():
+    model = by_block()(Stack(1))
+    backward(model)
+    earlier = model.head.weight.grad
+    model.zero_grad()
+    backward(model)
+    with pytest.raises(RankMismatchError, match="not made the same changes"):
+        if dist.get_rank():
+            model.head.weight.grad = earlier
+        full_state_dict(model)
+
+
+@on_ranks
+def test_ranks_may_load_the_same_values_in_different_dtypes():
+    twins = Twins(Stack, by_block())
+    narrow = {key: value.bfloat16() for key, value in twins.reference.state_dict().items()}
+    twins.reference.load_state_dict(narrow)
+    twins.model.load_state_dict(narrow if dist.get_rank() else twins.reference.state_dict())
+    twins.train(backward)
+
+
+@on_ranks
+def test_a_source_on_other_ranks_may_have_another_past_on_each():
+    own = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
+    for _ in range(dist.get_rank()):
+        other = by_block(process_group=own)(Stack(1))
+        backward(other)
+        torch.optim.SGD(other.parameters()).step()
+    teachers, twins = Twins(Stack, by_block(process_group=own)), Twins(Stack, by_block())
+    with torch.no_grad():
+        for model, teacher in zip(twins, teachers, strict=True):
+            model.head.weight.lerp_(teacher.stem.weight, 0.1)
+            model.head.bias.data = teacher.stem.bias.data.clone()
+    twins.train(backward)
+
+
 @pytest.mark.parametrize("reduction", ["sum", "norm", "max"])
 @on_ranks
 def test_a_reduction_refuses_a_tensor_that_the_ranks_have_computed_differently(reduction):

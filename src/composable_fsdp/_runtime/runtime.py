@@ -325,9 +325,7 @@ class Runtime:
 
     def note_write(self, name: str, subject: int, digest: int) -> None:
         if not self.state.materializing:
-            chains = self.schedule.chains
-            chains[subject] = hash((chains.get(subject, subject), digest))
-            self.schedule.count_write(f"changing {name}", chains[subject])
+            self.schedule.count_write_to(subject, f"changing {name}", digest)
 
     def require_equal(self, name: str, tensor: Tensor) -> None:
         """Have the ranks compare `tensor` later, except in `join`, where joined ranks get the leader's."""

@@ -18,7 +18,15 @@ from .sharded import ShardedTensor, Upcast, wrap
 from .spec import ShardSpec
 from .unreduced import Unreduced
 
-OWN_ATTRIBUTES = ("_local", "_sharding", "_owner", "_grad_value", "_uninitialized", "_is_param")
+OWN_ATTRIBUTES = (
+    "_local",
+    "_sharding",
+    "_owner",
+    "_grad_value",
+    "_last_gradient",
+    "_uninitialized",
+    "_is_param",
+)
 
 
 def check_grad_dtype(param: Tensor, grad_dtype: torch.dtype | None, name: str) -> None:
@@ -48,6 +56,8 @@ class ShardedParameter(ShardedTensor):
 
     _is_param = True
     _grad_value = cast("Tensor | None", _NoGradientYet())
+    _last_gradient = 0
+    """The identity of the tensor that was last taken out of `.grad`."""
 
     def _set_grad(self, value: Tensor | None = None) -> None:
         if value is None and self._owner is None:
@@ -61,17 +71,25 @@ class ShardedParameter(ShardedTensor):
         if value is not None and value is not self._grad_value:
             self._sharding.runtime.note_assignment(f"{self._sharding.name}.grad")
             value = self._as_gradient(value)
-            if isinstance(value, ShardedTensor):
+            if isinstance(value, ShardedTensor) and not self._is_same_gradient(value):
                 value._announce_assignment(self._sharding, to_gradient=True)
             vars(value)["_is_gradient"] = True
-        lease = None if value is self._grad_value else getattr(self._grad_value, "_lease", None)
-        self._grad_value = value
+        old, self._grad_value = self._grad_value, value
+        if old is not None:
+            self._last_gradient = id(old)
+        lease = None if value is old else getattr(old, "_lease", None)
         if lease:
             lease.count -= 1
             if not lease.count and (on_end := lease.on_end()):
                 on_end()
         if self._sharding.is_compiled:
             self._show_native_grad(self._sharding.runtime.state.updating)
+
+    def _is_same_gradient(self, value: ShardedTensor) -> bool:
+        """Whether it is an alias of `.grad`, or was `.grad` last. One rank alone may assign such a tensor."""
+        if (grad := self._grad_value) is None:
+            return value._is_gradient and id(value) == self._last_gradient
+        return vars(value).get("_local") is vars(grad).get("_local")
 
     def _is_held_back(self, full: Tensor) -> bool:
         """Under the `fsdp2` adapter, holds a full gradient that is assigned while gradient sync is off.

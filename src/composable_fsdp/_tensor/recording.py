@@ -41,7 +41,7 @@ def record(func: Operator, args: Any, kwargs: Any, result: Any, *, reads_first: 
     call, operands = digest_of([func, *common, *kwargs]), tensors_in(common, {})
     tensor_columns = [column for column in columns if isinstance(column[0], Tensor)]
     number_columns = [column for column in columns if not isinstance(column[0], Tensor)]
-    rows = len(args[0]) if has_rows else 1
+    rows = len(next(value for value in args if type(value) is list)) if has_rows else 1
     for row in range(rows):
         outputs = [tensor for tensor in results[row::rows] if isinstance(tensor, ShardedTensor)]
         if not outputs:
@@ -53,7 +53,8 @@ def record(func: Operator, args: Any, kwargs: Any, result: Any, *, reads_first: 
 
 
 def _record_row(outputs: list[ShardedTensor], operands: list[Tensor], how: tuple[int, ...]) -> None:
-    """Without `how` it is a copy, and has its source's history unless it is also a cast."""
+    """Without `how` it is a copy, and has its source's history unless it is a cast to a temporary."""
+    first, runtime = outputs[0], outputs[0]._sharding.runtime
     digests, tallies, numbers = [], [], []
     for output in outputs:
         if isinstance(output, ShardedView):  # The other elements stay, and it matters which are written.
@@ -61,11 +62,12 @@ def _record_row(outputs: list[ShardedTensor], operands: list[Tensor], how: tuple
     for operand in operands:
         if isinstance(operand, ShardedTensor):
             history = operand._history_of_copy()
-            digests.append(history.digest)
+            if operand._sharding.runtime is runtime:  # Another's keys and steps may differ between our ranks.
+                digests.append(history.digest)
             if history.tally is not None:
                 tallies.append(history.tally)
-            if not how and operand.dtype != outputs[0].dtype:
-                how = (digest_of([outputs[0].dtype]),)
+            if not how and operand.dtype != first.dtype and not first._is_watched:
+                how = (digest_of([first.dtype]),)
         elif type(operand) is Tensor and not operand.ndim and is_plain(operand):
             numbers.append(operand)
     digest = hash((*digests, *how)) if how else sum(digests)

@@ -145,14 +145,10 @@ class ShardedTensor(Tensor):
             self._sharding.runtime.require_equal(target, history.tally)
 
     def _announce_assignment(self, sharding: ShardSpec, *, to_gradient: bool) -> None:
-        """This tensor becomes a weight or its gradient. To put one back in its place is no change."""
-        if self._sharding.key == sharding.key and self._is_watched and self._is_gradient == to_gradient:
-            return
-        history = self._history_of_copy()
-        if history.digest:
-            sharding.note_write(history.digest, to_gradient=to_gradient)
-        if history.tally is not None:
-            sharding.runtime.require_equal(sharding.name + (".grad" if to_gradient else ""), history.tally)
+        """This tensor becomes the weight of `sharding`, or its gradient."""
+        self._announce_history(sharding.name + (".grad" if to_gradient else ""))
+        if self._sharding.runtime is sharding.runtime and (digest := self._history_of_copy().digest):
+            sharding.note_write(digest, to_gradient=to_gradient)
 
     def _hint_for_optimizers(self) -> str:
         if self._sharding.runtime.state.stepping:

@@ -69,6 +69,8 @@ class _Survey:
     has_sharded: bool = False
     takes_parts: bool = False
     has_stepped: bool = False
+    is_in_hook: bool = False
+    """Whether its running step was called by a hook of another."""
     last_step: int = 0
     """The runtime's clock after its last step. Loading a state dict makes it 0 again."""
     stepped_at: int = 0
@@ -215,6 +217,7 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
         known.replicas.refuse_unseen_casts()
         if closure is None:
             known.replicas.average_assigned_gradients()
+    known.is_in_hook = any(each.state.in_hooks and each.state.stepping for each in known.managed_params)
     for runtime, managed_params in known.managed_params.items():
         runtime.recover()
         if closure is None:
@@ -439,7 +442,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if known.library:
         local_step.name_places(optimizer)
     for runtime, managed_params in known.managed_params.items():
-        runtime.state.in_hooks = False  # An outer step may go on.
+        runtime.state.in_hooks = known.is_in_hook  # An outer step may go on.
         is_outermost = runtime.state.finish_step(optimizer_step_frame())
         if is_outermost and runtime.weights_are_aliased and not runtime.backward.delivering:
             runtime.refresh_aliases(managed_params)

@@ -56,16 +56,17 @@ class Replicas:
         `again` is for those that the step's hooks have assigned since the last call.
         """
         for unit, members in self._shared():
-            if not again:
-                before = members.deliveries
-                members.deliveries = sum(bucket.backward_passes for bucket in unit.handle.own)
-                # It may also be left from the last step. That can be averaged again, but not summed.
-                is_delivered = before != members.deliveries or (before and not unit.settings.mean)
-                members.averaged = None if is_delivered else {}
+            before = members.deliveries
+            members.deliveries = sum(bucket.backward_passes for bucket in unit.handle.own)
+            if before != members.deliveries:
+                members.averaged = None
+            elif not again:  # It may also be left from the last step. That can be averaged again, not summed.
+                members.averaged = None if before and not unit.settings.mean else {}
             if (averaged := members.averaged) is None:
                 continue
             for managed, param in zip(members.managed_params, members.params, strict=True):
-                is_done = managed in averaged and averaged[managed]() is param.grad
+                done = averaged.get(managed)
+                is_done = done is not None and (done() is param.grad or not unit.settings.mean)
                 if managed.bucket and type(param.grad) is Tensor and not is_done:
                     unit.runtime.sync_ranks(f"averaging the tensor that was assigned to {managed.name}.grad")
                     param.grad = managed.bucket.topologies[0].combine(param.grad, mean=managed.bucket.mean)

@@ -123,8 +123,7 @@ class Schedule:
 
     def forget(self) -> None:
         """Start afresh. All ranks must do so at the same sync point."""
-        self.chains: dict[int, int] = {}
-        """For each tensor, a digest of the writes to it in their order. `writes` sums them, in any order."""
+        self._chains: dict[int, int] = {}
         self._forecast = Forecast()
         self._resting: dict[frozenset[int], Forecast] = {}
         self._plans: dict[tuple[Trace, bool, int, int], MessagePlan] = {}
@@ -196,6 +195,20 @@ class Schedule:
     def count_write(self, what: str, digest: int) -> None:
         self.writes = (self.writes + digest) % 2**61
         self.last_write = f"{self.steps} optimizer steps, last {what}"
+
+    def count_write_to(self, subject: int, what: str, digest: int) -> None:
+        """The order of the writes to one `subject` counts too."""
+        chain = self._chains[subject] = hash((self._chains.get(subject, subject), digest))
+        self.count_write(what, chain)
+
+    def mark_writes(self) -> Callable[[], None]:
+        """Returns what takes back all writes that are counted from now on."""
+        writes, chains = self.writes, dict(self._chains)
+
+        def take_back() -> None:
+            self.writes, self._chains = writes, dict(chains)
+
+        return take_back
 
     def end_forward(self, *, recorded: bool) -> None:
         """An outermost forward has returned. `recorded` says whether a backward may follow."""

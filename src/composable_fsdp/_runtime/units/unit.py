@@ -64,8 +64,8 @@ class Loading:
     """Whether something in its tree was on the meta device on some ranks only."""
     loaded: Counter[str] = field(default_factory=Counter)
     """How often `load_state_dict` has given each parameter a value."""
-    writes: tuple[int, dict[int, int]] | None = None
-    """While a load runs: the schedule's `writes` and `chains` when it began."""
+    take_back_writes: Callable[[], None] | None = None
+    """While a load runs: leaves all writes since it began out of those that the ranks compare."""
 
 
 class Unit:
