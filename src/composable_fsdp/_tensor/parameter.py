@@ -74,10 +74,11 @@ class ShardedParameter(ShardedTensor):
             if isinstance(value, ShardedTensor) and not self._is_same_gradient(value):
                 value._announce_assignment(self._sharding, to_gradient=True)
             vars(value)["_is_gradient"] = True
-        old, self._grad_value = self._grad_value, value
-        if old is not None:
-            self._last_gradient = id(old)
-        lease = None if value is old else getattr(old, "_lease", None)
+        lease = None
+        if self._grad_value is not None and value is not self._grad_value:
+            # No variable may hold the old gradient: its buffer is used again only if nothing does.
+            self._last_gradient, lease = id(self._grad_value), getattr(self._grad_value, "_lease", None)
+        self._grad_value = value
         if lease:
             lease.count -= 1
             if not lease.count and (on_end := lease.on_end()):
