@@ -194,8 +194,7 @@ def test_a_program_with_verls_phases_has_fsdp2s_losses(offload):
     assert_close(ours, torchs, rtol=1e-4, atol=1e-5)
 
 
-@on_ranks
-def test_weights_may_be_edited_after_only_some_ranks_have_moved_them():
+def _edit_after_an_uneven_move():
     model, want = sharded(on_meta(Even) if dist.get_rank() else seeded(Even)), seeded(Even)
     if dist.get_rank():
         model.to_empty(device=here())
@@ -206,3 +205,9 @@ def test_weights_may_be_edited_after_only_some_ranks_have_moved_them():
         model.head.weight.mul_(0.5)
     backward(model)
     assert_close(model.head.weight.full_tensor(), want.head.weight * 0.5)
+
+
+def test_weights_may_be_edited_after_only_some_ranks_have_moved_them(ranks):
+    """An alias of any model's weights would make one rank sync at its move, so these must be unused."""
+    with ranks.fresh(2) as run:
+        run(_edit_after_an_uneven_move)

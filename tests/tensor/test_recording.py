@@ -76,8 +76,7 @@ def test_a_write_is_kept_if_the_ranks_make_it_alike_and_is_refused_if_not(kind):
         full_state_dict(model)
 
 
-@on_ranks
-def test_ranks_may_write_to_different_tensors_in_different_orders():
+def _write_in_opposite_orders():
     twins = Twins(Stack, by_block())
     twins.run(backward)
     with torch.no_grad():
@@ -86,6 +85,12 @@ def test_ranks_may_write_to_different_tensors_in_different_orders():
             for param in reversed(params) if dist.get_rank() else params:
                 param.mul_(0.5).add_(param.grad * 2)
     twins.train(backward)
+
+
+def test_ranks_may_write_to_different_tensors_in_different_orders(ranks):
+    """An alias of any model's weights makes the ranks sync at each write, so these must be unused."""
+    with ranks.fresh(2) as run:
+        run(_write_in_opposite_orders)
 
 
 @on_ranks
