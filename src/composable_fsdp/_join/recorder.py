@@ -105,11 +105,11 @@ class JoinRecorder(Observer):
             self._announce("taking an optimizer step", "step", step)
 
     def observe_norm(self, grads: Sequence[Tensor], order: float, dtype: torch.dtype) -> None:
-        if self._is_followed() and not self.runtime.state.stepping:  # A follower runs a step's hooks itself.
+        if self._announces_norms():
             self._announce("clipping the gradients", "norm", self.encode([list(grads), order, dtype]))
 
     def observe_own_norm(self, bucket: Bucket, order: float, dtype: torch.dtype) -> None:
-        if self._is_followed() and not self.runtime.state.stepping:
+        if self._announces_norms():
             self._announce(
                 "clipping ignored gradients", "own norm", [bucket.number, order, self.encode(dtype)]
             )
@@ -126,6 +126,10 @@ class JoinRecorder(Observer):
 
     def _is_followed(self) -> bool:
         return self.runtime.schedule.leader is not None and not self.paused
+
+    def _announces_norms(self) -> bool:
+        """Not in a step's hooks, which a follower runs itself."""
+        return self._is_followed() and not self.runtime.state.stepping
 
     def _announce(self, doing: str, kind: str, details: Any) -> None:
         self._action = [kind, details]

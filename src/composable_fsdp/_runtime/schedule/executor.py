@@ -432,7 +432,7 @@ class Executor:
                 self._hold_or_reduce(op, grads, holding.get(op.route))
         else:
             topology = routes[0].topologies[ops[0].stage]
-            specs = [
+            specs = [  # `Route.spec_for`, without a call for each bucket
                 route.specs[0].narrow if op.narrow else route.specs[0]
                 for op, route in zip(ops, routes, strict=True)
             ]

@@ -243,7 +243,7 @@ class Forward:
     def _begin_outermost(self, args: Any, kwargs: Any) -> None:
         unit, runtime = self.unit, self.unit.runtime
         if budget := runtime.executor.cache.budget:
-            budget.forward_starts(unit.name, (args, kwargs), recorded=torch.is_grad_enabled())
+            budget.forward_starts(unit.name, (args, kwargs), recorded=self.recorded)
         runtime.residents.reads.follows_forward = True
         if unit.has_peers:
             compare_copies(unit.root())
