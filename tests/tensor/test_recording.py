@@ -1,12 +1,15 @@
 """The ranks compare all that an operation on sharded tensors was given: numbers, operands and views."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
 from support.models import Stack, backward, by_block
 from support.ranks import on_ranks
+from torch.nn.utils import clip_grad_norm_ as torch_clip
 
-from composable_fsdp import RankMismatchError, full_state_dict
+from composable_fsdp import RankMismatchError, ShardingStrategy, clip_grad_norm_, full_state_dict
 from composable_fsdp.testing import Twins, whole
 
 
@@ -161,3 +164,65 @@ def test_a_reduction_refuses_a_tensor_that_the_ranks_have_computed_differently(r
         with pytest.raises(RankMismatchError, match="not made the same changes"):
             getattr(weight(model) * (2 + dist.get_rank()), reduction)()
             full_state_dict(model)
+
+
+def gradients(model):
+    return [param.grad for param in model.parameters()]
+
+
+def shift_gradient(model, _):
+    weight(model).grad.add_(1)
+
+
+def keep_gradient(model, kept):
+    kept.append(weight(model).grad.clone())
+
+
+def scale_gradients(model, _):
+    torch._foreach_mul_(gradients(model), torch.tensor(0.5))
+
+
+def unscale_gradients(model, _):
+    torch._amp_foreach_non_finite_check_and_unscale_(gradients(model), torch.zeros(1), torch.tensor(0.5))
+
+
+PAIRS = {
+    "an edit and clipping": (shift_gradient, lambda m, _: clip_grad_norm_(m, 0.1)),
+    "an edit and torch's clipping": (shift_gradient, lambda m, _: torch_clip(m.parameters(), 0.1)),
+    "an edit and scaling": (shift_gradient, scale_gradients),
+    "an edit and unscaling": (shift_gradient, unscale_gradients),
+    "an edit and an update": (shift_gradient, lambda m, _: weight(m).sub_(weight(m).grad)),
+    "an edit and a copy": (shift_gradient, keep_gradient),
+    "a copy and clipping": (keep_gradient, lambda m, _: clip_grad_norm_(m, 0.1)),
+    "a copy and scaling": (keep_gradient, scale_gradients),
+    "a copy and a backward": (keep_gradient, lambda m, _: torch.enable_grad()(backward)(m)),
+    "a weight's edit and its use": (
+        lambda m, _: weight(m, 0).mul_(2),
+        lambda m, _: weight(m).add_(weight(m, 0)),
+    ),
+    "an edit and a norm": (shift_gradient, lambda m, _: weight(m).grad.norm()),
+}
+
+
+@pytest.mark.parametrize("strategy", ["FULL_SHARD", "NO_SHARD"])
+@pytest.mark.parametrize("pair", PAIRS)
+@on_ranks
+def test_the_order_of_a_write_and_a_use_counts_in_a_settled_step(pair, strategy):
+    model = by_block(strategy=ShardingStrategy[strategy])(Stack(3))
+
+    def step(actions):
+        model.zero_grad()
+        backward(model)
+        kept = []
+        with torch.no_grad():
+            for action in actions:
+                action(model, kept)
+            for copy in kept:
+                weight(model).sub_(copy)
+
+    for _ in range(4):
+        step(PAIRS[pair])
+    is_own_business = (pair, strategy) == ("an edit and a norm", "NO_SHARD")  # Each rank has all of it.
+    with contextlib.nullcontext() if is_own_business else pytest.raises(RankMismatchError):
+        step(PAIRS[pair][:: -1 if dist.get_rank() else 1])
+        full_state_dict(model)

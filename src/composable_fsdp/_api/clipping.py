@@ -56,7 +56,7 @@ def clip_grad_norm_(
         )
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     for runtime in dict.fromkeys(unit.runtime for unit in units):
-        runtime.note_change("the gradients by clipping", hash((max_norm, order)))
+        runtime.note_scaling("the gradients by clipping", hash((max_norm, order)))
     _scale(grads, buffers, factor)
     return norm
 

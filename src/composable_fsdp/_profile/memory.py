@@ -111,7 +111,7 @@ class MemoryWatch:
         return on_their_way + sum(full.flat.nbytes for full in copies)
 
     def _optimizer_state(self) -> int:
-        steps = self._runtime.schedule.steps
+        steps = self._runtime.schedule.writes.steps
         if self._optimizer is None or self._optimizer[0] != steps:
             states = [state for optimizer in list(stepped_optimizers) for state in optimizer.state.values()]
             tensors = {id(plain): plain for leaf in leaves(states) for plain in _plain_tensors(leaf)}

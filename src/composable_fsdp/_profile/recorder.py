@@ -74,7 +74,7 @@ class Recorder:
         self._runtime, self._stopwatch, self._origin, self._traffic = runtime, stopwatch, origin, traffic
         self._memory = MemoryWatch(runtime, units, device)
         self._first_message, self._first_pass = runtime.executor.messages + 1, runtime.backward.passes
-        self._clock, self._counted = runtime.schedule.steps, traffic.sent
+        self._clock, self._counted = runtime.schedule.writes.steps, traffic.sent
         self._open = [_OUTSIDE]
         self._spans: list[Span] = []
         """The innermost span from each stamp on."""
@@ -105,8 +105,8 @@ class Recorder:
 
     def _look_for_step(self) -> None:
         """Optimizers that step with no forward between them make one step."""
-        if self._clock != self._runtime.schedule.steps:
-            self._clock = self._runtime.schedule.steps
+        if self._clock != self._runtime.schedule.writes.steps:
+            self._clock = self._runtime.schedule.writes.steps
             self._steps.append(len(self._spans))
 
     def _mark(self) -> None:

@@ -200,7 +200,7 @@ class Runtime:
 
     @property
     def clock(self) -> int:
-        return self.schedule.clock
+        return self.schedule.writes.clock
 
     def computing(self) -> bool:
         return bool(self.active) or (in_backward() and not self.backward.delivering)
@@ -226,6 +226,8 @@ class Runtime:
         stacked: Tensor = self.schedule.ask(
             SmallGather(doing, number, across_replicas, tensor.numel(), dtype), tensor
         )
+        if not self.observer:  # See `note_change`.
+            self.schedule.writes.count_reduction()
         return stacked
 
     def read(self, bucket: Bucket, index: int, *, casts: bool = False) -> Tensor:
@@ -273,7 +275,7 @@ class Runtime:
             for bucket in {owner.bucket for owner in owners if owner.bucket}:
                 bucket.note_change()
         if counted and not self.state.materializing:
-            self.schedule.count_write(f"changing {name}", sum(map(_key, owners)))
+            self.schedule.writes.count(f"changing {name}", sum(map(_key, owners)))
         if residents.aliased:
             for owner in versioned:
                 owner.outdate()
@@ -321,11 +323,20 @@ class Runtime:
 
     def note_change(self, name: str, digest: int) -> None:
         if not self.observer:  # a joined rank makes these writes one sync point later
-            self.schedule.count_write(f"changing {name}", digest)
+            self.schedule.writes.count(f"changing {name}", digest)
 
-    def note_write(self, name: str, subject: int, digest: int) -> None:
-        if not self.state.materializing:
-            self.schedule.count_write_to(subject, f"changing {name}", digest)
+    def note_write(self, name: str, key: int, digest: int, *, to_gradient: bool) -> None:
+        if not (self.state.materializing or (to_gradient and self.observer)):
+            what = f"changing {name}.grad" if to_gradient else f"changing {name}"
+            self.schedule.writes.count_write(what, key, digest, to_gradient=to_gradient)
+
+    def note_scaling(self, name: str, digest: int) -> None:
+        if not self.observer:
+            self.schedule.writes.count(f"changing {name}", digest)
+            self.schedule.writes.renew_gradients(digest)
+
+    def version_of(self, key: int, *, of_gradient: bool) -> int:
+        return self.schedule.writes.version_of(key, of_gradient=of_gradient)
 
     def require_equal(self, name: str, tensor: Tensor) -> None:
         """Have the ranks compare `tensor` later, except in `join`, where joined ranks get the leader's."""
@@ -395,8 +406,8 @@ class Runtime:
             cache.budget.step_starts()
             if not (self.executor.gathered or any(ref() for ref in self.residents.gathered)):
                 cache.drop_what_changes()
-        self.schedule.steps += 1
-        self.schedule.clock += 1
+        self.schedule.writes.steps += 1
+        self.schedule.writes.clock += 1
 
     def recover(self, *, alone: bool = False) -> None:
         """Clean up after an interrupted forward or backward. Each entry point begins with this."""

@@ -109,7 +109,7 @@ def foreach_scale(func: Operator, args: Any, kwargs: Any) -> None:
     sharding, local_shards = grads[0]._sharding, [grad._local for grad in grads]
     if sharding.topology.size > 1 or sharding.split:
         sharding.runtime.require_equal(f"{sharding.name}.grad", factor)
-    sharding.runtime.note_change(f"{sharding.name}.grad", sum(map(_key, grads)))
+    sharding.runtime.note_scaling(f"{sharding.name}.grad", sum(map(_key, grads)))
     bump_versions(grads)
     func(
         local_shards,

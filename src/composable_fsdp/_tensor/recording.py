@@ -73,7 +73,10 @@ def _record_row(outputs: list[ShardedTensor], operands: list[Tensor], how: tuple
     digest = hash((*digests, *how)) if how else sum(digests)
     for position, target in enumerate(map(source_of, outputs)):
         if target._is_watched:  # `before_write` has had its tensors compared.
-            target._sharding.note_write(digest, to_gradient=target._owner is None)
+            sharding = target._sharding
+            sharding.runtime.note_write(
+                sharding.name, sharding.key, digest, to_gradient=target._owner is None
+            )
             continue
         if numbers and not is_lazy(target.device):
             tallies, numbers = [*tallies, *map(fingerprint, numbers)], []

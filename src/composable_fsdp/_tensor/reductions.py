@@ -70,6 +70,8 @@ def unscale(func: Operator, args: Any, kwargs: Any) -> None:
             first_uses.setdefault(scaler, [first._sharding.runtime.clock, first._sharding.name])
     for runtime in dict.fromkeys(grad._sharding.runtime for grad in sharded):
         runtime.require_equal("the gradients by GradScaler's scale", inverse_scale)
+        keys = (grad._sharding.key for grad in sharded if grad._sharding.runtime is runtime)
+        runtime.note_scaling("the gradients by GradScaler", sum(keys))
     func(
         [grad._local if isinstance(grad, ShardedTensor) else grad for grad in grads], found_inf, inverse_scale
     )

@@ -132,7 +132,7 @@ class ShardedTensor(Tensor):
         """It says which tensor this is, as well as how it was computed."""
         sharding = self._sharding
         if self._is_watched:
-            return History(hash((sharding.key, self._is_gradient, sharding.runtime.clock)))
+            return History(sharding.runtime.version_of(sharding.key, of_gradient=self._owner is None))
         history = self._history
         return History(hash((sharding.key, history.digest))) if history.is_shared else history
 
@@ -148,7 +148,7 @@ class ShardedTensor(Tensor):
         """This tensor becomes the weight of `sharding`, or its gradient."""
         self._announce_history(sharding.name + (".grad" if to_gradient else ""))
         if self._sharding.runtime is sharding.runtime and (digest := self._history_of_copy().digest):
-            sharding.note_write(digest, to_gradient=to_gradient)
+            sharding.runtime.note_write(sharding.name, sharding.key, digest, to_gradient=to_gradient)
 
     def _hint_for_optimizers(self) -> str:
         if self._sharding.runtime.state.stepping:

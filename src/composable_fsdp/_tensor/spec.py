@@ -80,8 +80,14 @@ class RuntimeHooks(Protocol):
     def note_change(self, name: str, digest: int) -> None:
         """Note a change outside an optimizer's step, as to a gradient, which all ranks must make."""
 
-    def note_write(self, name: str, subject: int, digest: int) -> None:
-        """Note what has been written to one tensor. All ranks must write to it alike, and in one order."""
+    def note_write(self, name: str, key: int, digest: int, *, to_gradient: bool) -> None:
+        """Note a write to a weight or its gradient. All ranks must make the same ones, in one order."""
+
+    def note_scaling(self, name: str, digest: int) -> None:
+        """Note that many gradients have been scaled, which all ranks must do."""
+
+    def version_of(self, key: int, *, of_gradient: bool) -> int:
+        """Stands for the values that a weight or its gradient has now."""
 
     def look_at_gradients(self) -> None:
         """Reduce what a memory budget has held back, since a `.grad` is about to be read or set."""
@@ -255,13 +261,6 @@ class ShardSpec:
         runs = region.runs if (region := self.region) else ()
         start, stop = self.cut.bounds(0 if self.shard_dim else self.topology.shards.rank)
         return start, stop, *(n for dim in runs for run in dim for n in run)
-
-    def note_write(self, digest: int, *, to_gradient: bool) -> None:
-        """Have the ranks compare what they have written to the parameter, or to its gradient."""
-        if not to_gradient:
-            self.runtime.note_write(self.name, self.key, digest)
-        elif not self.runtime.observer:  # A rank that has joined makes this write one sync point later.
-            self.runtime.note_write(f"{self.name}.grad", ~self.key, digest)
 
     def shard_of(self, full: Tensor) -> Tensor:
         full = full.expand(self.shape)

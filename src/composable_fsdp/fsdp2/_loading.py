@@ -20,7 +20,7 @@ def watch_loads(module: nn.Module) -> None:
 def _before_load(module: nn.Module, *_: Any) -> None:
     unit = cast(Unit, unit_at(module))
     if unit.loading:
-        unit.loading.take_back_writes = unit.runtime.schedule.mark_writes()
+        unit.loading.take_back_writes = unit.runtime.schedule.writes.mark()
 
 
 def _after_load(module: nn.Module, *_: Any) -> None:
@@ -38,7 +38,7 @@ def convert(module: nn.Module, apply: Callable[[Any], Any], fn: Callable[[Tensor
     """Has `apply`, which is the module's own `_apply`, convert each tensor with `fn`."""
     unit = cast(Unit, unit_at(module))
     is_uneven = _is_uneven(unit)
-    take_back_writes = unit.runtime.schedule.mark_writes() if is_uneven else None
+    take_back_writes = unit.runtime.schedule.writes.mark() if is_uneven else None
 
     def keeping_identity(tensor: Tensor) -> Tensor:
         """torch would make a new `Parameter` on the way to or from the meta device, and so untie it."""

@@ -228,7 +228,7 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
         runtime.count_step()
         params: Iterable[Any] = (managed.param() for managed in known.common.get(runtime, {}).values())
         if any(map(optimizer.state.get, params)):  # Of two optimizers with state, all must step the same.
-            runtime.schedule.count_write(f"a step of {type(optimizer).__name__}", known.stepped_at)
+            runtime.schedule.writes.count(f"a step of {type(optimizer).__name__}", known.stepped_at)
     _show_native_grads(known, True)
     known.last_step = known.stepped_at = max((runtime.clock for runtime in known.managed_params), default=0)
     if known.managed_params:
@@ -351,7 +351,7 @@ def compare_step(optimizer: Optimizer) -> None:
                     digest += 0 if grad is None else managed.key
             if keys:
                 digest += keys * _compare_options(runtime, optimizer, group)
-        runtime.schedule.count_write(f"a step of {type(optimizer).__name__}", digest)
+        runtime.schedule.writes.count(f"a step of {type(optimizer).__name__}", digest)
 
 
 def _compare_options(runtime: Runtime, optimizer: Optimizer, group: dict[str, Any]) -> int:

@@ -77,7 +77,7 @@ class Replicas:
         for unit, members in self._shared():
             versions, runtime = list(map(version_of, members.params)), unit.runtime
             if versions != members.versions and not runtime.comm.lockstep:
-                runtime.schedule.count_write(f"editing {unit.name}", 1)
+                runtime.schedule.writes.count(f"editing {unit.name}", 1)
                 for managed, param in zip(members.managed_params, members.params, strict=True):
                     runtime.require_equal(managed.name, param)
 

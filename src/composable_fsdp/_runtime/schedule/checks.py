@@ -1,4 +1,4 @@
-"""Checks that the ranks make at a later sync point, because making them at once would block the host."""
+"""What the ranks compare at a later sync point, because to compare it at once would block the host."""
 
 import itertools
 import time
@@ -25,6 +25,59 @@ _REMEDY = (
     "assign it to .grad, which averages it. If it is random, seed the ranks alike, or draw it with "
     "randn_like(param). Make anything else equal with all_reduce, or keep it in a plain tensor."
 )
+
+
+class WriteLog:
+    """Owns the digest of this rank's changes to weights and gradients, which must be equal on all ranks.
+
+    The digest is a sum, so ranks may change different tensors in different orders, as they do when they loop
+    over a set. Order counts where it changes a value, since each term has the versions that it depends on.
+    """
+
+    def __init__(self) -> None:
+        self.digest, self.last = 0, "nothing"
+        self.steps = 0
+        self.clock = 0
+        """Counts optimizer steps, and is equal on all ranks also after they have taken different numbers."""
+        self.forget_versions()
+
+    def forget_versions(self) -> None:
+        """All ranks must do so at the same sync point."""
+        self._versions: dict[tuple[int, bool], int] = {}
+        self._of_all_gradients = 0
+
+    def version_of(self, key: int, *, of_gradient: bool) -> int:
+        """Stands for the values that a weight or its gradient has now. See `ShardSpec.key`."""
+        subject = key, of_gradient
+        return hash(
+            (subject, self.clock, self._versions.get(subject, 0), of_gradient * self._of_all_gradients)
+        )
+
+    def count(self, what: str, digest: int) -> None:
+        self.digest = (self.digest + digest) % 2**61
+        self.last = f"{self.steps} optimizer steps, last {what}"
+
+    def count_write(self, what: str, key: int, digest: int, *, to_gradient: bool) -> None:
+        version = hash((self.version_of(key, of_gradient=to_gradient), digest))
+        self._versions[key, to_gradient] = version
+        self.count(what, version)
+
+    def renew_gradients(self, digest: int) -> None:
+        """Give all gradients a new version, for a backward or a scaling. That spares a loop over them."""
+        self._of_all_gradients = (self._of_all_gradients + digest) % 2**61
+
+    def count_reduction(self) -> None:
+        """The ranks' partial results belong together only if all have made the same changes by now."""
+        self.digest = hash((self.digest,)) % 2**61
+
+    def mark(self) -> Callable[[], None]:
+        """Returns what takes back all writes that are counted from now on."""
+        digest, versions = self.digest, dict(self._versions)
+
+        def take_back() -> None:
+            self.digest, self._versions = digest, dict(versions)
+
+        return take_back
 
 
 class _Batch:

@@ -29,6 +29,7 @@ from ..._errors import PeerOutOfMemoryError, RankMismatchError, ShardingError, n
 from ..._torch.tensors import Unobserved
 from ..._transport.context import CommContext
 from ..._transport.streams import at_home
+from .checks import WriteLog
 from .costs import cost_of
 from .executor import Executor
 from .ops import FORWARD_END, IDLE, JOINED, ModelOp, Op, SmallGather, SyncPoint, Trace, Transfer, from_json
@@ -93,13 +94,8 @@ class Schedule:
 
     def __init__(self, comm: CommContext, executor: Executor, program: Program) -> None:
         self.flags = 0
-        self.writes = 0
-        """A digest of this rank's changes to the weights. It must be equal on all ranks at a sync point."""
-        self.last_write = "nothing"
-        self.checks = executor.checks
-        self.mismatches = self.steps = 0
-        self.clock = 0
-        """Counts optimizer steps, and is equal on all ranks also after they have taken different numbers."""
+        self.writes, self.checks = WriteLog(), executor.checks
+        self.mismatches = 0
         self.is_busy = False
         """Whether an op is being done. Only a signal handler or another thread can find it true."""
         self.note: Callable[[], Any] | None = None
@@ -123,7 +119,7 @@ class Schedule:
 
     def forget(self) -> None:
         """Start afresh. All ranks must do so at the same sync point."""
-        self._chains: dict[int, int] = {}
+        self.writes.forget_versions()
         self._forecast = Forecast()
         self._resting: dict[frozenset[int], Forecast] = {}
         self._plans: dict[tuple[Trace, bool, int, int], MessagePlan] = {}
@@ -191,24 +187,6 @@ class Schedule:
     def _catch_up(self, op: Op, payload: Any) -> None:
         self._executor.shortage.send_what_is_owed()
         self._ask(op, payload)
-
-    def count_write(self, what: str, digest: int) -> None:
-        self.writes = (self.writes + digest) % 2**61
-        self.last_write = f"{self.steps} optimizer steps, last {what}"
-
-    def count_write_to(self, subject: int, what: str, digest: int) -> None:
-        """The order of the writes to one `subject` counts too."""
-        chain = self._chains[subject] = hash((self._chains.get(subject, subject), digest))
-        self.count_write(what, chain)
-
-    def mark_writes(self) -> Callable[[], None]:
-        """Returns what takes back all writes that are counted from now on."""
-        writes, chains = self.writes, dict(self._chains)
-
-        def take_back() -> None:
-            self.writes, self._chains = writes, dict(chains)
-
-        return take_back
 
     def end_forward(self, *, recorded: bool) -> None:
         """An outermost forward has returned. `recorded` says whether a backward may follow."""
@@ -381,7 +359,7 @@ class Schedule:
             raise self._executor.shortage.error
         flags, executor, start = bytes([self._program.flags()]), self._executor, len(self._anyone)
         self._comm.watchdog.doing = executor.describe(request)
-        digest = hashlib.blake2b(repr((*request, self.writes)).encode(), digest_size=8).digest()
+        digest = hashlib.blake2b(repr((*request, self.writes.digest)).encode(), digest_size=8).digest()
         head, is_asked_for = digest + bytes(byte ^ 0xFF for byte in digest), isinstance(request, SyncPoint)
         fields = head, self._mine[start:], flags, masks, self.checks.report(may_compare=is_asked_for)
         executor.messages += 1
@@ -401,7 +379,8 @@ class Schedule:
         return requests
 
     def _compare_requests(self, mine: Op) -> list[Op]:
-        said = self._comm.control.exchange([mine, self.writes, self.last_write, self.note and self.note()])
+        note = self.note and self.note()
+        said = self._comm.control.exchange([mine, self.writes.digest, self.writes.last, note])
         encoded, writes, last_writes, notes = zip(*said, strict=True)
         requests = list(map(from_json, encoded))
         distinct, doings = list(dict.fromkeys(requests)), list(map(self._executor.describe, requests))
@@ -449,9 +428,9 @@ class Schedule:
         return self._start_over(f"{problem} ({found}). {remedy}")
 
     def _start_over(self, message: str) -> RankMismatchError:
-        self.writes, self.leader = 0, None
+        self.leader = None
         self.mismatches += 1
-        self.clock = self.mismatches << 40
+        self.writes.digest, self.writes.clock = 0, self.mismatches << 40
         self.forget()
         self.checks.forget()
         self._executor.local_writes.accept_all()

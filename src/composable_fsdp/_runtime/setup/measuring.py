@@ -26,7 +26,7 @@ def restart_cache(runtime: Runtime) -> None:
 
 
 def _progress(runtime: Runtime) -> Progress:
-    return Progress(runtime.schedule.steps, runtime.executor.cache.updates, runtime.backward.passes)
+    return Progress(runtime.schedule.writes.steps, runtime.executor.cache.updates, runtime.backward.passes)
 
 
 def _devices(runtime: Runtime) -> list[torch.device]:

@@ -25,7 +25,7 @@ class WriteAudit:
     def __init__(self, weights: GatheredWeights, full: Unsharded, *, is_early: bool) -> None:
         self._weights, self._flat, self._before = weights, full.flat, checksum(full.flat)
         self._schedule = weights.handle.residents.schedule
-        self._writes = self._schedule.writes
+        self._writes = self._schedule.writes.digest
         self._can_keep = is_early or weights.writes_unseen
         """False if earlier such writes may have been lost, which keeping this one would hide."""
 
@@ -38,7 +38,7 @@ class WriteAudit:
                 weights.writes_unseen = True
                 return set(weights.indices)
             # The parameter itself, or a unit that is tied to it, may have been written to in the usual way.
-            is_explained = self._schedule.writes != self._writes or weights.bucket.edited is not None
+            is_explained = self._schedule.writes.digest != self._writes or weights.bucket.edited is not None
             if not (self._can_keep or is_explained):
                 self._schedule.checks.forbid(differs, _lost_writes(weights.bucket.names[0]))
         return set()

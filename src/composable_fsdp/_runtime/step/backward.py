@@ -264,9 +264,11 @@ class Backward:
         buckets = self._executor.take_reduced()
         self._residents.swap_back()
         self.passes += 1
-        # Ranks that add to different old gradients, as after a `zero_grad` on one, have no one average.
-        if not self.in_join and (kept := [(b.number, mask) for b in buckets if (mask := b.accumulating())]):
-            self._schedule.count_write("adding to earlier gradients", hash(tuple(kept)))
+        if not self.in_join:
+            self._schedule.writes.renew_gradients(1)
+            # Ranks that add to different old gradients, as after a `zero_grad` on one, have no one average.
+            if kept := [(bucket.number, mask) for bucket in buckets if (mask := bucket.accumulating())]:
+                self._schedule.writes.count("adding to earlier gradients", hash(tuple(kept)))
         params = [param for bucket in buckets for param in bucket.deliver()]
         for listener in self.listeners or ():
             listener.delivered(buckets)
