@@ -24,7 +24,7 @@ class History(NamedTuple):
     tally: Tensor | None = None
     """The checksum of the numbers that came as tensors, which stays on their device."""
     is_shared: bool = False
-    """Whether an optimizer's step has given it to many parameters' state, so that it does not name one."""
+    """Whether it is that of many parameters' optimizer state, and so names no parameter and no step."""
 
 
 NO_HISTORY = History()

@@ -134,7 +134,9 @@ class ShardedTensor(Tensor):
         if self._is_watched:
             return History(sharding.runtime.version_of(sharding.key, of_gradient=self._owner is None))
         history = self._history
-        return History(hash((sharding.key, history.digest))) if history.is_shared else history
+        if history.is_shared:
+            return History(hash((sharding.key, history.digest, sharding.runtime.clock)))
+        return history
 
     def _announce_history(self, target: str) -> None:
         """This tensor goes into something that all ranks share, so all must have computed it alike."""

@@ -335,14 +335,18 @@ def compare_step(optimizer: Optimizer) -> None:
     Call it as late as the step allows, since a hook or a closure may change any of them. Each term is
     weighted by its parameter's key, so the order in which a rank lists them does not count.
     """
-    states = [state.values() for state in optimizer.state.values() if type(state) is dict]
-    sharded = [value for value in itertools.chain(*states) if type(value) is ShardedTensor]
+    _compare(optimizer, optimizer.param_groups, optimizer.state.values())
+
+
+def _compare(optimizer: Optimizer, groups: list[dict[str, Any]], states: Iterable[Any]) -> None:
+    entries = [state.values() for state in states if type(state) is dict]
+    sharded = [value for value in itertools.chain(*entries) if type(value) is ShardedTensor]
     for runtime, common in _look_at(optimizer).common.items():
         digest = 0
         for value in sharded:
             if (sharding := value._sharding).runtime is runtime:
                 digest += sharding.key * getattr(value._local, HISTORY, NO_HISTORY).digest
-        for group in optimizer.param_groups:
+        for group in groups:
             keys = 0
             for param in group["params"]:
                 if managed := common.get(id(param)):
@@ -474,9 +478,9 @@ def _fill_twin(optimizer: Optimizer, twin: Optimizer, closure: Callable[[], Any]
     loss = closure() if closure else None
     vars(twin).update(vars(optimizer))
     known = _look_at(optimizer)
-    if optimizer not in in_parts:
-        compare_step(optimizer)
     if known.library:
+        if optimizer not in in_parts:
+            compare_step(optimizer)
         twin.param_groups, twin.state = [], defaultdict(dict)
         with torch.no_grad():
             local_step.fill(known.library, optimizer, twin)
@@ -489,6 +493,7 @@ def _fill_twin(optimizer: Optimizer, twin: Optimizer, closure: Callable[[], Any]
 
 # What follows goes through many parameters in each step, and so leaves its loops to `map`.
 _sharding, _local, _owner = map(operator.attrgetter, ("_sharding", "_local", "_owner"))
+_key, _digest = operator.attrgetter("key"), operator.attrgetter("digest")
 _is_summoned, _is_uninitialized = operator.attrgetter("summoned"), operator.attrgetter("uninitialized")
 
 
@@ -517,57 +522,61 @@ def _list_local_shards(
     result = getattr(optimizer, LISTS_TENSORS)(group, *lists)
     params, grads, *entries = lists
     twin().state = optimizer.state
-    if not params or type(params[0]) not in _ORDINARY or group.get("differentiable"):
-        return result
-    keys = {id(value): key for key, value in optimizer.state.get(params[0], {}).items()}
+    keys = {id(value): key for key, value in optimizer.state.get(params[0], {}).items()} if params else {}
     named = [(keys.get(id(values[0])), values) for values in entries if values]
     counters = [(key, values) for key, values in named if key in _COUNTERS]
     moments = [values for key, values in named if key not in _COUNTERS]
-    owners = list(map(_owner, params))
-    if not (_are_at_rest(owners) and _are_sharded_alike(params, [grads, *moments])):
+    are_numbers = all(_are(Tensor, values) for _, values in counters)
+    if group.get("differentiable") or not (are_numbers and _are_ordinary(params, [grads, *moments])):
+        _compare(optimizer, [group], map(optimizer.state.get, group["params"]))
         return result
-    if not all(_are(Tensor, values) for _, values in counters):
-        return result
-    # What follows stands for what dispatch would do around the kernels' writes.
+    # What follows stands for `compare_step`, and for what dispatch would do around the kernels' writes.
     runtime, name = params[0]._sharding.runtime, f"the weights by {type(optimizer).__name__}'s"
-    _renew_histories(runtime, f"{name} state", moments)
+    owners = list(map(_owner, params))
+    param_keys = list(map(_key, owners))
+    digest = sum(param_keys) * _compare_options(runtime, optimizer, group)
+    for number, values in enumerate(moments):
+        values[:] = map(_local, values)
+        digest += (1 + number) * _take_histories(runtime, f"{name} state", number, param_keys, values)
+    runtime.schedule.writes.count(f"a step of {type(optimizer).__name__}", digest)
     for key, values in counters:
         is_on_one_device = len(set(map(Tensor.get_device, values))) == 1
         for numbers in [torch.stack(values)] if is_on_one_device else values:
             runtime.require_equal(f"{name} {key}", numbers)
     runtime.before_write(params[0]._sharding.name, owners, owners)
     bump_versions(params)
-    for tensors in (params, grads, *moments):
-        tensors[:] = map(_local, tensors)
+    params[:], grads[:] = map(_local, params), map(_local, grads)
     twin().state = defaultdict(dict)  # SGD stores its momentum again, by what is in these lists.
     return result
 
 
-def _renew_histories(runtime: Runtime, name: str, moments: list[list[Any]]) -> None:
-    """A new history tells the stepped state from a copy of an earlier step's.
+def _take_histories(runtime: Runtime, name: str, number: int, keys: list[int], moments: list[Tensor]) -> int:
+    """Returns a digest of the histories of one entry of the state, and leaves them all the same one.
 
-    `compare_step` has compared the digests of the old ones. Their tallies are compared here.
+    As a rule they still share that of an earlier step. A new one tells them from tensors that they replaced.
     """
-    tallies = []
-    for number, values in enumerate(moments):
-        new = History(hash((runtime.clock, number)), is_shared=True)
-        for value in values:
-            if (tally := getattr(value._local, HISTORY, NO_HISTORY).tally) is not None:
-                tallies.append((value._sharding.key, tally))
-            setattr(value._local, HISTORY, new)
-    for _, tally in sorted(tallies, key=operator.itemgetter(0)):
-        runtime.require_equal(name, tally)
+    histories = list(map(getattr, moments, itertools.repeat(HISTORY), itertools.repeat(NO_HISTORY)))
+    digests = list(map(_digest, histories))
+    if histories[0].is_shared and len(set(digests)) == 1:
+        return sum(keys) * histories[0].digest
+    for _, history in sorted(zip(keys, histories, strict=True), key=operator.itemgetter(0)):
+        if history.tally is not None:
+            runtime.require_equal(name, history.tally)
+    shared = History(hash((runtime.clock, number)), is_shared=True)
+    for moment in moments:
+        setattr(moment, HISTORY, shared)
+    return sum(map(operator.mul, keys, digests))
 
 
 def _are(kind: type, values: list[Any]) -> bool:
     return set(map(type, values)) == {kind}
 
 
-def _are_at_rest(owners: list[Any]) -> bool:
-    """Whether the weights have values, and those are in their buckets."""
-    return all(owners) and not any(map(_is_summoned, owners)) and not any(map(_is_uninitialized, owners))
-
-
-def _are_sharded_alike(params: list[Any], others: list[list[Any]]) -> bool:
-    shardings = list(map(_sharding, params))
+def _are_ordinary(params: list[Any], others: list[list[Any]]) -> bool:
+    """Whether the weights have values, those are in their buckets, and the `others` are sharded alike."""
+    if not params or type(params[0]) not in _ORDINARY:
+        return False
+    owners, shardings = list(map(_owner, params)), list(map(_sharding, params))
+    if not all(owners) or any(map(_is_summoned, owners)) or any(map(_is_uninitialized, owners)):
+        return False
     return all(_are(ShardedTensor, values) and list(map(_sharding, values)) == shardings for values in others)
