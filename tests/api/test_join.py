@@ -271,9 +271,10 @@ def test_state_that_is_loaded_after_a_rank_has_finished_is_refused():
             optimizer.step()
 
 
+@pytest.mark.parametrize("shard", [by_block(), replicate], ids=["sharded", "replicated"])
 @on_ranks
-def test_scalers_are_paired_by_their_use_and_not_by_their_order():
-    models = [by_block()(Stack(1)) for _ in range(2)]
+def test_scalers_are_paired_by_their_use_and_not_by_their_order(shard):
+    models = [shard(Stack(1)) for _ in range(2)]
     make = functools.partial(torch.amp.GradScaler, here().type, init_scale=4.0, growth_interval=1)
     scalers = [make(), make(), make(enabled=False)][:: 1 - 2 * dist.get_rank()]
     scalers.sort(key=lambda scaler: not scaler.is_enabled())

@@ -1,6 +1,8 @@
 """The meta device, and checkpoints of torch's kind and of ours."""
 
+import contextlib
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -135,7 +137,45 @@ def test_our_own_checkpoints_go_between_columns_rows_and_our_own_api(tmp_path):
         assert_close(full_state_dict(twins.model, rank0_only=False), twins.reference.state_dict())
         put_in(twins, shard(seeded(Even, 1)))
         load_checkpoint(tmp_path / "saved", twins.model, twins.optimizers[1])
+        assert_state_is_sharded(twins.optimizers[1])
     twins.train(backward, 1)
+
+
+def assert_state_is_sharded(optimizer):
+    assert optimizer.state
+    for param, state in optimizer.state.items():
+        assert state["exp_avg"].to_local().shape == param.to_local().shape
+
+
+@on_ranks
+def test_a_save_gathers_no_optimizer_state(tmp_path):
+    twins = Twins(Even, sharded, adamw)
+    twins.train(backward, 1)
+    with mock.patch.object(DTensor, "full_tensor", side_effect=AssertionError):
+        save_checkpoint(tmp_path, twins.model, twins.optimizers[1])
+
+
+@on_ranks
+def test_state_that_was_saved_as_full_tensors_is_loaded_sharded(tmp_path):
+    """An earlier release gathered it."""
+    twins = Twins(Even, sharded, adamw)
+    twins.train(backward, 1)
+    with mock.patch("composable_fsdp._checkpoint.optimizer.without_dtensors", contextlib.nullcontext):
+        save_checkpoint(tmp_path, twins.model, twins.optimizers[1])
+    put_in(twins, sharded(seeded(Even, 1)))
+    load_checkpoint(tmp_path, twins.model, twins.optimizers[1])
+    assert_state_is_sharded(twins.optimizers[1])
+    twins.train(backward, 1)
+
+
+@on_ranks
+def test_a_save_refuses_state_that_one_rank_has_edited(tmp_path):
+    twins = Twins(Even, sharded, adamw)
+    twins.train(backward, 1)
+    if dist.get_rank():
+        twins.optimizers[1].state[twins.model.head.weight]["exp_avg"].zero_()
+    with pytest.raises(ShardingError, match="not made the same changes"):
+        save_checkpoint(tmp_path, twins.model, twins.optimizers[1])
 
 
 @pytest.mark.parametrize("hidden", [8, 7])

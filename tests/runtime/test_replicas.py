@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from support.device import here
 from support.models import WIDTH, Stack, backward, batch, by_block
 from support.ranks import on_ranks
 from support.spy import spy
@@ -143,3 +144,41 @@ def test_a_gradient_is_averaged_in_place_only_if_nothing_else_has_its_memory():
     x = torch.zeros(30, 30, requires_grad=True)
     ((x * 2 + model.weight) * (dist.get_rank() + 1)).sum().backward()
     assert x.grad.eq(2 * dist.get_rank() + 2).all() and model.weight.grad.eq(1.5).all()
+
+
+@on_ranks
+def test_replicas_with_different_loss_scales_are_named():
+    model = replicate(Stack())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scaler = torch.amp.GradScaler(here().type, 4.0 * (1 + dist.get_rank()))
+    with pytest.raises(RankMismatchError, match="GradScaler's scale"):
+        for _ in range(3):
+            scaler.scale(model(batch()).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+
+@on_ranks
+def test_one_rank_may_load_and_broadcast_in_a_settled_step():
+    twins, state = Twins(Stack, replicate), Stack().state_dict()
+    twins.train(backward)
+    if dist.get_rank() == 0:
+        twins.model.load_state_dict(state)
+    for mine, reference in zip(twins.model.parameters(), twins.reference.parameters(), strict=True):
+        dist.broadcast(values := mine.detach().cpu(), 0)
+        mine.data.copy_(values), reference.data.copy_(values)
+    twins.train(backward)
+
+
+@pytest.mark.parametrize("when", ["before forward", "after backward"])
+@on_ranks
+def test_an_edit_of_one_replica_in_a_settled_step_is_named(when):
+    twins = Twins(Stack, replicate)
+    twins.train(backward)
+    model, optimizer = twins.model, twins.optimizers[1]
+    with pytest.raises(RankMismatchError, match=r"head\.weight"):
+        for step in range(3):
+            for moment in ("before forward", "after backward"):
+                if (step, moment, dist.get_rank()) == (0, when, 1):
+                    model.head.weight.detach().mul_(0.5)
+                backward(model) if moment == "before forward" else optimizer.step()

@@ -1,6 +1,7 @@
 """The ranks compare all that an operation on sharded tensors was given: numbers, operands and views."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -9,7 +10,16 @@ from support.models import Stack, backward, by_block
 from support.ranks import on_ranks
 from torch.nn.utils import clip_grad_norm_ as torch_clip
 
-from composable_fsdp import RankMismatchError, ShardingStrategy, clip_grad_norm_, full_state_dict
+from composable_fsdp import (
+    CPUOffload,
+    RankMismatchError,
+    ShardingStrategy,
+    clip_grad_norm_,
+    full_state_dict,
+    load_checkpoint,
+    replicate,
+    save_checkpoint,
+)
 from composable_fsdp.testing import Twins, whole
 
 
@@ -217,8 +227,8 @@ def test_the_order_of_a_write_and_a_use_counts_in_a_settled_step(pair, strategy)
         with torch.no_grad():
             for action in actions:
                 action(model, kept)
-            for copy in kept:
-                weight(model).sub_(copy)
+            for gradient in kept:
+                weight(model).sub_(gradient)
 
     for _ in range(4):
         step(PAIRS[pair])
@@ -226,3 +236,101 @@ def test_the_order_of_a_write_and_a_use_counts_in_a_settled_step(pair, strategy)
     with contextlib.nullcontext() if is_own_business else pytest.raises(RankMismatchError):
         step(PAIRS[pair][:: -1 if dist.get_rank() else 1])
         full_state_dict(model)
+
+
+@torch.no_grad()
+def copy_back(model, best):
+    for param, kept in zip(model.parameters(), best.parameters(), strict=True):
+        param.copy_(kept)
+    full_state_dict(model)
+
+
+USES_OF_A_COPY = {
+    "save": lambda _, best: full_state_dict(best),
+    "train": lambda _, best: backward(best),
+    "copy back": copy_back,
+    "norm": lambda model, best: (weight(best).detach().norm(), full_state_dict(model)),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_A_COPY)
+@on_ranks
+def test_deep_copies_that_the_ranks_took_at_different_steps_are_refused(use):
+    """As early stopping by each rank's own validation loss takes them."""
+    twins, copies = Twins(lambda: Stack(3), by_block()), []
+    for _ in range(3):
+        twins.train(backward, steps=1)
+        copies.append(copy.deepcopy(twins.model))
+    USES_OF_A_COPY[use](twins.model, copies[2])
+    with pytest.raises(RankMismatchError, match="not made the same changes"):
+        USES_OF_A_COPY[use](twins.model, copies[dist.get_rank()])
+
+
+def in_own_order(params):
+    return list(params)[:: -1 if dist.get_rank() else 1]
+
+
+SHARDINGS = {
+    "sharded": by_block(),
+    "replicated": replicate,
+    "offloaded state": by_block(cpu_offload=CPUOffload(offload_params=False, offload_optimizer=True)),
+}
+
+
+def _train_in_own_order(sharding):
+    twins = Twins(
+        Stack, SHARDINGS[sharding], lambda params: torch.optim.AdamW(in_own_order(params), eps=1e-3)
+    )
+    for is_trained in (False, True):  # The step counts then differ between the parameters.
+        for model in twins:
+            model.stem.requires_grad_(is_trained)
+        twins.train(backward)
+    for model in twins:
+        for param in in_own_order(model.parameters()):
+            param.detach().mul_(torch.arange(param.numel()).view(param.shape) % 3 > 0)
+    twins.train(backward)
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_ranks_may_list_and_mask_their_parameters_in_different_orders(sharding, ranks):
+    with ranks.fresh(2) as run:
+        run(_train_in_own_order, sharding)
+
+
+@on_ranks
+def test_masks_that_go_into_different_parameters_are_refused():
+    model = by_block()(Stack(3))
+    masks = [torch.zeros(weight(model).shape), torch.ones(weight(model).shape)]
+    with pytest.raises(RankMismatchError, match="used another tensor"):
+        for number, mask in enumerate(in_own_order(masks)):
+            weight(model, number).detach().mul_(mask)
+        full_state_dict(model)
+
+
+@on_ranks
+def test_one_rank_may_keep_a_gradient_that_is_handed_to_another_model():
+    source, target = Twins(Stack, by_block()), Twins(Stack, by_block())
+    for step in range(5):
+        source.zero_grad(), target.zero_grad()
+        source.run(backward)
+        for giver, taker in zip(source, target, strict=True):
+            for given, param in zip(giver.parameters(), taker.parameters(), strict=True):
+                param.grad = given.grad
+        if (step, dist.get_rank()) == (2, 0):
+            target.logged = target.model.head.weight.grad
+        target.step()
+    target.assert_same()
+
+
+@on_ranks
+def test_ranks_go_on_from_a_checkpoint_after_one_has_skipped_a_step(tmp_path):
+    twins = Twins(Stack, by_block())
+    model, optimizer = twins.model, twins.optimizers[1]
+    twins.train(backward)
+    save_checkpoint(tmp_path, model, optimizer)
+    with pytest.raises(RankMismatchError):
+        if dist.get_rank():
+            optimizer.step()
+        backward(model)
+    load_checkpoint(tmp_path, model, optimizer)
+    twins.train(backward)

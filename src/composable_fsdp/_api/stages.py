@@ -16,8 +16,8 @@ from .._runtime.runtime import Runtime
 from .._runtime.setup.runtimes import runtime_for
 from .._runtime.units.lookup import unit_at, units_in
 from .._tensor.clipping import combine_norms
-from .._torch.modules import parameters_of
-from .._torch.pipelining import SPLIT_BACKWARD_IS_SOUND, watch_scalers, watch_stages
+from .._torch.modules import never_compiled, parameters_of
+from .._torch.pipelining import SPLIT_BACKWARD_IS_SOUND, watch_stages
 
 STAGE, IN_STAGE = "_fsdp_stage", "_fsdp_in_stage"
 _marked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -54,7 +54,6 @@ def _mark_stage(stage: Any) -> None:
     for module in holders:
         vars(module)[IN_STAGE] = mark
     _marked.add(root)
-    watch_scalers(_share_overflow)
 
 
 def _may_split_backward(stage: Any) -> bool:
@@ -103,8 +102,11 @@ def norm_of_pipeline(own: Tensor, order: float, stages: Sequence[Stage], device:
     return combine_norms(runtime.stack(runtime.everyone(device), sent, doing), order).to(own.dtype)
 
 
-def _share_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer, flags: list[Tensor]) -> None:
+@never_compiled
+def share_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer, flags: list[Tensor]) -> None:
     """Collective for an optimizer of a pipeline's stages. An overflow in one makes them all skip the step."""
+    if not _marked:
+        return
     stepped = set(map(id, params_of(optimizer)))
     roots = [root for root in _marked if not stepped.isdisjoint(map(id, root.parameters()))]
     if not roots:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
@@ -42,6 +43,7 @@ from .._tree import leaves, map_instances
 _ASSIGN = "assign_to_params_buffers"
 _HOOKED = "_fsdp_state_dict_hooks"
 _meshes: weakref.WeakKeyDictionary[object, dict[object, DeviceMesh | None]] = weakref.WeakKeyDictionary()
+_being_saved: set[Optimizer] = set()
 
 
 def add_state_dict_hooks(root: nn.Module) -> None:
@@ -204,6 +206,16 @@ def add_optimizer_hook(optimizer: Optimizer) -> None:
             optimizer.register_load_state_dict_post_hook(_after_optimizer_load)
 
 
+@contextlib.contextmanager
+def without_dtensors(optimizer: Optimizer) -> Iterator[None]:
+    """In this block the optimizer's state dict has our own tensors, also under the DTensor facade."""
+    _being_saved.add(optimizer)
+    try:
+        yield
+    finally:
+        _being_saved.discard(optimizer)
+
+
 def _after_optimizer_load(optimizer: Optimizer) -> None:
     """torch has put the state beside its parameters, where `offload_optimizer` does not want it."""
     if any(map(offloads_state, params := params_of(optimizer))) and takes_parts(optimizer):
@@ -223,7 +235,7 @@ def _after_optimizer_state_dict(optimizer: Optimizer, packed: dict[str, Any]) ->
                 if loading and loading.broadcast_from_rank0:
                     _refuse_broadcast(optimizer, states[number])
                 states[number] = local_step.nested(states[number], param)
-            elif wants_full_tensors or facade_of(param):
+            elif wants_full_tensors or (facade_of(param) and optimizer not in _being_saved):
                 convert = functools.partial(as_dtensor, param=param)
                 states[number] = map_instances(ShardedTensor, convert, dict(states[number]))
             else:

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._api.state_dict_hooks import add_optimizer_hook
+from .._api.state_dict_hooks import add_optimizer_hook, without_dtensors
 from .._distribute.api import OWNER, WHOLE, DistributedOptimizer
 from .._errors import CheckpointError, listing
 from .._offload.paging import is_offloadable, offloads_state, put_away
 from .._quantized import checkpoint_state, local_step
 from .._quantized.low_bit import library_of
-from .._runtime.optim.optimizers import managed_by, params_of, takes_parts
+from .._runtime.optim.optimizers import ELEMENTWISE, managed_by, params_of, takes_parts
 from .._runtime.units.param import managed_of
 from .._tensor.sharded import ShardedTensor, wrap
 from .._tree import map_instances
@@ -92,11 +92,9 @@ def describe(
 ) -> dict[str, Any]:
     """`put` is told which parameter the tensors belong to. `put_own` is for those that no other rank has."""
     managed_by(layers_of(optimizer)[-1])  # shards what the next step would: see Note [State keeps its form]
-    names, packed, where = (
-        _names(optimizer, model, label),
-        dict(optimizer.state_dict()),
-        f"optimizers/{label}",
-    )
+    names, where = _names(optimizer, model, label), f"optimizers/{label}"
+    with without_dtensors(layers_of(optimizer)[-1]):
+        packed = dict(optimizer.state_dict())
     groups, state = packed.pop("param_groups"), dict(packed.pop("state"))
     numbered = zip(itertools.chain(*(g["params"] for g in groups)), itertools.chain(*names), strict=True)
     described, distributed = {}, isinstance(layers_of(optimizer)[-1], DistributedOptimizer)
@@ -271,14 +269,17 @@ def _read(label: str, name: str, param: Tensor, optimizer: Optimizer, view: View
         return checkpoint_state.read_state(label, name, param, optimizer, view)
     if isinstance(optimizer, DistributedOptimizer) or (library_of(optimizer) and type(param) is nn.Parameter):
         return view.value(entry["values"])
-    return _read_state(entry, param, view)
+    keeps_own_state = entry.get("sharded_from") is not None and type(optimizer) not in ELEMENTWISE
+    return _read_state(entry, param, view, keeps_own_state=keeps_own_state)
 
 
-def _read_state(entry: dict[str, Any], param: Tensor, view: View) -> Any:
+def _read_state(entry: dict[str, Any], param: Tensor, view: View, *, keeps_own_state: bool) -> Any:
+    """If the optimizer `keeps_own_state`, what was plain stays plain. See Note [State keeps its form]."""
+
     def get(reference: dict[str, Any]) -> Tensor:
         saved = view.tensor(reference["tensor"])
-        # See Note [State keeps its form]. A plain scalar may be a count of steps.
-        may_be_cut = reference.get("sharded") or (param.ndim and entry.get("sharded_from") is None)
+        # A plain scalar may be a count of steps.
+        may_be_cut = reference.get("sharded") or (param.ndim and not keeps_own_state)
         like_param = saved.shape == tuple(param.shape) and bool(may_be_cut)
         if not like_param:
             tensor = saved.full()

@@ -173,7 +173,7 @@ class Snapshot:
             if isinstance(tensor, ShardedTensor):
                 tensor._announce_history(name)
             elif is_dense(tensor):
-                runtime.require_equal(name, tensor)
+                runtime.require_equal(name, tensor, zlib.crc32(name.encode()))
         self._common_state = []
         for runtime in self._group.runtimes:
             runtime.schedule.checks.read_traced()

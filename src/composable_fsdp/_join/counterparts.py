@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._runtime.optim.optimizers import last_step_of, params_of
+from .._runtime.optim.scalers import first_uses
 from .._runtime.units.param import managed_of
-from .._tensor.reductions import first_uses
 from .._torch.heap import live_instances
-from .._torch.modules import initial_scale_of
+from .._torch.scalers import initial_scale_of
 from .recorder import JoinRecorder, cannot_follow, fresh_places, identity_of
 
 T = TypeVar("T")

@@ -25,7 +25,6 @@ from .._tensor.elementwise import is_model_code
 from .._tensor.fallback import on_full_tensors, targets_of
 from .._tensor.sharded import ShardedTensor
 from .._tensor.views import view
-from .._torch.frames import unscaling_scaler
 from .._torch.tensors import Operator, tensors_in
 
 _COLLECTIVE = (reductions.reduction, clipping.foreach_norms, reductions.unscale)
@@ -143,8 +142,6 @@ class JoinRecorder(Observer):
         ours = any(
             isinstance(tensor, ShardedTensor) and tensor._sharding.runtime is runtime for tensor in tensors
         )
-        if ours and rule is reductions.unscale and (scaler := unscaling_scaler()):
-            self.scalers[scaler] = None
         if not ours or self.paused or runtime.state.stepping or runtime.computing() or rule is view:
             return
         writes = any(isinstance(target, ShardedTensor) for target in targets_of(func, args, kwargs))
@@ -168,6 +165,9 @@ class JoinRecorder(Observer):
             raise cannot_follow(what)
         else:
             self.entries.append(entry if entry and writes else [what])
+
+    def observe_scaler(self, scaler: torch.amp.GradScaler) -> None:
+        self.scalers[scaler] = None
 
     def observe_sync(self) -> None:
         self.entries = []

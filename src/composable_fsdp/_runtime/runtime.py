@@ -32,7 +32,7 @@ from .step.own_collectives import OwnCollectives
 from .step.peer_draws import PeerDraws
 from .step.protocols import Observer, RunningForward, StoredParam
 
-_EDITED, _HAS_ALIASES, _DREW = 1, 2, 4
+_EDITED, _HAS_ALIASES, _DREW, _WROTE_REPLICAS = 1, 2, 4, 8
 _key = operator.attrgetter("key")
 
 
@@ -338,10 +338,10 @@ class Runtime:
     def version_of(self, key: int, *, of_gradient: bool) -> int:
         return self.schedule.writes.version_of(key, of_gradient=of_gradient)
 
-    def require_equal(self, name: str, tensor: Tensor) -> None:
+    def require_equal(self, name: str, tensor: Tensor, key: int = 0) -> None:
         """Have the ranks compare `tensor` later, except in `join`, where joined ranks get the leader's."""
         if self.comm.size > 1 and (self.comm.has_values or self.comm.lockstep) and not self.observer:
-            self.schedule.checks.note(name, tensor)
+            self.schedule.checks.note(name, tensor, key)
 
     def after_write(self, owners: Sequence[StoredParam]) -> None:
         if self.state.materializing or in_backward():
@@ -452,7 +452,9 @@ class Runtime:
     def flags(self) -> int:
         self.residents.note_edits()
         flags = _EDITED * bool(self.edits.pending) | _HAS_ALIASES * self.residents.any_aliased()
-        return flags | _DREW * bool(self.peer_draws.drawn)
+        return (
+            flags | _DREW * bool(self.peer_draws.drawn) | _WROTE_REPLICAS * bool(self.edits.written_replicas)
+        )
 
     def iteration_closed(self, *, hard: bool) -> None:
         residents = self.residents
@@ -469,6 +471,8 @@ class Runtime:
             self.edits.merge_all()
         if self.schedule.flags & _DREW:
             self.peer_draws.compare()
+        if hard and self.schedule.flags & _WROTE_REPLICAS:
+            self.edits.share_written_replicas()
 
     @property
     def weights_are_aliased(self) -> bool:

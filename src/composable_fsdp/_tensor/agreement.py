@@ -54,7 +54,7 @@ def require_equal(target: ShardedTensor, operands: Iterable[Any]) -> None:
             elif isinstance(operand, Tensor) and is_plain(operand):
                 goes_into_history = not (is_watched or operand.ndim)
                 if (sharding.is_divided or sharding.has_copies) and not goes_into_history:
-                    sharding.runtime.require_equal(name, operand)
+                    sharding.runtime.require_equal(name, operand, sharding.key)
 
 
 def reduced(own: Tensor, sharding: ShardSpec) -> Tensor:

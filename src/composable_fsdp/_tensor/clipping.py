@@ -39,7 +39,7 @@ def stack_partials(sharding: ShardSpec, partial: Tensor, doing: str) -> Tensor:
 
 def before_reducing(tensor: ShardedTensor) -> None:
     """The ranks' partial results belong together only if they have computed `tensor` alike."""
-    if tensor._sharding.is_divided and not tensor._is_watched:
+    if tensor._sharding.is_divided and not tensor._is_gradient:
         tensor._announce_history(f"a tensor like {tensor._sharding.name}")
 
 

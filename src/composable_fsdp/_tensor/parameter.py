@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .._errors import ShardingError
 from .._torch.dtensor import DTensorSlots, is_dtensor, local_of
-from .._torch.frames import grad_scaler_would_refuse_float16
 from .._torch.modules import untraced
 from .._torch.tensors import become, native_grad, native_grad_dtype
 from .agreement import reduced
@@ -89,7 +88,9 @@ class ShardedParameter(ShardedTensor):
     def _is_same_gradient(self, value: ShardedTensor) -> bool:
         """Whether it is an alias of `.grad`, or was `.grad` last. One rank alone may assign such a tensor."""
         if (grad := self._grad_value) is None:
-            return value._is_gradient and id(value) == self._last_gradient
+            return (
+                value._sharding is self._sharding and value._is_gradient and id(value) == self._last_gradient
+            )
         return vars(value).get("_local") is vars(grad).get("_local")
 
     def _is_held_back(self, full: Tensor) -> bool:
@@ -146,7 +147,7 @@ class ShardedParameter(ShardedTensor):
         duplicate = make_parameter(
             self._values().clone(), copy.copy(self._sharding), self.requires_grad, type(self)
         )
-        memo[id(self)] = duplicate
+        memo[id(self)], duplicate._history = duplicate, self._history_of_copy()
         vars(duplicate).update(
             copy.deepcopy({k: v for k, v in vars(self).items() if k not in OWN_ATTRIBUTES}, memo)
         )
@@ -182,11 +183,6 @@ class LowPrecisionParameter(ShardedParameter):
 
     def _get_grad(self) -> Tensor | None:
         grad = _watched_gradient(self) if _watchers is not None else self._grad_value
-        if grad is not None and grad.dtype == torch.float16 and grad_scaler_would_refuse_float16():
-            raise ShardingError(
-                f"GradScaler can't unscale the float16 gradient of {self._sharding.name}. "
-                "Set keep_low_precision_grads=False, or train in bfloat16, which needs no scaler."
-            )
         if self._sharding.runtime.state.stepping and type(grad) is ShardedTensor and grad.dtype != self.dtype:
             return Upcast.of(grad, self.dtype)
         return grad
@@ -261,5 +257,6 @@ def promote(tensor: ShardedTensor, kind: type[ShardedParameter]) -> None:
     """Make a parameter of our own from `nn.Parameter(sharded)`, which is only a marked alias."""
     tensor.grad = None
     local_shard, sharding = tensor._values().clone(), copy.copy(tensor._sharding)
+    history = tensor._history_of_copy()
     become(tensor, make_parameter(local_shard, sharding, tensor.requires_grad, kind))
-    tensor._owner, tensor._versioned = None, True
+    tensor._owner, tensor._versioned, tensor._history = None, True, history

@@ -1,13 +1,11 @@
 """Reductions over all elements: each rank reduces its local shard, and all combine the results alike."""
 
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._errors import ShardingError
-from .._torch.frames import unscaling_scaler
 from .._torch.tensors import Operator, argument, name_of
 from .clipping import before_reducing, norms, precise, stack_partials, stacking_of
 from .elementwise import is_model_code
@@ -16,9 +14,6 @@ from .sharded import ShardedTensor, Upcast
 from .views import ShardedView
 
 NAMES = {"sum", "mean", "max", "min", "amax", "amin", "any", "all", "linalg_vector_norm", "norm"}
-
-first_uses: weakref.WeakKeyDictionary[torch.amp.GradScaler, list[Any]] = weakref.WeakKeyDictionary()
-"""At which step and on which gradient each scaler was first used. `join` pairs the ranks' scalers by it."""
 
 
 def _stack(tensor: ShardedTensor, partial: Tensor, what: str) -> Tensor:
@@ -64,10 +59,7 @@ def unscale(func: Operator, args: Any, kwargs: Any) -> None:
     if any(isinstance(grad, ShardedView | Upcast) for grad in sharded):
         raise ShardingError("GradScaler can unscale a parameter's .grad, but not a view or a cast of it.")
     if sharded:
-        first = sharded[0]
-        first._await_scaling()
-        if (scaler := unscaling_scaler()) is not None:
-            first_uses.setdefault(scaler, [first._sharding.runtime.clock, first._sharding.name])
+        sharded[0]._await_scaling()
     for runtime in dict.fromkeys(grad._sharding.runtime for grad in sharded):
         runtime.require_equal("the gradients by GradScaler's scale", inverse_scale)
         keys = (grad._sharding.key for grad in sharded if grad._sharding.runtime is runtime)

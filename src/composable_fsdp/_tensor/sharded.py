@@ -130,10 +130,11 @@ class ShardedTensor(Tensor):
 
     def _history_of_copy(self) -> History:
         """It says which tensor this is, as well as how it was computed."""
-        sharding = self._sharding
+        sharding, history = self._sharding, self._history
         if self._is_watched:
-            return History(sharding.runtime.version_of(sharding.key, of_gradient=self._owner is None))
-        history = self._history
+            version = sharding.runtime.version_of(sharding.key, of_gradient=self._owner is None)
+            # A copy of a parameter keeps its history until its model is set up.
+            return History(version if self._owner is None else version + history.digest)
         if history.is_shared:
             return History(hash((sharding.key, history.digest, sharding.runtime.clock)))
         return history
@@ -144,7 +145,7 @@ class ShardedTensor(Tensor):
         if history.digest:
             self._sharding.runtime.note_change(target, history.digest)
         if history.tally is not None:
-            self._sharding.runtime.require_equal(target, history.tally)
+            self._sharding.runtime.require_equal(target, history.tally, self._sharding.key)
 
     def _announce_assignment(self, sharding: ShardSpec, *, to_gradient: bool) -> None:
         """This tensor becomes the weight of `sharding`, or its gradient."""

@@ -58,8 +58,8 @@ class RuntimeHooks(Protocol):
     def sync_ranks(self, doing: str, history: int = 0) -> None:
         """Wait until all ranks are here. Raises on all if any is elsewhere, or has another `history`."""
 
-    def require_equal(self, name: str, tensor: Tensor) -> None:
-        """Raise later if the ranks write different tensors into `name`."""
+    def require_equal(self, name: str, tensor: Tensor, key: int = 0) -> None:
+        """Raise later if the ranks write different tensors into `name`. See `ShardSpec.key`."""
 
     def stack(
         self, topology: Topology, tensor: Tensor, doing: str, *, across_replicas: bool = False

@@ -1,6 +1,7 @@
 """What must happen around any write to a sharded tensor, and `tensor.data = value`."""
 
 import dataclasses
+import operator
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ class _Written(threading.local):
 
 
 written = _Written()
+_key = operator.attrgetter("_sharding.key")
 
 
 def before_write(
@@ -66,7 +68,7 @@ def before_write(
             versioned.append(owner)
     if not targets:
         return
-    require_equal(targets[0], arguments or ())
+    require_equal(min(targets, key=_key), arguments or ())  # the same one, in whatever order they are listed
     if not owners:
         return
     sharding = next(target for target in targets if target._owner is not None)._sharding

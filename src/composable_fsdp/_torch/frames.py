@@ -13,14 +13,12 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from .._errors import ShardingError
 
 _MODULE_CALL, _MODULE_APPLY = nn.Module._call_impl.__code__, nn.Module._apply.__code__
-_UNSCALE = torch.amp.GradScaler._unscale_grads_.__code__
 _OPTIMIZER_STEP = Optimizer.profile_hook_step(print).__code__
 _walking = threading.RLock()
 
@@ -98,11 +96,6 @@ def in_module_cast() -> bool:
     return any(frame.f_code is _MODULE_APPLY for frame in _frames())
 
 
-def grad_scaler_would_refuse_float16() -> bool:
-    """Whether `GradScaler` is on its way to unscale gradients in place."""
-    return any(frame.f_code is _UNSCALE and not frame.f_locals["allow_fp16"] for frame in _frames())
-
-
 def dcp_wants_full_tensors() -> bool:
     """Whether torch's `get_state_dict` is running with `full_state_dict=True`, and so on all ranks.
 
@@ -164,10 +157,6 @@ def optimizers_in_mid_step() -> list[Optimizer] | None:
         names["self"] for frame, names in steps if frame.f_code is getattr(names["func"], "__code__", None)
     ]
     return own if steps else None
-
-
-def unscaling_scaler() -> torch.amp.GradScaler | None:
-    return next((frame.f_locals["self"] for frame in _frames() if frame.f_code is _UNSCALE), None)
 
 
 def dcp_is_staging() -> bool:

@@ -26,7 +26,6 @@ def copy_forward_hooks(original: nn.Module, duplicate: nn.Module, memo: dict[int
 submodules_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
-initial_scale_of: Callable[[torch.amp.GradScaler], float] = attrgetter("_init_scale")
 
 
 def set_parameters_of(module: nn.Module, table: dict[str, Any]) -> None:

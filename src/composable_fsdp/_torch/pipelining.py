@@ -8,8 +8,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim import Optimizer
 
 SPLIT_BACKWARD_IS_SOUND = torch.__version__ >= "2.13"
 """Earlier, a stage's backward for the weights adds up the gradients of all outputs of an autograd node."""
@@ -88,19 +86,3 @@ def _wrap_stages(on_stage: Callable[[Any], None], may_split: Callable[[Any], boo
     base.__init__ = followed_by_hook(base.__init__)
     base.clear_runtime_states = followed_by_hook(base.clear_runtime_states)
     base.backward_one_chunk, base.backward_weight_one_chunk = backward_one_chunk, backward_weight_one_chunk
-
-
-@functools.cache
-def watch_scalers(on_check: Callable[[torch.amp.GradScaler, Optimizer, list[Tensor]], None]) -> None:
-    """Call `on_check` when a scaler has looked for overflows, with the flags that it will decide by."""
-    check = torch.amp.GradScaler._unscale_grads_
-
-    @functools.wraps(check)
-    def checked(
-        scaler: Any, optimizer: Optimizer, scale: Tensor, found: Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
-        flags = check(scaler, optimizer, scale, found, *args, **kwargs)
-        on_check(scaler, optimizer, list(flags.values()))
-        return flags
-
-    torch.amp.GradScaler._unscale_grads_ = checked  # type: ignore[method-assign,assignment]

@@ -55,9 +55,9 @@ class LazyChecks(LateChecks):
         super().__init__(comm)
         self._totals: dict[str, Tensor] = {}
 
-    def note(self, name: str, tensor: Tensor) -> None:
+    def note(self, name: str, tensor: Tensor, key: int = 0) -> None:
         if not is_lazy(tensor.device):
-            super().note(name, tensor)
+            super().note(name, tensor, key)
         elif tensor.ndim:  # Optimizers and schedulers have many numbers, and each would grow the graph.
             self._totals[name] = self._totals.get(name, 0) + _weighted_sum(tensor)
 

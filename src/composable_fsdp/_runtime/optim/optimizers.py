@@ -228,7 +228,8 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
         runtime.count_step()
         params: Iterable[Any] = (managed.param() for managed in known.common.get(runtime, {}).values())
         if any(map(optimizer.state.get, params)):  # Of two optimizers with state, all must step the same.
-            runtime.schedule.writes.count(f"a step of {type(optimizer).__name__}", known.stepped_at)
+            writes = runtime.schedule.writes
+            writes.count(f"a step of {type(optimizer).__name__}", max(known.stepped_at, writes.started_at))
     _show_native_grads(known, True)
     known.last_step = known.stepped_at = max((runtime.clock for runtime in known.managed_params), default=0)
     if known.managed_params:
@@ -539,10 +540,12 @@ def _list_local_shards(
         values[:] = map(_local, values)
         digest += (1 + number) * _take_histories(runtime, f"{name} state", number, param_keys, values)
     runtime.schedule.writes.count(f"a step of {type(optimizer).__name__}", digest)
+    in_order = sorted(range(len(params)), key=param_keys.__getitem__)  # Ranks may list them in any order.
     for key, values in counters:
-        is_on_one_device = len(set(map(Tensor.get_device, values))) == 1
-        for numbers in [torch.stack(values)] if is_on_one_device else values:
-            runtime.require_equal(f"{name} {key}", numbers)
+        numbers = list(map(values.__getitem__, in_order))
+        is_on_one_device = len(set(map(Tensor.get_device, numbers))) == 1
+        for stacked in [torch.stack(numbers)] if is_on_one_device else numbers:
+            runtime.require_equal(f"{name} {key}", stacked, min(param_keys))
     runtime.before_write(params[0]._sharding.name, owners, owners)
     bump_versions(params)
     params[:], grads[:] = map(_local, params), map(_local, grads)
@@ -559,9 +562,9 @@ def _take_histories(runtime: Runtime, name: str, number: int, keys: list[int], m
     digests = list(map(_digest, histories))
     if histories[0].is_shared and len(set(digests)) == 1:
         return sum(keys) * histories[0].digest
-    for _, history in sorted(zip(keys, histories, strict=True), key=operator.itemgetter(0)):
+    for key, history in zip(keys, histories, strict=True):
         if history.tally is not None:
-            runtime.require_equal(name, history.tally)
+            runtime.require_equal(name, history.tally, key)
     shared = History(hash((runtime.clock, number)), is_shared=True)
     for moment in moments:
         setattr(moment, HISTORY, shared)

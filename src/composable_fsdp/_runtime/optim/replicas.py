@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ..._errors import ShardingError
-from ..._torch.autograd import version_of
 from ..units.lookup import unit_of
 from ..units.param import ManagedParam
 from ..units.unit import Unit
@@ -19,7 +18,6 @@ class _Members:
 
     managed_params: list[ManagedParam] = field(default_factory=list)
     params: list[Tensor] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
     deliveries: int = 0
     averaged: dict[ManagedParam, weakref.ref[Tensor]] | None = None
     """The assigned gradients that this step has averaged. None if it takes its gradients as delivered."""
@@ -73,30 +71,34 @@ class Replicas:
                     averaged[managed] = weakref.ref(param.grad)
 
     def compare_edits(self) -> None:
-        """Have the ranks compare what the program has written since the last step."""
-        for unit, members in self._shared():
-            versions, runtime = list(map(version_of, members.params)), unit.runtime
-            if versions != members.versions and not runtime.comm.lockstep:
-                runtime.schedule.writes.count(f"editing {unit.name}", 1)
-                for managed, param in zip(members.managed_params, members.params, strict=True):
-                    runtime.require_equal(managed.name, param)
+        """Have the ranks compare the replicas that any of them had written to by the last backward."""
+        for unit, _ in self._shared():
+            suspects = unit.runtime.edits.suspect_replicas
+            if numbers := suspects.intersection(bucket.number for bucket in unit.handle.own):
+                suspects -= numbers
+                for managed, param in unit.params.items():
+                    if managed.bucket and managed.bucket.number in numbers:
+                        unit.runtime.require_equal(managed.name, param, managed.key)
+            unit.look_for_writes()
 
     def note_versions(self) -> None:
-        for members in self._members.values():
-            members.versions = list(map(version_of, members.params))
+        """The optimizer's own writes need no comparison."""
+        for unit in self._members:
+            unit.params.note_versions()
 
     def _shared(self) -> Iterator[tuple[Unit, _Members]]:
-        return ((unit, members) for unit, members in list(self._members.items()) if _are_equal(unit))
+        return ((unit, members) for unit, members in list(self._members.items()) if has_equal_replicas(unit))
 
 
-def _are_equal(unit: Unit) -> bool:
+def has_equal_replicas(unit: Unit) -> bool:
     """Under post-local SGD replicas differ, and inside `join` they are made equal at the end."""
     settings = unit.settings
-    return settings.local_from is None and len(settings.replica_group.ranks) > 1 and not unit.runtime.observer
+    has_replicas = settings.plain and len(settings.replica_group.ranks) > 1
+    return has_replicas and settings.local_from is None and not unit.runtime.observer
 
 
 def compare_replicas(unit: Unit) -> None:
     """Have the ranks compare a unit's plain parameters, whose writes through `.data` nothing has seen."""
-    if unit.settings.plain and _are_equal(unit):
+    if has_equal_replicas(unit):
         for managed, param in unit.params.items():
-            unit.runtime.require_equal(managed.name, param)
+            unit.runtime.require_equal(managed.name, param, managed.key)

@@ -1,11 +1,12 @@
 """What the ranks compare at a later sync point, because to compare it at once would block the host."""
 
 import itertools
+import operator
 import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,7 +40,13 @@ class WriteLog:
         self.steps = 0
         self.clock = 0
         """Counts optimizer steps, and is equal on all ranks also after they have taken different numbers."""
+        self.started_at = 0
+        """The clock when the ranks last started over."""
         self.forget_versions()
+
+    def start_over(self, mismatches: int) -> None:
+        self.digest, self.last = 0, "nothing"
+        self.clock = self.started_at = mismatches << 40
 
     def forget_versions(self) -> None:
         """All ranks must do so at the same sync point."""
@@ -55,7 +62,7 @@ class WriteLog:
 
     def count(self, what: str, digest: int) -> None:
         self.digest = (self.digest + digest) % 2**61
-        self.last = f"{self.steps} optimizer steps, last {what}"
+        self.last = f"{self.clock - self.started_at} optimizer steps, last {what}"
 
     def count_write(self, what: str, key: int, digest: int, *, to_gradient: bool) -> None:
         version = hash((self.version_of(key, of_gradient=to_gradient), digest))
@@ -80,13 +87,24 @@ class WriteLog:
         return take_back
 
 
+_Entry = tuple[int, str, Tensor]
+"""A `_Value` that is still on the device."""
+
+
+class _Value(NamedTuple):
+    key: int
+    """That of the parameter which it concerns, if any. Only the values of one key must come in one order."""
+    name: str
+    fingerprint: int
+
+
 class _Batch:
     """Fingerprints on their way to the host."""
 
-    def __init__(self, entries: list[tuple[str, Tensor]]) -> None:
-        self.names = [name for name, _ in entries]
+    def __init__(self, entries: list[_Entry]) -> None:
+        self._entries = [(key, name) for key, name, _ in entries]
         by_device: defaultdict[torch.device, dict[int, Tensor]] = defaultdict(dict)
-        for index, (_, value) in enumerate(entries):
+        for index, (*_, value) in enumerate(entries):
             by_device[value.device][index] = value
         self._copies: list[tuple[list[int], Tensor]] = []
         self._arrivals: list[Callable[[], bool]] = []
@@ -100,24 +118,24 @@ class _Batch:
     def has_arrived(self) -> bool:
         return all(arrived() for arrived in self._arrivals)
 
-    def values(self) -> list[int]:
+    def values(self) -> list[_Value]:
         found = {
             i: value
             for indices, copy in self._copies
             for i, value in zip(indices, copy.tolist(), strict=True)
         }
-        return [found[index] for index in range(len(self.names))]
+        return [_Value(key, name, found[index]) for index, (key, name) in enumerate(self._entries)]
 
 
-def _values(batches: list[_Batch]) -> list[int]:
-    return [value for batch in batches for value in batch.values()]
+def _values(batches: list[_Batch]) -> list[_Value]:
+    return sorted([value for batch in batches for value in batch.values()], key=operator.attrgetter("key"))
 
 
 def _digest(batches: list[_Batch]) -> bytes | None:
     """Four bytes and their complement, whose OR over ranks shows a difference. None if any is under way."""
     if not all(map(_Batch.has_arrived, batches)):
         return None
-    digest = zlib.crc32(repr(_values(batches)).encode())
+    digest = zlib.crc32(repr([value.fingerprint for value in _values(batches)]).encode())
     return (digest | (digest ^ 0xFFFFFFFF) << 32).to_bytes(8, "little")
 
 
@@ -133,7 +151,7 @@ class LateChecks:
         self.deferred_error: str | None = None
         """An error that only this rank knows of, and that all raise at the next sync point."""
         self._comm = comm
-        self._noted: list[tuple[str, Tensor]] = []
+        self._noted: list[_Entry] = []
         self._batches: list[_Batch] = []
         self._sealed = 0
         """How many of the batches are sealed."""
@@ -141,11 +159,11 @@ class LateChecks:
 
     def forbid(self, flag: Tensor, problem: str) -> None:
         """If this rank's `flag` is set, have all ranks raise `problem` once the flag has reached the host."""
-        self._forbidden.append(_Batch([(problem, flag.long())]))
+        self._forbidden.append(_Batch([(0, problem, flag.long())]))
 
-    def note(self, name: str, tensor: Tensor) -> None:
+    def note(self, name: str, tensor: Tensor, key: int = 0) -> None:
         """`tensor` is being written into `name`."""
-        self._noted.append((name, fingerprint(tensor)))
+        self._noted.append((key, name, fingerprint(tensor)))
 
     def read_traced(self) -> None:
         """Note what a lazy device has only traced. That may run collectives, so the ranks must sync first."""
@@ -170,8 +188,9 @@ class LateChecks:
     def report(self, *, may_compare: bool) -> bytes:
         """A byte of flags, and two digests: of all fingerprints, and of the sealed ones."""
         while self._forbidden and self._forbidden[0].has_arrived():
-            if (batch := self._forbidden.pop(0)).values()[0]:
-                self.deferred_error = self.deferred_error or batch.names[0]
+            _, problem, is_set = self._forbidden.pop(0).values()[0]
+            if is_set:
+                self.deferred_error = self.deferred_error or problem
         if self.deferred_error or not may_compare:
             return bytes([_HAS_ERROR * bool(self.deferred_error)]) + 2 * _NO_DIGEST
         self.download()
@@ -195,12 +214,11 @@ class LateChecks:
         self._sealed = len(self._batches)
         if not int.from_bytes(heard[:4], "little") & int.from_bytes(heard[4:], "little"):
             return None
-        names = [name for batch in compared for name in batch.names]
-        return self._first_difference(exchange([names, _values(compared)]))
+        return self._first_difference(exchange([[each.name, each.fingerprint] for each in _values(compared)]))
 
     def _first_difference(self, everyone: list[Any]) -> str:
         ranks = self._comm.ranks
-        for writes in itertools.zip_longest(*(zip(*said, strict=True) for said in everyone)):
+        for writes in itertools.zip_longest(*everyone):
             values = [write and write[1] for write in writes]
             if odd := [rank for rank, value in zip(ranks, values, strict=True) if value != values[0]]:
                 name = next(write[0] for write in writes if write)

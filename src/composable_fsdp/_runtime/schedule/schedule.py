@@ -53,7 +53,7 @@ _SAME_CALLS = (
 _SKIP_ON_ALL = "A step that fails on one rank can't go on. `accumulate` repeats one that runs out of memory."
 _SAME_CHANGES = (
     "Every rank must take the same optimizer steps, with the same learning rate and other options, zero "
-    f"the same gradients and make the same edits. {_USE_JOIN}"
+    f"the same gradients, and make the same edits and copies at the same steps. {_USE_JOIN}"
 )
 
 
@@ -430,7 +430,7 @@ class Schedule:
     def _start_over(self, message: str) -> RankMismatchError:
         self.leader = None
         self.mismatches += 1
-        self.writes.digest, self.writes.clock = 0, self.mismatches << 40
+        self.writes.start_over(self.mismatches)
         self.forget()
         self.checks.forget()
         self._executor.local_writes.accept_all()

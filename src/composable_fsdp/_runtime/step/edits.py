@@ -40,6 +40,15 @@ class Edits:
     def __init__(self, control: ControlPlane, executor: Executor) -> None:
         self._control, self._executor = control, executor
         self.pending: weakref.WeakKeyDictionary[Bucket, set[int]] = weakref.WeakKeyDictionary()
+        self.written_replicas: set[int] = set()
+        """The buckets of plain parameters that this rank's program has written to, by their numbers."""
+        self.suspect_replicas: set[int] = set()
+        """Those that any rank has written to. All ranks compare them at their next optimizer step."""
+
+    def share_written_replicas(self) -> None:
+        """Collective. One rank alone may have written, as it does to load before a broadcast."""
+        written, self.written_replicas = sorted(self.written_replicas), set()
+        self.suspect_replicas.update(*self._control.exchange(written))
 
     def note(self, bucket: Bucket, full: Unsharded | None, indices: Iterable[int]) -> None:
         bucket.edited = full

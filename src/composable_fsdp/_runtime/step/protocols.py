@@ -65,5 +65,8 @@ class Observer:
     def observe_own_norm(self, bucket: Bucket, order: float, dtype: torch.dtype) -> None:
         """As `observe_norm`, for gradients that differ between the ranks of `bucket`."""
 
+    def observe_scaler(self, scaler: torch.amp.GradScaler) -> None:
+        """It is about to look for overflows in the gradients of managed parameters."""
+
     def observe_sync(self) -> None:
         """All ranks have synced, and closed the iteration."""

@@ -1,11 +1,13 @@
 """The parameters that one unit stores."""
 
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Collection, Iterator
 
 from torch import Tensor, UntypedStorage
 
-from ..._torch.autograd import Node
+from ..._torch.autograd import Node, version_of
 from ..buckets.bucket import Accumulators
 from .param import ManagedParam
 
@@ -31,12 +33,13 @@ class OwnedParams:
         self._address_of: Callable[[Tensor], object] = _dtype_and_shape if lazy else Tensor.data_ptr
         self._addresses: list[object] = []
         self._storages: list[weakref.ref[UntypedStorage]] = []
+        self._versions: list[int] = []
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (param for param, _ in self._entries.values())
+        return map(operator.itemgetter(0), self._entries.values())
 
     def items(self) -> list[tuple[ManagedParam, Tensor]]:
         return [(managed, param) for managed, (param, _) in self._entries.items()]
@@ -73,6 +76,18 @@ class OwnedParams:
 
     def have_moved(self) -> bool:
         return list(map(self._address_of, self)) != self._addresses
+
+    def note_versions(self) -> None:
+        self._versions = list(map(version_of, self))
+
+    def take_written(self) -> set[int]:
+        """The numbers of the buckets in which torch has counted a write since the last look."""
+        before = self._versions
+        self.note_versions()
+        if before == self._versions:
+            return set()
+        pairs = itertools.zip_longest(self._entries, before[: len(self)], self._versions)
+        return {managed.bucket.number for managed, old, new in pairs if managed.bucket and old != new}
 
     def has_changed(self, managed: ManagedParam) -> bool:
         (param, node), bucket = self._entries[managed], managed.bucket

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._errors import ShardingError
 from ..._facade.shown import ShownShard
+from ..._tensor.history import NO_HISTORY
 from ..._tensor.parameter import ShardedParameter
 from ..._tensor.unreduced import Unreduced
 from ..._torch.autograd import Node, accumulator
@@ -96,7 +97,8 @@ class ManagedParam:
         bucket.names[index] = self.name
         self.key = hash((bucket.number, index))
         if isinstance(param := self.param(), ShardedParameter):
-            param._sharding.key = self.key
+            param._announce_history(self.name)  # of a deep copy, which the ranks must have taken alike
+            param._sharding.key, param._history = self.key, NO_HISTORY
         if param is not None:
             self._bring_gradient(param, bucket)
         self._note_order(bucket)

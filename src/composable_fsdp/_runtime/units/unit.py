@@ -190,6 +190,12 @@ class Unit:
         self.params.note_addresses()
         return bool(changed)
 
+    def look_for_writes(self) -> None:
+        """For plain parameters: have the ranks compare those that the program has written to."""
+        if self.settings.local_from is None and self.runtime.comm.size > 1 and not self.runtime.comm.lockstep:
+            edits = self.runtime.edits
+            edits.written_replicas |= self.params.take_written() - edits.suspect_replicas
+
     def run_checks(self, *, apart_from: object = None) -> None:
         for check in list(self.checks):
             if check is not apart_from:
