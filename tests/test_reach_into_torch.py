@@ -34,7 +34,8 @@ PRIVATE = {
     "_accelerator_getStream _set_throw_on_mutable_data_ptr "
     "_swap_tensor_impl _will_engine_execute_node",
     "torch:_C._autograd": "_pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks "
-    "_get_sequence_nr _saved_tensors_hooks_is_enabled _top_saved_tensors_default_hooks",
+    "_get_sequence_nr _saved_tensors_hooks_is_enabled _top_saved_tensors_default_hooks "
+    "_unsafe_set_version_counter",
     "torch:_C._dynamo.eval_frame": "_FrameAction _FrameExecStrategy",
     "torch._dynamo.compiled_autograd": "in_compiled_autograd_region",
     "torch:Tensor": "_backward_hooks _base _make_subclass _make_wrapper_subclass "

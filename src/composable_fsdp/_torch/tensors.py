@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, cast
@@ -37,6 +38,20 @@ foreach_norm: Callable[..., Sequence[Tensor]] = _torch._foreach_norm
 without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = (
     _C.DisableTorchFunctionSubclass
 )
+
+
+_new_versions = itertools.count(1 << 10, 1 << 6)
+"""Far enough apart for a forward's own edits."""
+
+
+def renew_versions(tensors: Sequence[Tensor]) -> int:
+    """Give copies of weights a version that none has had, and return it.
+
+    A program may keep what it derives from a weight until the version changes. A new tensor's is always 0.
+    """
+    version = next(_new_versions) % 2**31
+    _C._autograd._unsafe_set_version_counter(tuple(tensors), (version,) * len(tensors))
+    return version
 
 
 def make_wrapper(kind: type, shape: Sequence[int], *, guarded: bool = True, **options: Any) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._layout import Cut, Layout
 from .._torch.autograd import base_of, version_of
-from .._torch.tensors import Unobserved, bump_versions, storage_holders, use_count
+from .._torch.tensors import Unobserved, renew_versions, storage_holders, use_count
 
 _UNSHARED = sum(map(sys.getrefcount, [object()]))
 
@@ -27,6 +27,8 @@ class ReusedTensors(list[Tensor]):
     def __init__(self, tensors: Iterable[Tensor], references: int = 0) -> None:
         super().__init__(tensors)
         self._alone = len(self) * (_UNSHARED + references), len(self)
+        self.weak_references = sum(map(weakref.getweakrefcount, self))
+        """The library's own. The program must not reach freed memory through one more."""
 
     def is_shared(self) -> bool:
         """Whether user code or autograd refers to any of the tensors."""
@@ -184,9 +186,11 @@ class Unsharded(Kept):
         sizes, places = self.layout.pieces
         with Unobserved():
             pieces = self.flat.unsafe_split_with_sizes(sizes)
-            return ReusedTensors(
+            tensors = ReusedTensors(
                 pieces[at] if len(shape) == 1 else pieces[at].view(shape).data for at, shape in places
             )
+        renew_versions(tensors)
+        return tensors
 
     def save_view(self, index: int, geometry: Geometry) -> Tensor:
         """For autograd, which hands on only aliases of it."""
@@ -199,15 +203,20 @@ class Unsharded(Kept):
     def empty(self) -> bool:
         """Give up the memory of a refillable bucket that is not aliased. Returns whether it could."""
         storage = self.flat.untyped_storage()
-        if not storage.resizable() or self.tensors.is_shared():
+        if not storage.resizable() or self.tensors.is_shared() or self._is_weakly_held():
             return False
         storage.resize_(0)
         return True
 
+    def _is_weakly_held(self) -> bool:
+        for ref in self.reused:
+            if (weights := ref()) and sum(map(weakref.getweakrefcount, weights)) > weights.weak_references:
+                return True
+        return False
+
     def refill(self) -> None:
-        """Take memory again. The versions move on, for programs that cache what they derive from a weight."""
         self.flat.untyped_storage().resize_(self.flat.nbytes)
-        bump_versions(self.tensors)
+        renew_versions(self.tensors)
         self.filling, self.versions = object(), []
 
     def take_edits(self) -> set[int]:
@@ -228,7 +237,7 @@ class Unsharded(Kept):
         return storage_holders(self.flat.untyped_storage()) > own
 
     def park(self) -> None:
-        if self.has_arrived:
+        if self.has_arrived and not self._is_weakly_held():
             super().park()
 
     def forget_edits(self) -> None:
@@ -241,7 +250,9 @@ class EncodedUnsharded(Unsharded):
     @cached_property
     def tensors(self) -> ReusedTensors:
         with Unobserved():
-            return ReusedTensors([self.flat[0].expand(self.layout.cuts[0].shape).data])
+            tensors = ReusedTensors([self.flat[0].expand(self.layout.cuts[0].shape).data])
+        renew_versions(tensors)
+        return tensors
 
 
 @dataclass(eq=False)

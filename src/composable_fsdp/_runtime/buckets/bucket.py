@@ -402,12 +402,18 @@ class GradientSet:
             )
             for grad in self.grads:
                 vars(grad)["_lease"] = self.lease
+        self._attributes = sum(map(len, map(vars, self.grads)))
 
     def is_free(self) -> bool:
-        alone = storage_holders(self.flat.untyped_storage()) == 1 + len(self.local_shards)
-        return (
-            alone and self._is_in_place() and not self.grads.is_shared() and not self.local_shards.is_shared()
-        )
+        """Whether the tensors could pass for new ones: the program holds none, and has marked none."""
+        grads = self.grads
+        if storage_holders(self.flat.untyped_storage()) != 1 + len(self.local_shards):
+            return False
+        if any(map(_requires_grad, grads)) or any(map(weakref.getweakrefcount, grads)):
+            return False
+        if sum(map(len, map(vars, grads))) != self._attributes:
+            return False
+        return self._is_in_place() and not grads.is_shared() and not self.local_shards.is_shared()
 
     def claim(self) -> Tensor:
         """The buffer, with memory. The set is not free while the result is held."""
@@ -446,7 +452,7 @@ class GradientSet:
         return all(map(operator.is_, map(_local, self.grads), self.local_shards))
 
 
-_local = operator.attrgetter("_local")
+_local, _requires_grad = operator.attrgetter("_local"), operator.attrgetter("requires_grad")
 
 
 def clear_padding(shard: Tensor, stretches: Sequence[tuple[int, int]]) -> None:

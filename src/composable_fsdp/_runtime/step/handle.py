@@ -107,6 +107,8 @@ class Handle:
                     _refresh(bucket, unsharded[position])
             self.unsharded = unsharded
             residents.gathered.append(weakref.ref(self))
+        elif purpose != "backward":
+            self.look_for_edits()
         if (loan := self.loan) and loan.current() not in loan.borrowers:
             loan.extend()
         return self.unsharded
@@ -142,8 +144,16 @@ class Handle:
         unsharded: list[Unsharded] = residents.schedule.ask(self._gathers[purpose])
         return unsharded
 
+    def look_for_edits(self) -> None:
+        """Find the writes since the last forward, through a weight that it has handed out."""
+        if self.unsharded and not self.users:
+            for bucket, full in zip(self.buckets, self.unsharded, strict=True):
+                if full.versions and (indices := full.take_edits()):
+                    self.residents.edits.note(bucket, full, indices)
+
     def reshard(self) -> None:
         """Drop the unsharded buckets. One that the program still refers to is kept up to date from now on."""
+        self.look_for_edits()
         unsharded, self.unsharded, self.loan = self.unsharded or [], None, None
         for bucket, full in zip(self.buckets, unsharded, strict=False):
             if full in bucket.aliased:
@@ -306,6 +316,9 @@ class Residents:
         """Find writes through aliases that have outlived their forward."""
         for bucket in self.aliased:
             self.look_for_edits(bucket)
+        for handle in [*(ref() for ref in self.gathered), *self._waiting]:
+            if handle:
+                handle.look_for_edits()
 
     def look_for_edits(self, bucket: Bucket) -> None:
         for full in bucket.aliased:

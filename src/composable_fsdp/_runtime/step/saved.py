@@ -21,7 +21,7 @@ from ..._torch.autograd import (
 from ..._torch.modules import untraced
 from ..._torch.tensors import replay_view
 from ..buckets.adapter import ASSEMBLED
-from .weights import CastWeight, GatheredWeights, Weight
+from .weights import CAST_VERSION, CastWeight, GatheredWeights, Weight
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
@@ -90,7 +90,8 @@ def as_saved_weight(tensor: Tensor) -> SavedWeight | SavedAssembly | None:
     elif type(node := base.grad_fn) is CastNode and node is not None:
         producer, output = node.next_functions[0]
         origins = getattr(producer, "origins", None)
-        if origins and tensor.dtype == base.dtype and base.is_contiguous() and not version_of(base):
+        is_unchanged = version_of(base) == getattr(base, CAST_VERSION, 0)
+        if origins and tensor.dtype == base.dtype and base.is_contiguous() and is_unchanged:
             origin, indices = origins[0](), origins[1]
             if origin and base.device == origin.handle.buckets[0].topologies[0].device:
                 return SavedWeight(tensor, base, origin, indices[output])

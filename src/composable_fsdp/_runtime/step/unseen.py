@@ -8,17 +8,20 @@ from ..._torch.tensors import Unobserved, native_data
 from ..._transport.storage import Unsharded
 from ..buckets.bucket import Bucket
 
+Watched = tuple[int, Tensor, int]
+"""A parameter's index, a tensor with its values, and that tensor's version when it was handed out."""
+
 
 class IndirectEdits:
     """Owns the other tensors through which a running forward can write to one bucket, by their indices."""
 
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-        self.aliases: list[tuple[int, Tensor]] = []
+        self.aliases: list[Watched] = []
         """Those handed out through `.data`. Each has a version counter of its own."""
         self.assigned: dict[int, Tensor] = {}
         """The weights that `.data = ...` has pointed at other memory."""
-        self.copies: list[tuple[int, Tensor]] = []
+        self.copies: list[Watched] = []
         """The weights whose elements are in another order than the stored one."""
 
     def lasting_cast(self) -> str | None:
@@ -33,10 +36,10 @@ class IndirectEdits:
         """The forward ends. Bring its writes into `full`, and return those that `full` can't tell of."""
         aliases, assigned, copies = self.aliases, self.assigned, self.copies
         self.aliases, self.assigned, self.copies = [], {}, []
-        edited = {index for index, alias in aliases if version_of(alias)}
+        edited = {index for index, alias, version in aliases if version_of(alias) != version}
         with Unobserved():
-            for index, weight in copies:
-                if version_of(weight) or index in edited:
+            for index, weight, version in copies:
+                if version_of(weight) != version or index in edited:
                     full.tensors[index].copy_(self._bucket.as_stored(index, weight))
             for index, weight in assigned.items():
                 target = full.tensors[index].data
@@ -45,14 +48,12 @@ class IndirectEdits:
                 native_data.__set__(weight, self._bucket.as_computed(index, target))
         return edited
 
-    def _store_value(
-        self, index: int, value: Tensor, target: Tensor, aliases: list[tuple[int, Tensor]]
-    ) -> bool:
+    def _store_value(self, index: int, value: Tensor, target: Tensor, aliases: list[Watched]) -> bool:
         """Returns whether `value` has changed `target`."""
         if self._same_memory(value, target):
             return False
         value = self._bucket.as_stored(index, value)
-        for at, alias in aliases:
+        for at, alias, _ in aliases:
             if at == index and self._same_memory(alias, target):
                 alias.data = alias.clone()  # As in plain torch, it keeps the old values.
         if value.dtype != target.dtype and torch.equal(value.to(target.dtype), target):

@@ -19,6 +19,7 @@ from ..._torch.tensors import (
     native_data,
     native_grad_fn,
     native_requires_grad,
+    renew_versions,
     without_torch_function,
 )
 from ..._transport.storage import ReusedTensors, Unsharded
@@ -28,13 +29,27 @@ from .backward import Backward
 from .handle import Handle
 from .unseen import IndirectEdits
 
-Reused = weakref.WeakKeyDictionary[Unsharded, tuple[list[bool], ReusedTensors]]
+Reused = weakref.WeakKeyDictionary[Unsharded, tuple[list[int], ReusedTensors]]
 """For each live unsharded bucket: its weights, and the state of the parameters that they were made for.
 
 Only the unit holds this. Each weight holds its `GatheredWeights`, so there it would keep itself alive.
 """
 
 _is_leaf, _requires_grad = operator.attrgetter("is_leaf"), operator.attrgetter("requires_grad")
+
+
+CAST_VERSION = "_fsdp_version"
+"""The attribute in which our own cast of a weight keeps the version that it was made with."""
+
+
+def _cast(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    casts = [weight.to(dtype) for weight in weights]
+    if not torch.is_inference_mode_enabled():
+        new = [each for each, weight in zip(casts, weights, strict=True) if each is not weight]
+        version = renew_versions(new)
+        for each in new:
+            setattr(each, CAST_VERSION, version)
+    return casts
 
 
 class Weights:
@@ -57,7 +72,7 @@ class Weights:
 
     def swap_in_casts(self) -> None:
         if self.dtype != self.bucket.spec.dtype:
-            self._swap_in([param.to(self.dtype) for param in self.params])
+            self._swap_in(_cast(self.params, self.dtype))
         self._versions = list(map(version_of, self.params))
 
     def _swap_in(self, weights: Sequence[Tensor]) -> None:
@@ -102,6 +117,8 @@ class GatheredWeights(Weights):
         self.indirect = IndirectEdits(bucket)
         self.writes_unseen = False
         """Whether an audit has found a write that torch does not count. See Note [Audits]."""
+        self.refusals = 0
+        """Counts those of `backward(inputs=...)`. Each leaves a weight that must not be used again."""
 
     def parameter(self, index: int) -> Tensor:
         return cast(Tensor, self.bucket.params[index]())  # `params` keeps it alive.
@@ -116,7 +133,8 @@ class GatheredWeights(Weights):
         if not torch.is_grad_enabled() or earlier or self.handle.is_fixed or self.bucket.reordered:
             gathered = self._make(full, self.indices, autocast, earlier.get(self, {}))
         else:
-            state = [autocast, *map(_requires_grad, params), *map(bool, map(gradient_hooks, params))]
+            state = [autocast, self.refusals, *map(_requires_grad, params)]
+            state += map(bool, map(gradient_hooks, params))
             known = reused.get(full)
             if not known or known[0] != state:
                 known = reused[full] = state, ReusedTensors(self._make(full, self.indices, autocast, {}))
@@ -124,7 +142,7 @@ class GatheredWeights(Weights):
             gathered = known[1]
         weights: Sequence[Tensor] = gathered
         if full.flat.dtype != self.dtype:
-            weights = [weight.to(self.dtype) for weight in weights]
+            weights = _cast(weights, self.dtype)
         if self.bucket.adapters:
             weights = list(map(self._assembled, self.indices, weights))
         self._swap_in(weights)
@@ -148,7 +166,7 @@ class GatheredWeights(Weights):
             weight.origin, weight.bucket_index, weight.__dict__ = self, index, param.__dict__
             weights.append(weight)
             if is_copy:
-                self.indirect.copies.append((index, weight))
+                self.indirect.copies.append((index, weight, renew_versions([weight])))
             if not (record and param.requires_grad):
                 continue
             if gradient_hooks(param):  # Beside others it would get a call with no gradient when it is unused.
@@ -172,7 +190,7 @@ class GatheredWeights(Weights):
         assembled = adapter.assemble(weight)
         vars(assembled).update({ASSEMBLED: weight, "_is_param": True})
         if adapter.counts_writes and not assembled.is_inference():
-            self.indirect.aliases.append((index, assembled))
+            self.indirect.aliases.append((index, assembled, renew_versions([assembled])))
         return assembled
 
     # While the forward runs
@@ -217,7 +235,8 @@ class Gather(torch.autograd.Function):
         origin, indices = weights[0].origin, [weight.bucket_index for weight in weights]
         # A loss keeps this node after backward, and must not keep the unit's other buckets or its modules.
         ctx.origins, ctx.target = (weakref.ref(origin), indices), (origin.bucket, origin.backward)
-        ctx.weights = list(map(weakref.ref, weights))
+        # A callback keeps these apart from the program's own weak references, which `Unsharded` counts.
+        ctx.weights = [weakref.ref(weight, id) for weight in weights]
         spares_casts = weights[0].dtype != params[0].dtype and all(map(_is_leaf, params))
         ctx.params = params if spares_casts else ()
         return tuple(weights)
@@ -226,6 +245,8 @@ class Gather(torch.autograd.Function):
     @untraced
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         (bucket, backward), indices, params = ctx.target, ctx.origins[1], ctx.params
+        if not accumulates_all():
+            _refuse_as_inputs(ctx.weights)
         if bucket.adapters:
             return None, *map(functools.partial(_for_autograd, bucket, backward), indices, grads)
         if not (params and accumulates_all()) or bucket.retired:
@@ -234,6 +255,19 @@ class Gather(torch.autograd.Function):
             return None, *grads
         backward.arrive_early(bucket, indices, grads)
         return (None,) * (1 + len(grads))
+
+
+def _refuse_as_inputs(weights: Sequence[weakref.ref["Weight"]]) -> None:
+    """`backward(inputs=...)` has a tensor that is no leaf retain its gradient, and takes it no further."""
+    for ref in weights:
+        if (weight := ref()) is not None and weight.retains_grad:
+            origin = weight.origin
+            origin.refusals += 1
+            raise ShardingError(
+                f"backward(inputs=...) was given {origin.bucket.names[weight.bucket_index]} as its unit's "
+                "forward saw it, and that gradient can't reach .grad. Collect the parameters outside the "
+                "forward, or use torch.autograd.grad."
+            )
 
 
 def _for_autograd(bucket: Bucket, backward: Backward, index: int, grad: Tensor | None) -> Tensor | None:
@@ -290,7 +324,7 @@ class Weight(Tensor):
         with torch.inference_mode(False):
             alias: Tensor = native_data.__get__(self)
         if self.origin.handle.users:
-            self.origin.indirect.aliases.append((self.bucket_index, alias))
+            self.origin.indirect.aliases.append((self.bucket_index, alias, 0))
         return alias
 
     @data.setter
@@ -305,6 +339,13 @@ class Weight(Tensor):
         else:
             native_data.__set__(self, value)
             self.origin.indirect.assigned[self.bucket_index] = self
+
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) != 1 or not isinstance(args[0], Tensor):
+            name = self.origin.bucket.names[self.bucket_index]
+            raise ShardingError(f"{name} is sharded, so set_ can give it only the values of another tensor.")
+        self.data = args[0]
+        return self
 
     @property
     def grad(self) -> Tensor | None:
@@ -326,6 +367,12 @@ class Weight(Tensor):
         return self
 
     requires_grad: Any = property(native_requires_grad.__get__, requires_grad_)  # type: ignore[arg-type]
+
+    def detach_(self) -> Tensor:
+        return self.requires_grad_(False)
+
+    def retain_grad(self) -> None:
+        """The parameter keeps its gradient anyway."""
 
     def register_hook(self, hook: Any) -> Any:
         return self._parameter().register_hook(hook)
