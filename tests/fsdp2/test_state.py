@@ -157,7 +157,7 @@ def test_a_save_gathers_no_optimizer_state(tmp_path):
 
 @on_ranks
 def test_state_that_was_saved_as_full_tensors_is_loaded_sharded(tmp_path):
-    """An earlier release gathered it."""
+    """As in a checkpoint that a released adapter has written."""
     twins = Twins(Even, sharded, adamw)
     twins.train(backward, 1)
     with mock.patch("composable_fsdp._checkpoint.optimizer.without_dtensors", contextlib.nullcontext):

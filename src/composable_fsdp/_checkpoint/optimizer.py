@@ -9,7 +9,7 @@ import contextlib
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -35,6 +35,11 @@ Optimizers = Optimizer | Mapping[str, Optimizer] | None
 
 ONLY = "optimizer"
 """The name of an optimizer that was given without one."""
+_MOMENTS = {
+    *("acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq"),
+    *("momentum_buffer", "prev", "square_avg", "step_size", "sum"),
+}
+"""The state of torch's elementwise optimizers. A checkpoint from the `fsdp2` adapter may have it in full."""
 
 
 def by_name(optimizer: object) -> dict[str, Optimizer]:
@@ -269,17 +274,18 @@ def _read(label: str, name: str, param: Tensor, optimizer: Optimizer, view: View
         return checkpoint_state.read_state(label, name, param, optimizer, view)
     if isinstance(optimizer, DistributedOptimizer) or (library_of(optimizer) and type(param) is nn.Parameter):
         return view.value(entry["values"])
-    keeps_own_state = entry.get("sharded_from") is not None and type(optimizer) not in ELEMENTWISE
-    return _read_state(entry, param, view, keeps_own_state=keeps_own_state)
+    return _read_state(entry, param, view, _MOMENTS if type(optimizer) in ELEMENTWISE else ())
 
 
-def _read_state(entry: dict[str, Any], param: Tensor, view: View, *, keeps_own_state: bool) -> Any:
-    """If the optimizer `keeps_own_state`, what was plain stays plain. See Note [State keeps its form]."""
+def _read_state(entry: dict[str, Any], param: Tensor, view: View, moments: Container[str]) -> Any:
+    """A sharded parameter's plain state stays plain, but for `moments`. See Note [State keeps its form]."""
 
     def get(reference: dict[str, Any]) -> Tensor:
         saved = view.tensor(reference["tensor"])
-        # A plain scalar may be a count of steps.
-        may_be_cut = reference.get("sharded") or (param.ndim and not keeps_own_state)
+        is_own = (
+            entry.get("sharded_from") is not None and reference["tensor"].rpartition("/")[2] not in moments
+        )
+        may_be_cut = reference.get("sharded") or (param.ndim and not is_own)  # A scalar may count steps.
         like_param = saved.shape == tuple(param.shape) and bool(may_be_cut)
         if not like_param:
             tensor = saved.full()

@@ -60,8 +60,6 @@ def _step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         with torch.enable_grad():
             loss = given[0]() if given else None
         trained = [param for param in params_of(optimizer) if param.requires_grad or param.grad is not None]
-        if type(optimizer) in ELEMENTWISE:  # Ranks may list them in any order, and these draw nothing.
-            trained.sort(key=_place_in_model)
         parts = [[param for param in part if param.grad is not None] for part in parts_of(trained)]
         _step_in_parts(optimizer, list(filter(None, parts)), lambda part: optimizers.step_unhooked(optimizer))
         put_away(optimizer, [param for param in params_of(optimizer) if param.grad is None])
@@ -114,15 +112,6 @@ def _step_in_parts(
                 pager.evict(optimizer, states_of(part), part[0].device, to_come=to_come)
         if not parts:  # An optimizer may count a step without gradients too.
             step([])
-
-
-def _place_in_model(param: Tensor) -> tuple[int, ...]:
-    managed = managed_of(param)
-    return (
-        (managed.runtime.comm.size, managed.bucket.number, managed.index)
-        if managed and managed.bucket
-        else ()
-    )
 
 
 def _bytes_of(param: Tensor) -> int:

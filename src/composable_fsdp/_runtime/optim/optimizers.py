@@ -81,6 +81,10 @@ class _Survey:
     """The parameters that are the same on all ranks, by their identity."""
     settled: set[int] = field(default_factory=set)
     """The identities of the parameters whose state is not to be sharded again."""
+    counters: defaultdict[tuple[Runtime, str], dict[int, Tensor]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
+    """The step counts and the like that the running step has used, by name and by their parameter's key."""
     members: list[ManagedParam | None] = field(default_factory=list)
     managed_count: int = field(default_factory=lambda: ManagedParam.count)
 
@@ -217,6 +221,7 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
         known.replicas.refuse_unseen_casts()
         if closure is None:
             known.replicas.average_assigned_gradients()
+    known.counters.clear()  # of a step that raised
     known.is_in_hook = any(each.state.in_hooks and each.state.stepping for each in known.managed_params)
     for runtime, managed_params in known.managed_params.items():
         runtime.recover()
@@ -432,6 +437,7 @@ def _run_closure(optimizer: Optimizer, closure: Callable[[], Any], *, compares: 
 def _leave_optimizer(optimizer: Optimizer) -> None:
     """Ahead of the program's hooks after a step."""
     known = _known[optimizer]
+    _compare_counters(known)
     # A step that ran the model may have applied a rank's own gradients, so the next compares the replicas.
     if known.replicas and all(runtime.state.updating for runtime in known.managed_params):
         known.replicas.note_versions()
@@ -494,7 +500,7 @@ def _fill_twin(optimizer: Optimizer, twin: Optimizer, closure: Callable[[], Any]
 
 # What follows goes through many parameters in each step, and so leaves its loops to `map`.
 _sharding, _local, _owner = map(operator.attrgetter, ("_sharding", "_local", "_owner"))
-_key, _digest = operator.attrgetter("key"), operator.attrgetter("digest")
+_key, _digest, _is_shared = map(operator.attrgetter, ("key", "digest", "is_shared"))
 _is_summoned, _is_uninitialized = operator.attrgetter("summoned"), operator.attrgetter("uninitialized")
 
 
@@ -540,12 +546,8 @@ def _list_local_shards(
         values[:] = map(_local, values)
         digest += (1 + number) * _take_histories(runtime, f"{name} state", number, param_keys, values)
     runtime.schedule.writes.count(f"a step of {type(optimizer).__name__}", digest)
-    in_order = sorted(range(len(params)), key=param_keys.__getitem__)  # Ranks may list them in any order.
     for key, values in counters:
-        numbers = list(map(values.__getitem__, in_order))
-        is_on_one_device = len(set(map(Tensor.get_device, numbers))) == 1
-        for stacked in [torch.stack(numbers)] if is_on_one_device else numbers:
-            runtime.require_equal(f"{name} {key}", stacked, min(param_keys))
+        _known[optimizer].counters[runtime, f"{name} {key}"].update(zip(param_keys, values, strict=True))
     runtime.before_write(params[0]._sharding.name, owners, owners)
     bump_versions(params)
     params[:], grads[:] = map(_local, params), map(_local, grads)
@@ -554,21 +556,30 @@ def _list_local_shards(
 
 
 def _take_histories(runtime: Runtime, name: str, number: int, keys: list[int], moments: list[Tensor]) -> int:
-    """Returns a digest of the histories of one entry of the state, and leaves them all the same one.
+    """Returns a digest of the histories of one entry of the state.
 
-    As a rule they still share that of an earlier step. A new one tells them from tensors that they replaced.
+    As a rule these are those of an earlier step. A tensor that the program has made or changed gets a new
+    one, which tells it from the tensor that it has replaced.
     """
     histories = list(map(getattr, moments, itertools.repeat(HISTORY), itertools.repeat(NO_HISTORY)))
-    digests = list(map(_digest, histories))
-    if histories[0].is_shared and len(set(digests)) == 1:
-        return sum(keys) * histories[0].digest
-    for key, history in zip(keys, histories, strict=True):
-        if history.tally is not None:
-            runtime.require_equal(name, history.tally, key)
-    shared = History(hash((runtime.clock, number)), is_shared=True)
-    for moment in moments:
-        setattr(moment, HISTORY, shared)
-    return sum(map(operator.mul, keys, digests))
+    if not all(map(_is_shared, histories)):
+        shared = History(hash((runtime.clock, number)), is_shared=True)
+        for key, moment, history in zip(keys, moments, histories, strict=True):
+            if history.tally is not None:
+                runtime.require_equal(name, history.tally, key)
+            if not history.is_shared:
+                setattr(moment, HISTORY, shared)
+    return sum(map(operator.mul, keys, map(_digest, histories)))
+
+
+def _compare_counters(known: _Survey) -> None:
+    """All in one tensor, by their parameters' keys, since ranks may group and order those as they like."""
+    for (runtime, name), by_key in known.counters.items():
+        values = list(map(by_key.__getitem__, sorted(by_key)))
+        is_on_one_device = len(set(map(Tensor.get_device, values))) == 1
+        for numbers in [torch.stack(values)] if is_on_one_device else values:
+            runtime.require_equal(name, numbers)
+    known.counters.clear()
 
 
 def _are(kind: type, values: list[Any]) -> bool:
