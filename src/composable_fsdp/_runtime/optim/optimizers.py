@@ -17,7 +17,6 @@ import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -28,13 +27,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ..._errors import ShardingError
 from ..._quantized import local_step
-from ..._quantized.low_bit import Library, library_of
 from ..._tensor.agreement import is_plain
 from ..._tensor.history import HISTORY, NO_HISTORY, History
 from ..._tensor.parameter import ShardedParameter, parameter_type
-from ..._tensor.sharded import ShardedTensor, wrap
+from ..._tensor.sharded import ShardedTensor
 from ..._tensor.spec import ShardSpec
-from ..._tensor.writes import local_shard_of
 from ..._torch.autograd import in_backward
 from ..._torch.frames import optimizer_step_frame
 from ..._torch.modules import (
@@ -46,64 +43,16 @@ from ..._torch.modules import (
     step_hooks_of,
 )
 from ..._torch.tensors import bump_versions
-from ..._tree import leaves
 from ..runtime import Runtime
-from ..units.lookup import live_roots, unit_of
-from ..units.param import ManagedParam, managed_of
-from .replicas import Replicas
+from ..units.lookup import live_roots
+from ..units.param import ManagedParam
+from .survey import Survey, survey
 
 _KERNEL_CHOICES = {"foreach", "fused", "capturable", "differentiable"}
 """Options that change no result."""
 
 
-@dataclass
-class _Survey:
-    """What has been found out about one optimizer, until its groups or its state are replaced."""
-
-    key: tuple[object, ...]
-    groups: list[dict[str, Any]]
-    """Loading a state dict replaces this list."""
-    managed_params: dict[Runtime, list[ManagedParam]]
-    library: Library | None
-    replicas: Replicas | None = None
-    has_sharded: bool = False
-    takes_parts: bool = False
-    has_stepped: bool = False
-    is_in_hook: bool = False
-    """Whether its running step was called by a hook of another."""
-    last_step: int = 0
-    """The runtime's clock after its last step. Loading a state dict makes it 0 again."""
-    stepped_at: int = 0
-    """The same clock, which a load leaves alone. Ranks that differ in it step different optimizers."""
-    strays: set[int] = field(default_factory=set)
-    """The identities of parameters that no unit manages, until the next step has looked for them."""
-    common: dict[Runtime, dict[int, ManagedParam]] = field(default_factory=dict)
-    """The parameters that are the same on all ranks, by their identity."""
-    settled: set[int] = field(default_factory=set)
-    """The identities of the parameters whose state is not to be sharded again."""
-    counters: defaultdict[tuple[Runtime, str], dict[int, Tensor]] = field(
-        default_factory=lambda: defaultdict(dict)
-    )
-    """The step counts and the like that the running step has used, by name and by their parameter's key."""
-    members: list[ManagedParam | None] = field(default_factory=list)
-    managed_count: int = field(default_factory=lambda: ManagedParam.count)
-
-    def is_outdated(self) -> bool:
-        """Whether a set-up has changed which of this optimizer's parameters are managed.
-
-        Setting up or planning another model, perhaps on this rank alone, must change nothing here.
-        """
-        if self.managed_count == ManagedParam.count:
-            return False
-        self.managed_count = ManagedParam.count
-        return self.members != _members(self.groups)
-
-
-def _members(groups: list[dict[str, Any]]) -> list[ManagedParam | None]:
-    return [managed_of(param) for group in groups for param in group["params"]]
-
-
-_known: weakref.WeakKeyDictionary[Optimizer, _Survey] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Optimizer, Survey] = weakref.WeakKeyDictionary()
 _first_step_hooks: list[Callable[[Optimizer], None]] = []
 in_parts: set[Optimizer] = set()
 """The optimizers that are in the middle of a step in parts. See Note [A step in parts]."""
@@ -127,38 +76,16 @@ def last_step_of(optimizer: Optimizer) -> int:
     return _look_at(optimizer).last_step
 
 
-def _look_at(optimizer: Optimizer) -> _Survey:
+def _look_at(optimizer: Optimizer) -> Survey:
     if optimizer in in_parts:  # Its groups and its state show only the current part.
         return _known[optimizer]
     groups, known = optimizer.param_groups, _known.get(optimizer)
     key = id(optimizer.state), [len(group["params"]) for group in groups]
-    if known is None or known.key != key or known.groups is not groups or known.is_outdated():
-        earlier = known if known and known.groups is groups and known.key[0] == key[0] else None
-        stepped_at = known.stepped_at if known else 0
-        known = _known[optimizer] = _Survey(
-            key, groups, {}, library_of(optimizer), stepped_at=stepped_at, members=_members(groups)
-        )
-        if earlier:
-            known.settled, known.last_step = earlier.settled, earlier.last_step
-        settled = known.settled
-        for group in groups:
-            for param in group["params"]:
-                if managed := managed_of(param):
-                    known.managed_params.setdefault(managed.runtime, []).append(managed)
-                    if not managed.bucket or managed.bucket.local_from is None:
-                        known.common.setdefault(managed.runtime, {})[id(param)] = managed
-                    known.takes_parts |= bool((unit := unit_of(managed)) and unit.settings.offload_optimizer)
-                    known.has_sharded |= isinstance(param, ShardedParameter)
-                    if not isinstance(param, ShardedParameter):
-                        known.replicas = known.replicas or Replicas()
-                        known.replicas.add(managed, param)
-                    elif id(param) not in settled and not local_step.steps_on_local_shard(optimizer, param):
-                        settled.add(id(param))
-                        _shard_state(optimizer.state.get(param, {}), param)
-                else:
-                    known.strays.add(id(param))
-        if known.takes_parts:
-            known.takes_parts = not any(isinstance(leaf, Optimizer) for leaf in leaves(vars(optimizer)))
+    if known and known.key == key and known.groups is groups:
+        had_set_up = known.managed_count != ManagedParam.count
+        if not (had_set_up and known.is_outdated()):
+            return known
+    known = _known[optimizer] = survey(optimizer, key, known)
     return known
 
 
@@ -171,22 +98,6 @@ def _take_on(strays: set[int]) -> None:
         module = root.module()
         if module is not None and not strays.isdisjoint(map(id, module.parameters())):
             root.prepare()
-
-
-def _shard_state(state: dict[str, Any], param: ShardedParameter) -> None:
-    """Shard the full tensors in state that was made before sharding, or loaded. Saved shards stay.
-
-    Note [State keeps its form]: state that is made later may come from `to_local()`, and on some rank have
-    the full parameter's shape by chance. So each parameter's state is looked at only once.
-    """
-    for key, value in state.items():
-        full = (
-            isinstance(value, Tensor) and not isinstance(value, ShardedTensor) and value.shape == param.shape
-        )
-        if full and (param.ndim or type(value) is not Tensor):  # a plain scalar may be a step count
-            state[key] = wrap(
-                local_shard_of(value, param._sharding).to(param.device, copy=True), param._sharding
-            )
 
 
 @not_compiled_itself
@@ -303,7 +214,7 @@ def _enter_optimizer(is_compiled: bool, optimizer: Optimizer, args: Any, kwargs:
     return args, {**kwargs, "closure": wrapped}
 
 
-def _has_twin(optimizer: Optimizer, known: _Survey, is_compiled: bool) -> bool:
+def _has_twin(optimizer: Optimizer, known: Survey, is_compiled: bool) -> bool:
     # The compiler, `join` and a lazy device each need to see the operations on the real tensors.
     is_watched = is_compiled or any(r.observer or r.comm.lockstep for r in known.managed_params)
     return bool(known.library or (type(optimizer) in ELEMENTWISE and known.has_sharded and not is_watched))
@@ -381,7 +292,7 @@ def _compare_options(runtime: Runtime, optimizer: Optimizer, group: dict[str, An
     return zlib.crc32(repr(numbers).encode())
 
 
-def _show_native_grads(known: _Survey, show: bool) -> None:
+def _show_native_grads(known: Survey, show: bool) -> None:
     if not ShardSpec.any_is_compiled:
         return
     for common in known.common.values():
@@ -390,7 +301,7 @@ def _show_native_grads(known: _Survey, show: bool) -> None:
                 param._show_native_grad(show)
 
 
-def _refuse_step_in_backward(known: _Survey) -> None:
+def _refuse_step_in_backward(known: Survey) -> None:
     for runtime, managed_params in known.managed_params.items():
         for managed in managed_params:
             if managed.bucket and runtime.backward.has_reached(managed.bucket):
@@ -572,7 +483,7 @@ def _take_histories(runtime: Runtime, name: str, number: int, keys: list[int], m
     return sum(map(operator.mul, keys, map(_digest, histories)))
 
 
-def _compare_counters(known: _Survey) -> None:
+def _compare_counters(known: Survey) -> None:
     """All in one tensor, by their parameters' keys, since ranks may group and order those as they like."""
     for (runtime, name), by_key in known.counters.items():
         values = list(map(by_key.__getitem__, sorted(by_key)))
