@@ -1,5 +1,7 @@
 """Replicas that would drift apart are made equal, or named."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -182,3 +184,18 @@ def test_an_edit_of_one_replica_in_a_settled_step_is_named(when):
                 if (step, moment, dist.get_rank()) == (0, when, 1):
                     model.head.weight.detach().mul_(0.5)
                 backward(model) if moment == "before forward" else optimizer.step()
+
+
+@on_ranks
+def test_an_edit_of_one_replica_in_a_closure_is_named():
+    twins = Twins(Stack, replicate)
+    twins.train(backward)
+
+    def closure(*, edits):
+        backward(twins.model)
+        if edits:
+            twins.model.head.weight.detach().mul_(0.5)
+
+    with pytest.raises(RankMismatchError, match=r"head\.weight"):
+        for step in range(4):
+            twins.optimizers[1].step(functools.partial(closure, edits=(step, dist.get_rank()) == (0, 1)))

@@ -104,18 +104,21 @@ def test_a_weight_has_another_version_after_each_step(kind):
 
 
 @pytest.mark.parametrize("then", ["another unit", "the same unit", "nothing"])
+@pytest.mark.parametrize(
+    ("layer", "through"), [(linear, "itself"), (linear, "data"), (channels_last, "itself")]
+)
 @on_ranks
-def test_an_edit_of_a_returned_weight_is_kept_although_the_weight_is_not(then):
+def test_an_edit_of_a_returned_weight_is_kept_although_the_weight_is_not(layer, through, then):
     def flow(m, x):
         x = m.b(x)
         with torch.no_grad():
-            m.a(x).mul_(0.5)
+            (m.a(x).data if through == "data" else m.a(x)).mul_(0.5)
         if then == "the same unit":
-            x = x @ m.a(x).clone()
+            x = x * m.a(x).sum()
         return m.c(x) if then == "another unit" else x
 
     def build():
-        return Flow(flow, a=Flow(lambda m, x: m.fc.weight, fc=linear()), b=linear(), c=linear())
+        return Flow(flow, a=Flow(lambda m, x: m.fc.weight, fc=layer()), b=linear(), c=linear())
 
     twins = Twins(build, by_name("a", "b", "c"))
     for _ in range(4):

@@ -19,6 +19,7 @@ from composable_fsdp import (
     load_checkpoint,
     replicate,
     save_checkpoint,
+    summon_full_params,
 )
 from composable_fsdp.testing import Twins, whole
 
@@ -334,3 +335,62 @@ def test_ranks_go_on_from_a_checkpoint_after_one_has_skipped_a_step(tmp_path):
         backward(model)
     load_checkpoint(tmp_path, model, optimizer)
     twins.train(backward)
+
+
+def _used_copies():
+    twins, copies = Twins(lambda: Stack(3), by_block()), []
+    for _ in range(2):
+        twins.train(backward, steps=1)
+        copies.append(copy.deepcopy(twins.model))
+        backward(copies[-1])
+    return twins.model, copies
+
+
+def summon(_, best):
+    with summon_full_params(best):
+        pass
+
+
+USES_OF_A_MODEL = {
+    **{use: USES_OF_A_COPY[use] for use in ("save", "copy back", "norm")},
+    "gather": lambda _, best: weight(best).detach().full_tensor(),
+    "summon": summon,
+    "clip": lambda model, best: (clip_grad_norm_(best, 0.1), full_state_dict(model)),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_A_MODEL)
+@on_ranks
+def test_ranks_that_choose_different_models_with_equal_names_are_refused(use):
+    model, copies = _used_copies()
+    USES_OF_A_MODEL[use](model, copies[1])
+    with pytest.raises(RankMismatchError, match="not made the same changes"):
+        USES_OF_A_MODEL[use](model, copies[dist.get_rank()])
+
+
+def _average_in_own_order():
+    twins = Twins(lambda: Stack(3), by_block())
+    averages = {decay: copy.deepcopy(twins.model).requires_grad_(False) for decay in (0.5, 0.9)}
+    for _ in range(2):
+        twins.train(backward, steps=1)
+        for decay in in_own_order(averages):
+            weight(averages[decay]).lerp_(weight(twins.model).detach(), 1 - decay)
+    whole(weight(averages[0.5]))
+    with pytest.raises(RankMismatchError, match="not made the same changes"):
+        copy_back(twins.model, in_own_order(averages.values())[0])
+
+
+def test_two_averages_may_be_updated_in_either_order_and_are_told_apart(ranks):
+    with ranks.fresh(2) as run:
+        run(_average_in_own_order)
+
+
+@on_ranks
+def test_a_copy_that_is_overwritten_may_have_been_taken_at_any_step():
+    twins, copies = Twins(Stack, by_block()), []
+    for _ in range(2):
+        twins.train(backward, steps=1)
+        copies.append(copy.deepcopy(twins.model))
+    copies[dist.get_rank()].load_state_dict(twins.reference.state_dict())
+    state = full_state_dict(copies[dist.get_rank()], rank0_only=False)
+    torch.testing.assert_close(state, twins.reference.state_dict(), check_device=False)

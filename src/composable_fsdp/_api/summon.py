@@ -13,6 +13,7 @@ from .._errors import RankMismatchError, ShardingError
 from .._quantized import stashes
 from .._runtime.runtime import Runtime
 from .._runtime.step.edits import differs, merge
+from .._runtime.units.lookup import digest_of_model
 from .._runtime.units.param import ManagedParam, managed_of
 from .._tensor.parameter import OWN_ATTRIBUTES, ShardedParameter
 from .._tensor.sharded import ShardedTensor, wrap
@@ -84,7 +85,7 @@ def summon_full_params(
         managed.runtime for managed in (*managed_params, *(replica.managed for replica in replicas))
     )
     for runtime in runtimes:
-        runtime.sync_ranks(f"{_DOING} of {type(model).__name__}")
+        runtime.sync_ranks(f"{_DOING} of {type(model).__name__}", digest_of_model(units, runtime))
     for entry in summoned:
         full = _gather(entry.param, with_grads)
         entry.full = None if rank0_only and not _is_first(entry.param) else full

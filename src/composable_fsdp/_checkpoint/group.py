@@ -22,7 +22,7 @@ from .._facade import loading
 from .._runtime.optim.replicas import compare_replicas
 from .._runtime.runtime import Runtime
 from .._runtime.setup.runtimes import runtime_for
-from .._runtime.units.lookup import unit_of
+from .._runtime.units.lookup import digest_of_model, unit_of
 from .._runtime.units.param import ManagedParam
 from .._torch.dtensor import pipeline_ranks
 from .._torch.frames import optimizers_in_mid_step
@@ -97,7 +97,7 @@ class CheckpointGroup:
             )
         for runtime in dict.fromkeys(filter(None, (self.runtime, *self.runtimes))):
             runtime.schedule.checks.hurry()
-            runtime.sync_ranks(f"calling {api}")
+            runtime.sync_ranks(f"calling {api}", digest_of_model(self.units, runtime))
             runtime.comm.run_traced_work()
 
     @property

@@ -216,7 +216,7 @@ class Runtime:
         return self.comm.control.exchange(value)
 
     def stack(
-        self, topology: Topology, tensor: Tensor, doing: str, *, across_replicas: bool = False
+        self, topology: Topology, tensor: Tensor, doing: str, *, across_replicas: bool = False, key: int = 0
     ) -> Tensor:
         if (topology.size if across_replicas else topology.shards.size) == 1:
             return tensor.unsqueeze(0)
@@ -227,7 +227,7 @@ class Runtime:
             SmallGather(doing, number, across_replicas, tensor.numel(), dtype), tensor
         )
         if not self.observer:  # See `note_change`.
-            self.schedule.writes.count_reduction()
+            self.schedule.writes.count_reduction(key)
         return stacked
 
     def read(self, bucket: Bucket, index: int, *, casts: bool = False) -> Tensor:

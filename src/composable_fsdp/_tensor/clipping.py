@@ -1,5 +1,6 @@
 """Norms of many sharded tensors, and the scaling of many gradients: the two halves of clipping."""
 
+import functools
 import math
 import operator
 from collections import defaultdict
@@ -30,9 +31,10 @@ def stacking_of(sharding: ShardSpec) -> object:
 
 def stack_partials(sharding: ShardSpec, partial: Tensor, doing: str) -> Tensor:
     """Collective. Stacks the ranks' partial results, so that each distinct local shard counts once."""
+    stack = functools.partial(sharding.runtime.stack, tensor=partial, doing=doing, key=sharding.key)
     if not (sharding.split and sharding.with_peers):
-        return sharding.runtime.stack(sharding.topology, partial, doing)
-    stacked = sharding.runtime.stack(sharding.with_peers, partial, doing, across_replicas=True)
+        return stack(sharding.topology)
+    stacked = stack(sharding.with_peers, across_replicas=True)
     rows = stacked.split(sharding.cut.ranks)
     return torch.cat([rows[peer] for peer in sharding.split.distinct or (0,)])
 

@@ -147,7 +147,8 @@ class ShardedParameter(ShardedTensor):
         duplicate = make_parameter(
             self._values().clone(), copy.copy(self._sharding), self.requires_grad, type(self)
         )
-        memo[id(self)], duplicate._history = duplicate, self._history_of_copy()
+        memo[id(self)] = duplicate
+        duplicate._history, duplicate._sharding.is_copy = self._history_of_copy(), True
         vars(duplicate).update(
             copy.deepcopy({k: v for k, v in vars(self).items() if k not in OWN_ATTRIBUTES}, memo)
         )

@@ -72,11 +72,13 @@ def _record_row(outputs: list[ShardedTensor], operands: list[Tensor], how: tuple
             numbers.append(operand)
     digest = hash((*digests, *how)) if how else sum(digests)
     for position, target in enumerate(map(source_of, outputs)):
-        if target._is_watched:  # `before_write` has had its tensors compared.
-            sharding = target._sharding
-            sharding.runtime.note_write(
-                sharding.name, sharding.key, digest, to_gradient=target._owner is None
-            )
+        name, key = target._sharding.name, target._sharding.key
+        if not target._has_history:  # `before_write` has had its tensors compared.
+            target._sharding.runtime.note_write(name, key, digest, to_gradient=target._is_gradient)
+            continue
+        if target._is_watched:  # a deep copy of a parameter, whose tensors have been compared too
+            target._history = History(digest + position)
+            target._sharding.runtime.note_change(name, digest)
             continue
         if numbers and not is_lazy(target.device):
             tallies, numbers = [*tallies, *map(fingerprint, numbers)], []

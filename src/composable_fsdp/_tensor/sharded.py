@@ -110,7 +110,7 @@ class ShardedTensor(Tensor):
             if sharding.facade and self._local.is_meta:
                 return self._local.new_empty(sharding.shape)
             if sharding.is_divided:
-                sharding.runtime.sync_ranks(doing, history.digest)
+                sharding.runtime.sync_ranks(doing, hash((sharding.key, history.digest)))
             return sharding.full_of(self._local, in_step=in_step)
 
     @property
@@ -125,16 +125,19 @@ class ShardedTensor(Tensor):
 
     @property
     def _is_watched(self) -> bool:
-        """Whether the ranks compare each write to it as it is made, so that it needs no history."""
+        """Whether the ranks compare each write to it as it is made."""
         return self._owner is not None or self._is_gradient
+
+    @property
+    def _has_history(self) -> bool:
+        """Whether only its history says what it is. A weight or a gradient has a key and a version."""
+        return not self._is_gradient if self._owner is None else self._sharding.is_copy
 
     def _history_of_copy(self) -> History:
         """It says which tensor this is, as well as how it was computed."""
         sharding, history = self._sharding, self._history
-        if self._is_watched:
-            version = sharding.runtime.version_of(sharding.key, of_gradient=self._owner is None)
-            # A copy of a parameter keeps its history until its model is set up.
-            return History(version if self._owner is None else version + history.digest)
+        if not self._has_history:
+            return History(sharding.runtime.version_of(sharding.key, of_gradient=self._is_gradient))
         if history.is_shared:
             return History(hash((sharding.key, history.digest, sharding.runtime.clock)))
         return history

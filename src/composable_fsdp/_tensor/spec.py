@@ -62,9 +62,9 @@ class RuntimeHooks(Protocol):
         """Raise later if the ranks write different tensors into `name`. See `ShardSpec.key`."""
 
     def stack(
-        self, topology: Topology, tensor: Tensor, doing: str, *, across_replicas: bool = False
+        self, topology: Topology, tensor: Tensor, doing: str, *, across_replicas: bool = False, key: int = 0
     ) -> Tensor:
-        """The `tensor` of each rank that shares the shards. All of them must ask."""
+        """The `tensor` of each rank that shares the shards. All must ask, for the same `key`."""
 
     def everyone(self, device: torch.device) -> Topology:
         """Collective the first time. All the runtime's ranks, as if they shared shards."""
@@ -179,6 +179,8 @@ class ShardSpec:
     """For a parameter that was quantized, and is now a vector of bytes."""
     wrapping: Wrapping | None = None
     """For a parameter that was a subclass around a plain weight, and is now that weight."""
+    is_copy: bool = False
+    """For a deep copy of a parameter, until its model is set up. It has no `key` of its own yet."""
     copies_accepted: bool = False
     """Whether its copies on other meshes have been found equal, or were loaded from a checkpoint."""
     split: MeshSplit | None = None

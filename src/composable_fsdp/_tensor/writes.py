@@ -188,5 +188,5 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
                 native_data.__set__(tensor, wrap(tensor._local, sharding))
     if owner is not None:
         owner.rebind(tensor._local)
-    elif isinstance(value, ShardedTensor) and not tensor._is_watched:
+    if isinstance(value, ShardedTensor) and tensor._has_history:
         tensor._history = value._history_of_copy()

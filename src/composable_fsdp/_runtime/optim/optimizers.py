@@ -326,6 +326,7 @@ def _run_closure(optimizer: Optimizer, closure: Callable[[], Any], *, compares: 
         loss = closure()
         if replicas := _look_at(optimizer).replicas:
             replicas.average_assigned_gradients()
+            replicas.note_edits()
     _show_native_grads(_look_at(optimizer), True)
     for runtime, managed_params in managed_by(optimizer).items():
         runtime.look_at_gradients()
@@ -484,7 +485,7 @@ def _take_histories(runtime: Runtime, name: str, number: int, keys: list[int], m
 
 
 def _compare_counters(known: Survey) -> None:
-    """All in one tensor, by their parameters' keys, since ranks may group and order those as they like."""
+    """Have the ranks compare the step counts. They are sorted, as ranks may group parameters differently."""
     for (runtime, name), by_key in known.counters.items():
         values = list(map(by_key.__getitem__, sorted(by_key)))
         is_on_one_device = len(set(map(Tensor.get_device, values))) == 1

@@ -72,14 +72,17 @@ class Replicas:
 
     def compare_edits(self) -> None:
         """Have the ranks compare the replicas that any of them had written to by the last backward."""
-        for unit, _ in self._shared():
-            suspects = unit.runtime.edits.suspect_replicas
-            if numbers := suspects.intersection(bucket.number for bucket in unit.handle.own):
-                suspects -= numbers
-                for managed, param in unit.params.items():
-                    if managed.bucket and managed.bucket.number in numbers:
+        for unit, members in self._shared():
+            if suspects := unit.runtime.edits.suspect_replicas:
+                for managed, param in zip(members.managed_params, members.params, strict=True):
+                    if managed.key in suspects:
+                        suspects.remove(managed.key)
                         unit.runtime.require_equal(managed.name, param, managed.key)
-            unit.look_for_writes()
+        self.note_edits()
+
+    def note_edits(self) -> None:
+        for unit, _ in self._shared():
+            unit.note_written_replicas()
 
     def note_versions(self) -> None:
         """The optimizer's own writes need no comparison."""

@@ -73,9 +73,9 @@ class WriteLog:
         """Give all gradients a new version, for a backward or a scaling. That spares a loop over them."""
         self._of_all_gradients = (self._of_all_gradients + digest) % 2**61
 
-    def count_reduction(self) -> None:
-        """The ranks' partial results belong together only if all have made the same changes by now."""
-        self.digest = hash((self.digest,)) % 2**61
+    def count_reduction(self, key: int) -> None:
+        """Partial results belong together only if they are of one parameter, after the same changes."""
+        self.digest = hash((self.digest, key)) % 2**61
 
     def mark(self) -> Callable[[], None]:
         """Returns what takes back all writes that are counted from now on."""

@@ -59,7 +59,7 @@ class SyncPoint(NamedTuple):
     followed: bool = False
     """Whether ranks that have reached the end of `join` take part, by doing what the others do."""
     history: int = 0
-    """The history of the sharded tensor that is about to be gathered. It must be equal on all ranks."""
+    """Stands for the sharded tensor or the model that is about to be used. It must be equal on all ranks."""
     kind: str = "sync point"
 
 

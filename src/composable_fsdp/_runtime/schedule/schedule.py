@@ -399,8 +399,8 @@ class Schedule:
             raise self._mismatch(
                 "The ranks have not made the same changes to a sharded tensor",
                 [f"{doings[0]}, history {distinct.index(request) + 1}" for request in requests],
-                "Each rank has only its shard of an average or a copy of the weights, so every rank must "
-                "update it, at the same steps and with the same numbers.",
+                "Each rank has only its shard of a model, an average or a copy of the weights. So all ranks "
+                "must choose the same one, and update it at the same steps and with the same numbers.",
             )
         first, *others = [request for request in distinct if request != JOINED]
         if JOINED in distinct:

@@ -41,7 +41,7 @@ class Edits:
         self._control, self._executor = control, executor
         self.pending: weakref.WeakKeyDictionary[Bucket, set[int]] = weakref.WeakKeyDictionary()
         self.written_replicas: set[int] = set()
-        """The buckets of plain parameters that this rank's program has written to, by their numbers."""
+        """The keys of the plain parameters that this rank's program has written to."""
         self.suspect_replicas: set[int] = set()
         """Those that any rank has written to. All ranks compare them at their next optimizer step."""
 

@@ -23,6 +23,7 @@ from ..schedule.ops import AllGather, Reduce
 from ..schedule.schedule import Schedule
 from .edits import Edits
 from .reads import Reads
+from .unseen import IndirectEdits
 
 
 class Access(enum.Enum):
@@ -66,6 +67,7 @@ class Handle:
         self._is_in_place = all(bucket.shards.visible and bucket.computes_in_place for bucket in self.buckets)
         """Whether the modules can compute with the shards where they lie."""
         self.unsharded: list[Unsharded] | None = None
+        self.indirect = list(map(IndirectEdits, self.buckets))
         self.loan: Loan | None = None
         """On an accelerator: makes the unsharded buckets safe on streams other than the one that gathered."""
         self.users = 0
@@ -108,7 +110,7 @@ class Handle:
             self.unsharded = unsharded
             residents.gathered.append(weakref.ref(self))
         elif purpose != "backward":
-            self.look_for_edits()
+            self.note_late_edits()
         if (loan := self.loan) and loan.current() not in loan.borrowers:
             loan.extend()
         return self.unsharded
@@ -144,16 +146,20 @@ class Handle:
         unsharded: list[Unsharded] = residents.schedule.ask(self._gathers[purpose])
         return unsharded
 
-    def look_for_edits(self) -> None:
+    def note_late_edits(self, *, is_last_look: bool = True) -> None:
         """Find the writes since the last forward, through a weight that it has handed out."""
-        if self.unsharded and not self.users:
-            for bucket, full in zip(self.buckets, self.unsharded, strict=True):
-                if full.versions and (indices := full.take_edits()):
-                    self.residents.edits.note(bucket, full, indices)
+        if not self.unsharded or self.users:
+            return
+        for bucket, full, indirect in zip(self.buckets, self.unsharded, self.indirect, strict=True):
+            indices = indirect.store(full) if indirect.copies else set()
+            if full.versions and (indices := indices | full.take_edits()):
+                self.residents.edits.note(bucket, full, indices)
+            if is_last_look:
+                indirect.copies = []
 
     def reshard(self) -> None:
         """Drop the unsharded buckets. One that the program still refers to is kept up to date from now on."""
-        self.look_for_edits()
+        self.note_late_edits()
         unsharded, self.unsharded, self.loan = self.unsharded or [], None, None
         for bucket, full in zip(self.buckets, unsharded, strict=False):
             if full in bucket.aliased:
@@ -318,7 +324,7 @@ class Residents:
             self.look_for_edits(bucket)
         for handle in [*(ref() for ref in self.gathered), *self._waiting]:
             if handle:
-                handle.look_for_edits()
+                handle.note_late_edits(is_last_look=False)
 
     def look_for_edits(self, bucket: Bucket) -> None:
         for full in bucket.aliased:

@@ -22,7 +22,7 @@ class IndirectEdits:
         self.assigned: dict[int, Tensor] = {}
         """The weights that `.data = ...` has pointed at other memory."""
         self.copies: list[Watched] = []
-        """The weights whose elements are in another order than the stored one."""
+        """The weights whose elements are in another order than the stored one, until the unit reshards."""
 
     def lasting_cast(self) -> str | None:
         """The name of a trainable weight that the forward has cast to a dtype of its own."""
@@ -33,9 +33,10 @@ class IndirectEdits:
         return None
 
     def store(self, full: Unsharded) -> set[int]:
-        """The forward ends. Bring its writes into `full`, and return those that `full` can't tell of."""
+        """Bring the writes into `full`, and return those that `full` can't tell of."""
         aliases, assigned, copies = self.aliases, self.assigned, self.copies
-        self.aliases, self.assigned, self.copies = [], {}, []
+        self.aliases, self.assigned = [], {}
+        self.copies = [(index, weight, version_of(weight)) for index, weight, _ in copies]
         edited = {index for index, alias, version in aliases if version_of(alias) != version}
         with Unobserved():
             for index, weight, version in copies:

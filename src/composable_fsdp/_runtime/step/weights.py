@@ -27,7 +27,6 @@ from ..buckets.adapter import ASSEMBLED
 from ..buckets.bucket import Bucket
 from .backward import Backward
 from .handle import Handle
-from .unseen import IndirectEdits
 
 Reused = weakref.WeakKeyDictionary[Unsharded, tuple[list[int], ReusedTensors]]
 """For each live unsharded bucket: its weights, and the state of the parameters that they were made for.
@@ -114,7 +113,7 @@ class GatheredWeights(Weights):
         """The unsharded bucket, from `swap_in` until `swap_back`."""
         self.gathered: Sequence[Any] = ()
         """For as long: the weights before any cast or adapter."""
-        self.indirect = IndirectEdits(bucket)
+        self.indirect = handle.indirect[self.position]
         self.writes_unseen = False
         """Whether an audit has found a write that torch does not count. See Note [Audits]."""
         self.refusals = 0
@@ -235,7 +234,7 @@ class Gather(torch.autograd.Function):
         origin, indices = weights[0].origin, [weight.bucket_index for weight in weights]
         # A loss keeps this node after backward, and must not keep the unit's other buckets or its modules.
         ctx.origins, ctx.target = (weakref.ref(origin), indices), (origin.bucket, origin.backward)
-        # A callback keeps these apart from the program's own weak references, which `Unsharded` counts.
+        # `Unsharded` counts the program's weak references. The idle callback keeps Python from sharing ours.
         ctx.weights = [weakref.ref(weight, id) for weight in weights]
         spares_casts = weights[0].dtype != params[0].dtype and all(map(_is_leaf, params))
         ctx.params = params if spares_casts else ()
@@ -322,9 +321,10 @@ class Weight(Tensor):
     @property
     def data(self) -> Tensor:
         with torch.inference_mode(False):
+            if not self.origin.handle.users:
+                return self.detach()  # After its forward, only the weight's own version counter is looked at.
             alias: Tensor = native_data.__get__(self)
-        if self.origin.handle.users:
-            self.origin.indirect.aliases.append((self.bucket_index, alias, 0))
+        self.origin.indirect.aliases.append((self.bucket_index, alias, 0))
         return alias
 
     @data.setter
@@ -340,11 +340,11 @@ class Weight(Tensor):
             native_data.__set__(self, value)
             self.origin.indirect.assigned[self.bucket_index] = self
 
-    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
-        if len(args) != 1 or not isinstance(args[0], Tensor):
+    def set_(self, source: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+        if args or kwargs or not isinstance(source, Tensor):
             name = self.origin.bucket.names[self.bucket_index]
-            raise ShardingError(f"{name} is sharded, so set_ can give it only the values of another tensor.")
-        self.data = args[0]
+            raise ShardingError(f"{name} is sharded, so set_ takes only a tensor, and no storage or strides.")
+        self.data = source
         return self
 
     @property

@@ -239,7 +239,7 @@ class Forward:
         for ref in subtree.plain_units:
             if plain := ref():
                 plain.check_plain_parameters()
-                plain.look_for_writes()
+                plain.note_written_replicas()
 
     def _begin_outermost(self, args: Any, kwargs: Any) -> None:
         unit, runtime = self.unit, self.unit.runtime

@@ -5,6 +5,7 @@ from typing import cast
 
 from torch import nn
 
+from ..runtime import Runtime
 from .param import ManagedParam, all_managed
 from .unit import Unit
 
@@ -34,6 +35,15 @@ def units_in(module: nn.Module) -> Iterator[Unit]:
 
 def unit_of(managed: ManagedParam | None) -> Unit | None:
     return cast(Unit | None, managed and managed.unit())
+
+
+def digest_of_model(units: Iterable[Unit], runtime: Runtime) -> int:
+    """Equal on the runtime's ranks if they mean the same model. Names can't tell a model from its copy."""
+    return hash(
+        tuple(
+            sorted([unit.handle.number for unit in units if unit.runtime is runtime and unit.handle.buckets])
+        )
+    )
 
 
 def live_roots() -> list[Unit]:

@@ -81,13 +81,13 @@ class OwnedParams:
         self._versions = list(map(version_of, self))
 
     def take_written(self) -> set[int]:
-        """The numbers of the buckets in which torch has counted a write since the last look."""
+        """The keys of the parameters to which torch has counted a write since the last look."""
         before = self._versions
         self.note_versions()
         if before == self._versions:
             return set()
         pairs = itertools.zip_longest(self._entries, before[: len(self)], self._versions)
-        return {managed.bucket.number for managed, old, new in pairs if managed.bucket and old != new}
+        return {managed.key for managed, old, new in pairs if old != new}
 
     def has_changed(self, managed: ManagedParam) -> bool:
         (param, node), bucket = self._entries[managed], managed.bucket

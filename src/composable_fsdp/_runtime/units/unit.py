@@ -190,7 +190,7 @@ class Unit:
         self.params.note_addresses()
         return bool(changed)
 
-    def look_for_writes(self) -> None:
+    def note_written_replicas(self) -> None:
         """For plain parameters: have the ranks compare those that the program has written to."""
         if self.settings.local_from is None and self.runtime.comm.size > 1 and not self.runtime.comm.lockstep:
             edits = self.runtime.edits
