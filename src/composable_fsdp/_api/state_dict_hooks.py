@@ -224,7 +224,7 @@ def _after_optimizer_load(optimizer: Optimizer) -> None:
 
 def _after_optimizer_state_dict(optimizer: Optimizer, packed: dict[str, Any]) -> None:
     library, wants_full_tensors, states = library_of(optimizer), dcp_wants_full_tensors(), packed["state"]
-    loading = dcp_optimizer_load() if library else None
+    loading = dcp_optimizer_load()  # It cuts the full tensors only for those that are DTensors here.
     for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
         for param, number in zip(group["params"], numbered["params"], strict=True):
             if number not in states:
@@ -235,7 +235,7 @@ def _after_optimizer_state_dict(optimizer: Optimizer, packed: dict[str, Any]) ->
                 if loading and loading.broadcast_from_rank0:
                     _refuse_broadcast(optimizer, states[number])
                 states[number] = local_step.nested(states[number], param)
-            elif wants_full_tensors or (facade_of(param) and optimizer not in _being_saved):
+            elif wants_full_tensors or loading or (facade_of(param) and optimizer not in _being_saved):
                 convert = functools.partial(as_dtensor, param=param)
                 states[number] = map_instances(ShardedTensor, convert, dict(states[number]))
             else:

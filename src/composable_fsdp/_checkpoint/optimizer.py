@@ -23,7 +23,8 @@ from .._errors import CheckpointError, listing
 from .._offload.paging import is_offloadable, offloads_state, put_away
 from .._quantized import checkpoint_state, local_step
 from .._quantized.low_bit import library_of
-from .._runtime.optim.optimizers import ELEMENTWISE, managed_by, params_of, takes_parts
+from .._runtime.optim.optimizers import managed_by, params_of, takes_parts
+from .._runtime.optim.survey import moments_of
 from .._runtime.units.param import managed_of
 from .._tensor.sharded import ShardedTensor, wrap
 from .._tree import map_instances
@@ -35,11 +36,6 @@ Optimizers = Optimizer | Mapping[str, Optimizer] | None
 
 ONLY = "optimizer"
 """The name of an optimizer that was given without one."""
-_MOMENTS = {
-    *("acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq"),
-    *("momentum_buffer", "prev", "square_avg", "step_size", "sum"),
-}
-"""The state of torch's elementwise optimizers. A checkpoint from the `fsdp2` adapter may have it in full."""
 
 
 def by_name(optimizer: object) -> dict[str, Optimizer]:
@@ -274,18 +270,20 @@ def _read(label: str, name: str, param: Tensor, optimizer: Optimizer, view: View
         return checkpoint_state.read_state(label, name, param, optimizer, view)
     if isinstance(optimizer, DistributedOptimizer) or (library_of(optimizer) and type(param) is nn.Parameter):
         return view.value(entry["values"])
-    return _read_state(entry, param, view, _MOMENTS if type(optimizer) in ELEMENTWISE else ())
+    return _read_state(entry, param, view, moments_of(optimizer))
 
 
 def _read_state(entry: dict[str, Any], param: Tensor, view: View, moments: Container[str]) -> Any:
-    """A sharded parameter's plain state stays plain, but for `moments`. See Note [State keeps its form]."""
+    """A sharded parameter's plain state stays plain. See Note [State keeps its form].
+
+    Its `moments` are cut even if they were saved in full, as a released `fsdp2` adapter has done.
+    """
 
     def get(reference: dict[str, Any]) -> Tensor:
         saved = view.tensor(reference["tensor"])
-        is_own = (
-            entry.get("sharded_from") is not None and reference["tensor"].rpartition("/")[2] not in moments
-        )
-        may_be_cut = reference.get("sharded") or (param.ndim and not is_own)  # A scalar may count steps.
+        is_moment = reference["tensor"].rpartition("/")[2] in moments
+        was_unsharded = param.ndim and entry.get("sharded_from") is None  # A plain scalar may count steps.
+        may_be_cut = reference.get("sharded") or is_moment or was_unsharded
         like_param = saved.shape == tuple(param.shape) and bool(may_be_cut)
         if not like_param:
             tensor = saved.full()

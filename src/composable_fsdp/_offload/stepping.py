@@ -23,7 +23,8 @@ from .._distribute.trial import fault_of
 from .._errors import ShardingError
 from .._quantized.low_bit import library_of
 from .._runtime.optim import optimizers
-from .._runtime.optim.optimizers import ELEMENTWISE, params_of, shallow_copy
+from .._runtime.optim.optimizers import params_of, shallow_copy
+from .._runtime.optim.survey import ELEMENTWISE
 from .._runtime.units.param import managed_of
 from .._tensor.sharded import ShardedTensor
 from .._torch.modules import never_compiled

@@ -122,7 +122,7 @@ _BY_NAME: dict[str, Rule] = {
 
 _TRACEABLE = {"detach", "alias", "empty_like", "zeros_like", "ones_like", "full_like"}
 _ON_LOCAL_SHARDS = frozenset({elementwise, foreach, _convert})
-_FILLS = frozenset({factories.like, factories.random_fill})
+_FILLS = frozenset({factories.like, factories.new, factories.random_fill})
 _RECORDED = _ON_LOCAL_SHARDS | _FILLS | {on_full_tensors, _put}
 
 

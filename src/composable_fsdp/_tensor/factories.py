@@ -19,9 +19,19 @@ def _empty_full(tensor: ShardedTensor) -> Tensor:
 
 
 def new(func: Operator, args: Any, kwargs: Any) -> Any:
+    """`new_zeros` and its kin give a plain tensor, but for an optimizer's state in its parameter's shape."""
     if kwargs.get("device") == torch.device("cpu") and dcp_is_staging():  # It will fill in the attributes.
         return make_wrapper(ShardedTensor, args[0].shape, dtype=args[0].dtype, device="cpu")
-    return func(torch.empty(0, dtype=args[0].dtype, device=args[0]._native_device()), *args[1:], **kwargs)
+    tensor, size, *rest = args
+    is_state = tensor._sharding.runtime.state.in_optimizer and type(tensor) is not ShardedView
+    if (
+        is_state
+        and tuple(size) == tensor.shape
+        and tensor.numel() > 1
+        and name_of(func) != "new_empty_strided"
+    ):
+        return wrap(func(tensor._local, tensor._local.shape, *rest, **kwargs), tensor._sharding)
+    return func(torch.empty(0, dtype=tensor.dtype, device=tensor._native_device()), size, *rest, **kwargs)
 
 
 def like(func: Operator, args: Any, kwargs: Any) -> Any:

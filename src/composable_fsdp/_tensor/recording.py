@@ -20,7 +20,7 @@ from .sharded import ShardedTensor
 from .views import ShardedView, source_of
 
 _COPIES = {"copy_", "_foreach_copy_", "_to_copy", "clone"}
-_BLANKS = {"empty_like", "zeros_like"}
+_BLANKS = {"empty_like", "zeros_like", "new_empty", "new_zeros"}
 """Their results have no history, like an optimizer's state that was loaded."""
 
 

@@ -21,7 +21,7 @@ from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -46,7 +46,7 @@ from ..._torch.tensors import bump_versions
 from ..runtime import Runtime
 from ..units.lookup import live_roots
 from ..units.param import ManagedParam
-from .survey import Survey, survey
+from .survey import COUNTERS, ELEMENTWISE, Survey, recut_state, survey
 
 _KERNEL_CHOICES = {"foreach", "fused", "capturable", "differentiable"}
 """Options that change no result."""
@@ -125,6 +125,8 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
         _take_on(known.strays)
         known = _look_at(optimizer)
         known.strays = set()
+    if known.attachments != ManagedParam.attachments:
+        recut_state(optimizer, known)
     closure = _closure_in(optimizer, args, kwargs)
     if in_backward():
         _refuse_step_in_backward(known)
@@ -377,15 +379,6 @@ def watch_optimizers(on_first_step: Callable[[Optimizer], None]) -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-ELEMENTWISE = frozenset(
-    {
-        *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
-        *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
-    }
-)
-"""The optimizers that can step plain local shards. Their subclasses may do anything, so they don't count."""
-_COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
-"""The entries of their state that are one number."""
 _ORDINARY = {
     parameter_type(keeps_low_precision_grads=False, offloaded=False, was_dtensor=was_dtensor)
     for was_dtensor in (False, True)
@@ -443,8 +436,8 @@ def _list_local_shards(
     twin().state = optimizer.state
     keys = {id(value): key for key, value in optimizer.state.get(params[0], {}).items()} if params else {}
     named = [(keys.get(id(values[0])), values) for values in entries if values]
-    counters = [(key, values) for key, values in named if key in _COUNTERS]
-    moments = [values for key, values in named if key not in _COUNTERS]
+    counters = [(key, values) for key, values in named if key in COUNTERS]
+    moments = [values for key, values in named if key not in COUNTERS]
     are_numbers = all(_are(Tensor, values) for _, values in counters)
     if group.get("differentiable") or not (are_numbers and _are_ordinary(params, [grads, *moments])):
         _compare(optimizer, [group], map(optimizer.state.get, group["params"]))

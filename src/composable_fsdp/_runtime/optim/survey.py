@@ -1,10 +1,11 @@
 """What the hooks on a step need to know of an optimizer. It is found out once, and not in each step."""
 
+import operator
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from ..._quantized import local_step
@@ -17,6 +18,27 @@ from ..runtime import Runtime
 from ..units.lookup import unit_of
 from ..units.param import ManagedParam, managed_of
 from .replicas import Replicas
+
+ELEMENTWISE = frozenset(
+    {
+        *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
+        *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
+    }
+)
+"""The optimizers that can step plain local shards. Their subclasses may do anything, so they don't count."""
+COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
+"""The entries of their state that are one number."""
+_MOMENTS = frozenset(
+    {
+        *("acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq"),
+        *("momentum_buffer", "prev", "square_avg", "step_size", "sum"),
+    }
+)
+
+
+def moments_of(optimizer: Optimizer) -> frozenset[str]:
+    """The entries of its state that are known to be shaped like their parameter, even if that is a scalar."""
+    return _MOMENTS if type(optimizer) in ELEMENTWISE else frozenset()
 
 
 @dataclass
@@ -50,6 +72,8 @@ class Survey:
     """The step counts and the like that the running step has used, by name and by their parameter's key."""
     members: list[ManagedParam | None] = field(default_factory=list)
     managed_count: int = field(default_factory=lambda: ManagedParam.count)
+    attachments: int = 0
+    """`ManagedParam.attachments` when the state was last made to follow its parameters' cuts."""
 
     def is_outdated(self) -> bool:
         """Whether a set-up has changed which of this optimizer's parameters are managed.
@@ -95,10 +119,10 @@ def _add(known: Survey, optimizer: Optimizer, managed: ManagedParam, param: Tens
     known.has_sharded = True
     if id(param) not in known.settled and not local_step.steps_on_local_shard(optimizer, param):
         known.settled.add(id(param))
-        _shard_state(optimizer.state.get(param, {}), param)
+        _shard_state(optimizer.state.get(param, {}), param, moments_of(optimizer))
 
 
-def _shard_state(state: dict[str, Any], param: ShardedParameter) -> None:
+def _shard_state(state: dict[str, Any], param: ShardedParameter, moments: frozenset[str]) -> None:
     """Shard the full tensors in state that was made before sharding, or loaded. Saved shards stay.
 
     Note [State keeps its form]: state that is made later may come from `to_local()`, and on some rank have
@@ -108,7 +132,21 @@ def _shard_state(state: dict[str, Any], param: ShardedParameter) -> None:
         full = (
             isinstance(value, Tensor) and not isinstance(value, ShardedTensor) and value.shape == param.shape
         )
-        if full and (param.ndim or type(value) is not Tensor):  # a plain scalar may be a step count
+        may_count_steps = not param.ndim and type(value) is Tensor and key not in moments
+        if full and not may_count_steps:
             state[key] = wrap(
                 local_shard_of(value, param._sharding).to(param.device, copy=True), param._sharding
             )
+
+
+def recut_state(optimizer: Optimizer, known: Survey) -> None:
+    """Collective if a set-up has cut a flattened parameter anew. Each step would else gather its state."""
+    known.attachments = ManagedParam.attachments
+    for managed in sorted(filter(None, known.members), key=operator.attrgetter("key")):
+        if not isinstance(param := managed.param(), ShardedParameter):
+            continue
+        state, sharding = optimizer.state.get(param, {}), param._sharding
+        for key, value in state.items():
+            is_like_it = type(value) is ShardedTensor and value.shape == param.shape
+            if is_like_it and value._sharding.cut != sharding.cut:
+                state[key] = wrap(local_shard_of(value, sharding).to(value.device, copy=True), sharding)

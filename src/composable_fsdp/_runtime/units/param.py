@@ -61,6 +61,8 @@ class ManagedParam:
 
     count = 0
     """How many instances have been made."""
+    attachments = 0
+    """How often any has been given a place in a bucket."""
 
     def __init__(self, param: Tensor, unit: OwningUnit, name: str) -> None:
         self.param, self.unit, self.name = weakref.ref(param), weakref.ref(unit), name
@@ -95,6 +97,7 @@ class ManagedParam:
         self.bucket, self.index, self.compute_dtype = bucket, index, bucket.spec.compute_dtype
         self.mirror = bucket.shards.visible.tensors[index] if bucket.shards.visible else None
         bucket.names[index] = self.name
+        ManagedParam.attachments += 1
         self.key = hash((bucket.number, index))
         if isinstance(param := self.param(), ShardedParameter):
             param._announce_history(self.name)  # of a deep copy, which the ranks must have taken alike
