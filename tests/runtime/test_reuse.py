@@ -167,3 +167,18 @@ def test_a_weight_from_a_forward_is_refused_as_an_input_of_backward_and_training
         loss_of(twins.model(batch())).backward(inputs=seen)
     seen, collects = [], False
     twins.train(lambda model, _: loss_of(model(batch())).backward(inputs=list(model.parameters())))
+
+
+@on_ranks
+def test_a_replicas_cast_is_refused_as_an_input_of_backward():
+    seen = []
+
+    def flow(m, x):
+        seen.append(m.fc.weight)
+        return m.fc(x)
+
+    model = replicate(Flow(flow, fc=linear()), mixed_precision=BFLOAT16)
+    with pytest.raises(ShardingError, match=r"was given fc\.weight"):
+        loss_of(model(batch())).backward(inputs=seen)
+    loss_of(model(batch())).backward(inputs=[model.fc.weight])
+    assert model.fc.weight.grad is not None

@@ -45,6 +45,14 @@ def _when_reached(output: Any, hook: Callable[[object], None]) -> None:
             leaf.grad_fn.register_prehook(hook)
 
 
+def refusal_as_input(name: str) -> ShardingError:
+    """`backward(inputs=...)` has a tensor that is no leaf retain its gradient, and takes it no further."""
+    return ShardingError(
+        f"backward(inputs=...) was given {name} as its unit's forward saw it, and that gradient can't reach "
+        ".grad. Collect the parameters outside the forward, or use torch.autograd.grad."
+    )
+
+
 class Listener(Protocol):
     def delivered(self, buckets: list[Bucket]) -> None:
         """A backward has ended, and the gradients of these buckets are in `.grad`."""
@@ -65,6 +73,8 @@ class Backward:
         self.delivering = False
         self.holding: weakref.WeakSet[Bucket] = weakref.WeakSet()
         """The buckets that may hold gradients from under `no_sync`."""
+        self.casts = weakref.WeakKeyDictionary[Bucket, dict[int, weakref.ref[Tensor]]]()
+        """By index: what the last forward saw of a bucket's plain parameters, under mixed precision."""
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
         self._residents, self._schedule, self._executor = residents, residents.schedule, residents.executor
         self._no_handle = Handle(residents, "a dropped module")
@@ -140,12 +150,20 @@ class Backward:
     @untraced
     def _output_reached(self, syncs: Callable[[], bool], gradients: object) -> None:
         if not accumulates_all():
+            self._refuse_casts_as_inputs()
             if self._watched_task != graph_task():
                 self._watched_task = graph_task()
                 after_backward(self._partial_backward_is_done)
         elif syncs():
             self._begin()
             self._executor.accumulating = True
+
+    def _refuse_casts_as_inputs(self) -> None:
+        for bucket, casts in self.casts.items():
+            for index, ref in casts.items():
+                if (cast := ref()) is not None and cast.retains_grad:
+                    del self.casts[bucket]
+                    raise refusal_as_input(bucket.names[index])
 
     @untraced
     def _partial_backward_is_done(self) -> None:

@@ -25,7 +25,7 @@ from ..._torch.tensors import (
 from ..._transport.storage import ReusedTensors, Unsharded
 from ..buckets.adapter import ASSEMBLED
 from ..buckets.bucket import Bucket
-from .backward import Backward
+from .backward import Backward, refusal_as_input
 from .handle import Handle
 
 Reused = weakref.WeakKeyDictionary[Unsharded, tuple[list[int], ReusedTensors]]
@@ -69,9 +69,10 @@ class Weights:
         """The weights that a module got in the middle of the forward, each with its parameter."""
         self._versions: list[int] = []
 
-    def swap_in_casts(self) -> None:
+    def swap_in_casts(self, backward: Backward) -> None:
         if self.dtype != self.bucket.spec.dtype:
-            self._swap_in(_cast(self.params, self.dtype))
+            self._swap_in(casts := _cast(self.params, self.dtype))
+            backward.casts[self.bucket] = dict(zip(self.indices, map(weakref.ref, casts), strict=True))
         self._versions = list(map(version_of, self.params))
 
     def _swap_in(self, weights: Sequence[Tensor]) -> None:
@@ -257,16 +258,10 @@ class Gather(torch.autograd.Function):
 
 
 def _refuse_as_inputs(weights: Sequence[weakref.ref["Weight"]]) -> None:
-    """`backward(inputs=...)` has a tensor that is no leaf retain its gradient, and takes it no further."""
     for ref in weights:
         if (weight := ref()) is not None and weight.retains_grad:
-            origin = weight.origin
-            origin.refusals += 1
-            raise ShardingError(
-                f"backward(inputs=...) was given {origin.bucket.names[weight.bucket_index]} as its unit's "
-                "forward saw it, and that gradient can't reach .grad. Collect the parameters outside the "
-                "forward, or use torch.autograd.grad."
-            )
+            weight.origin.refusals += 1
+            raise refusal_as_input(weight.origin.bucket.names[weight.bucket_index])
 
 
 def _for_autograd(bucket: Bucket, backward: Backward, index: int, grad: Tensor | None) -> Tensor | None:

@@ -297,7 +297,7 @@ class Forward:
             if isinstance(weights, GatheredWeights):
                 sharded.append(weights)
             else:
-                weights.swap_in_casts()
+                weights.swap_in_casts(self.unit.runtime.backward)
                 self._swapped.append(weights)
         if not sharded:
             return False
