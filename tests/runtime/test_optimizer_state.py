@@ -1,12 +1,12 @@
 """Which of an optimizer's state is sharded for it, and which is left as it is."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from support.models import WIDTH, Flow, Stack, backward, by_block
 from support.ranks import on_ranks, on_wire
-from support.spy import spy
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 from composable_fsdp import fully_shard
+from composable_fsdp._tensor import ShardedTensor
 from composable_fsdp.testing import Twins
 
 
@@ -50,13 +51,13 @@ def adam(params):
 
 
 def assert_steps_on_local_shards(twins):
-    """The first step after a change may gather. The next ones sync only at the end of backward."""
+    """The first step after a change may gather. The next ones must not."""
     twins.train(backward, steps=2)
     twins.zero_grad()
     twins.run(backward)
-    with spy(twins.model) as sent:
+    with mock.patch.object(ShardedTensor, "_gather") as gather:
         twins.step()
-    assert sent.checks <= 1
+    gather.assert_not_called()
     twins.assert_same()
 
 

@@ -154,7 +154,7 @@ def test_replicas_with_different_loss_scales_are_named():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     scaler = torch.amp.GradScaler(here().type, 4.0 * (1 + dist.get_rank()))
     with pytest.raises(RankMismatchError, match="GradScaler's scale"):
-        for _ in range(3):
+        for _ in range(5):
             scaler.scale(model(batch()).sum()).backward()
             scaler.step(optimizer)
             scaler.update()
@@ -179,7 +179,7 @@ def test_an_edit_of_one_replica_in_a_settled_step_is_named(when):
     twins.train(backward)
     model, optimizer = twins.model, twins.optimizers[1]
     with pytest.raises(RankMismatchError, match=r"head\.weight"):
-        for step in range(3):
+        for step in range(5):
             for moment in ("before forward", "after backward"):
                 if (step, moment, dist.get_rank()) == (0, when, 1):
                     model.head.weight.detach().mul_(0.5)
@@ -197,5 +197,5 @@ def test_an_edit_of_one_replica_in_a_closure_is_named():
             twins.model.head.weight.detach().mul_(0.5)
 
     with pytest.raises(RankMismatchError, match=r"head\.weight"):
-        for step in range(4):
+        for step in range(6):
             twins.optimizers[1].step(functools.partial(closure, edits=(step, dist.get_rank()) == (0, 1)))

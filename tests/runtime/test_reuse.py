@@ -1,5 +1,6 @@
 """What a settled step uses again, weights and gradients, passes for new ones."""
 
+import gc
 import weakref
 
 import pytest
@@ -52,7 +53,8 @@ def test_weight_decay_by_hand_leaves_no_graph_on_the_next_gradient():
 
 
 def has_memory(ref):
-    tensor = ref().to_local() if isinstance(ref(), ShardedTensor) else ref()
+    tensor = ref()
+    tensor = tensor.to_local() if isinstance(tensor, ShardedTensor) else tensor
     return tensor is None or tensor.untyped_storage().nbytes()
 
 
@@ -166,6 +168,7 @@ def test_a_weight_from_a_forward_is_refused_as_an_input_of_backward_and_training
     with pytest.raises(ShardingError, match=r"backward\(inputs=...\) was given 0.fc.weight"):
         loss_of(twins.model(batch())).backward(inputs=seen)
     seen, collects = [], False
+    gc.collect()  # The error's frames hold the weight.
     twins.train(lambda model, _: loss_of(model(batch())).backward(inputs=list(model.parameters())))
 
 
