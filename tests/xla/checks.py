@@ -303,6 +303,14 @@ def check_what_xla_cannot_do_is_refused_by_name():
         pass
     with pytest.raises(fsdp.RankMismatchError, match=r"rank 0: gathering blocks\.0.*gathering blocks\.1"):
         device_step(model.blocks[min(xr.global_ordinal(), 1)], 0) or device_step(model, 0)
+    fresh = by_block(build())
+    for each in (model, fresh):  # Nothing is left of the step that was refused.
+        device_step(each, 0)
+        torch.optim.SGD(each.parameters(), lr=0.1).step()
+        torch_xla.sync()
+    torch.testing.assert_close(
+        *(dict(fsdp.full_state_dict(each, rank0_only=False)) for each in (model, fresh))
+    )
 
 
 def check_a_ranks_own_values_in_a_weight_are_refused_before_a_save():

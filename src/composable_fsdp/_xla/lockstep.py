@@ -41,6 +41,9 @@ class LockstepSchedule(Schedule):
             traces = control.exchange([[op, self._executor.describe(op)] for op in ops])
             steps = zip(*traces, strict=False)
             parting = next(step for step in steps if any(entry[0] != step[0][0] for entry in step))
+            # What stayed alive would run at the next sync, where the ranks' collectives would not pair up.
+            self._executor.absorb(self._executor.report())
+            self._program.iteration_closed(hard=False)
             raise self._mismatch(
                 "The ranks are doing different things",
                 [doing for _, doing in parting],
