@@ -349,6 +349,10 @@ def test_ranks_may_list_parameters_in_another_order_and_in_other_groups_with_equ
     twins = Twins(Stack, by_block())
     twins.optimizers = [in_two_groups(model, rate=0.01) for model in twins]
     twins.train(backward)
+    with torch.no_grad():
+        twins.model(batch())  # The next step begins with a sync point.
+    twins.step()
+    twins.train(backward)
 
 
 @on_ranks

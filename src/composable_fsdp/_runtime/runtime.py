@@ -260,6 +260,21 @@ class Runtime:
         """
         residents = self.residents
         self.state.note_write(owners[0])
+        self.wait_for_readers()
+        if self.executor.cache.is_on:
+            for bucket in {owner.bucket for owner in owners if owner.bucket}:
+                bucket.note_change()
+        if counted and not self.state.materializing:
+            self.schedule.writes.count(f"changing {name}", sum(map(_key, owners)))
+        if residents.aliased:
+            for owner in versioned:
+                owner.outdate()
+        else:
+            bump_versions([owner.mirror for owner in versioned if owner.mirror is not None])
+
+    def wait_for_readers(self) -> None:
+        """Collective if any rank may still read the weights. See Note [Writes wait for readers]."""
+        residents = self.residents
         if self.executor.gathered or residents.access is not Access.WRITABLE:
             self.recover()
             residents.swap_back()
@@ -271,16 +286,6 @@ class Runtime:
             for streams in self.executor.devices:
                 streams.finish_copies()
             residents.access = Access.WRITABLE
-        if self.executor.cache.is_on:
-            for bucket in {owner.bucket for owner in owners if owner.bucket}:
-                bucket.note_change()
-        if counted and not self.state.materializing:
-            self.schedule.writes.count(f"changing {name}", sum(map(_key, owners)))
-        if residents.aliased:
-            for owner in versioned:
-                owner.outdate()
-        else:
-            bump_versions([owner.mirror for owner in versioned if owner.mirror is not None])
 
     def let_go_of(self, bucket: Bucket) -> None:
         """The bucket may now be written unseen, so its unit must not stay gathered for a later forward."""

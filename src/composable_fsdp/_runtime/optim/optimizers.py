@@ -397,6 +397,12 @@ def _fill_twin(optimizer: Optimizer, twin: Optimizer, closure: Callable[[], Any]
         with torch.no_grad():
             local_step.fill(known.library, optimizer, twin)
         return loss
+    # Ranks may have different groups, so any sync point must come before the first group is compared.
+    for runtime, managed_params in known.managed_params.items():
+        for managed in managed_params:
+            if isinstance(param := managed.param(), ShardedParameter) and param._grad_value is not None:
+                runtime.wait_for_readers()
+                break
     runtimes = len(known.managed_params)
     twin.param_groups = [part for group in optimizer.param_groups for part in _divided(group, runtimes)]
     vars(twin)[LISTS_TENSORS] = functools.partial(_list_local_shards, optimizer, weakref.ref(twin))
