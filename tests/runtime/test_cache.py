@@ -234,11 +234,15 @@ def test_an_edit_in_one_ranks_forward_reaches_the_others_copies():
         torch.testing.assert_close(*twins.run(lambda model, _: model(batch())))
 
 
+@pytest.mark.parametrize("begins_with_sync_point", [False, True])
 @on_ranks
-def test_a_step_that_one_rank_skips_is_still_named():
+def test_a_step_that_one_rank_skips_is_still_named(begins_with_sync_point):
     model = cached("1MiB")(layers())
     gathers(model, training(model))
     backward(model)
+    if begins_with_sync_point:
+        with torch.no_grad():
+            model(batch())
     with pytest.raises(RankMismatchError, match="not made the same changes"):
         if torch.distributed.get_rank():
             torch.optim.SGD(model.parameters(), 0.1).step()

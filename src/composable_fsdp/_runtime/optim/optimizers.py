@@ -401,6 +401,7 @@ def _fill_twin(optimizer: Optimizer, twin: Optimizer, closure: Callable[[], Any]
     for runtime, managed_params in known.managed_params.items():
         for managed in managed_params:
             if isinstance(param := managed.param(), ShardedParameter) and param._grad_value is not None:
+                runtime.schedule.writes.count(f"a step of {type(optimizer).__name__}", 1)
                 runtime.wait_for_readers()
                 break
     runtimes = len(known.managed_params)
