@@ -356,8 +356,13 @@ class WeightCache:
         has_room = not self.measurement or self.measurement.room >= 0
         is_lean = self.size.is_lean or (self.budget and has_room)
         self.parts = LEAN_PARTS if is_lean and self.ahead == 1 else PARTS
+        self.constant: frozenset[int] = frozenset()
+        """The cached buckets that have never changed, if all weights fit. A plan takes them to be free."""
         if self.budget:
             self.budget.spent = sum(choice.sizes.values()) if choice.sizes else None
+        # If one does change, its message is larger than planned. So there must be room for all at once.
+        elif sum(known.size(known.spec.compute_dtype) for known in self._gathered.values()) <= self._room:
+            self.constant = frozenset(self._cached - self._changing)
 
     def _options(self, waits: bool) -> Iterator[Option]:
         """Weights that change before each gather are left out."""

@@ -35,14 +35,21 @@ def _of_reduction(op: Reduce, route: Route, *, is_alone: bool, grows: bool) -> C
 
 def _of_gather(op: AllGather, route: Route, cache: WeightCache, *, is_alone: bool, grows: bool) -> Cost:
     transport = route.topologies[0].shards
-    size = sum(spec.layout.full_numel * spec.compute_dtype.itemsize for spec in route.specs)
+    sizes = [spec.layout.full_numel * spec.compute_dtype.itemsize for spec in route.specs]
+    size = sum(sizes)
     if not any(map(transport.gathers_in_background, route.specs)):
         return Cost(transport, op.route, size, message_size=0, ahead=(route.prefetch or 0) * transport.lazy)
     ahead = cache.ahead if route.prefetch is None else route.prefetch
     has_levels = isinstance(transport, TwoLevelTransport) and ahead > 0
     if is_alone or route.prefetch is not None:
         return Cost(transport, op.route, size, message_size=0, ahead=ahead, has_levels=has_levels)
-    grown_size = transport.tuning.grown_bytes if grows else 0
     return Cost(
-        transport, op.route, size, transport.tuning.message_bytes, ahead, grown_size, has_levels=has_levels
+        transport,
+        op.route,
+        size,
+        transport.tuning.message_bytes,
+        ahead,
+        grown_size=transport.tuning.grown_bytes if grows else 0,
+        has_levels=has_levels,
+        cached=sum(each for number, each in zip(route.numbers, sizes, strict=True) if number in cache.constant),
     )

@@ -20,7 +20,7 @@ import io
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -122,7 +122,7 @@ class Schedule:
         self.writes.forget_versions()
         self._forecast = Forecast()
         self._resting: dict[frozenset[int], Forecast] = {}
-        self._plans: dict[tuple[Trace, bool, int, int], MessagePlan] = {}
+        self._plans: dict[Hashable, MessagePlan] = {}
         self._wary = 0
         self._begin(None)
 
@@ -294,7 +294,7 @@ class Schedule:
         self._cursor: Cursor | None = None
         if trace:
             cache, wary = self._executor.cache, self._wary > 0
-            key = trace, wary, cache.ahead, cache.parts
+            key = trace, wary, cache.ahead, cache.parts, cache.constant
             if (plan := self._plans.get(key)) is None:
                 costs = functools.partial(cost_of, self._executor)
                 plan = MessagePlan(trace, costs, wary=wary, parts=cache.parts)
