@@ -78,10 +78,20 @@ def map_segment(address: Address, size: int, *, shared: bool) -> torch.UntypedSt
 
 def forget_writes(storage: torch.UntypedStorage) -> None:
     """Drop the pages of an unshared mapping that this process wrote to."""
+    _advise(storage, mmap.MADV_DONTNEED)
+
+
+def prefer_large_pages(storage: torch.UntypedStorage) -> None:
+    """For new memory. Where the system has large pages, they are mapped sooner and read faster."""
+    with contextlib.suppress(AttributeError, OSError):
+        _advise(storage, mmap.MADV_HUGEPAGE)
+
+
+def _advise(storage: torch.UntypedStorage, advice: int) -> None:
     start = storage.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
     length = storage.data_ptr() + storage.nbytes() - start
     libc = ctypes.CDLL(None, use_errno=True)
-    if libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED):
+    if libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice):
         raise OSError(ctypes.get_errno(), "madvise failed")
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from .._layout import Cut, Layout
 from .._torch.autograd import base_of, version_of
 from .._torch.tensors import Unobserved, renew_versions, storage_holders, use_count
+from .host import prefer_large_pages
 
 _UNSHARED = sum(map(sys.getrefcount, [object()]))
 
@@ -338,6 +339,7 @@ class Pool:
                 break
         else:
             blocks.append(torch.UntypedStorage(size, device=self.device))
+            prefer_large_pages(blocks[-1])
         return torch.empty(0, dtype=dtype, device=self.device).set_(blocks[-1], 0, (numel,), (1,))
 
     def hold_heap(self, tensor: Tensor) -> None:
