@@ -260,7 +260,7 @@ class Runtime:
         """
         residents = self.residents
         self.state.note_write(owners[0])
-        self.wait_for_readers()
+        self._wait_for_readers()
         if self.executor.cache.is_on:
             for bucket in {owner.bucket for owner in owners if owner.bucket}:
                 bucket.note_change()
@@ -272,7 +272,7 @@ class Runtime:
         else:
             bump_versions([owner.mirror for owner in versioned if owner.mirror is not None])
 
-    def wait_for_readers(self) -> None:
+    def _wait_for_readers(self) -> None:
         """Collective if any rank may still read the weights. See Note [Writes wait for readers]."""
         residents = self.residents
         if self.executor.gathered or residents.access is not Access.WRITABLE:

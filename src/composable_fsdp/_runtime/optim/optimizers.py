@@ -254,18 +254,9 @@ def compare_step(optimizer: Optimizer) -> None:
     Call it as late as the step allows, since a hook or a closure may change any of them. Each term is
     weighted by its parameter's key, so the order in which a rank lists them does not count.
     """
-    _compare(optimizer, optimizer.param_groups, optimizer.state.values())
-
-
-def _compare(optimizer: Optimizer, groups: list[dict[str, Any]], states: Iterable[Any]) -> None:
-    entries = [state.values() for state in states if type(state) is dict]
-    sharded = [value for value in itertools.chain(*entries) if type(value) is ShardedTensor]
     for runtime, common in _look_at(optimizer).common.items():
-        digest = 0
-        for value in sharded:
-            if (sharding := value._sharding).runtime is runtime:
-                digest += sharding.key * getattr(value._local, HISTORY, NO_HISTORY).digest
-        for group in groups:
+        digest = _digest_of_state(runtime, common, optimizer.state)
+        for group in optimizer.param_groups:
             keys = 0
             for param in group["params"]:
                 if managed := common.get(id(param)):
@@ -275,6 +266,18 @@ def _compare(optimizer: Optimizer, groups: list[dict[str, Any]], states: Iterabl
             if keys:
                 digest += keys * _compare_options(runtime, optimizer, group)
         runtime.schedule.writes.count(f"a step of {type(optimizer).__name__}", digest)
+
+
+def _digest_of_state(runtime: Runtime, common: dict[int, ManagedParam], state: dict[Any, Any]) -> int:
+    """Stands for each sharded tensor's history, the parameter that it was made for, and the one that has it."""
+    digest = 0
+    for param, entries in state.items():
+        holder = managed.key if (managed := common.get(id(param))) else 1
+        if type(entries) is dict:
+            for value in entries.values():
+                if type(value) is ShardedTensor and (sharding := value._sharding).runtime is runtime:
+                    digest += holder * (sharding.key + getattr(value._local, HISTORY, NO_HISTORY).digest)
+    return digest
 
 
 def _compare_options(runtime: Runtime, optimizer: Optimizer, group: dict[str, Any]) -> int:
@@ -390,20 +393,13 @@ def _fill_twin(optimizer: Optimizer, twin: Optimizer, closure: Callable[[], Any]
     loss = closure() if closure else None
     vars(twin).update(vars(optimizer))
     known = _look_at(optimizer)
+    if optimizer not in in_parts:
+        compare_step(optimizer)
     if known.library:
-        if optimizer not in in_parts:
-            compare_step(optimizer)
         twin.param_groups, twin.state = [], defaultdict(dict)
         with torch.no_grad():
             local_step.fill(known.library, optimizer, twin)
         return loss
-    # Ranks may have different groups, so any sync point must come before the first group is compared.
-    for runtime, managed_params in known.managed_params.items():
-        for managed in managed_params:
-            if isinstance(param := managed.param(), ShardedParameter) and param._grad_value is not None:
-                runtime.schedule.writes.count(f"a step of {type(optimizer).__name__}", 1)
-                runtime.wait_for_readers()
-                break
     runtimes = len(known.managed_params)
     twin.param_groups = [part for group in optimizer.param_groups for part in _divided(group, runtimes)]
     vars(twin)[LISTS_TENSORS] = functools.partial(_list_local_shards, optimizer, weakref.ref(twin))
@@ -412,7 +408,7 @@ def _fill_twin(optimizer: Optimizer, twin: Optimizer, closure: Callable[[], Any]
 
 # What follows goes through many parameters in each step, and so leaves its loops to `map`.
 _sharding, _local, _owner = map(operator.attrgetter, ("_sharding", "_local", "_owner"))
-_key, _digest, _is_shared = map(operator.attrgetter, ("key", "digest", "is_shared"))
+_key, _is_shared = operator.attrgetter("key"), operator.attrgetter("is_shared")
 _is_summoned, _is_uninitialized = operator.attrgetter("summoned"), operator.attrgetter("uninitialized")
 
 
@@ -447,41 +443,39 @@ def _list_local_shards(
     moments = [values for key, values in named if key not in COUNTERS]
     are_numbers = all(_are(Tensor, values) for _, values in counters)
     if group.get("differentiable") or not (are_numbers and _are_ordinary(params, [grads, *moments])):
-        _compare(optimizer, [group], map(optimizer.state.get, group["params"]))
         return result
-    # What follows stands for `compare_step`, and for what dispatch would do around the kernels' writes.
+    # What follows stands for what dispatch would do around the kernels' writes.
     runtime, name = params[0]._sharding.runtime, f"the weights by {type(optimizer).__name__}'s"
     owners = list(map(_owner, params))
+    runtime.before_write(params[0]._sharding.name, owners, owners)
     param_keys = list(map(_key, owners))
-    digest = sum(param_keys) * _compare_options(runtime, optimizer, group)
     for number, values in enumerate(moments):
         values[:] = map(_local, values)
-        digest += (1 + number) * _take_histories(runtime, f"{name} state", number, param_keys, values)
-    runtime.schedule.writes.count(f"a step of {type(optimizer).__name__}", digest)
+        _renew_histories(runtime, f"{name} state", number, param_keys, values)
     for key, values in counters:
         _known[optimizer].counters[runtime, f"{name} {key}"].update(zip(param_keys, values, strict=True))
-    runtime.before_write(params[0]._sharding.name, owners, owners)
     bump_versions(params)
     params[:], grads[:] = map(_local, params), map(_local, grads)
     twin().state = defaultdict(dict)  # SGD stores its momentum again, by what is in these lists.
     return result
 
 
-def _take_histories(runtime: Runtime, name: str, number: int, keys: list[int], moments: list[Tensor]) -> int:
-    """Returns a digest of the histories of one entry of the state.
+def _renew_histories(
+    runtime: Runtime, name: str, number: int, keys: list[int], moments: list[Tensor]
+) -> None:
+    """Give a new history to each tensor that the program has made or changed since the last step.
 
-    As a rule these are those of an earlier step. A tensor that the program has made or changed gets a new
-    one, which tells it from the tensor that it has replaced.
+    That tells it from the tensor that it has replaced. `compare_step` has compared the old digests.
     """
     histories = list(map(getattr, moments, itertools.repeat(HISTORY), itertools.repeat(NO_HISTORY)))
-    if not all(map(_is_shared, histories)):
-        shared = History(hash((runtime.clock, number)), is_shared=True)
-        for key, moment, history in zip(keys, moments, histories, strict=True):
-            if history.tally is not None:
-                runtime.require_equal(name, history.tally, key)
-            if not history.is_shared:
-                setattr(moment, HISTORY, shared)
-    return sum(map(operator.mul, keys, map(_digest, histories)))
+    if all(map(_is_shared, histories)):
+        return
+    shared = History(hash((runtime.clock, number)), is_shared=True)
+    for key, moment, history in zip(keys, moments, histories, strict=True):
+        if history.tally is not None:
+            runtime.require_equal(name, history.tally, key)
+        if not history.is_shared:
+            setattr(moment, HISTORY, shared)
 
 
 def _compare_counters(known: Survey) -> None:

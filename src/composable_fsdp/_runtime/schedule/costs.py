@@ -51,5 +51,7 @@ def _of_gather(op: AllGather, route: Route, cache: WeightCache, *, is_alone: boo
         ahead,
         grown_size=transport.tuning.grown_bytes if grows else 0,
         has_levels=has_levels,
-        cached=sum(each for number, each in zip(route.numbers, sizes, strict=True) if number in cache.constant),
+        cached=sum(
+            each for number, each in zip(route.numbers, sizes, strict=True) if number in cache.constant
+        ),
     )
