@@ -272,20 +272,25 @@ class Runtime:
         else:
             bump_versions([owner.mirror for owner in versioned if owner.mirror is not None])
 
-    def _wait_for_readers(self) -> None:
+    def _wait_for_readers(self, *, must_sync: bool = False) -> None:
         """Collective if any rank may still read the weights. See Note [Writes wait for readers]."""
         residents = self.residents
-        if self.executor.gathered or residents.access is not Access.WRITABLE:
+        if must_sync or self.executor.gathered or residents.access is not Access.WRITABLE:
             self.recover()
             residents.swap_back()
             residents.note_edits()
             has_readers = self.executor.gathered or residents.access is Access.ALIASED
-            if has_readers or (self.edits.pending and self.comm.size == 1):
+            if must_sync or has_readers or (self.edits.pending and self.comm.size == 1):
                 self.sync_ranks("changing parameters in place")
             residents.clear(also_in_use=True)
             for streams in self.executor.devices:
                 streams.finish_copies()
             residents.access = Access.WRITABLE
+
+    def merge_late_edits(self) -> None:
+        """Before a step, which may read a weight before it writes any. Collective if any rank has aliases."""
+        if self.weights_are_aliased and not self.observer:
+            self._wait_for_readers(must_sync=True)
 
     def let_go_of(self, bucket: Bucket) -> None:
         """The bucket may now be written unseen, so its unit must not stay gathered for a later forward."""
@@ -352,7 +357,7 @@ class Runtime:
         if self.state.materializing or in_backward():
             return
         written = (owner.bucket for owner in owners if owner.bucket)
-        buckets = [bucket for bucket in written if not all(full.is_own for full in bucket.aliased)]
+        buckets = [bucket for bucket in written if not all(full.sees_writes for full in bucket.aliased)]
         if self.active:
             self._outdated += buckets
         elif self.weights_are_aliased or (buckets and self.comm.size == 1):

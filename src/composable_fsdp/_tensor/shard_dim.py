@@ -1,4 +1,4 @@
-"""Parameters that are cut along another dimension than their rows, as `Shard(1)` asks."""
+"""Parameters that are stored in another order than they compute in: under `Shard(1)`, or channels last."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._layout import Shape
+from .._torch.tensors import Unobserved
 
 
 @dataclass(frozen=True)
@@ -34,3 +35,19 @@ class ShardDim:
 
     def full(self, stored: Tensor) -> Tensor:
         return torch.cat(stored.tensor_split(self.ranks), self.dim)
+
+
+@dataclass(frozen=True)
+class Reordering:
+    """Between a gathered weight and the copy that its module sees."""
+
+    shard_dim: ShardDim | None
+    memory_format: torch.memory_format | None
+
+    def as_computed(self, stored: Tensor) -> Tensor:
+        with Unobserved():
+            weight = self.shard_dim.full(stored) if self.shard_dim else stored
+            return weight.clone(memory_format=self.memory_format) if self.memory_format else weight
+
+    def as_stored(self, computed: Tensor) -> Tensor:
+        return self.shard_dim.stored(computed) if self.shard_dim else computed

@@ -6,14 +6,14 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from .._layout import Cut, Layout
 from .._torch.autograd import base_of, version_of
-from .._torch.tensors import Unobserved, renew_versions, storage_holders, use_count
+from .._torch.tensors import Unobserved, bump_versions, renew_versions, storage_holders, use_count
 from .host import prefer_large_pages
 
 _UNSHARED = sum(map(sys.getrefcount, [object()]))
@@ -106,6 +106,35 @@ class GatherRecipe(NamedTuple):
     """The other runs, each with this rank's shard. They share a message, and are sorted out of it."""
 
 
+class Order(Protocol):
+    """How a module wants a weight's elements, where that is not how they are stored."""
+
+    def as_computed(self, stored: Tensor) -> Tensor: ...
+
+    def as_stored(self, computed: Tensor) -> Tensor: ...
+
+
+class ReorderedCopy:
+    """A gathered weight in another `Order`. It stands for that weight, so each follows the other's writes."""
+
+    def __init__(self, gathered: Tensor, order: Order) -> None:
+        self.order, self.tensor = order, order.as_computed(gathered)
+        self.version = renew_versions([self.tensor])
+        """That of `tensor` when the two were last equal."""
+
+    def is_aliased(self) -> bool:
+        return storage_holders(self.tensor.untyped_storage()) > 1
+
+    def store_in(self, gathered: Tensor) -> None:
+        with Unobserved():
+            gathered.copy_(self.order.as_stored(self.tensor))
+        self.version = version_of(self.tensor)
+
+    def refresh_from(self, gathered: Tensor) -> None:
+        with Unobserved():
+            self.tensor.data.copy_(self.order.as_computed(gathered))
+
+
 class Kept:
     """Memory that the cache keeps on the device. A rank that runs short parks it on the host meanwhile."""
 
@@ -154,7 +183,7 @@ class Unsharded(Kept):
         self.refillable = refillable
         """Whether it has a storage to itself, and no keeper but the handle that gathered it."""
         self.is_own = False
-        """Whether this is the memory of this rank's own shard, where an alias sees each write by itself."""
+        """Whether this is the memory of this rank's own shard."""
         self.has_arrived = False
         """For the weight cache: whether the gather has been waited for. All ranks set it at the same op."""
         self.filling = object()
@@ -167,7 +196,14 @@ class Unsharded(Kept):
         self.recipe: GatherRecipe | None = None
         self.saved_views: dict[int, tuple[Geometry, Tensor]] = {}
         """For each parameter: the view of it that backward has last needed, such as its transpose."""
+        self.copies: dict[int, ReorderedCopy] = {}
+        """By index. Each is kept for as long as a forward, autograd or the program refers to it."""
         self._views = 0
+
+    @property
+    def sees_writes(self) -> bool:
+        """Whether its aliases show a write to the shard without a refresh."""
+        return self.is_own and not self.copies
 
     def make_runs(self, rank: int) -> list[UnshardedRun]:
         ranks = self.layout.ranks
@@ -192,6 +228,12 @@ class Unsharded(Kept):
             )
         renew_versions(tensors)
         return tensors
+
+    def reordered(self, index: int, order: Order) -> Tensor:
+        copy = self.copies.get(index)
+        if not (copy and copy.order == order and copy.is_aliased()):
+            copy = self.copies[index] = ReorderedCopy(self.tensors[index], order)
+        return copy.tensor
 
     def save_view(self, index: int, geometry: Geometry) -> Tensor:
         """For autograd, which hands on only aliases of it."""
@@ -222,10 +264,34 @@ class Unsharded(Kept):
 
     def take_edits(self) -> set[int]:
         """The parameters that have been written to since the last call."""
+        if self.copies:
+            self._store_copies()
         old, self.versions = self.versions, list(map(version_of, self.tensors))
         if not old or old == self.versions:
             return set()
         return {index for index, (a, b) in enumerate(zip(old, self.versions, strict=True)) if a != b}
+
+    def _store_copies(self) -> None:
+        for index, copy in list(self.copies.items()):
+            if version_of(copy.tensor) != copy.version:
+                copy.store_in(self.tensors[index])
+            if not copy.is_aliased():
+                del self.copies[index]
+
+    def outdate(self, index: int) -> None:
+        """The stored weight is about to change. Make a backward raise if it needs the old values."""
+        bump_versions([self.tensors[index]])
+        if copy := self.copies.get(index):
+            bump_versions([copy.tensor])
+            copy.version = version_of(copy.tensor)
+        self.take_edits()
+
+    def refresh_from(self, current: "Unsharded") -> None:
+        """Give its aliases the values of the bucket's latest gather."""
+        if current is not self:
+            self.flat.copy_(current.flat)
+        for index, copy in self.copies.items():
+            copy.refresh_from(self.tensors[index])
 
     def is_aliased(self, *, but: int = 0) -> bool:
         """Whether a tensor outside this object still uses its memory, apart from `but` known ones."""
@@ -235,6 +301,8 @@ class Unsharded(Kept):
                 if weights.is_shared():
                     return True
                 own += len(weights)
+        if self.copies and any(map(ReorderedCopy.is_aliased, self.copies.values())):
+            return True
         return storage_holders(self.flat.untyped_storage()) > own
 
     def park(self) -> None:

@@ -14,12 +14,12 @@ from torch import Tensor
 from ..._errors import ShardingError
 from ..._layout import Layout
 from ..._tensor.parameter import ShardedParameter
-from ..._tensor.shard_dim import ShardDim
+from ..._tensor.shard_dim import Reordering, ShardDim
 from ..._tensor.sharded import Lease, ShardedTensor, wrap_gradient
 from ..._tensor.unreduced import Unreduced
 from ..._torch.autograd import Node, base_of, post_accumulate_hooks
 from ..._torch.dtensor import is_dtensor
-from ..._torch.tensors import Unobserved, foreach_add, storage_holders
+from ..._torch.tensors import foreach_add, storage_holders
 from ..._transport.storage import Kept, ReusedTensors, Shards, Unsharded, local_shards_of
 from ..._transport.streams import DeviceStreams
 from ..._transport.topology import Topology
@@ -73,8 +73,8 @@ class Bucket:
         """By index, for the parameters that a module expects to be more than plain tensors."""
         self.shard_dims: dict[int, ShardDim] = {}
         """By index, for the parameters that are not cut by rows."""
-        self.reordered: set[int] = set()
-        """The parameters that a forward sees as copies, with their elements in another order than stored."""
+        self.reordered: dict[int, Reordering] = {}
+        """By index, for the parameters that a forward sees as copies, in another order than stored."""
         self.after_reduce: GradientEdit | None = None
         """Edits each reduced shard in place, before it goes into `.grad`."""
         self.shards, self.spec, self.mean = shards, shards.spec, mean
@@ -193,14 +193,6 @@ class Bucket:
 
     def as_stored(self, index: int, full: Tensor) -> Tensor:
         return self.shard_dims[index].stored(full) if index in self.shard_dims else full
-
-    def as_computed(self, index: int, gathered: Tensor) -> Tensor:
-        """The weight as its module sees it. It is a copy if it is channels last, or not sharded by rows."""
-        sharding = cast(ShardedTensor, self.params[index]())._sharding
-        shard_dim, memory_format = sharding.shard_dim, sharding.memory_format
-        with Unobserved():
-            weight = shard_dim.full(gathered) if shard_dim else gathered
-            return weight.clone(memory_format=memory_format) if memory_format else weight
 
     def add(self, indices: Sequence[int], grads: Sequence[Any], *, are_full: bool = False) -> None:
         """Take this rank's gradients: of the plain weights, or if `are_full` of what their adapters make."""

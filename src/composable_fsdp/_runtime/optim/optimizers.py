@@ -254,22 +254,25 @@ def compare_step(optimizer: Optimizer) -> None:
     Call it as late as the step allows, since a hook or a closure may change any of them. Each term is
     weighted by its parameter's key, so the order in which a rank lists them does not count.
     """
-    for runtime, common in _look_at(optimizer).common.items():
-        digest = _digest_of_state(runtime, common, optimizer.state)
+    known = _look_at(optimizer)
+    for runtime, common in known.common.items():
+        digest, with_gradients = _digest_of_state(runtime, common, optimizer.state), 0
         for group in optimizer.param_groups:
             keys = 0
             for param in group["params"]:
                 if managed := common.get(id(param)):
                     keys += managed.key
                     grad = param._grad_value if isinstance(param, ShardedParameter) else param.grad
-                    digest += 0 if grad is None else managed.key
+                    with_gradients += 0 if grad is None else managed.key
             if keys:
                 digest += keys * _compare_options(runtime, optimizer, group)
-        runtime.schedule.writes.count(f"a step of {type(optimizer).__name__}", digest)
+        runtime.schedule.writes.count(f"a step of {type(optimizer).__name__}", digest + with_gradients)
+        if with_gradients and known.has_sharded:
+            runtime.merge_late_edits()
 
 
 def _digest_of_state(runtime: Runtime, common: dict[int, ManagedParam], state: dict[Any, Any]) -> int:
-    """Stands for each sharded tensor's history, the parameter that it was made for, and the one that has it."""
+    """Covers each sharded tensor's history, the parameter that it was made for, and the one that has it."""
     digest = 0
     for param, entries in state.items():
         holder = managed.key if (managed := common.get(id(param))) else 1

@@ -23,18 +23,24 @@ class WriteAudit:
     """Owns the checksum of one unsharded bucket, as it was when a forward began."""
 
     def __init__(self, weights: GatheredWeights, full: Unsharded, *, is_early: bool) -> None:
-        self._weights, self._flat, self._before = weights, full.flat, checksum(full.flat)
+        self._weights, self._full, self._copies = weights, full, dict(full.copies)
+        self._before = self._checksum()
         self._schedule = weights.handle.residents.schedule
         self._writes = self._schedule.writes.digest
         self._can_keep = is_early or weights.writes_unseen
         """False if earlier such writes may have been lost, which keeping this one would hide."""
 
+    def _checksum(self) -> Tensor:
+        return sum((checksum(copy.tensor) for copy in self._copies.values()), checksum(self._full.flat))
+
     def finish(self) -> set[int]:
         """After a forward that has written nothing else. Returns the indices that may have changed."""
         weights = self._weights
         with Unobserved():
-            differs = self._before != checksum(self._flat)
+            differs = self._before != self._checksum()
             if self._can_keep and differs:
+                for index, copy in self._copies.items():
+                    copy.store_in(self._full.tensors[index].data)
                 weights.writes_unseen = True
                 return set(weights.indices)
             # The parameter itself, or a unit that is tied to it, may have been written to in the usual way.

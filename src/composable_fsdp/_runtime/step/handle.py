@@ -23,7 +23,6 @@ from ..schedule.ops import AllGather, Reduce
 from ..schedule.schedule import Schedule
 from .edits import Edits
 from .reads import Reads
-from .unseen import IndirectEdits
 
 
 class Access(enum.Enum):
@@ -67,7 +66,6 @@ class Handle:
         self._is_in_place = all(bucket.shards.visible and bucket.computes_in_place for bucket in self.buckets)
         """Whether the modules can compute with the shards where they lie."""
         self.unsharded: list[Unsharded] | None = None
-        self.indirect = list(map(IndirectEdits, self.buckets))
         self.loan: Loan | None = None
         """On an accelerator: makes the unsharded buckets safe on streams other than the one that gathered."""
         self.users = 0
@@ -146,16 +144,13 @@ class Handle:
         unsharded: list[Unsharded] = residents.schedule.ask(self._gathers[purpose])
         return unsharded
 
-    def note_late_edits(self, *, is_last_look: bool = True) -> None:
+    def note_late_edits(self) -> None:
         """Find the writes since the last forward, through a weight that it has handed out."""
         if not self.unsharded or self.users:
             return
-        for bucket, full, indirect in zip(self.buckets, self.unsharded, self.indirect, strict=True):
-            indices = indirect.store(full) if indirect.copies else set()
-            if full.versions and (indices := indices | full.take_edits()):
+        for bucket, full in zip(self.buckets, self.unsharded, strict=True):
+            if full.versions and (indices := full.take_edits()):
                 self.residents.edits.note(bucket, full, indices)
-            if is_last_look:
-                indirect.copies = []
 
     def reshard(self) -> None:
         """Drop the unsharded buckets. One that the program still refers to is kept up to date from now on."""
@@ -212,8 +207,7 @@ def _needs_schedule(buckets: Sequence[Bucket], world: int) -> bool:
 def _refresh(bucket: Bucket, current: Unsharded) -> None:
     bucket.aliased = [full for full in bucket.aliased if full.is_aliased()]
     for full in bucket.aliased:
-        if full is not current:
-            full.flat.copy_(current.flat)
+        full.refresh_from(current)
 
 
 class Residents:
@@ -247,6 +241,9 @@ class Residents:
         return self.reads.full(bucket, index, dtype)
 
     # Which stay
+
+    def _live(self) -> list[Handle]:
+        return [*(handle for ref in self.gathered if (handle := ref())), *self._waiting]
 
     def evict(self, *, spare: Container[int] = (), also_in_use: bool = False) -> None:
         """Reshard the gathered handles, but for those whose numbers are in `spare`."""
@@ -308,8 +305,7 @@ class Residents:
         is_short = cache.budget and cache.budget.is_short
         if not (is_short or any(full.parked is not None for full in needed)):
             return
-        handles = [*(ref() for ref in self.gathered), *self._waiting]
-        in_use = [*needed, *(full for handle in handles if handle for full in handle.unsharded or ())]
+        in_use = [*needed, *(full for handle in self._live() for full in handle.unsharded or ())]
         with Unobserved():
             if is_short:
                 at_home(self.executor.devices, functools.partial(cache.park, in_use))
@@ -322,9 +318,8 @@ class Residents:
         """Find writes through aliases that have outlived their forward."""
         for bucket in self.aliased:
             self.look_for_edits(bucket)
-        for handle in [*(ref() for ref in self.gathered), *self._waiting]:
-            if handle:
-                handle.note_late_edits(is_last_look=False)
+        for handle in self._live():
+            handle.note_late_edits()
 
     def look_for_edits(self, bucket: Bucket) -> None:
         for full in bucket.aliased:
@@ -334,10 +329,9 @@ class Residents:
     def any_aliased(self) -> bool:
         """Whether autograd or user code holds on to gathered weights."""
         self._forget_dropped_aliases()
-        handles = [*(ref() for ref in self.gathered), *self._waiting]
-        current = (full for handle in handles if handle for full in handle.unsharded or ())
+        current = (full for handle in self._live() for full in handle.unsharded or ())
         earlier = (full for bucket in self.aliased for full in bucket.aliased)
-        return any(not full.is_own and full.is_aliased() for full in itertools.chain(current, earlier))
+        return any(not full.sees_writes and full.is_aliased() for full in itertools.chain(current, earlier))
 
     def note_sync(self, *, aliased: bool, gathered: bool) -> None:
         """All ranks have synced. An alias matters only if it was gathered after the last write."""

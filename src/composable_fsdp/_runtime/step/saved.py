@@ -148,8 +148,10 @@ def unpack(saved: Any) -> Tensor:
     edited = saved.filling is full.filling and version_of(weight) != saved.edits
     if edited or version_of(saved.param) != saved.version:
         raise _modified(f"{origin.bucket.names[index]} was changed between the forward and its backward.")
-    if index in origin.bucket.reordered or weight.dtype is not saved.dtype:
-        weight = origin.bucket.as_computed(index, weight).to(saved.dtype)
+    if index in origin.bucket.reordered:
+        weight = full.reordered(index, origin.bucket.reordered[index]).detach().to(saved.dtype)
+    elif weight.dtype is not saved.dtype:
+        weight = weight.to(saved.dtype)
     elif type(geometry) is tuple and full.refillable and not saved.signs:
         known = full.saved_views.get(index)
         return known[1] if known and known[0] == geometry else full.save_view(index, geometry)

@@ -21,8 +21,13 @@ class IndirectEdits:
         """Those handed out through `.data`. Each has a version counter of its own."""
         self.assigned: dict[int, Tensor] = {}
         """The weights that `.data = ...` has pointed at other memory."""
-        self.copies: list[Watched] = []
-        """The weights whose elements are in another order than the stored one, until the unit reshards."""
+
+    def assign(self, index: int, weight: Tensor, value: Tensor) -> None:
+        """Do `weight.data = value`, until `store` points the weight back at gathered memory."""
+        if index in self._bucket.reordered:  # Its copy must last until then.
+            self.aliases.append((index, native_data.__get__(weight), 0))
+        native_data.__set__(weight, value)
+        self.assigned[index] = weight
 
     def lasting_cast(self) -> str | None:
         """The name of a trainable weight that the forward has cast to a dtype of its own."""
@@ -34,19 +39,20 @@ class IndirectEdits:
 
     def store(self, full: Unsharded) -> set[int]:
         """Bring the writes into `full`, and return those that `full` can't tell of."""
-        aliases, assigned, copies = self.aliases, self.assigned, self.copies
+        aliases, assigned = self.aliases, self.assigned
         self.aliases, self.assigned = [], {}
-        self.copies = [(index, weight, version_of(weight)) for index, weight, _ in copies]
         edited = {index for index, alias, version in aliases if version_of(alias) != version}
+        for index in edited & full.copies.keys():
+            full.copies[index].store_in(full.tensors[index])
         with Unobserved():
-            for index, weight, version in copies:
-                if version_of(weight) != version or index in edited:
-                    full.tensors[index].copy_(self._bucket.as_stored(index, weight))
             for index, weight in assigned.items():
                 target = full.tensors[index].data
                 if self._store_value(index, native_data.__get__(weight), target, aliases):
                     edited.add(index)
-                native_data.__set__(weight, self._bucket.as_computed(index, target))
+                if copy := full.copies.get(index):  # Its old memory stays with any `.data` that was taken.
+                    copy.tensor.data = target = copy.order.as_computed(target)
+                    copy.version = version_of(copy.tensor)
+                native_data.__set__(weight, target)
         return edited
 
     def _store_value(self, index: int, value: Tensor, target: Tensor, aliases: list[Watched]) -> bool:

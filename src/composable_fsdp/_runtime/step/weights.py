@@ -27,6 +27,7 @@ from ..buckets.adapter import ASSEMBLED
 from ..buckets.bucket import Bucket
 from .backward import Backward, refusal_as_input
 from .handle import Handle
+from .unseen import IndirectEdits
 
 Reused = weakref.WeakKeyDictionary[Unsharded, tuple[list[int], ReusedTensors]]
 """For each live unsharded bucket: its weights, and the state of the parameters that they were made for.
@@ -114,7 +115,7 @@ class GatheredWeights(Weights):
         """The unsharded bucket, from `swap_in` until `swap_back`."""
         self.gathered: Sequence[Any] = ()
         """For as long: the weights before any cast or adapter."""
-        self.indirect = handle.indirect[self.position]
+        self.indirect = IndirectEdits(bucket)
         self.writes_unseen = False
         """Whether an audit has found a write that torch does not count. See Note [Audits]."""
         self.refusals = 0
@@ -156,17 +157,12 @@ class GatheredWeights(Weights):
         params = dict(zip(self.indices, self.params, strict=True))
         weights, trainable, inputs = [], [], []
         for index in indices:
-            param, tensor = params[index], full.tensors[index]
+            param, order = params[index], bucket.reordered.get(index)
+            tensor = full.reordered(index, order) if order else full.tensors[index]
             is_frozen = autocast and not param.requires_grad and param.is_floating_point()
-            is_copy = index in bucket.reordered
-            weight: Weight = make_subclass(
-                FrozenWeight if is_frozen else Weight,
-                bucket.as_computed(index, tensor) if is_copy else tensor,
-            )
+            weight: Weight = make_subclass(FrozenWeight if is_frozen else Weight, tensor)
             weight.origin, weight.bucket_index, weight.__dict__ = self, index, param.__dict__
             weights.append(weight)
-            if is_copy:
-                self.indirect.copies.append((index, weight, renew_versions([weight])))
             if not (record and param.requires_grad):
                 continue
             if gradient_hooks(param):  # Beside others it would get a call with no gradient when it is unused.
@@ -217,7 +213,7 @@ class GatheredWeights(Weights):
         full, self.full, self.gathered = self.full, None, ()
         assert full is not None
         indirect = self.indirect
-        edited = indirect.store(full) if indirect.aliases or indirect.assigned or indirect.copies else set()
+        edited = indirect.store(full) if indirect.aliases or indirect.assigned else set()
         full.versions = self._versions
         return edited | full.take_edits()
 
@@ -332,8 +328,7 @@ class Weight(Tensor):
             name = self.origin.bucket.names[self.bucket_index]
             raise ShardingError(f"{name} is sharded, so its shape can't change in its unit's forward.")
         else:
-            native_data.__set__(self, value)
-            self.origin.indirect.assigned[self.bucket_index] = self
+            self.origin.indirect.assign(self.bucket_index, self, value)
 
     def set_(self, source: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or not isinstance(source, Tensor):

@@ -12,6 +12,7 @@ from ..._errors import ShardingError
 from ..._facade.shown import ShownShard
 from ..._tensor.history import NO_HISTORY
 from ..._tensor.parameter import ShardedParameter
+from ..._tensor.shard_dim import Reordering
 from ..._tensor.unreduced import Unreduced
 from ..._torch.autograd import Node, accumulator
 from ..._torch.tensors import address_of, bump_versions, on_own_storage
@@ -113,9 +114,11 @@ class ManagedParam:
         if isinstance(param, ShardedParameter) and (
             param._sharding.memory_format or param._sharding.shard_dim
         ):
-            bucket.reordered.add(self.index)
+            bucket.reordered[self.index] = Reordering(
+                param._sharding.shard_dim, param._sharding.memory_format
+            )
         else:
-            bucket.reordered.discard(self.index)
+            bucket.reordered.pop(self.index, None)
 
     def _bring_gradient(self, param: Tensor, bucket: Bucket) -> None:
         """Let the gradient follow its parameter, which a set-up may have moved back, as under offload."""
@@ -245,8 +248,7 @@ class ManagedParam:
             bump_versions([self.mirror])
         if self.bucket:
             for full in self.bucket.aliased:
-                bump_versions([full.tensors[self.index]])
-                full.take_edits()
+                full.outdate(self.index)
 
     def rebind(self, local_shard: Tensor) -> None:
         old, self._local = self._local, local_shard
