@@ -173,6 +173,20 @@ def test_a_weight_from_a_forward_is_refused_as_an_input_of_backward_and_training
 
 
 @on_ranks
+def test_a_forward_may_have_a_replicas_cast_retain_its_gradient():
+    def flow(m, x):
+        m.seen = [m.fc.weight]
+        m.fc.weight.retain_grad()
+        return m.fc(x)
+
+    model, x = replicate(Flow(flow, fc=linear()), mixed_precision=BFLOAT16), batch().requires_grad_()
+    for wanted in (x, model.fc.weight):
+        assert torch.autograd.grad(loss_of(model(x)), wanted)[0].shape == wanted.shape
+    loss_of(model(x)).backward(inputs=[model.fc.weight])
+    assert model.fc.weight.grad is not None
+
+
+@on_ranks
 def test_a_replicas_cast_is_refused_as_an_input_of_backward():
     seen = []
 

@@ -268,7 +268,14 @@ def exchange_groups_on_one_rank(_, optimizer):
         first[0], second[0] = second[0], first[0]
 
 
+def exchange_momentum_on_one_rank(model, optimizer):
+    first, second = optimizer.state[model.stem.weight], optimizer.state[model.head.weight]
+    if dist.get_rank():
+        first["exp_avg"], second["exp_avg"] = second["exp_avg"], first["exp_avg"]
+
+
 IN_A_STEP = {
+    "another parameter's momentum": exchange_momentum_on_one_rank,
     "state by a number": scale_momentum(lambda: 1.0 + dist.get_rank()),
     "state by a tensor": scale_momentum(own),
     "a parameter as the rate": give_own_rate,

@@ -49,6 +49,14 @@ def in_backward() -> bool:
     return graph_task() != -1
 
 
+def is_last_on_its_path(node: Any) -> bool:
+    """In a partial backward: whether the engine goes as far as `node`, and no further."""
+    try:
+        return will_run(node) and not any(will_run(below) for below, _ in node.next_functions if below)
+    except RuntimeError:  # torch raises it for a leaf that `autograd.grad` has asked for.
+        return False
+
+
 def in_compiled_autograd() -> bool:
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return bool(module and module.in_compiled_autograd_region)

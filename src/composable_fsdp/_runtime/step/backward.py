@@ -20,6 +20,7 @@ from ..._torch.autograd import (
     graph_task,
     in_backward,
     in_compiled_autograd,
+    is_last_on_its_path,
     post_accumulate_hooks,
     running_node,
     will_run,
@@ -161,7 +162,8 @@ class Backward:
     def _refuse_casts_as_inputs(self) -> None:
         for bucket, casts in self.casts.items():
             for index, ref in casts.items():
-                if (cast := ref()) is not None and cast.retains_grad:
+                cast = ref()
+                if cast is not None and cast.retains_grad and is_last_on_its_path(cast.grad_fn):
                     del self.casts[bucket]
                     raise refusal_as_input(bucket.names[index])
 
