@@ -9,6 +9,7 @@ from support.device import here, on_accelerator
 from support.models import Block, Stack, backward, batch, by_block, by_name, loss_of
 from support.ranks import on_ranks, on_wire, pooling_from, shrunk_tuning
 from support.spy import runtime_of, spy
+from torch import nn
 
 from composable_fsdp import (
     MixedPrecision,
@@ -23,6 +24,7 @@ from composable_fsdp._runtime.schedule.ops import FORWARD_END, AllGather
 from composable_fsdp._runtime.schedule.plan import Cost, MessagePlan
 from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp._torch.tensors import storage_holders
+from composable_fsdp.testing import Twins
 
 BLOCKS = [f"blocks.{index}" for index in range(3)]
 
@@ -259,6 +261,32 @@ def test_at_most_two_large_reductions_are_in_flight():
             block.register_full_backward_hook(lambda *_: counts.append(len(in_flight)))
         steady(model)
     assert max(counts) == (1 if on_accelerator() else 2)  # There a unit's take the room of two.
+
+
+def with_frozen_matrices():
+    model = nn.Sequential(*(nn.Sequential(nn.LayerNorm(1100), nn.Linear(1100, 1100)) for _ in range(4)))
+    for block in model:
+        block[1].requires_grad_(False)
+    return model
+
+
+def messages_with_frozen_matrices(weight_cache):
+    twins = Twins(with_frozen_matrices, by_name("0", "1", "2", "3", weight_cache=weight_cache))
+
+    def step(model, _=None):
+        loss_of(model(batch(width=1100))).backward()
+
+    twins.train(step, steps=2)
+    sent = steady(twins.model, step)
+    return sent.count("gather"), sent.count("reduce")
+
+
+@pytest.mark.cpu_only
+def test_the_small_trained_part_of_a_frozen_model_travels_together(wire):
+    """A frozen matrix is too large to share a message, until the cache has room for all weights."""
+    with wire.fresh(2) as run:  # Models on the same ranks share the largest cache.
+        found = [run(messages_with_frozen_matrices, size)[0] for size in (0, "16MiB", "1GiB")]
+    assert found == [(7, 1), (4, 1), (1, 1)]
 
 
 def test_a_message_never_holds_one_unit_twice():

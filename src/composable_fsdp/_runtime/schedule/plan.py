@@ -33,12 +33,8 @@ class Cost:
     """Neighbours of one `unit` share a message up to this size, even if they are not small."""
     has_levels: bool = False
     """Whether it is a gather whose first level starts one message further ahead."""
-    cached: int = 0
-    """The part of `size` that the cache has, which takes no room in a message."""
-
-    @property
-    def sent(self) -> int:
-        return self.size - self.cached
+    weights: int = 0
+    """The bytes of all weights of its `unit`. That is more than `size` if some are cached, or frozen."""
 
 
 class MessagePlan:
@@ -93,14 +89,12 @@ class MessagePlan:
     def _arrange(self, stretch: range, costs: dict[int, Cost]) -> None:
         ends = [index for index in stretch if self.ops[index] == FORWARD_END]
         passes = [range(*pair) for pair in itertools.pairwise([stretch.start, *ends, stretch.stop])]
-        gathering, reducing = (
-            [[i for i in each if isinstance(self.ops[i], kind)] for each in passes]
+        gathers, reductions = (
+            _group(
+                ([i for i in each if isinstance(self.ops[i], kind)] for each in passes), costs, self._parts
+            )
             for kind in (AllGather, Reduce)
         )
-        weights, gradients = _total(gathering, costs), _total(reducing, costs)
-        gathers = _group(gathering, costs, weights // self._parts)
-        # Where few weights are trained, as with adapters, their gradients are a small part of the model.
-        reductions = _group(reducing, costs, max(weights, gradients) // self._parts)
         gather_of = {index: number for number, message in enumerate(gathers) for index in message}
         completes = {message[-1]: message for message in reductions}
         waiting, wanted = deque(gathers), 0  # `wanted` is how many gathers should have been sent by now.
@@ -144,25 +138,24 @@ class MessagePlan:
             self.message_ops.append(tuple(AllGather(route, FIRST_LEVEL) for route in routes))
 
 
-def _total(passes: Iterable[list[int]], costs: dict[int, Cost]) -> int:
-    return sum({costs[index].subject: costs[index].size for indices in passes for index in indices}.values())
-
-
-def _group(passes: Iterable[list[int]], costs: dict[int, Cost], largest: int) -> list[list[int]]:
+def _group(passes: Iterable[list[int]], costs: dict[int, Cost], parts: int) -> list[list[int]]:
     """Each pass is the gathers of one forward or backward, or the reductions of one backward."""
     rooms = {index: room for indices in passes for index, room in _rooms(indices, costs)}
+    sizes = {costs[index].subject: costs[index].size for index in rooms}
+    weights = {costs[index].unit: costs[index].weights for index in rooms}
+    total = max(sum(sizes.values()), sum(weights.values()))
     messages: list[list[int]] = []
     room, filled, lane, subjects = 0, 0, None, set[int]()
     for index in rooms:
         cost = costs[index]
         same_unit = bool(messages) and costs[messages[-1][0]].unit == cost.unit
-        fits = filled + cost.sent <= max(room, cost.unit_size * same_unit)
+        fits = filled + cost.size <= max(room, cost.unit_size * same_unit)
         if not messages or cost.lane != lane or not fits or cost.subject in subjects:
-            room, filled, lane, subjects = min(rooms[index], largest), 0, cost.lane, set()
+            room, filled, lane, subjects = min(rooms[index], total // parts), 0, cost.lane, set()
             messages.append([])
         messages[-1].append(index)
         subjects.add(cost.subject)
-        filled += cost.sent
+        filled += cost.size
     return messages
 
 
@@ -172,11 +165,11 @@ def _rooms(indices: list[int], costs: dict[int, Cost]) -> Iterator[tuple[int, in
     Fewer messages spare the host. But at either end of a pass nothing hides a message, and memory peaks. So
     one is no larger than all that comes before it, or all that comes after.
     """
-    before, rest = 0, sum(costs[index].sent for index in indices)
+    before, rest = 0, sum(costs[index].size for index in indices)
     for index in indices:
         cost = costs[index]
         yield index, max(cost.message_size, min(before, rest // 2, cost.grown_size))
-        before, rest = before + cost.sent, rest - cost.sent
+        before, rest = before + cost.size, rest - cost.size
 
 
 K = TypeVar("K")
