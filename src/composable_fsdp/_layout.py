@@ -126,7 +126,7 @@ class Layout:
         self.numel = sum(cut.numel for cut in self.cuts)
         self.in_rank_order = len(self.widths) == 1
         """Whether the unsharded bucket is the ranks' shards end to end, so that no copy has to sort it."""
-        self._places: dict[int, list[tuple[Shape, Shape, int]]] = {}
+        self._geometries: dict[int, list[tuple[Shape, Shape, int]]] = {}
 
     def _cut_by_rows(self, shapes: Sequence[Shape], multiple: int) -> None:
         self.cuts = [Cut.by_rows(shape, self.ranks) for shape in shapes]
@@ -188,30 +188,30 @@ class Layout:
         Also returns, for each parameter, the index of its piece and its shape.
         """
         sizes: list[int] = []
-        places = []
+        geometries = []
         for cut, gap in zip(
             self.cuts, itertools.pairwise([*self.full_offsets, self.full_numel]), strict=True
         ):
-            places.append((len(sizes), cut.shape))
+            geometries.append((len(sizes), cut.shape))
             padding = gap[1] - gap[0] - cut.numel
             sizes += [cut.numel, padding] if padding else [cut.numel]
-        return sizes, places
+        return sizes, geometries
 
-    def places(self, rank: int) -> list[tuple[Shape, Shape, int]]:
+    def geometries(self, rank: int) -> list[tuple[Shape, Shape, int]]:
         """The shape, strides and offset of each of `rank`'s local shards in its shard."""
-        if rank not in self._places:
+        if rank not in self._geometries:
             size = self.shard_numel
             offsets = [
                 min(max(at - rank * size, 0), size) if self.flat else at // self.ranks
                 for at in self.full_offsets
             ]
             shapes = [cut.shard_shape(rank) for cut in self.cuts]
-            self._places[rank] = list(zip(shapes, map(_strides, shapes), offsets, strict=True))
-        return self._places[rank]
+            self._geometries[rank] = list(zip(shapes, map(_strides, shapes), offsets, strict=True))
+        return self._geometries[rank]
 
     def padding(self, rank: int) -> list[tuple[int, int]]:
         """The stretches of `rank`'s shard that belong to no parameter."""
-        parts = [(offset, offset + math.prod(shape)) for shape, _, offset in self.places(rank)]
+        parts = [(offset, offset + math.prod(shape)) for shape, _, offset in self.geometries(rank)]
         between = itertools.pairwise([(0, 0), *parts, (self.shard_numel, self.shard_numel)])
         return [(stop, start) for (_, stop), (start, _) in between if stop < start]
 

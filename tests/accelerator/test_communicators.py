@@ -210,7 +210,7 @@ def be_impatient():
 
 
 def a_rank_leaves(how, folder):
-    """The others follow the recorded order, so they are in no meeting when they block on the device."""
+    """The others follow the recorded order, so they are at no sync point when they block on the device."""
     model, values = by_block()(Stack()), []
     for _ in range(5):
         backward(model)

@@ -198,7 +198,7 @@ def test_a_full_state_that_does_not_fit_is_refused_on_all_ranks(wire):
             (good | {"row": 3}, "row is a int"),
             (good | {"norm.num_batches_tracked": torch.tensor(0.5)}, "is torch.float32, but torch.int64"),
             (without | {"other": torch.ones(1)}, "Missing keys: scale. Unexpected keys: other"),
-            (model.state_dict(), "not a whole tensor"),
+            (model.state_dict(), "not a full tensor"),
             (None, "rank 0: state must map"),
         ]:
             with pytest.raises(CheckpointError, match=message):

@@ -30,7 +30,7 @@ from composable_fsdp import (
     profile,
     replicate,
 )
-from composable_fsdp._profile import meeting, recorder
+from composable_fsdp._profile import barrier, recorder
 from composable_fsdp._runtime.memory.budget import Budget
 from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp._transport.levels import TwoLevelTransport
@@ -421,7 +421,7 @@ def test_ranks_may_run_different_numbers_of_batches():
             step()
     assert checked(report)["steps"] == 2
 
-    with mock.patch.object(meeting, "PATIENCE", 0.05), profile(model) as report, torch.no_grad():
+    with mock.patch.object(barrier, "PATIENCE", 0.05), profile(model) as report, torch.no_grad():
         for _ in range(1 + dist.get_rank()):
             model(batch(width=8))
     assert checked(report)["forwards"] == 2
@@ -447,7 +447,7 @@ def test_a_profile_on_one_rank_alone_raises_on_all():
     model, step = trainer()
     watch = profile if dist.get_rank() == 0 else contextlib.nullcontext
     with (
-        mock.patch.object(meeting, "PATIENCE", 0.05),
+        mock.patch.object(barrier, "PATIENCE", 0.05),
         pytest.raises(RankMismatchError, match="rank 0: entering profile"),
         watch(model),
     ):

@@ -272,7 +272,7 @@ def test_a_forward_waits_for_a_rank_that_is_late_with_its_step():
     for step in range(7):
         twins.zero_grad()
         twins.run(backward)
-        time.sleep(0.3 * twins.rank * (step == 5))  # by now the ranks follow their plan without meeting
+        time.sleep(0.3 * twins.rank * (step == 5))  # by now the ranks follow their plan without a sync point
         twins.step()
     twins.assert_same()
 

@@ -164,5 +164,5 @@ def test_a_param_init_fn_may_test_for_the_meta_device(complete):
     if complete:
         assert model(torch.ones(WIDTH)).tolist() == [3.5] * WIDTH
     else:
-        with pytest.raises(ShardingError, match="Nothing filled bias"):
+        with pytest.raises(ShardingError, match="Nothing initialized bias"):
             model(batch())

@@ -94,7 +94,7 @@ def test_what_nothing_fills_is_named_at_the_first_forward(kind, to_empty):
     model = by_block()(on_meta(make))
     if to_empty:
         model.to_empty(device=here())
-    with pytest.raises(ShardingError, match=r"Nothing filled blocks\.1\.table"):
+    with pytest.raises(ShardingError, match=r"Nothing initialized blocks\.1\.table"):
         model(batch())
     with torch.no_grad():
         model.blocks[1].table.fill_(1)

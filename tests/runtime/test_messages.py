@@ -31,7 +31,7 @@ BLOCKS = [f"blocks.{index}" for index in range(3)]
 
 def steady(model, step=backward):
     """What one step sends once the order is known."""
-    gc.collect()  # An earlier test's graph would count as an alias of its weights, which costs meetings.
+    gc.collect()  # An earlier test's graph would count as an alias of its weights, which costs sync points.
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for _ in range(5):
         with spy(model) as sent:

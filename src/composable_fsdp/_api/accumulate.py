@@ -157,7 +157,7 @@ class _Step(Generic[B]):
             for scaler in live_instances(torch.amp.GradScaler):
                 scaler.scale(torch.zeros((), device=self._topology.device))
 
-    def _meet(self) -> tuple[dict[int, int], list[int]]:
+    def _exchange_counts(self) -> tuple[dict[int, int], list[int]]:
         """Collective. Each rank's number of pieces, and the ranks that are known to compute with this one."""
         comm, data_ranks = self.runtime.comm, self._widest.settings.data_ranks
         mine = data_ranks.index(comm.global_rank)
@@ -174,7 +174,7 @@ class _Step(Generic[B]):
     def _attempt(self, contents: Contents) -> Tensor | None:
         """The mean, or None if all ranks are to start again."""
         runtime, cache = self.runtime, self.runtime.executor.cache
-        counts, peers = self._meet()
+        counts, peers = self._exchange_counts()
         cache.announced_passes, cache.spent_when_reset = max(counts.values()), 0
         passes, shortage, mismatch = runtime.backward.passes, None, None
         runtime.backward.listeners.add(self)
@@ -203,7 +203,7 @@ class _Step(Generic[B]):
         dtype = torch.float32 if self.runtime.comm.lockstep else torch.float64
         self._running = None
         totals = torch.zeros(2, dtype=dtype, device=device)
-        # Where every rank has whole gradients anyway, they are reduced once.
+        # Where every rank has full gradients anyway, they are reduced once.
         replicated = [
             unit
             for unit in self._units

@@ -82,14 +82,14 @@ def adapter_config(model: Any, name: str) -> dict[str, Any]:
     """What PEFT writes into `adapter_config.json`."""
     base = model.get_base_model() if is_peft_model(model) else model
     config: dict[str, Any] = model.peft_config[name].to_dict() | {"inference_mode": True}
-    config["base_model_name_or_path"] = config["base_model_name_or_path"] or _origin_of(base)
+    config["base_model_name_or_path"] = config["base_model_name_or_path"] or _path_of(base)
     if config["task_type"] is None:
         kind = next(kind for kind in type(base).__mro__ if not kind.__name__.startswith("FSDP"))
         config["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
     return {key: sorted(value) if isinstance(value, set) else value for key, value in config.items()}
 
 
-def _origin_of(base: nn.Module) -> str | None:
+def _path_of(base: nn.Module) -> str | None:
     return str(vars(base).get("name_or_path") or "") or None
 
 
@@ -128,7 +128,7 @@ def _layer_keys(model: Any, name: str, state: Mapping[str, Any]) -> dict[str, st
     config = model.peft_config[name]
     if config.peft_type == "ADALORA" and config.rank_pattern:
         raise _is_computed(name)
-    blanks = {
+    on_meta = {
         key: torch.empty(value.shape, dtype=value.dtype, device="meta")
         for key, value in state.items()
         if isinstance(value, Tensor)
@@ -136,9 +136,9 @@ def _layer_keys(model: Any, name: str, state: Mapping[str, Any]) -> dict[str, st
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They are about a file that is not being written.
         chosen = get_peft_model_state_dict(
-            model, dict(blanks), name, save_embedding_layers=_has_new_vocabulary(model, config)
+            model, dict(on_meta), name, save_embedding_layers=_has_new_vocabulary(model, config)
         )
-    keys = {id(blank): key for key, blank in blanks.items()}
+    keys = {id(meta): key for key, meta in on_meta.items()}
     if not all(id(value) in keys for value in chosen.values()):
         raise _is_computed(name)
     return {saved_as: keys[id(value)] for saved_as, value in chosen.items()}
@@ -153,11 +153,11 @@ def _has_new_vocabulary(model: Any, config: Any) -> bool:
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
 
-    if not (origin := config.base_model_name_or_path) or not hasattr(model, "get_input_embeddings"):
+    if not (base_path := config.base_model_name_or_path) or not hasattr(model, "get_input_embeddings"):
         return False
     try:
-        local = Path(origin, "config.json")
-        path = local if local.is_file() else try_to_load_from_cache(origin, local.name)
+        local = Path(base_path, "config.json")
+        path = local if local.is_file() else try_to_load_from_cache(base_path, local.name)
     except HFValidationError:  # a folder that is gone
         return False
     if not isinstance(path, str | Path):

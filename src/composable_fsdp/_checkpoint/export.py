@@ -194,8 +194,8 @@ class Export:
         for name, config in configs.items():
             _write_json(folder / name, config)
         if self._contents.naming.has_index:
-            places = {item.name: name for name, items in files.items() for item in items}
-            index = {"metadata": {"total_size": self.nbytes}, "weight_map": places}
+            file_of = {item.name: name for name, items in files.items() for item in items}
+            index = {"metadata": {"total_size": self.nbytes}, "weight_map": file_of}
             _write_json(folder / self._contents.naming.index, index)
 
 

@@ -1,6 +1,6 @@
 """The ranks that save or load one model, and how they fail together.
 
-Note [Meet, then report]: a step may run a module's hooks, and so gather or write weights. A rank that fails
+Note [Sync, then report]: a step may run a module's hooks, and so gather or write weights. A rank that fails
 early never gets there. So each step ends in a sync point, at which that rank takes part in the gathers that
 the others still need, or else they raise too. Only then are all ranks sure to be ready to exchange their
 reports.
@@ -175,7 +175,7 @@ class CheckpointGroup:
             doing = f"finishing a step of {self.api}"
             while True:  # `load_state_dict` notes an error and goes on, so there may be several
                 try:
-                    self.runtime.sync_ranks(doing)  # see Note [Meet, then report]
+                    self.runtime.sync_ranks(doing)  # see Note [Sync, then report]
                     break
                 except RankMismatchError as mismatch:
                     if self.runtime.comm.watchdog.failure:

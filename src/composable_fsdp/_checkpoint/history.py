@@ -26,7 +26,7 @@ from .visibility import exists_now
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 _DRAFT = re.compile(rf"\.{_STEP.pattern}\.(?P<id>[0-9a-f]{{16}})\.(partial|notes)")
 
-_origins: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[int, str]]] = weakref.WeakKeyDictionary()
+_parents: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[int, str]]] = weakref.WeakKeyDictionary()
 """For each folder, the last moment at which a model was loaded from it or saved to it, and that identity."""
 _moments = itertools.count()
 _noting = threading.Lock()
@@ -37,10 +37,10 @@ def moment() -> int:
     return next(_moments)
 
 
-def note_origin(model: nn.Module, checkpoint: Location, identity: str, when: int) -> None:
+def note_parent(model: nn.Module, checkpoint: Location, identity: str, when: int) -> None:
     with _noting:
-        origins, folder = _origins.get(model, {}), str(checkpoint.parent)
-        _origins[model] = origins | {folder: max((when, identity), origins.get(folder, (-1, "")))}
+        parents, folder = _parents.get(model, {}), str(checkpoint.parent)
+        _parents[model] = parents | {folder: max((when, identity), parents.get(folder, (-1, "")))}
 
 
 @dataclass(frozen=True)
@@ -201,7 +201,7 @@ class History:
         present = {entry.identity for entry in self._entries.values()}
         noted = [
             (when, identity)
-            for folder, (when, identity) in _origins.get(model, {}).items()
+            for folder, (when, identity) in _parents.get(model, {}).items()
             if folder == str(self.folder) or identity in present
         ]
         return max(noted)[1] if noted else None

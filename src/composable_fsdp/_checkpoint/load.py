@@ -17,7 +17,7 @@ from . import optimizer as optimizers
 from . import progress
 from .background import wait_for_saves
 from .group import CheckpointGroup
-from .history import moment, note_origin
+from .history import moment, note_parent
 from .locations import Location, PathLike, StorageOptions, location_of
 from .merging import Merged, merged_by_load, parameters_apart
 from .model import LoadResult, ModelState, refuse_keys
@@ -106,7 +106,7 @@ def load(
         if loss := _loss(checkpoint, group, restore_rng, [*merged.trained, *merged.replicas]):
             warnings.warn(loss, stacklevel=3)
         group.do(lambda: [step() for step in steps])
-        note_origin(model, checkpoint.folder, checkpoint.manifest["id"], moment())
+        note_parent(model, checkpoint.folder, checkpoint.manifest["id"], moment())
     return result
 
 

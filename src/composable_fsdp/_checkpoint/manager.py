@@ -18,7 +18,7 @@ from .._errors import CheckpointError, DamagedError
 from . import folder as folders
 from . import manifest
 from .group import CheckpointGroup
-from .history import Entry, History, Run, moment, note_origin
+from .history import Entry, History, Run, moment, note_parent
 from .load import load
 from .locations import Location, PathLike, StorageOptions, is_symlink, location_of, names_in
 from .model import LoadResult
@@ -137,7 +137,7 @@ class CheckpointManager:
             return {"step": number, "run": dataclasses.asdict(planned[0])}
 
         def after_commit(identity: str, writers: Writers) -> None:
-            note_origin(self._model, self._at(number), identity, began)
+            note_parent(self._model, self._at(number), identity, began)
             if self._history.origin_of(self._model) == identity:  # Else the program has gone back meanwhile.
                 self._prune(number, planned[0], writers)
 

@@ -68,8 +68,8 @@ def load_pretrained(
             found = location_of(path, storage_options)
             # Hugging Face's cache keeps links to files with other names, so a file is taken as it was given.
             is_link = isinstance(found, Path) and is_file(found) and is_symlink(Path(path).expanduser())
-            paths, places = find_files(Path(path).expanduser().absolute() if is_link else found)
-            tensors = list_tensors(source := stack.enter_context(contextlib.closing(Source(paths))), places)
+            paths, file_of = find_files(Path(path).expanduser().absolute() if is_link else found)
+            tensors = list_tensors(source := stack.enter_context(contextlib.closing(Source(paths))), file_of)
             offered = _renamed(tensors, _add_or_drop_prefix(state, tensors) if rename is None else rename)
             offered = state.packed(offered)
             missing, unexpected = state.match(offered)
@@ -104,14 +104,14 @@ def find_files(path: Location) -> tuple[list[Location], dict[str, int] | None]:
     if path.suffix.lower() != ".json":
         return [path], None
     try:
-        places = dict(json.loads(path.read_bytes())["weight_map"])
-        names = {name: PurePosixPath(name) for name in sorted(set(places.values()))}
+        file_of = dict(json.loads(path.read_bytes())["weight_map"])
+        names = {name: PurePosixPath(name) for name in sorted(set(file_of.values()))}
     except (ValueError, LookupError, TypeError) as error:
         raise CheckpointError(f"{path} is corrupt, or is not an index with a weight_map: {error}") from error
     if outside := [name for name, parsed in names.items() if parsed.is_absolute() or ".." in parsed.parts]:
         raise CheckpointError(f"{path} names {outside[0]!r}, which is outside its folder.")
     numbers = {name: number for number, name in enumerate(names)}
-    return [path.parent / name for name in names], {key: numbers[name] for key, name in places.items()}
+    return [path.parent / name for name in names], {key: numbers[name] for key, name in file_of.items()}
 
 
 def _choose_in(folder: Location) -> Location:
@@ -131,10 +131,10 @@ def _choose_in(folder: Location) -> Location:
     raise CheckpointError(f"{folder} has no safetensors file and no {_PICKLED[0]}. {advice}")
 
 
-def list_tensors(source: Source, places: dict[str, int] | None) -> dict[str, Saved]:
+def list_tensors(source: Source, file_of: dict[str, int] | None) -> dict[str, Saved]:
     """The tensors in the files that `find_files` found."""
     tensors = {}
-    for name, index in (dict.fromkeys(source.file(0).tensors, 0) if places is None else places).items():
+    for name, index in (dict.fromkeys(source.file(0).tensors, 0) if file_of is None else file_of).items():
         file = source.file(index)
         if (extent := file.tensors.get(name)) is None:
             raise CheckpointError(f"The index places {name} in {file.path}, which lacks it.")

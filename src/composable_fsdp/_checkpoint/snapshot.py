@@ -142,7 +142,7 @@ class Snapshot:
         self._references[id(tensor), kind] = tensor, reference
         if _is_distributed(tensor) and kind in (FIRST, OWN):
             raise CheckpointError(
-                f"{name} is sharded, and only whole tensors can be saved there. Tensors like the model's "
+                f"{name} is sharded, and only full tensors can be saved there. Tensors like the model's "
                 "parameters can go in extra. To save several sharded models, pass them in one nn.ModuleDict."
             )
         cut = isinstance(tensor, ShardedTensor) and not isinstance(tensor, ShardedView)

@@ -124,7 +124,7 @@ def load_full_state_dict(
         if not is_dense(tensor) or tensor.is_meta:
             kind = "on the meta device" if tensor.is_meta else f"a {type(tensor).__name__}"
             raise CheckpointError(
-                f"{where} is {kind}, not a whole tensor. Shards go to load_sharded_state_dict."
+                f"{where} is {kind}, not a full tensor. Shards go to load_sharded_state_dict."
             )
         if numbers.setdefault(id(tensor), len(tensors)) == len(tensors):
             tensors.append(tensor)
@@ -134,7 +134,7 @@ def load_full_state_dict(
             "shape": tensor.shape,
         }
 
-    def stand_in(reference: Any) -> Tensor:
+    def meta_tensor(reference: Any) -> Tensor:
         return torch.empty(reference["shape"], dtype=values.dtype_named(reference["dtype"]), device="meta")
 
     def describe() -> list[Any]:
@@ -147,7 +147,9 @@ def load_full_state_dict(
     outline = dict(group.from_first(describe))
 
     def check() -> LoadResult:
-        offered = {k: stand_in(v) if isinstance(v, dict) and "tensor" in v else v for k, v in outline.items()}
+        offered = {
+            k: meta_tensor(v) if isinstance(v, dict) and "tensor" in v else v for k, v in outline.items()
+        }
         unpacked.extend(target.take_vectors(offered))
         missing, unexpected = target.match(offered)
         if arguments.flag("strict", strict):
@@ -171,7 +173,7 @@ def load_full_state_dict(
 
     def received(references: list[Any]) -> list[Tensor]:
         def message() -> Message:
-            room = Message(list(map(stand_in, references)), topology.device)
+            room = Message(list(map(meta_tensor, references)), topology.device)
             for view, reference in zip(room.views(), references, strict=True) if not group.rank else ():
                 view.copy_(tensors[reference["tensor"]].detach())
             return room
@@ -193,7 +195,7 @@ def load_full_state_dict(
     target.open_for_writing(written)
     keys = [key for key in outline if key in plain]
     limit = 0 if topology.shards.lazy else BUCKET_BYTES
-    for bucket in in_buckets(keys, lambda key: stand_in(outline[key]).nbytes, limit):
+    for bucket in in_buckets(keys, lambda key: meta_tensor(outline[key]).nbytes, limit):
         for key, full in zip(bucket, received([outline[key] for key in bucket]), strict=True):
             if isinstance(tensor := target.direct.get(key), ShardedTensor):
                 tensor._local.copy_(tensor._sharding.shard_of(full))

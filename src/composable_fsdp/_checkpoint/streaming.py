@@ -122,7 +122,7 @@ class _Bucket:
             elif not isinstance(value, ShardedTensor) and not is_dtensor(value):
                 takes.append(functools.partial(self._copy, value, _dtype_of(value, dtype)))
             elif index not in rows:
-                takes.append(functools.partial(self._placed, *_whole(value, _dtype_of(value, dtype))))
+                takes.append(functools.partial(self._placed, *_full(value, _dtype_of(value, dtype))))
             elif value._sharding.region:  # type: ignore[attr-defined]
                 full = value._sharding.completed(self._joined(value, rows[index]))  # type: ignore[attr-defined]
                 takes.append(functools.partial(self._placed, full, True))
@@ -153,7 +153,7 @@ def _like(numel: int, dtype: torch.dtype) -> Tensor:
     return torch.empty(numel, dtype=dtype, device="meta")
 
 
-def _whole(tensor: Any, dtype: torch.dtype) -> tuple[Tensor, bool]:
+def _full(tensor: Any, dtype: torch.dtype) -> tuple[Tensor, bool]:
     """Collective, after a sync point.
 
     The full tensor, and whether it is new and not the model's own memory.

@@ -128,10 +128,10 @@ class DistributedOptimizer(Optimizer):
         if managed is None or unit is None or unit.settings.local_from is not None:
             return None
         if isinstance(param, ShardedTensor) and param._sharding.region:
-            why = "was a DTensor" if param._sharding.split else "is cut by columns"
+            why = "was a DTensor" if param._sharding.split else "is not sharded by rows"
             raise ShardingError(
                 f"distribute_optimizer can't give {managed.name} one owner, since it {why}. Use the "
-                "optimizer by itself, which gathers the whole matrix on each rank."
+                "optimizer by itself, which gathers the full matrix on each rank."
             )
         if managed.bucket is None:
             unit.root().prepare()

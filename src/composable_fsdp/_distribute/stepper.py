@@ -20,14 +20,14 @@ Changes = dict[str, Any]
 _NOT_OPTIONS = "params", "param_names"
 
 
-def _placeholder(param: Tensor) -> Tensor:
+def _without_values(param: Tensor) -> Tensor:
     """A placeholder with `param`'s shape and no memory. Its NaNs give away whatever is computed from it."""
     value = math.nan if param.is_floating_point() or param.is_complex() else 0
     return torch.full((), value, dtype=param.dtype, device=param.device).expand(param.shape)
 
 
-def stand_in_for(param: Tensor) -> nn.Parameter:
-    return nn.Parameter(_placeholder(param), param.requires_grad)
+def placeholder_for(param: Tensor) -> nn.Parameter:
+    return nn.Parameter(_without_values(param), param.requires_grad)
 
 
 def options_of(group: Group) -> Group:
@@ -135,25 +135,25 @@ class Stepper:
             group.update(options_of(inner))
         outer.state.update(by_name(self.inner.state))
 
-    def _stand_in(self, param: Tensor) -> nn.Parameter:
+    def _placeholder_of(self, param: Tensor) -> nn.Parameter:
         if param not in self._placeholders:
             if is_lazy(param.device):
                 raise ShardingError("distribute_optimizer is not available on XLA. Use the plain optimizer.")
-            self._placeholders[param] = stand_in_for(param)
-        stand_in = self._placeholders[param]
-        vars(stand_in).update(own_attributes(param))
-        return stand_in
+            self._placeholders[param] = placeholder_for(param)
+        placeholder = self._placeholders[param]
+        vars(placeholder).update(own_attributes(param))
+        return placeholder
 
     def _inner_group(self, group: Group) -> Group:
-        return {**group, "params": list(map(self._stand_in, group["params"]))}
+        return {**group, "params": list(map(self._placeholder_of, group["params"]))}
 
     def add_group(self, group: Group) -> None:
         self.inner.add_param_group(self._inner_group(group))
         try:
             self._refuse_copies_of_weights()
         except ShardingError:
-            for stand_in in self.inner.param_groups.pop()["params"]:
-                self.inner.state.pop(stand_in, None)
+            for placeholder in self.inner.param_groups.pop()["params"]:
+                self.inner.state.pop(placeholder, None)
             raise
         group.update(options_of(self.inner.param_groups[-1]))
 
@@ -211,18 +211,20 @@ class Stepper:
     ) -> list[tuple[Tensor, Any]]:
         """Step `full_tensors`, each a weight and its gradient. Returns the new weights and their states."""
         self._counters.rewind()
-        stand_ins, self.was_called = [self._placeholders[param] for param in params], True
+        placeholders, self.was_called = [self._placeholders[param] for param in params], True
         try:
-            for stand_in, (full, grad), state in zip(stand_ins, full_tensors, states, strict=True):
-                stand_in.data, stand_in.grad = full, grad
+            for placeholder, (full, grad), state in zip(placeholders, full_tensors, states, strict=True):
+                placeholder.data, placeholder.grad = full, grad
                 if state is not None:
-                    self.inner.state[stand_in] = state
+                    self.inner.state[placeholder] = state
             self.inner.step()
             self._counters.note()
-            return [(stand_in.detach(), self.inner.state.pop(stand_in, {})) for stand_in in stand_ins]
+            return [
+                (placeholder.detach(), self.inner.state.pop(placeholder, {})) for placeholder in placeholders
+            ]
         finally:
-            for param, stand_in in zip(params, stand_ins, strict=True):
-                stand_in.grad, stand_in.data = None, _placeholder(param)
+            for param, placeholder in zip(params, placeholders, strict=True):
+                placeholder.grad, placeholder.data = None, _without_values(param)
 
     def changed_numbers(self) -> Changes:
         """The numbers that this step changed.

@@ -17,7 +17,7 @@ from .._runtime.optim.scalers import first_uses
 from .._runtime.units.param import managed_of
 from .._torch.heap import live_instances
 from .._torch.scalers import initial_scale_of
-from .recorder import JoinRecorder, cannot_follow, fresh_places, identity_of
+from .recorder import JoinRecorder, cannot_follow, identity_of, positions_without_state
 
 T = TypeVar("T")
 
@@ -67,11 +67,13 @@ class Counterparts:
         if len(same) > 1:
             same = [o for o in same if self._recorder.settings_of(o) == settings][:1] or same
         if len(same) != 1:
-            trouble = "can't tell from its twin" if same else "lacks"
+            trouble = "can't tell from another like it" if same else "lacks"
             raise cannot_follow(f"a step of a {identity[0]} that rank {self._rank} {trouble}")
         params = params_of(same[0])
         has_state = sum(managed_of(param) is not None for param in params) > len(fresh)
-        if not set(fresh_places(same[0])) <= set(fresh) or (has_state and last_step_of(same[0]) != last_step):
+        if not set(positions_without_state(same[0])) <= set(fresh) or (
+            has_state and last_step_of(same[0]) != last_step
+        ):
             raise cannot_follow(
                 f"a step of a {identity[0]} whose state was made or loaded without rank {self._rank}"
             )
@@ -92,7 +94,7 @@ class Counterparts:
         ]
         if len(unused) > 1:
             raise cannot_follow(
-                f"the updates of a GradScaler that rank {self._rank} can't tell from its twin"
+                f"the updates of a GradScaler that rank {self._rank} can't tell from another like it"
             )
         for scaler in unused:
             first_uses[scaler] = first_use

@@ -50,7 +50,7 @@ def identity_of(optimizer: Optimizer) -> list[Any]:
     ]
 
 
-def fresh_places(optimizer: Optimizer) -> list[int]:
+def positions_without_state(optimizer: Optimizer) -> list[int]:
     """The positions, among the optimizer's parameters, of the managed ones that have no state."""
     params = params_of(optimizer)
     return [at for at, param in enumerate(params) if managed_of(param) and not optimizer.state.get(param)]
@@ -115,7 +115,11 @@ class JoinRecorder(Observer):
 
     def past_of(self, optimizer: Optimizer) -> list[Any]:
         """What tells an optimizer from others of the same type on the same parameters."""
-        return [self.encode_all(optimizer.defaults), last_step_of(optimizer), fresh_places(optimizer)]
+        return [
+            self.encode_all(optimizer.defaults),
+            last_step_of(optimizer),
+            positions_without_state(optimizer),
+        ]
 
     def settings_of(self, optimizer: Optimizer) -> list[dict[str, Any]]:
         return [

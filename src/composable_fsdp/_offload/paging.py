@@ -35,7 +35,7 @@ class Pager:
     def __init__(self) -> None:
         self._memory = PinnedMemory()
         self._shared: set[int] = set()
-        self._origins: dict[UntypedStorage, UntypedStorage] = {}
+        self._host_storages: dict[UntypedStorage, UntypedStorage] = {}
         """For each storage that was fetched, its place on the host."""
         self._leaving: Wait = done
         self._devices: set[torch.device] = set()
@@ -72,7 +72,7 @@ class Pager:
                 bundle, room = moves.pop()
                 bundle.point_at(room)
                 if bundle.storage in self._memory:
-                    self._origins[room] = bundle.storage
+                    self._host_storages[room] = bundle.storage
             follow_local_shards(tensors)
 
     def evict(self, optimizer: Optimizer, states: Any, device: torch.device, *, to_come: float = 0) -> None:
@@ -80,19 +80,21 @@ class Pager:
         if not (streams := streams_of(device)).asynchronous:
             return
         self._devices.add(device)
-        origins, self._origins = self._origins, {}
+        host_storages, self._host_storages = self._host_storages, {}
         with Unobserved():
             tensors = self._tensors(optimizer, states)
             leaving = [b for b in bundles_of(tensors) if b.storage.device == device and b.is_complete]
-            new = [bundle.storage for bundle in leaving if not _fits(bundle, origins)]
+            new = [bundle.storage for bundle in leaving if not _fits(bundle, host_storages)]
             sizes = [storage.nbytes() for storage in new]
-            origins.update(zip(new, self._memory.take(sizes, to_come=int(to_come * sum(sizes))), strict=True))
+            host_storages.update(
+                zip(new, self._memory.take(sizes, to_come=int(to_come * sum(sizes))), strict=True)
+            )
             with streams.aside("download"):
                 for bundle in leaving:
-                    bundle.copy_to(origins[bundle.storage])
+                    bundle.copy_to(host_storages[bundle.storage])
                 wait = holding(streams.mark(), leaving)  # See Note [Memory belongs to a stream].
             for bundle in leaving:
-                bundle.point_at(origins[bundle.storage])
+                bundle.point_at(host_storages[bundle.storage])
             follow_local_shards(tensors)
         self._leaving()
         self._leaving = wait
@@ -100,7 +102,7 @@ class Pager:
     def finish(self) -> None:
         """Wait on the host, since the program may read the state as soon as the step has returned."""
         self._leaving()
-        self._leaving, self._origins = done, {}
+        self._leaving, self._host_storages = done, {}
         while self._devices:
             streams_of(self._devices.pop()).finish_copies()
 
@@ -112,8 +114,10 @@ def is_offloadable(tensor: Tensor) -> bool:
     return bool(tensor.ndim) and not (isinstance(tensor, nn.Parameter) or getattr(tensor, "is_paged", False))
 
 
-def _fits(bundle: Bundle, origins: dict[UntypedStorage, UntypedStorage]) -> bool:
-    return bundle.storage in origins and origins[bundle.storage].nbytes() == bundle.storage.nbytes()
+def _fits(bundle: Bundle, host_storages: dict[UntypedStorage, UntypedStorage]) -> bool:
+    return (
+        bundle.storage in host_storages and host_storages[bundle.storage].nbytes() == bundle.storage.nbytes()
+    )
 
 
 _pagers: weakref.WeakKeyDictionary[Optimizer, Pager] = weakref.WeakKeyDictionary()

@@ -91,8 +91,8 @@ class _Settled:
 class _Sleep:
     """One stay on the host.
 
-    It ends in two parts: each rank copies its tensors back, and then all meet. A rank that is leaving by an
-    exception must not wait for the others, so it puts the meeting off until the model's next use. The same
+    It ends in two parts: each rank copies its tensors back, and then all sync. A rank that is leaving by an
+    exception must not wait for the others, so it puts the sync point off until the model's next use. The same
     goes for both parts if the device had no room.
     """
 

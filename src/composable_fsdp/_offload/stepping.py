@@ -2,7 +2,7 @@
 
 Note [A step in parts]: torch lets a hook run before a step, but not in its place. So the last hook takes the
 whole step, by calling the optimizer's own method once for each part, and gives torch's call a copy of the
-optimizer that has nothing to do. In a part, the other parameters are stand-ins without a gradient.
+optimizer that has nothing to do. In a part, the other parameters are placeholders without a gradient.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._distribute.stepper import Counters, by_name, stand_in_for
+from .._distribute.stepper import Counters, by_name, placeholder_for
 from .._distribute.trial import fault_of
 from .._errors import ShardingError
 from .._quantized.low_bit import library_of
@@ -141,29 +141,31 @@ def parts_of(params: Sequence[Tensor]) -> list[list[Tensor]]:
     return parts
 
 
-def _blank() -> Optimizer:
+def _bare_optimizer() -> Optimizer:
     """It has the attributes that torch gives every optimizer."""
     return Optimizer([{"params": []}], {})
 
 
-def _stand_ins(params: Sequence[Tensor]) -> list[Tensor]:
+def _placeholders_for(params: Sequence[Tensor]) -> list[Tensor]:
     """Each keeps its parameter's position, by which an optimizer may look up options."""
-    return [stand_in_for(params[0])] * len(params) if params else []
+    return [placeholder_for(params[0])] * len(params) if params else []
 
 
 @contextlib.contextmanager
 def _choosing(optimizer: Optimizer) -> Iterator[Callable[[list[Tensor]], None]]:
     """Gives a function that leaves only these parameters in the optimizer's groups, until the block ends."""
-    groups = [(group, group["params"], _stand_ins(group["params"])) for group in optimizer.param_groups]
+    groups = [
+        (group, group["params"], _placeholders_for(group["params"])) for group in optimizer.param_groups
+    ]
 
     def choose(part: list[Tensor]) -> None:
         chosen = set(map(id, part))
-        for group, params, stand_ins in groups:
-            pairs = zip(params, stand_ins, strict=True)
+        for group, params, placeholders in groups:
+            pairs = zip(params, placeholders, strict=True)
             group["params"] = [param if id(param) in chosen else other for param, other in pairs]
 
     # A subclass that calls its base class's step would run the program's hooks for each part.
-    hooks = {key: vars(optimizer)[key] for key in vars(_blank()) if key.endswith("_hooks")}
+    hooks = {key: vars(optimizer)[key] for key in vars(_bare_optimizer()) if key.endswith("_hooks")}
     vars(optimizer).update({key: {} for key in hooks})
     optimizers.in_parts.add(optimizer)
     try:
@@ -180,40 +182,40 @@ def _choosing(optimizer: Optimizer) -> Iterator[Callable[[list[Tensor]], None]]:
 
 @contextlib.contextmanager
 def _only_state_of(optimizer: Optimizer, part: list[Tensor]) -> Iterator[None]:
-    """As in the trial. The state that it makes for a stand-in is dropped."""
-    whole, shown = optimizer.state, copy.copy(optimizer.state)
+    """As in the trial. The state that it makes for a placeholder is dropped."""
+    everything, shown = optimizer.state, copy.copy(optimizer.state)
     shown.clear()
-    shown.update(by_name(whole) | {param: whole[param] for param in part if param in whole})
+    shown.update(by_name(everything) | {param: everything[param] for param in part if param in everything})
     optimizer.state = shown
     try:
         yield
     finally:
-        shown, optimizer.state = optimizer.state, whole
-        whole.update(by_name(shown) | {param: shown[param] for param in part if param in shown})
+        shown, optimizer.state = optimizer.state, everything
+        everything.update(by_name(shown) | {param: shown[param] for param in part if param in shown})
 
 
-def _blank_copy(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
+def _bare_copy(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
     """One for other parameters, without hooks or their state. It shares nothing that a step could change."""
-    blank = object.__new__(type(optimizer))
-    vars(blank).update(vars(_blank()))
-    vars(blank).update(copy.deepcopy(_own_attributes(optimizer)))
-    blank.defaults, blank.param_groups = copy.deepcopy(optimizer.defaults), groups
-    blank.state = defaultdict(dict, copy.deepcopy(by_name(optimizer.state)))
-    return blank
+    bare = object.__new__(type(optimizer))
+    vars(bare).update(vars(_bare_optimizer()))
+    vars(bare).update(copy.deepcopy(_own_attributes(optimizer)))
+    bare.defaults, bare.param_groups = copy.deepcopy(optimizer.defaults), groups
+    bare.state = defaultdict(dict, copy.deepcopy(by_name(optimizer.state)))
+    return bare
 
 
 def _own_attributes(optimizer: Optimizer) -> dict[str, Any]:
     """Without the `step` that a scheduler has put on it, which leads to the real optimizer."""
-    usual = {*vars(_blank()), "step"}
+    usual = {*vars(_bare_optimizer()), "step"}
     return {key: value for key, value in vars(optimizer).items() if key not in usual}
 
 
 def _idle_copy(optimizer: Optimizer) -> Optimizer:
     groups = [
-        {**copy.deepcopy({**group, "params": None}), "params": _stand_ins(group["params"])}
+        {**copy.deepcopy({**group, "params": None}), "params": _placeholders_for(group["params"])}
         for group in optimizer.param_groups
     ]
-    return _blank_copy(optimizer, groups)
+    return _bare_copy(optimizer, groups)
 
 
 def _require_separable(optimizer: Optimizer, *, has_arguments: bool) -> None:
@@ -225,7 +227,7 @@ def _require_separable(optimizer: Optimizer, *, has_arguments: bool) -> None:
     own = _own_attributes(optimizer)
     if any(isinstance(leaf, nn.Module | nn.Parameter | ShardedTensor) for leaf in leaves(own)):
         raise _refusal(optimizer, "keeps parameters or their state outside of param_groups and state")
-    kind = cast(Callable[..., Optimizer], functools.partial(_blank_copy, optimizer))
+    kind = cast(Callable[..., Optimizer], functools.partial(_bare_copy, optimizer))
     if fault := fault_of(kind, optimizer.param_groups, {}):
         raise _refusal(optimizer, fault.reason) from fault.cause
     _tried[optimizer] = len(optimizer.param_groups)

@@ -28,7 +28,7 @@ def on_free(tensor: Tensor, callback: Callable[[], object]) -> object:
     return weakref.ref(tensor.untyped_storage(), lambda _: callback())
 
 
-def blank_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def meta_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=META)
 
 

@@ -14,7 +14,7 @@ from .._torch.modules import parameters_of
 class _Style(NamedTuple):
     dim: int
     """The dimension along which a weight is cut. A bias follows only a cut of the outputs."""
-    whole_activations: bool = False
+    full_activations: bool = False
     by_heads: bool = False
     """Whether ranks keep copies of a head rather than cut it."""
 
@@ -22,12 +22,12 @@ class _Style(NamedTuple):
 _STYLES = {
     **dict.fromkeys(("colwise", "packed_colwise"), _Style(-2)),
     **dict.fromkeys(("rowwise", "packed_rowwise"), _Style(-1)),
-    **dict.fromkeys(("colwise_gather_output", "colwise_rep"), _Style(-2, whole_activations=True)),
-    **dict.fromkeys(("rowwise_split_input", "rowwise_rep"), _Style(-1, whole_activations=True)),
+    **dict.fromkeys(("colwise_gather_output", "colwise_rep"), _Style(-2, full_activations=True)),
+    **dict.fromkeys(("rowwise_split_input", "rowwise_rep"), _Style(-1, full_activations=True)),
     "unit_colwise": _Style(-2, by_heads=True),
     "unit_rowwise": _Style(-1, by_heads=True),
     "embedding_rowwise": _Style(0),
-    "embedding_colwise": _Style(1, whole_activations=True),
+    "embedding_colwise": _Style(1, full_activations=True),
 }
 """By transformers' names. Its other styles cut no weight."""
 
@@ -74,9 +74,9 @@ def _shrink(module: nn.Module, weight: Tensor, style: _Style, pieces: int, cut: 
             param.data = param.data.chunk(pieces, dim)[0].clone()
     if isinstance(module, nn.Embedding):
         module.padding_idx = None
-    if style.whole_activations and style.dim == -1:
+    if style.full_activations and style.dim == -1:
         module.register_forward_pre_hook(functools.partial(_own_inputs, weight.shape[-1]))
-    elif style.whole_activations:
+    elif style.full_activations:
         width = module.embedding_dim if isinstance(module, nn.Embedding) else module.out_features
         module.register_forward_hook(functools.partial(_gathered, width))
 

@@ -22,7 +22,7 @@ from .._torch.modules import parameters_of, submodules_of
 from .adapters import adapt
 from .job import Job
 from .ledger import Ledger
-from .meter import blank_like
+from .meter import meta_like
 from .parallel import shrink
 from .values import Values
 from .wire import DryCommContext, Sent
@@ -84,21 +84,21 @@ class Skeleton:
     def _copy(self, model: nn.Module, memo: dict[int, Any]) -> nn.Module:
         """Tensors are entered in `memo` first, so that no weight is copied or read."""
         for param in model.parameters():
-            memo[id(param)] = nn.Parameter(blank_like(param), param.requires_grad)
+            memo[id(param)] = nn.Parameter(meta_like(param), param.requires_grad)
         for module in model.modules():
             plain = [value for key, value in vars(module).items() if value is not None and key[0] != "_"]
             private = [value for value in vars(module).values() if isinstance(value, Tensor)]
             for tensor in (*module.buffers(recurse=False), *private, *_tensors_in(plain)):
                 if id(tensor) not in memo:
-                    memo[id(tensor)] = self.values.stand_in(tensor)
+                    memo[id(tensor)] = self.values.to_meta(tensor)
         try:
-            twin = copy.deepcopy(model, memo)
+            duplicate = copy.deepcopy(model, memo)
         except Exception as error:
             raise ShardingError(f"The planner works on a copy, and deepcopy failed: {error}") from error
-        for module in twin.modules():
+        for module in duplicate.modules():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 module.sparse = False  # the runtime makes such a gradient dense
-        return twin
+        return duplicate
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

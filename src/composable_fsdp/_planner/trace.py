@@ -25,7 +25,7 @@ from .activations import LOSS, Census, Logits
 from .events import Call, Event, Kind, Recording
 from .job import Batch, Job
 from .kernels import kernels_of_device
-from .meter import META, blank_like, on_free, storage_id, tensors_of
+from .meter import META, meta_like, on_free, storage_id, tensors_of
 from .offload import DryCopy, Host
 from .skeleton import Skeleton
 
@@ -173,12 +173,12 @@ class _Recorder(Census, Observer):
         cache.start_measuring(_Listener(self._record))
 
     def step(self, batch: Batch) -> None:
-        def stand_in(tensor: Tensor) -> Tensor:
-            blank = self._skeleton.values.stand_in(tensor)
-            self.count(blank)
-            return blank.requires_grad_(tensor.requires_grad)
+        def to_meta(tensor: Tensor) -> Tensor:
+            placeholder = self._skeleton.values.to_meta(tensor)
+            self.count(placeholder)
+            return placeholder.requires_grad_(tensor.requires_grad)
 
-        args, kwargs = map_instances(Tensor, stand_in, (batch.args, batch.kwargs))
+        args, kwargs = map_instances(Tensor, to_meta, (batch.args, batch.kwargs))
         self.outside = LOSS
         with self:
             loss = (batch.loss_fn or _default_loss)(self._skeleton.model(*args, **kwargs))
@@ -220,7 +220,7 @@ class _Recorder(Census, Observer):
         if not all(on_meta):
             # A tensor made on the CPU during forward would be on the model's device in a real run.
             args, kwargs = map_instances(
-                Tensor, lambda tensor: tensor if tensor.is_meta else values.stand_in(tensor), (args, kwargs)
+                Tensor, lambda tensor: tensor if tensor.is_meta else values.to_meta(tensor), (args, kwargs)
             )
             inputs = tensors_of((*args, *kwargs.values()))
             storages = list(map(storage_id, inputs))
@@ -240,7 +240,7 @@ class _Recorder(Census, Observer):
 
     def observe_forward(self, forward: RunningForward) -> None:
         opened = cast(Forward, forward)
-        opened.enter(self._with_blanks(opened))
+        opened.enter(self._with_placeholders(opened))
 
     def observe_loan(self, forward: RunningForward) -> None:
         lent, undo = cast(Forward, forward), contextlib.ExitStack()
@@ -251,7 +251,7 @@ class _Recorder(Census, Observer):
             self._swap(call, weights, undo)
 
     @contextlib.contextmanager
-    def _with_blanks(self, opened: Forward) -> Iterator[None]:
+    def _with_placeholders(self, opened: Forward) -> Iterator[None]:
         call = Call(self._skeleton.number_of(opened.hooks.module()), in_backward(), opened.recorded)
         self._latest[call.module] = call
         self._record(Kind.OPEN, call)
@@ -262,15 +262,15 @@ class _Recorder(Census, Observer):
             yield
 
     def _swap(self, call: Call, weights: Weights, undo: contextlib.ExitStack) -> None:
-        blanks = [self._blank(call, param, weights.dtype) for param in weights.params]
+        placeholders = [self._placeholder(call, param, weights.dtype) for param in weights.params]
         for holder, key, at in weights.tensor_refs:
             undo.callback(holder.__setitem__, key, holder[key])
-            holder[key] = blanks[at]
+            holder[key] = placeholders[at]
 
-    def _blank(self, call: Call, param: Tensor, dtype: torch.dtype) -> Tensor:
+    def _placeholder(self, call: Call, param: Tensor, dtype: torch.dtype) -> Tensor:
         def make() -> Tensor:
             with Unobserved():
-                return blank_like(param, dtype)
+                return meta_like(param, dtype)
 
         number = self._skeleton.number_of(param)
         if param.requires_grad and call.with_gradients:

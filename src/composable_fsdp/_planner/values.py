@@ -34,12 +34,12 @@ class Values:
         self._known: dict[int, tuple[torch.UntypedStorage, object]] = {}
         self._drawn = False
 
-    def stand_in(self, tensor: Tensor) -> Tensor:
+    def to_meta(self, tensor: Tensor) -> Tensor:
         """A meta tensor like `tensor`, with its values if it has any."""
-        blank = torch.empty_like(tensor, device=META, requires_grad=False)
+        placeholder = torch.empty_like(tensor, device=META, requires_grad=False)
         if not tensor.is_meta:
-            self._keep(blank, tensor)
-        return blank
+            self._keep(placeholder, tensor)
+        return placeholder
 
     def of_storage(self, storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
         return self._known[id(storage)][0] if id(storage) in self._known else None
@@ -77,12 +77,12 @@ class Values:
             ]
             places = [i for mask in masks for i in self._positions(mask)]
             return func(args[0], places)
-        return map_instances(Tensor, self.stand_in, self._on_cpu(func, args, kwargs, torch.ones))
+        return map_instances(Tensor, self.to_meta, self._on_cpu(func, args, kwargs, torch.ones))
 
     def _positions(self, index: Tensor | None) -> list[Tensor | None]:
         if index is None or index.dtype != torch.bool:
             return [index]
-        return [self.stand_in(column) for column in index.nonzero().unbind(1)]
+        return [self.to_meta(column) for column in index.nonzero().unbind(1)]
 
     def _follow(self, func: Operator, args: Any, kwargs: Any, result: Any, known: bool) -> None:
         name = _name(func)

@@ -32,7 +32,7 @@ class Setup:
     """Whether the host starts a gather's second level, when it waits for the first."""
     is_new: bool = False
     """Whether the model has yet to run the steps from which the ranks plan their messages or their budget."""
-    is_adapter: bool = False
+    uses_fsdp2_api: bool = False
     has_budget: bool = False
     takes_budget: bool = True
     """`replicate` has no `memory`."""
@@ -66,7 +66,7 @@ def setup_of(name: str, units: Sequence[Unit], device: torch.device) -> Setup:
         sums_in_turn=device.type == "cpu"
         and any(min(t.shards.size, t.replicas.size) > 1 for t in topologies),
         is_new=forwards < _FIRST_FORWARDS or bool(budget and budget.is_measuring),
-        is_adapter=any(unit.settings.facade for unit in units),
+        uses_fsdp2_api=any(unit.settings.facade for unit in units),
         takes_budget=any(unit.settings.api != "replicate" for unit in units),
         has_budget=budget is not None,
         offloads=device.type != "cpu" and any(bucket.spec.offload for bucket in buckets),
@@ -135,7 +135,7 @@ def _for_reductions(setup: Setup, spare: int, backwards_per_step: float) -> str:
         if setup.takes_budget and spare >= setup.unit_bytes:
             return _budget(setup, spare, "hold gradients across micro-batches")
         if spare >= setup.full_bytes:
-            how = "set_requires_gradient_sync(False)" if setup.is_adapter else "no_sync(model)"
+            how = "set_requires_gradient_sync(False)" if setup.uses_fsdp2_api else "no_sync(model)"
             return f"Reduce once a step: run all micro-batches but the last under {how}."
     if setup.reduce_itemsize > 2:
         return (
@@ -146,9 +146,9 @@ def _for_reductions(setup: Setup, spare: int, backwards_per_step: float) -> str:
 
 
 def _budget(setup: Setup, spare: int, purpose: str) -> str:
-    how = "Set COMPOSABLE_FSDP_MEMORY=auto" if setup.is_adapter else 'Pass memory="auto" to fully_shard'
+    how = "Set COMPOSABLE_FSDP_MEMORY=auto" if setup.uses_fsdp2_api else 'Pass memory="auto" to fully_shard'
     return f"{how}. The device has {format_size(spare)} to spare, which can {purpose}."
 
 
 def _precision(setup: Setup, keyword: str) -> str:
-    return f"{'MixedPrecisionPolicy' if setup.is_adapter else 'MixedPrecision'}({keyword}=torch.bfloat16)"
+    return f"{'MixedPrecisionPolicy' if setup.uses_fsdp2_api else 'MixedPrecision'}({keyword}=torch.bfloat16)"

@@ -13,7 +13,7 @@ from .._runtime.units.unit import Unit
 from .._transport.streams import streams_of
 from .._transport.timing import Stopwatch, stopwatch_of
 from .advice import setup_of
-from .meeting import common_moment, meet
+from .barrier import common_moment, wait_for_ranks
 from .recorder import Recorder
 from .report import Profile
 from .summary import summarize
@@ -43,7 +43,7 @@ def profile(model: nn.Module) -> Iterator[Profile]:
 
     device_watch = stopwatch_of(streams_of(device))
     stopwatch = device_watch or Stopwatch()  # The host's times keep the order, and are never reported.
-    meet(runtime, "entering profile")
+    wait_for_ranks(runtime, "entering profile")
     opening = common_moment(runtime.comm.control, stopwatch)
     with runtime.comm.counting() as traffic:
         recorder = Recorder(runtime, units, device, stopwatch, opening.stamp, traffic)
@@ -54,7 +54,7 @@ def profile(model: nn.Module) -> Iterator[Profile]:
             runtime.executor.tracers.remove(recorder)
     # After an error nothing below runs, since the other ranks may not come.
     log = recorder.finish()
-    meet(runtime, "leaving profile")
+    wait_for_ranks(runtime, "leaving profile")
     closing = common_moment(runtime.comm.control, stopwatch)
     report.fill(
         *summarize(

@@ -68,10 +68,10 @@ class Recorder:
         units: Sequence[Unit],
         device: torch.device,
         stopwatch: Stopwatch,
-        origin: Stamp,
+        began: Stamp,
         traffic: Traffic,
     ) -> None:
-        self._runtime, self._stopwatch, self._origin, self._traffic = runtime, stopwatch, origin, traffic
+        self._runtime, self._stopwatch, self._began, self._traffic = runtime, stopwatch, began, traffic
         self._memory = MemoryWatch(runtime, units, device)
         self._first_message, self._first_pass = runtime.executor.messages + 1, runtime.backward.passes
         self._clock, self._counted = runtime.schedule.writes.steps, traffic.sent
@@ -120,14 +120,14 @@ class Recorder:
             self._counted = self._traffic.sent
         self._spans.append(self._open[-1])
         while len(stamps) > _MOST_STAMPS and stopwatch.has_passed(stamps[0]):
-            self._times.append(stopwatch.seconds(self._origin, stamps.popleft()))
+            self._times.append(stopwatch.seconds(self._began, stamps.popleft()))
 
     def finish(self) -> Log:
         """Waits for the device."""
         self._look_for_step()
         self._mark()
         self._memory.sample()
-        self._times += [self._stopwatch.seconds(self._origin, stamp) for stamp in self._stamps]
+        self._times += [self._stopwatch.seconds(self._began, stamp) for stamp in self._stamps]
         self._stamps.clear()
         # A forward on a stream of the program's own may overtake the stream that the library works on.
         times = list(itertools.accumulate(self._times, max))

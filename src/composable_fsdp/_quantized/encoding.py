@@ -185,9 +185,9 @@ def _without_memory(
     names, context = (["data"], None) if is_plain else tensor.__tensor_flatten__()
     inner, places = {name: getattr(tensor, name) for name in names}, {}
     for name, piece in list(inner.items()):
-        whole = getattr(base, name, None)
-        if whole is not None and is_dense(piece) and piece.untyped_storage() is whole.untyped_storage():
-            places[name] = piece.dtype, _byte_offset(piece) - _byte_offset(whole), piece.shape, piece.stride()
+        full = getattr(base, name, None)
+        if full is not None and is_dense(piece) and piece.untyped_storage() is full.untyped_storage():
+            places[name] = piece.dtype, _byte_offset(piece) - _byte_offset(full), piece.shape, piece.stride()
             del inner[name]
     kind, outer = type(tensor), (tensor.shape, tensor.stride())
 
@@ -195,8 +195,8 @@ def _without_memory(
         with torch.no_grad():
             rebuilt, moved = build(plain.detach()), {}
         for name, (dtype, at, shape, strides) in places.items():
-            whole = getattr(rebuilt, name)
-            moved[name] = _on(whole, dtype, (_byte_offset(whole) + at) // dtype.itemsize, shape, strides)
+            full = getattr(rebuilt, name)
+            moved[name] = _on(full, dtype, (_byte_offset(full) + at) // dtype.itemsize, shape, strides)
         view: Tensor = (
             moved["data"] if is_plain else kind.__tensor_unflatten__(inner | moved, context, *outer)
         )

@@ -1,7 +1,7 @@
 """Has the 8-bit and 4-bit optimizers step this rank's local shards as plain tensors.
 
-Their kernels take no subclass, and their state is not shaped like the parameter. So the step runs on a twin:
-a shallow copy of the optimizer that shares each parameter's state. See Note [The twin].
+Their kernels take no subclass, and their state is not shaped like the parameter. So the step runs on a
+shallow copy of the optimizer that shares each parameter's state. See Note [The shadow].
 
 Note [State names its place]: such state is plain, and would fit any local shard of the same size. So it
 records which elements of the parameter it is for, its `Place`, under the key `PLACE`. In a state dict the
@@ -44,21 +44,21 @@ def stepped_shape(param: ShardedTensor) -> Shape:
     return tuple(param._local.shape) if param._local.numel() else (1,)
 
 
-def fill(library: Library, optimizer: Optimizer, twin: Any) -> None:
+def fill(library: Library, optimizer: Optimizer, shadow: Any) -> None:
     """Each local shard takes its parameter's place, by which bitsandbytes looks up its options."""
-    library.adapt(twin, optimizer)
-    twin.param_groups = [{**group, "params": list(group["params"])} for group in optimizer.param_groups]
+    library.adapt(shadow, optimizer)
+    shadow.param_groups = [{**group, "params": list(group["params"])} for group in optimizer.param_groups]
     stepped: defaultdict[object, list[ShardedTensor]] = defaultdict(list)
-    for group in twin.param_groups:
+    for group in shadow.param_groups:
         for index, param in enumerate(group["params"]):
             if param.grad is None:
                 continue
-            state = twin.state[param] = optimizer.state[param]
+            state = shadow.state[param] = optimizer.state[param]
             if steps_on_local_shard(optimizer, param):
-                part = group["params"][index] = _plain(param)
-                part.grad = _plain(param.grad)
-                twin.state[part] = _as_own(library, optimizer, param, state)
-                library.introduce(twin, group, param, part)
+                local_shard = group["params"][index] = _plain(param)
+                local_shard.grad = _plain(param.grad)
+                shadow.state[local_shard] = _as_own(library, optimizer, param, state)
+                library.introduce(shadow, group, param, local_shard)
                 stepped[param._sharding.runtime].append(param)
     for params in stepped.values():
         before_write(params)
@@ -126,8 +126,8 @@ def as_full(library: Library, optimizer: Optimizer, param: ShardedParameter, sta
         return state
 
     def gather(row: Tensor) -> Tensor:
-        part = row[: param._local.numel()].view(param._local.shape)
-        return wrap(part, param._sharding).full_tensor().view(-1)
+        local_shard = row[: param._local.numel()].view(param._local.shape)
+        return wrap(local_shard, param._sharding).full_tensor().view(-1)
 
     moments = {key: torch.stack(list(map(gather, rows))) for key, rows in library.moments(state).items()}
     return library.with_moments(optimizer, state, moments, param, tuple(param.shape))

@@ -37,11 +37,11 @@ class Library(Protocol):
     def is_elementwise(self, optimizer: Any, param: Tensor) -> bool:
         """Whether a local shard of `param` can be stepped without the rest."""
 
-    def adapt(self, twin: Any, optimizer: Any) -> None:
-        """Let `twin`, a shallow copy of `optimizer`, be given other groups and state."""
+    def adapt(self, shadow: Any, optimizer: Any) -> None:
+        """Let `shadow`, a shallow copy of `optimizer`, be given other groups and state."""
 
-    def introduce(self, twin: Any, group: dict[str, Any], param: ShardedTensor, part: Tensor) -> None:
-        """Have `twin` treat the local shard `part` as it would treat `param`."""
+    def introduce(self, shadow: Any, group: dict[str, Any], param: ShardedTensor, part: Tensor) -> None:
+        """Have `shadow` treat the local shard `part` as it would treat `param`."""
 
     def shape_of(self, state: State) -> Shape:
         """The shape of the tensor that `state` was made for."""
@@ -77,16 +77,16 @@ class _BitsAndBytes:
         """LAMB and LARS take norms of the parameters that have 32-bit state."""
         return not self._option(optimizer, param, "max_unorm") or self._is_quantized(optimizer, param)
 
-    def adapt(self, twin: Any, optimizer: Any) -> None:
+    def adapt(self, shadow: Any, optimizer: Any) -> None:
         if not optimizer.initialized:
             optimizer.check_overrides()
-            optimizer.initialized = twin.initialized = True
-        twin.mng = copy.copy(optimizer.mng)
-        twin.mng.pid2config = dict(optimizer.mng.pid2config)
+            optimizer.initialized = shadow.initialized = True
+        shadow.mng = copy.copy(optimizer.mng)
+        shadow.mng.pid2config = dict(optimizer.mng.pid2config)
 
-    def introduce(self, twin: Any, group: dict[str, Any], param: ShardedTensor, part: Tensor) -> None:
-        least = 0 if param.numel() >= self._option(twin, param, "min_8bit_size") else math.inf
-        twin.mng.pid2config[id(part)] = {**twin.mng.pid2config.get(id(param), {}), "min_8bit_size": least}
+    def introduce(self, shadow: Any, group: dict[str, Any], param: ShardedTensor, part: Tensor) -> None:
+        least = 0 if param.numel() >= self._option(shadow, param, "min_8bit_size") else math.inf
+        shadow.mng.pid2config[id(part)] = {**shadow.mng.pid2config.get(id(param), {}), "min_8bit_size": least}
 
     def shape_of(self, state: State) -> Shape:
         state = self._unwrapped(state)
@@ -130,15 +130,15 @@ class _TorchAo:
     _MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 
     def form(self, optimizer: Any) -> StateForm:
-        blank = torch.empty(optimizer.block_size, device="meta")
-        codes = optimizer._subclass_zeros(blank, True, optimizer.block_size)
-        bits = 8 * getattr(codes, "codes", codes).nbytes // blank.numel()
+        meta = torch.empty(optimizer.block_size, device="meta")
+        codes = optimizer._subclass_zeros(meta, True, optimizer.block_size)
+        bits = 8 * getattr(codes, "codes", codes).nbytes // meta.numel()
         return StateForm(2 + bool(optimizer.defaults["amsgrad"]), bits, optimizer.block_size)
 
     def is_elementwise(self, optimizer: Any, param: Tensor) -> bool:
         return True
 
-    def adapt(self, twin: Any, optimizer: Any) -> None:
+    def adapt(self, shadow: Any, optimizer: Any) -> None:
         pass
 
     def _zeros(self, optimizer: Any, key: str, param: Tensor, part: Tensor) -> Tensor:
@@ -149,16 +149,16 @@ class _TorchAo:
         zeros: Tensor = optimizer._subclass_zeros(part, key == "exp_avg", block)
         return zeros
 
-    def introduce(self, twin: Any, group: dict[str, Any], param: ShardedTensor, part: Tensor) -> None:
-        if twin.bf16_stochastic_round and part.dtype == torch.bfloat16 and param._sharding.has_copies:
+    def introduce(self, shadow: Any, group: dict[str, Any], param: ShardedTensor, part: Tensor) -> None:
+        if shadow.bf16_stochastic_round and part.dtype == torch.bfloat16 and param._sharding.has_copies:
             raise ShardingError(
                 f"Several ranks store the same part of {param._sharding.name}, and each would round it in "
                 "another way. Turn off bf16_stochastic_round, or shard over all ranks."
             )
-        if not (state := twin.state[part]):
+        if not (state := shadow.state[part]):
             state["step"] = torch.tensor(0.0, device="cpu")
             for key in self._MOMENTS[: 2 + bool(group["amsgrad"])]:
-                state[key] = self._zeros(twin, key, param, part)
+                state[key] = self._zeros(shadow, key, param, part)
 
     def shape_of(self, state: State) -> Shape:
         return tuple(state["exp_avg"].shape)

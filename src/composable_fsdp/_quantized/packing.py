@@ -284,19 +284,19 @@ def _four_bits(weight: Any) -> tuple[list[Tensor], Build] | None:
     state = weight.quant_state
     if state is None or getattr(state, "packing_format_for_cpu", False):
         return None
-    tensors, blanks = [weight.data], []
+    tensors, templates = [weight.data], []
     for level in (state, state.state2) if state.nested else (state,):
-        names, blank = [name for name in _SCALES if getattr(level, name) is not None], copy.copy(level)
+        names, emptied = [name for name in _SCALES if getattr(level, name) is not None], copy.copy(level)
         tensors += [getattr(level, name) for name in names]
-        vars(blank).update(dict.fromkeys([*names, "state2"]))
-        blanks.append((blank, names))
+        vars(emptied).update(dict.fromkeys([*names, "state2"]))
+        templates.append((emptied, names))
     keywords = ("blocksize", "compress_statistics", "quant_type", "quant_storage", "bnb_quantized")
     kind: Callable[..., Tensor] = type(weight)
     make = functools.partial(kind, **{key: getattr(weight, key) for key in keywords})
 
     def build(views: list[Tensor]) -> Tensor:
-        rest, levels = iter(views[1:]), [copy.copy(blank) for blank, _ in blanks]
-        for level, (_, names) in zip(levels, blanks, strict=True):
+        rest, levels = iter(views[1:]), [copy.copy(emptied) for emptied, _ in templates]
+        for level, (_, names) in zip(levels, templates, strict=True):
             vars(level).update(zip(names, rest, strict=False))
         levels[0].state2 = levels[1] if levels[0].nested else None
         built: Tensor = make(views[0], quant_state=levels[0])

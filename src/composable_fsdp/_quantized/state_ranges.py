@@ -58,8 +58,8 @@ class Place:
 
     def overlap(self, other: "Place") -> int:
         """How many elements both have."""
-        blank = torch.empty(max(self.stop, other.stop), device="meta")
-        return sum(view.numel() for view, _ in self.common(blank, other, blank))
+        meta = torch.empty(max(self.stop, other.stop), device="meta")
+        return sum(view.numel() for view, _ in self.common(meta, other, meta))
 
 
 def recut(

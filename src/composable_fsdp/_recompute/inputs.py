@@ -46,7 +46,7 @@ class Terms(NamedTuple):
 
 
 class Copy(Protocol):
-    """A `HostCopy`, or the planner's stand-in for one."""
+    """A `HostCopy`, or the planner's model of one."""
 
     storage: torch.UntypedStorage | None
     size: int

@@ -399,7 +399,7 @@ class Runtime:
         """The program is about to read or set a `.grad`, which must have all backward passes so far."""
         executor, is_in_backward = self.executor, in_backward() and not self.backward.delivering
         executor.cache.gradients_were_read |= bool(executor.cache.passes) or is_in_backward
-        if (executor.held_back.forms or executor.cache.holding) and not in_backward():
+        if (executor.held_back.held_as or executor.cache.holding) and not in_backward():
             self.backward.recover()  # Part of a backward that raised may be held back.
         if not executor.held_back.overdue:
             return

@@ -20,7 +20,7 @@ from .sharded import ShardedTensor
 from .views import ShardedView, source_of
 
 _COPIES = {"copy_", "_foreach_copy_", "_to_copy", "clone"}
-_BLANKS = {"empty_like", "zeros_like", "new_empty", "new_zeros"}
+_WITHOUT_HISTORY = {"empty_like", "zeros_like", "new_empty", "new_zeros"}
 """Their results have no history, like an optimizer's state that was loaded."""
 
 
@@ -28,7 +28,7 @@ def record(func: Operator, args: Any, kwargs: Any, result: Any, *, reads_first: 
     """Without `reads_first`, the first argument gives only its shape."""
     results = targets_of(func, args, kwargs) or (result if isinstance(result, list | tuple) else [result])
     name = name_of(func)
-    if name in _BLANKS or not any(isinstance(tensor, ShardedTensor) for tensor in results):
+    if name in _WITHOUT_HISTORY or not any(isinstance(tensor, ShardedTensor) for tensor in results):
         return
     read = args if reads_first and name not in OVERWRITES else args[1:]
     if name.startswith("_fused_"):  # Each step count would cost a fingerprint.

@@ -158,7 +158,7 @@ class ShardedTensor(Tensor):
 
     def _hint_for_optimizers(self) -> str:
         if self._sharding.runtime.state.stepping:
-            return " An optimizer that needs whole matrices gets them from distribute_optimizer."
+            return " An optimizer that needs full matrices gets them from distribute_optimizer."
         return ""
 
     def _require_values(self) -> None:
@@ -371,7 +371,7 @@ class _ToLocal(torch.autograd.Function):
             sharding.region.put(full, grad)
         elif sharding.split:
             region = full.new_zeros(sharding.cut.shape)
-            sharding.local_of_region(region).copy_(grad)
+            sharding.local_of_tp_shard(region).copy_(grad)
             sharding.split.region.put(full, region)
         else:
             sharding.shard_of(full).copy_(grad)

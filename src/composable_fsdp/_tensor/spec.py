@@ -266,9 +266,9 @@ class ShardSpec:
 
     def shard_of(self, full: Tensor) -> Tensor:
         full = full.expand(self.shape)
-        return self.local_of_region(self.split.region.take(full) if self.split else full)
+        return self.local_of_tp_shard(self.split.region.take(full) if self.split else full)
 
-    def local_of_region(self, local: Tensor) -> Tensor:
+    def local_of_tp_shard(self, local: Tensor) -> Tensor:
         shards = self.topology.shards
         if self.shard_dim:
             return local.tensor_split(shards.size, self.shard_dim.dim)[shards.rank].contiguous()

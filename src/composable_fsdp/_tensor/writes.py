@@ -141,7 +141,7 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
         raise ShardingError(f"{sharding.name} is sharded, and can't go back to the meta device.")
     if value.shape != tensor.shape:
         if sharding.region:
-            why = "was a DTensor" if sharding.split else "is cut by columns"
+            why = "was a DTensor" if sharding.split else "is not sharded by rows"
             raise ShardingError(f"{sharding.name} {why}, so its shape can't change once it is sharded.")
         sharding = dataclasses.replace(sharding, cut=Cut.by_rows(tuple(value.shape), sharding.cut.ranks))
     sharding.runtime.note_assignment(f"the .data of {sharding.name}")
@@ -159,7 +159,7 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
         else:
             require_equal(tensor, [value])
     local_shard = local_shard_of(value, sharding)
-    form = value.shape, local_shard.dtype, local_shard.device
+    metadata = value.shape, local_shard.dtype, local_shard.device
     if not is_parameter:
         tensor._owner = owner = None
         if tensor._is_gradient and isinstance(value, ShardedTensor):
@@ -172,13 +172,13 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
         owner.outdate()
         bump_versions([tensor])
     with Unobserved():
-        if owner is not None and form == (tensor.shape, old.dtype, old.device):
+        if owner is not None and metadata == (tensor.shape, old.dtype, old.device):
             tensor._local = old.detach()
             old.data = old.clone()
             tensor._local.copy_(local_shard)
         else:
             tensor._local, tensor._sharding = _copy_of(local_shard), sharding
-    if form != (tensor.shape, tensor.dtype, tensor.device) or old.is_meta:
+    if metadata != (tensor.shape, tensor.dtype, tensor.device) or old.is_meta:
         with torch.inference_mode(False):
             if old.is_meta != local_shard.is_meta:  # torch assigns no `.data` between these devices
                 become(

@@ -105,13 +105,13 @@ def local_shape(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> tu
     return tuple(compute_local_shape_and_global_offset(shape, mesh, placements)[0])
 
 
-def share_of(whole: Tensor, partial: Any, mesh: Any, dim: int) -> Tensor:
-    """What each rank of one dimension of the mesh holds, for them to reduce to `whole` as `partial` says."""
+def share_of(full: Tensor, partial: Any, mesh: Any, dim: int) -> Tensor:
+    """What each rank of one dimension of the mesh holds, for them to reduce to `full` as `partial` says."""
     if partial.reduce_op in ("avg", "max", "min"):
-        return whole
-    if not whole.is_floating_point():
-        return whole * bool(mesh.get_local_rank(dim) == 0)
-    share: Tensor = partial._partition_value(whole, mesh, dim)
+        return full
+    if not full.is_floating_point():
+        return full * bool(mesh.get_local_rank(dim) == 0)
+    share: Tensor = partial._partition_value(full, mesh, dim)
     return share
 
 

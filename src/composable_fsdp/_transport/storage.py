@@ -75,7 +75,9 @@ def shard_of(full: Tensor, cut: Cut, rank: int) -> Tensor:
 def local_shards_of(shard: Tensor, layout: Layout, rank: int) -> list[Tensor]:
     """Views of each parameter's local shard in `rank`'s shard."""
     base = int(shard.storage_offset())
-    return [shard.as_strided(shape, strides, base + offset) for shape, strides, offset in layout.places(rank)]
+    return [
+        shard.as_strided(shape, strides, base + offset) for shape, strides, offset in layout.geometries(rank)
+    ]
 
 
 Geometry = tuple[Sequence[int], Sequence[int], int]
@@ -220,11 +222,11 @@ class Unsharded(Kept):
     @cached_property
     def tensors(self) -> ReusedTensors:
         """The parameters. They are no views, so each has a version counter of its own, as plain ones have."""
-        sizes, places = self.layout.pieces
+        sizes, geometries = self.layout.pieces
         with Unobserved():
             pieces = self.flat.unsafe_split_with_sizes(sizes)
             tensors = ReusedTensors(
-                pieces[at] if len(shape) == 1 else pieces[at].view(shape).data for at, shape in places
+                pieces[at] if len(shape) == 1 else pieces[at].view(shape).data for at, shape in geometries
             )
         renew_versions(tensors)
         return tensors

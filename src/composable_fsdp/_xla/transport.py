@@ -185,8 +185,8 @@ class XlaTransport(Transport):
         return F.pad(torch.cat(columns, 1), (0, layout.shard_numel - sum(c.step for c in layout.cuts)))
 
     def split(self, shard: Tensor, layout: Layout) -> list[Tensor]:
-        places = layout.places(self.rank)
-        return [shard[at : at + math.prod(shape)].reshape(shape).clone() for shape, _, at in places]
+        geometries = layout.geometries(self.rank)
+        return [shard[at : at + math.prod(shape)].reshape(shape).clone() for shape, _, at in geometries]
 
     # Collectives
 

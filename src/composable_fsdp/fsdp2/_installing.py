@@ -19,7 +19,7 @@ from . import _module, _sharding
 _log = logging.getLogger("composable_fsdp.fsdp2")
 
 
-def _stand_in(function: Callable[..., Any]) -> Callable[..., Any]:
+def _replacement(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps `function` in a new object, so that `uninstall` leaves alone what a program imported from us."""
 
     @functools.wraps(function)
@@ -36,7 +36,7 @@ class _Names:
         ours = _sharding.fully_shard, _module.register_fsdp_forward_method, _module.share_comm_ctx
         named = {function.__name__: function for function in ours if hasattr(fsdp, function.__name__)}
         self.torchs = [getattr(fsdp, name) for name in named]
-        self.ours = list(map(_stand_in, named.values()))
+        self.ours = list(map(_replacement, named.values()))
         self.is_installed = False
         self.watching = contextlib.ExitStack()
 

@@ -34,10 +34,10 @@ class CallState(_FSDPState, ShownState):
         return unit
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CallState":
-        twin = cast(CallState, super().__deepcopy__(memo))
-        twin.divide_factor, twin.reduce_hook = self.divide_factor, self.reduce_hook
-        twin.zeros_for_unused, twin.mp_policy = self.zeros_for_unused, self.mp_policy
-        return twin
+        duplicate = cast(CallState, super().__deepcopy__(memo))
+        duplicate.divide_factor, duplicate.reduce_hook = self.divide_factor, self.reduce_hook
+        duplicate.zeros_for_unused, duplicate.mp_policy = self.zeros_for_unused, self.mp_policy
+        return duplicate
 
     def param_group(self) -> ParamGroup | None:
         if not any(unit.params for unit in self._units):

@@ -22,7 +22,7 @@ from ._support import tables_with_addresses
 
 
 @contextlib.contextmanager
-def _whole(layer: Any) -> Iterator[None]:
+def _unsharded(layer: Any) -> Iterator[None]:
     """Collective for a quantized layer. All ranks make the same change, so each keeps its own local shard."""
     base = layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
     holder = parameters_of(base)
@@ -51,7 +51,7 @@ def _whole(layer: Any) -> Iterator[None]:
 def _showing_own_layer(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with _whole(layer):
+        with _unsharded(layer):
             return method(layer, *args, **kwargs)
 
     return wrapper
@@ -62,7 +62,7 @@ def show_quantized_layers_to_lora() -> None:
 
     @functools.wraps(adapt)
     def wrapper(model: Any, config: Any, adapter_name: str, target: Any, *args: Any, **kwargs: Any) -> None:
-        with _whole(target):
+        with _unsharded(target):
             adapt(model, config, adapter_name, target, *args, **kwargs)
 
     @functools.wraps(unload)

@@ -59,10 +59,10 @@ def merged_state(saved: SavedModel, adapter: str | None) -> dict[str, Saved | Co
 
     dtypes = {_unwrapped(key): value.dtype for key, value in state.items()}
     merged: dict[str, Saved | Computed] = {}
-    for key, blank in plain.items():
+    for key, meta in plain.items():
         if name := layer_around(key, layers):
             read = functools.partial(lambda name, key: merge(name)[key], name, key)
-            merged[key] = Computed(tuple(blank.shape), dtypes[key], read)
+            merged[key] = Computed(tuple(meta.shape), dtypes[key], read)
         else:
             merged[key] = state[key]
     return merged
@@ -122,13 +122,13 @@ def _merge(name: str, layer: nn.Module, saved: dict[str, Saved]) -> dict[str, Te
 
     A buffer that no state dict holds is NaN here, which shows whether the merge has read it.
     """
-    blanks = dict((*layer.named_parameters(), *layer.named_buffers()))
-    lacking = [key for key in blanks if key not in saved]
+    on_meta = dict((*layer.named_parameters(), *layer.named_buffers()))
+    lacking = [key for key in on_meta if key not in saved]
     found: dict[int, Tensor] = {}
-    for key, blank in blanks.items():
-        value = torch.full(blank.shape, torch.nan) if key in lacking else saved[key].full()
+    for key, meta in on_meta.items():
+        value = torch.full(meta.shape, torch.nan) if key in lacking else saved[key].full()
         is_narrow = value.is_floating_point() and value.itemsize < 4
-        found[id(blank)] = value.float() if is_narrow else value
+        found[id(meta)] = value.float() if is_narrow else value
     try:
         merged = merged_layer(name, layer, found)
     except (RuntimeError, ValueError, TypeError, IndexError) as error:

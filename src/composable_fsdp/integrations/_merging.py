@@ -98,29 +98,34 @@ def _tensors_in(layer: nn.Module) -> list[Tensor]:
 
 def _plain_copy(module: nn.Module, found: Mapping[int, Tensor]) -> Any:
     """With the gathered tensors, none of the hooks, and lists and dicts of its own for a merge to change."""
-    twin = copy.copy(module)
+    duplicate = copy.copy(module)
     containers = {name: value for name, value in vars(module).items() if isinstance(value, dict | list | set)}
-    vars(twin).update(
+    vars(duplicate).update(
         {name: type(value)() if "_hooks" in name else copy.copy(value) for name, value in containers.items()}
     )
     for name, param in parameters_of(module).items():
-        parameters_of(twin)[name] = (
+        parameters_of(duplicate)[name] = (
             None if param is None else nn.Parameter(found[id(param)], requires_grad=False)
         )
     for name, buffer in buffers_of(module).items():
-        buffers_of(twin)[name] = None if buffer is None else found[id(buffer)]
+        buffers_of(duplicate)[name] = None if buffer is None else found[id(buffer)]
     for name, child in submodules_of(module).items():
-        submodules_of(twin)[name] = None if child is None else _plain_copy(child, found)
-    return twin
+        submodules_of(duplicate)[name] = None if child is None else _plain_copy(child, found)
+    return duplicate
 
 
 @torch.no_grad()
 def merged_layer(name: str, layer: Any, found: Mapping[int, Tensor]) -> dict[str, Tensor]:
-    twin, merges = _plain_copy(layer, found), not (layer.disable_adapters or getattr(layer, "merged", False))
-    if hasattr(twin, "unload_and_optionally_merge_module"):
-        plain = twin.unload_and_optionally_merge_module(merge=merges, safe_merge=False, adapter_names=None)
+    duplicate, merges = (
+        _plain_copy(layer, found),
+        not (layer.disable_adapters or getattr(layer, "merged", False)),
+    )
+    if hasattr(duplicate, "unload_and_optionally_merge_module"):
+        plain = duplicate.unload_and_optionally_merge_module(
+            merge=merges, safe_merge=False, adapter_names=None
+        )
     else:
         if merges:
-            twin.merge()
-        plain = twin.get_base_layer()
+            duplicate.merge()
+        plain = duplicate.get_base_layer()
     return {f"{name}.{key}": value for key, value in plain.state_dict().items()}

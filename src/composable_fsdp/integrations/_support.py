@@ -97,7 +97,7 @@ def drafting(group: CheckpointGroup, path: str | os.PathLike[str]) -> Iterator[t
     group.do(lambda: None)
 
 
-def with_whole_model(
+def with_full_model(
     group: CheckpointGroup, model: nn.Module, work: Callable[[], object], *, rank0_only: bool = True
 ) -> None:
     """Run code that expects a plain model. If it raises on any rank, this does on all."""

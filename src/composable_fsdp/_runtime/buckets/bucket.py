@@ -256,8 +256,8 @@ class Bucket:
         grad, self.adopted = self.adopted and self.adopted(), None
         if grad is None or grad is not grads[0] or grad.dtype != self.spec.reduce_dtype:
             return None
-        self.topologies[0].shards.results.hold_heap(place := grad.view(-1))
-        return place
+        self.topologies[0].shards.results.hold_heap(out := grad.view(-1))
+        return out
 
     def claim_gradients(self) -> Tensor | None:
         """A buffer for the reduced shard, on which the `.grad` tensors are ready."""
@@ -290,8 +290,8 @@ class Bucket:
             pass
         elif self._incoming:
             self._incoming[0].add_(shard)
-        elif self.reuses_gradients and (place := self.claim_gradients()) is not None:
-            self._incoming.append(place.copy_(shard))
+        elif self.reuses_gradients and (out := self.claim_gradients()) is not None:
+            self._incoming.append(out.copy_(shard))
         elif shard.dtype == self.spec.grad_dtype:
             self._incoming.append(shard)
         else:

@@ -1,8 +1,8 @@
 """Hooks around an optimizer's step: what the ranks compare, and which tensors the step runs on.
 
-Note [The twin]: torch's elementwise optimizers step plain local shards, which spares the dispatch of each
+Note [The shadow]: torch's elementwise optimizers step plain local shards, which spares the dispatch of each
 operation. Each such optimizer first lists a group's tensors, and then hands the lists to its kernels. The
-step runs on a twin, a shallow copy of the optimizer, which exchanges the listed tensors for their local
+step runs on a shadow, a shallow copy of the optimizer, which exchanges the listed tensors for their local
 shards in between. The real optimizer keeps its own tensors, so a step that raises leaves nothing to undo. A
 group with anything out of the ordinary keeps its sharded tensors, which is slower and gives the same result.
 """
@@ -186,8 +186,8 @@ def _part_hooks(hooks: dict[int, Any]) -> None:
 
 
 def _closure_in(optimizer: Optimizer, args: Any, kwargs: Any) -> Callable[[], Any] | None:
-    place = _place_of_closure(type(optimizer).step)
-    closure = args[place] if len(args) > place else kwargs.get("closure")
+    position = _closure_position(type(optimizer).step)
+    closure = args[position] if len(args) > position else kwargs.get("closure")
     return closure if callable(closure) else None
 
 
@@ -201,50 +201,50 @@ def _enter_optimizer(is_compiled: bool, optimizer: Optimizer, args: Any, kwargs:
         known.replicas.compare_edits()
     for runtime in known.managed_params:
         runtime.state.in_hooks = False
-    has_twin = _has_twin(optimizer, known, is_compiled)
-    compares = not (has_twin or known.takes_parts)  # A twin and a step in parts compare by themselves.
+    has_shadow = _has_shadow(optimizer, known, is_compiled)
+    compares = not (has_shadow or known.takes_parts)  # A shadow and a step in parts compare by themselves.
     wrapped = closure and functools.partial(_run_closure, optimizer, closure, compares=compares)
     if compares:
         compare_step(optimizer)
     elif not known.takes_parts:
-        twin = shallow_copy(optimizer)
-        args, wrapped = (twin, *args[1:]), functools.partial(_fill_twin, optimizer, twin, wrapped)
+        shadow = shallow_copy(optimizer)
+        args, wrapped = (shadow, *args[1:]), functools.partial(_fill_shadow, optimizer, shadow, wrapped)
     if wrapped is None:
         return None
-    if len(args) > (place := _place_of_closure(type(optimizer).step)):
-        return (*args[:place], wrapped, *args[place + 1 :]), kwargs
+    if len(args) > (position := _closure_position(type(optimizer).step)):
+        return (*args[:position], wrapped, *args[position + 1 :]), kwargs
     return args, {**kwargs, "closure": wrapped}
 
 
-def _has_twin(optimizer: Optimizer, known: Survey, is_compiled: bool) -> bool:
+def _has_shadow(optimizer: Optimizer, known: Survey, is_compiled: bool) -> bool:
     # The compiler, `join` and a lazy device each need to see the operations on the real tensors.
     is_watched = is_compiled or any(r.observer or r.comm.lockstep for r in known.managed_params)
     return bool(known.library or (type(optimizer) in ELEMENTWISE and known.has_sharded and not is_watched))
 
 
 def shallow_copy(optimizer: Optimizer) -> Optimizer:
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer))
-    return twin
+    shadow = object.__new__(type(optimizer))
+    vars(shadow).update(vars(optimizer))
+    return shadow
 
 
 def step_unhooked(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-    """For a hook before a step: run the step's own method, on the twin if there is one."""
+    """For a hook before a step: run the step's own method, on the shadow if there is one."""
     step = optimizer_step_frame().f_locals["func"]
-    if _has_twin(optimizer, _look_at(optimizer), False):
-        step(twin := shallow_copy(optimizer), functools.partial(_fill_twin, optimizer, twin, None))
+    if _has_shadow(optimizer, _look_at(optimizer), False):
+        step(shadow := shallow_copy(optimizer), functools.partial(_fill_shadow, optimizer, shadow, None))
     else:
         step(optimizer, *args, **kwargs)
 
 
 @functools.cache
-def _place_of_closure(step: Callable[..., Any]) -> int:
+def _closure_position(step: Callable[..., Any]) -> int:
     """The closure's position among `step`'s arguments. A wrapper's `*args` are taken to start with it."""
-    for place, formal in enumerate(inspect.signature(step).parameters.values()):
+    for position, formal in enumerate(inspect.signature(step).parameters.values()):
         if formal.kind is formal.VAR_POSITIONAL:
-            return max(place, 1)
+            return max(position, 1)
         if formal.name == "closure" and formal.kind is not formal.KEYWORD_ONLY:
-            return place
+            return position
     return sys.maxsize
 
 
@@ -391,21 +391,21 @@ _ORDINARY = {
 }
 
 
-def _fill_twin(optimizer: Optimizer, twin: Optimizer, closure: Callable[[], Any] | None) -> Any:
-    """The twin's closure. It runs after all hooks, which may load a state dict or change an option."""
+def _fill_shadow(optimizer: Optimizer, shadow: Optimizer, closure: Callable[[], Any] | None) -> Any:
+    """The shadow's closure. It runs after all hooks, which may load a state dict or change an option."""
     loss = closure() if closure else None
-    vars(twin).update(vars(optimizer))
+    vars(shadow).update(vars(optimizer))
     known = _look_at(optimizer)
     if optimizer not in in_parts:
         compare_step(optimizer)
     if known.library:
-        twin.param_groups, twin.state = [], defaultdict(dict)
+        shadow.param_groups, shadow.state = [], defaultdict(dict)
         with torch.no_grad():
-            local_step.fill(known.library, optimizer, twin)
+            local_step.fill(known.library, optimizer, shadow)
         return loss
     runtimes = len(known.managed_params)
-    twin.param_groups = [part for group in optimizer.param_groups for part in _divided(group, runtimes)]
-    vars(twin)[LISTS_TENSORS] = functools.partial(_list_local_shards, optimizer, weakref.ref(twin))
+    shadow.param_groups = [part for group in optimizer.param_groups for part in _divided(group, runtimes)]
+    vars(shadow)[LISTS_TENSORS] = functools.partial(_list_local_shards, optimizer, weakref.ref(shadow))
     return loss
 
 
@@ -431,7 +431,7 @@ def _divided(group: dict[str, Any], runtimes: int) -> list[dict[str, Any]]:
 
 
 def _list_local_shards(
-    optimizer: Optimizer, twin: Callable[[], Any], group: dict[str, Any], *lists: list[Any]
+    optimizer: Optimizer, shadow: Callable[[], Any], group: dict[str, Any], *lists: list[Any]
 ) -> Any:
     """Have `optimizer` fill the `lists` for its kernels, and then put local shards in their places.
 
@@ -439,7 +439,7 @@ def _list_local_shards(
     """
     result = getattr(optimizer, LISTS_TENSORS)(group, *lists)
     params, grads, *entries = lists
-    twin().state = optimizer.state
+    shadow().state = optimizer.state
     keys = {id(value): key for key, value in optimizer.state.get(params[0], {}).items()} if params else {}
     named = [(keys.get(id(values[0])), values) for values in entries if values]
     counters = [(key, values) for key, values in named if key in COUNTERS]
@@ -459,7 +459,7 @@ def _list_local_shards(
         _known[optimizer].counters[runtime, f"{name} {key}"].update(zip(param_keys, values, strict=True))
     bump_versions(params)
     params[:], grads[:] = map(_local, params), map(_local, grads)
-    twin().state = defaultdict(dict)  # SGD stores its momentum again, by what is in these lists.
+    shadow().state = defaultdict(dict)  # SGD stores its momentum again, by what is in these lists.
     return result
 
 

@@ -426,7 +426,7 @@ class Executor:
             self.cache.agree("backward")
             for op, route in zip(ops, routes, strict=True):
                 self.cache.note_reduction(op.route, route.known(narrow=op.narrow))
-        held, holding = self.held_back.forms, self.cache.holding
+        held, holding = self.held_back.held_as, self.cache.holding
         if (held or holding) and any(op.route in held or op.route in holding for op in ops):
             for op, grads in zip(ops, payloads, strict=True):
                 self._hold_or_reduce(op, grads, holding.get(op.route))
@@ -469,15 +469,15 @@ class Executor:
     ) -> _Reduction:
         transport, into, size, lasting = topology.shards, [], 0, False
         for route, grads in zip(routes, gradients, strict=True):
-            spec, bucket, place = route.specs[0], route.buckets[0](), None
+            spec, bucket, out = route.specs[0], route.buckets[0](), None
             self.reduced[route.numbers[0]] = route.buckets[0]
             if bucket and bucket.keeps_result():
                 lasting |= not bucket.reuses_gradients
                 if len(routes) == 1 or transport.travels_apart(spec):
-                    place = bucket.claim_gradients() if bucket.reuses_gradients else bucket.adopt(grads)
-            into.append(place)
+                    out = bucket.claim_gradients() if bucket.reuses_gradients else bucket.adopt(grads)
+            into.append(out)
             # A replica's message that becomes `.grad` takes no memory of its own.
-            becomes_grad = transport.size == 1 and (lasting or place is not None)
+            becomes_grad = transport.size == 1 and (lasting or out is not None)
             if not becomes_grad:
                 size += route.reduced_bytes
         start = functools.partial(reduce, specs, gradients, lasting=lasting, into=into)
@@ -509,7 +509,7 @@ class Executor:
 
     def reduce_held_back(self) -> None:
         """Collective, right after a sync point. Afterwards the buckets in `reduced` have all gradients."""
-        for op, _ in list(self.held_back.forms.values()):
+        for op, _ in list(self.held_back.held_as.values()):
             route, self._watchdog.doing = self.routes[op.route], self.describe(op)
             self.messages += 1
             nothing = [None] * len(route.specs[0].layout.cuts)
@@ -571,7 +571,7 @@ class Executor:
         start = 0
         for number, size in zip(self._unreported, self._mask_sizes, strict=True):
             used = int.from_bytes(report[start : start + size], "little")
-            if number in self.held_back.forms:
+            if number in self.held_back.held_as:
                 self.held_back.absorb(number, used)
             bucket = self.routes[number].buckets[0]()
             if bucket and number in self.reduced:

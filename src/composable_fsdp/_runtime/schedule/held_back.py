@@ -37,7 +37,7 @@ class HeldBack:
     """Knows by the buckets' numbers what all ranks hold. The sums themselves are in `Bucket.held_back`."""
 
     def __init__(self, routes: Mapping[int, Route], cache: WeightCache, shortage: Shortage) -> None:
-        self.forms: dict[int, tuple[Reduce, Use]] = {}
+        self.held_as: dict[int, tuple[Reduce, Use]] = {}
         """The op that each bucket was last held back from, and in which form."""
         self.overdue: dict[int, int] = {}
         """The buckets whose `.grad` lacks gradients of backward passes that have ended.
@@ -49,7 +49,7 @@ class HeldBack:
     def hold_or_reduce(self, op: Reduce, grads: Gradients, use: Use | None) -> Launch | None:
         """Add `grads` to what is held, if `use` is its form. Otherwise both are to be reduced."""
         route = self._routes[op.route]
-        form = self.forms[op.route][1] if op.route in self.forms else use  # What is held keeps its form.
+        form = self.held_as[op.route][1] if op.route in self.held_as else use  # What is held keeps its form.
         bucket, holds = route.buckets[0](), use is not None and use is form
         earlier = bucket.held_back if bucket else None
         try:
@@ -61,8 +61,8 @@ class HeldBack:
             self._shortage.note(error)
             earlier, grads = None, [None] * len(grads)
         if use and holds:
-            self.forms[op.route] = op, use
-        elif self.forms.pop(op.route, None) and bucket:
+            self.held_as[op.route] = op, use
+        elif self.held_as.pop(op.route, None) and bucket:
             bucket.held_back = None
             if op.route in self.overdue:
                 bucket.used, self.overdue[op.route] = bucket.used | self.overdue[op.route], 0
@@ -86,22 +86,22 @@ class HeldBack:
         if used:
             self.overdue[number] = self.overdue.get(number, 0) | used
         elif number not in self.overdue:  # All ranks only took part.
-            del self.forms[number]
+            del self.held_as[number]
             if bucket := self._routes[number].buckets[0]():
                 bucket.held_back = None
 
     def note_delivery(self) -> None:
-        self.overdue = {number: used for number, used in self.overdue.items() if number in self.forms}
+        self.overdue = {number: used for number, used in self.overdue.items() if number in self.held_as}
 
     def drop(self) -> None:
         """All ranks must do so at the same sync point."""
-        for number in self.forms:
+        for number in self.held_as:
             if bucket := self._routes[number].buckets[0]():
                 bucket.held_back = None
-        self.forms, self.overdue = {}, {}
+        self.held_as, self.overdue = {}, {}
 
     def forget_dead_routes(self) -> None:
-        self.forms = {number: form for number, form in self.forms.items() if number in self._routes}
+        self.held_as = {number: form for number, form in self.held_as.items() if number in self._routes}
         self.overdue = {number: used for number, used in self.overdue.items() if number in self._routes}
 
 

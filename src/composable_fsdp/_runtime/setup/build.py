@@ -211,14 +211,14 @@ def _note_change(module: nn.Module, name: str, value: object) -> Any:
     if isinstance(value, nn.Module) and _is_ddp(module) and unit_around(value):
         warnings.warn(
             f"{type(value).__name__} is sharded or replicated already, so DistributedDataParallel adds only "
-            "a whole copy of the gradients and a second reduction. Leave it out. With accelerate, use the "
+            "a full copy of the gradients and a second reduction. Leave it out. With accelerate, use the "
             "Accelerator of composable_fsdp.integrations.accelerate.",
             stacklevel=4,
         )
     if isinstance(value, Weight):
         if parameters_of(module).get(name) is value:
             return None
-        value.origin.adopt(parameters_of(module), name, value)
+        value.owner.adopt(parameters_of(module), name, value)
     if (unit := unit_around(module)) and not unit.runtime.state.materializing:
         unit.request_setup()
         unit.params.forget_addresses()  # a parametrization makes a new node at the old address

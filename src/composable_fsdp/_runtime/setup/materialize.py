@@ -187,7 +187,7 @@ def materialize(root: Unit, wanted: ManagedParam | None = None) -> None:
     if names:
         more = f" and {len(names) - 4} more" if len(names) > 4 else ""
         raise ShardingError(
-            f"Nothing filled {', '.join(names[:4])}{more}, which came from the meta device. Load values "
+            f"Nothing initialized {', '.join(names[:4])}{more}, which came from the meta device. Load values "
             "for it, set it in its module's reset_parameters, or pass a param_init_fn that does."
         )
     if not missing:
@@ -218,7 +218,7 @@ class _Materializer:
 
     def __init__(self, missing: set[int], device: torch.device) -> None:
         self._missing, self._device = missing, device
-        self._filled: set[int] = set()
+        self._initialized: set[int] = set()
         self._seen: set[int] = set()
 
     def visit(self, module: nn.Module, init: Init | None, family: Init | None) -> None:
@@ -270,11 +270,11 @@ class _Materializer:
             for holder, key, tensor in (*own, *loaded):
                 holder[key] = tensor
         for tensor, value in results:
-            wanted = id(tensor) in self._missing and (again or id(tensor) not in self._filled)
+            wanted = id(tensor) in self._missing and (again or id(tensor) not in self._initialized)
             if wanted and value is not None and not _is_uninitialized(value, placeholders[id(tensor)]):
-                self._filled.add(id(tensor))
+                self._initialized.add(id(tensor))
                 _store(tensor, value.detach())
-        return any(id(tensor) in self._filled for tensor, _ in results)
+        return any(id(tensor) in self._initialized for tensor, _ in results)
 
 
 def _store(tensor: Tensor, value: Tensor) -> None:

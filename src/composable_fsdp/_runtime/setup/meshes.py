@@ -33,13 +33,13 @@ def shard_dim_of(param: Tensor, settings: Settings) -> ShardDim | None:
     return ShardDim(dim, len(settings.shard_group.ranks)) if dim else None
 
 
-def check_shard_dim(columns: ShardDim, param: Tensor, name: str) -> None:
+def check_shard_dim(shard_dim: ShardDim, param: Tensor, name: str) -> None:
     split = split_of(param)
-    size = (split.region.shape if split else param.shape)[columns.dim]
-    if size % columns.ranks:
+    size = (split.region.shape if split else param.shape)[shard_dim.dim]
+    if size % shard_dim.ranks:
         raise ShardingError(
-            f"Dimension {columns.dim} of {name} has {size} elements, which {columns.ranks} ranks can't share "
-            "evenly. Uneven sharding is possible only along dimension 0."
+            f"Dimension {shard_dim.dim} of {name} has {size} elements, which {shard_dim.ranks} ranks "
+            "can't share evenly. Uneven sharding is possible only along dimension 0."
         )
 
 

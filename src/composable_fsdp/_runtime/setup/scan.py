@@ -112,12 +112,12 @@ def check(scans: Sequence[UnitScan]) -> None:
         for ref in scan.own:
             if split := split_of(ref.tensor):
                 check_split(split, scan.name_of(ref), scan.unit, scan.device)
-            if columns := shard_dim_of(ref.tensor, scan.unit.settings):
+            if shard_dim := shard_dim_of(ref.tensor, scan.unit.settings):
                 if packing_of(ref.tensor) or wrapping_of(ref.tensor):
                     raise ShardingError(
                         f"{scan.name_of(ref)} is quantized or has gather hooks, so it must be cut by rows."
                     )
-                check_shard_dim(columns, ref.tensor, scan.name_of(ref))
+                check_shard_dim(shard_dim, ref.tensor, scan.name_of(ref))
         if scan.is_repeated and (waiting := scan.waiting):
             raise ShardingError(
                 f"{scan.name_of(waiting[0])} is still on the meta device. Call to_empty and initialize the "
@@ -218,8 +218,8 @@ def _signature(scans: Sequence[UnitScan]) -> dict[str, str]:
             tensor = ref.tensor
             traits = [f"{tensor.dtype} {tuple(tensor.shape)} in {unit}"]
             if isinstance(tensor, nn.Parameter):
-                form = split_of(tensor) or packing_of(tensor) or wrapping_of(tensor)
-                traits += map(str, filter(None, (form, shard_dim_of(tensor, settings))))
+                layout = split_of(tensor) or packing_of(tensor) or wrapping_of(tensor)
+                traits += map(str, filter(None, (layout, shard_dim_of(tensor, settings))))
                 may_differ = settings.sync_module_states or (settings.facade and not packing_of(tensor))
                 states = {
                     "frozen": not tensor.requires_grad,
@@ -248,8 +248,8 @@ def agree(scans: Sequence[UnitScan], runtime: Runtime, doing: str) -> dict[str, 
         "added": _added_values(scans) if not problem else None,
         "dead": [number for number, route in runtime.executor.routes.items() if route.is_dead()],
     }
-    if regions := _regions_to_send(scans):
-        notes["regions"] = regions
+    if tp_shards := _tp_shards_to_send(scans):
+        notes["tp_shards"] = tp_shards
     if waiting := [scan.name_of(ref) for scan in scans for ref in _owned(scan) if scan.waits(ref)]:
         notes["waiting"] = waiting
     uninitialized = [
@@ -270,10 +270,10 @@ def agree(scans: Sequence[UnitScan], runtime: Runtime, doing: str) -> dict[str, 
             raise ShardingError(problem or f"On rank {rank}: {other['problem']}")
     if odd := [index for index, other in enumerate(everyone) if other["digest"] != everyone[0]["digest"]]:
         raise _difference(runtime, signature, odd[0])
-    missing = {name for other in everyone for name in other.get("regions", ())} - set(everyone[0]["meta"])
+    missing = {name for other in everyone for name in other.get("tp_shards", ())} - set(everyone[0]["meta"])
     if missing:
         raise ShardingError(
-            f"{min(missing)} is a DTensor, so the first rank has only a part of it to send. With "
+            f"{min(missing)} is a DTensor, so the first rank has only its own shard to send. With "
             "sync_module_states, give it values on all ranks of that one's mesh, or load them after sharding."
         )
     if any(other["added"] != notes["added"] for other in everyone):
@@ -296,7 +296,7 @@ def _owned(scan: UnitScan) -> list[TensorRef]:
     return [*scan.own, *scan.scope.buffers]
 
 
-def _regions_to_send(scans: Sequence[UnitScan]) -> list[str]:
+def _tp_shards_to_send(scans: Sequence[UnitScan]) -> list[str]:
     """The DTensors whose tensor-parallel shard this rank should broadcast, but has no values for."""
     return [
         scan.name_of(ref)

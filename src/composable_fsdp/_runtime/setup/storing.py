@@ -113,7 +113,7 @@ class Allocation:
 def _unchanged(scan: UnitScan, tensor_refs: list[TensorRef], spec: BucketSpec) -> Bucket | None:
     """The bucket that already holds exactly these parameters, if it can be kept.
 
-    Only frozen weights count: they are most of a model that gains adapters, and no backward has them.
+    Only frozen weights count: they are most of a model that gains LoRA layers, and no backward has them.
     """
     if scan.unit.params.are_loose:
         return None
@@ -292,7 +292,7 @@ def _cut(param: Tensor, local_shard: Tensor, sharding: ShardSpec, scan: UnitScan
     local = (local_of(param) if is_dtensor(param) else param).detach()
     if sync:
         local = from_first_rank(local, topology if sharding.split else syncing(scan, topology))
-    own = sharding.local_of_region(local)
+    own = sharding.local_of_tp_shard(local)
     if not sync and topology.replicas.size > 1 and local_shard.numel() and sharding.name not in scan.uneven:
         own = own.to(topology.device, copy=True).contiguous()
         topology.replicas.broadcast(own)

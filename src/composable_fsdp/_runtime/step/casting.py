@@ -37,9 +37,9 @@ def cast_leading(
 class CastBuffers:
     """Gives a forward cast copies of its buffers. The stored ones keep their dtype, and get its changes."""
 
-    def __init__(self, places: Sequence[tuple[dict[str, Any], str, torch.dtype]]) -> None:
+    def __init__(self, buffers: Sequence[tuple[dict[str, Any], str, torch.dtype]]) -> None:
         self._swapped: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
-        for holder, key, dtype in places:
+        for holder, key, dtype in buffers:
             stored = holder.get(key)
             if stored is not None and stored.is_floating_point() and stored.dtype != dtype:
                 with torch.inference_mode(False):

@@ -1,6 +1,6 @@
 """Gives a unit's messages in backward the same places on all ranks, whichever weights each has used.
 
-Note [Fixed places]: as a rule a rank gathers and reduces only what it needs, and takes part in the others'
+Note [Fixed order]: as a rule a rank gathers and reduces only what it needs, and takes part in the others'
 ops when it next needs something itself. That fails in a model that runs collectives of its own, such as the
 all-to-all of experts: a rank whose experts got no token would wait in that collective for a rank that waits
 for it to take part in an op. So there each unit is gathered when backward reaches its output, and is reduced

@@ -61,7 +61,7 @@ class Handle:
         self.ancestors: frozenset[int] = frozenset()
         self.has_children = False
         self.is_fixed = False
-        """Whether each backward gathers and reduces it, used or not. See Note [Fixed places]."""
+        """Whether each backward gathers and reduces it, used or not. See Note [Fixed order]."""
         self.is_scheduled = _needs_schedule(self.buckets, residents.comm.size)
         self._is_in_place = all(bucket.shards.visible and bucket.computes_in_place for bucket in self.buckets)
         """Whether the modules can compute with the shards where they lie."""

@@ -1,6 +1,6 @@
 """Notices that a model's forward runs collectives of its own, as ring and all-to-all attention do.
 
-Such a model needs Note [Fixed places]. Its parameters may all be plain, so only torch's counts of each
+Such a model needs Note [Fixed order]. Its parameters may all be plain, so only torch's counts of each
 group's launches can tell. They are read as each unit's forward ends.
 """
 

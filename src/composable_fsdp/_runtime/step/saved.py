@@ -36,25 +36,25 @@ def _modified(what: str) -> RuntimeError:
 class SavedWeight:
     """What autograd keeps of a view of a weight, or of a cast of one: enough to make it again in backward."""
 
-    __slots__ = ("dtype", "edits", "filling", "geometry", "index", "origin", "param", "signs", "version")
+    __slots__ = ("dtype", "edits", "filling", "geometry", "index", "owner", "param", "signs", "version")
 
-    def __init__(self, tensor: Tensor, base: Tensor, origin: GatheredWeights, index: int) -> None:
-        self.origin, self.index, self.dtype = origin, index, tensor.dtype
+    def __init__(self, tensor: Tensor, base: Tensor, owner: GatheredWeights, index: int) -> None:
+        self.owner, self.index, self.dtype = owner, index, tensor.dtype
         self.geometry: Any = None
         self.signs: tuple[bool, bool] | None = None
         """Whether the view is conjugated, and whether it is negated. Neither shows in its strides."""
         if tensor is not base:
-            if origin.is_lazy:
+            if owner.is_lazy:
                 self.geometry = tensor  # It has no true strides, and to hold it costs no memory.
             else:
                 self.geometry = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
                 if tensor.is_conj() or tensor.is_neg():
                     self.signs = tensor.is_conj(), tensor.is_neg()
-        handle = origin.handle
-        param: Any = origin.bucket.params[index]()  # `origin` keeps it alive.
+        handle = owner.handle
+        param: Any = owner.bucket.params[index]()  # `owner` keeps it alive.
         self.param, self.version, self.filling = param, version_of(param), None
-        if handle.unsharded and type(base) is Weight and index not in origin.bucket.reordered:
-            self.filling, self.edits = handle.unsharded[origin.position].filling, version_of(base)
+        if handle.unsharded and type(base) is Weight and index not in owner.bucket.reordered:
+            self.filling, self.edits = handle.unsharded[owner.position].filling, version_of(base)
         if (loan := handle.loan) and loan.current() not in loan.borrowers:
             loan.extend()
             handle.residents.has_side_streams = True
@@ -68,33 +68,33 @@ class SavedAssembly(NamedTuple):
 
 
 def _as_saved_assembly(tensor: Tensor, weight: Weight) -> SavedAssembly | None:
-    origin, index = weight.origin, weight.bucket_index
-    if (found := origin.bucket.adapters[index].take_apart(tensor)) is None:
+    owner, index = weight.owner, weight.bucket_index
+    if (found := owner.bucket.adapters[index].take_apart(tensor)) is None:
         return None
     plain, wrap = found
     if plain.dtype != weight.dtype or plain.untyped_storage() is not weight.untyped_storage():
         return None
-    return SavedAssembly(SavedWeight(plain, weight, origin, index), wrap)
+    return SavedAssembly(SavedWeight(plain, weight, owner, index), wrap)
 
 
 def as_saved_weight(tensor: Tensor) -> SavedWeight | SavedAssembly | None:
     base = base_of(tensor)
     base = tensor if base is None else base
     if isinstance(base, Weight):
-        if tensor is not base and base.bucket_index in base.origin.indirect.assigned:
+        if tensor is not base and base.bucket_index in base.owner.indirect.assigned:
             return None  # a view of other memory, which it keeps
-        if tensor.dtype == base.dtype and (base.origin.reshards or type(base) is CastWeight):
-            return SavedWeight(tensor, base, base.origin, base.bucket_index)
+        if tensor.dtype == base.dtype and (base.owner.reshards or type(base) is CastWeight):
+            return SavedWeight(tensor, base, base.owner, base.bucket_index)
     elif type(base) is not Tensor and isinstance(weight := vars(base).get(ASSEMBLED), Weight):
         return _as_saved_assembly(tensor, weight)
     elif type(node := base.grad_fn) is CastNode and node is not None:
         producer, output = node.next_functions[0]
-        origins = getattr(producer, "origins", None)
+        owner_and_indices = getattr(producer, "owner_and_indices", None)
         is_unchanged = version_of(base) == getattr(base, CAST_VERSION, 0)
-        if origins and tensor.dtype == base.dtype and base.is_contiguous() and is_unchanged:
-            origin, indices = origins[0](), origins[1]
-            if origin and base.device == origin.handle.buckets[0].topologies[0].device:
-                return SavedWeight(tensor, base, origin, indices[output])
+        if owner_and_indices and tensor.dtype == base.dtype and base.is_contiguous() and is_unchanged:
+            owner, indices = owner_and_indices[0](), owner_and_indices[1]
+            if owner and base.device == owner.handle.buckets[0].topologies[0].device:
+                return SavedWeight(tensor, base, owner, indices[output])
     return None
 
 
@@ -108,12 +108,12 @@ def _pack(dtype: torch.dtype | None, outer: Hooks | None, tensor: Tensor) -> Any
     base: Any = base_of(tensor)
     if base is None:
         base = tensor
-    if type(base) is Weight and tensor.dtype is base.dtype and not base.origin.indirect.assigned:
-        if base.origin.reshards:
-            return SavedWeight(tensor, base, base.origin, base.bucket_index)
+    if type(base) is Weight and tensor.dtype is base.dtype and not base.owner.indirect.assigned:
+        if base.owner.reshards:
+            return SavedWeight(tensor, base, base.owner, base.bucket_index)
     elif type(base) is Tensor:  # an activation, unless it is a cast of a weight
         node: Any = None if base.dtype is dtype else base.grad_fn
-        is_cast = type(node) is CastNode and hasattr(node.next_functions[0][0], "origins")
+        is_cast = type(node) is CastNode and hasattr(node.next_functions[0][0], "owner_and_indices")
         if is_cast and (saved := as_saved_weight(tensor)):
             return saved
     elif saved := as_saved_weight(tensor):
@@ -139,17 +139,17 @@ def unpack(saved: Any) -> Tensor:
         # What is wrapped may be kept. Only a new alias tells the bucket so.
         again: Tensor = saved.wrap(unpack(saved.plain).detach()) if type(saved) is SavedAssembly else saved()
         return again
-    origin, index, geometry = saved.origin, saved.index, saved.geometry
-    unsharded, loan = origin.handle.unsharded, origin.handle.loan
+    owner, index, geometry = saved.owner, saved.index, saved.geometry
+    unsharded, loan = owner.handle.unsharded, owner.handle.loan
     if unsharded is None or (loan and loan.current() not in loan.borrowers):
-        unsharded = origin.handle.unshard("backward")
-    full = unsharded[origin.position]
+        unsharded = owner.handle.unshard("backward")
+    full = unsharded[owner.position]
     weight = full.tensors[index]
     edited = saved.filling is full.filling and version_of(weight) != saved.edits
     if edited or version_of(saved.param) != saved.version:
-        raise _modified(f"{origin.bucket.names[index]} was changed between the forward and its backward.")
-    if index in origin.bucket.reordered:
-        weight = full.reordered(index, origin.bucket.reordered[index]).detach().to(saved.dtype)
+        raise _modified(f"{owner.bucket.names[index]} was changed between the forward and its backward.")
+    if index in owner.bucket.reordered:
+        weight = full.reordered(index, owner.bucket.reordered[index]).detach().to(saved.dtype)
     elif weight.dtype is not saved.dtype:
         weight = weight.to(saved.dtype)
     elif type(geometry) is tuple and full.refillable and not saved.signs:

@@ -161,7 +161,7 @@ class GatheredWeights(Weights):
             tensor = full.reordered(index, order) if order else full.tensors[index]
             is_frozen = autocast and not param.requires_grad and param.is_floating_point()
             weight: Weight = make_subclass(FrozenWeight if is_frozen else Weight, tensor)
-            weight.origin, weight.bucket_index, weight.__dict__ = self, index, param.__dict__
+            weight.owner, weight.bucket_index, weight.__dict__ = self, index, param.__dict__
             weights.append(weight)
             if not (record and param.requires_grad):
                 continue
@@ -228,9 +228,9 @@ class Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: list["Weight"], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        origin, indices = weights[0].origin, [weight.bucket_index for weight in weights]
+        owner, indices = weights[0].owner, [weight.bucket_index for weight in weights]
         # A loss keeps this node after backward, and must not keep the unit's other buckets or its modules.
-        ctx.origins, ctx.target = (weakref.ref(origin), indices), (origin.bucket, origin.backward)
+        ctx.owner_and_indices, ctx.target = (weakref.ref(owner), indices), (owner.bucket, owner.backward)
         # `Unsharded` counts the program's weak references. The idle callback keeps Python from sharing ours.
         ctx.weights = [weakref.ref(weight, id) for weight in weights]
         spares_casts = weights[0].dtype != params[0].dtype and all(map(_is_leaf, params))
@@ -240,7 +240,7 @@ class Gather(torch.autograd.Function):
     @staticmethod
     @untraced
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (bucket, backward), indices, params = ctx.target, ctx.origins[1], ctx.params
+        (bucket, backward), indices, params = ctx.target, ctx.owner_and_indices[1], ctx.params
         if not accumulates_all():
             _refuse_as_inputs(ctx.weights)
         if bucket.adapters:
@@ -256,8 +256,8 @@ class Gather(torch.autograd.Function):
 def _refuse_as_inputs(weights: Sequence[weakref.ref["Weight"]]) -> None:
     for ref in weights:
         if (weight := ref()) is not None and weight.retains_grad:
-            weight.origin.refusals += 1
-            raise refusal_as_input(weight.origin.bucket.names[weight.bucket_index])
+            weight.owner.refusals += 1
+            raise refusal_as_input(weight.owner.bucket.names[weight.bucket_index])
 
 
 def _for_autograd(bucket: Bucket, backward: Backward, index: int, grad: Tensor | None) -> Tensor | None:
@@ -285,24 +285,26 @@ def inputs_of_running_node() -> Earlier:
     found: Earlier = {}
     if not isinstance(node, torch.autograd.function.BackwardCFunction):
         return found
-    edges = [(gather, output) for gather, output in node.next_functions if hasattr(gather, "origins")]
+    edges = [
+        (gather, output) for gather, output in node.next_functions if hasattr(gather, "owner_and_indices")
+    ]
     saved = {}
     with contextlib.suppress(RuntimeError):  # under torch's own checkpoint they can be had only once
         tensors = [tensor for tensor in node.saved_tensors if tensor is not None] if edges else []
         saved = {(native_grad_fn.__get__(tensor), tensor.output_nr): tensor for tensor in tensors}
     for gather, output in edges:
         weight = saved.get((gather, output), gather.weights[output]())
-        ref, indices = gather.origins
-        if weight is not None and (origin := ref()):
-            found.setdefault(origin, {})[indices[output]] = weight
+        ref, indices = gather.owner_and_indices
+        if weight is not None and (owner := ref()):
+            found.setdefault(owner, {})[indices[output]] = weight
     return found
 
 
 class Weight(Tensor):
     """A view of gathered memory, whose gradient goes to the parameter. The two share their attributes."""
 
-    __slots__ = ("bucket_index", "origin")
-    origin: "GatheredWeights"
+    __slots__ = ("bucket_index", "owner")
+    owner: "GatheredWeights"
     bucket_index: int
 
     __torch_function__ = NO_TORCH_FUNCTION
@@ -312,27 +314,27 @@ class Weight(Tensor):
     @property
     def data(self) -> Tensor:
         with torch.inference_mode(False):
-            if not self.origin.handle.users:
+            if not self.owner.handle.users:
                 return self.detach()  # After its forward, only the weight's own version counter is looked at.
             alias: Tensor = native_data.__get__(self)
-        self.origin.indirect.aliases.append((self.bucket_index, alias, 0))
+        self.owner.indirect.aliases.append((self.bucket_index, alias, 0))
         return alias
 
     @data.setter
     def data(self, value: Tensor) -> None:
         if value is self:
             return
-        if self.origin.full is None:
+        if self.owner.full is None:
             self._parameter().data = value
         elif value.shape != self.shape:
-            name = self.origin.bucket.names[self.bucket_index]
+            name = self.owner.bucket.names[self.bucket_index]
             raise ShardingError(f"{name} is sharded, so its shape can't change in its unit's forward.")
         else:
-            self.origin.indirect.assign(self.bucket_index, self, value)
+            self.owner.indirect.assign(self.bucket_index, self, value)
 
     def set_(self, source: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or not isinstance(source, Tensor):
-            name = self.origin.bucket.names[self.bucket_index]
+            name = self.owner.bucket.names[self.bucket_index]
             raise ShardingError(f"{name} is sharded, so set_ takes only a tensor, and no storage or strides.")
         self.data = source
         return self
@@ -353,7 +355,7 @@ class Weight(Tensor):
         param = self._parameter()
         if param.requires_grad != mode:
             param.requires_grad_(mode)
-            self.origin.renew(self.bucket_index)
+            self.owner.renew(self.bucket_index)
         return self
 
     requires_grad: Any = property(native_requires_grad.__get__, requires_grad_)  # type: ignore[arg-type]
@@ -371,7 +373,7 @@ class Weight(Tensor):
         return self._parameter().register_post_accumulate_grad_hook(hook)
 
     def _parameter(self) -> Tensor:
-        return self.origin.parameter(self.bucket_index)
+        return self.owner.parameter(self.bucket_index)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
@@ -412,5 +414,5 @@ class FrozenWeight(Weight):
         ):
             return self
         cast: Weight = make_subclass(CastWeight, self.to(torch.get_autocast_dtype(kind)))
-        cast.origin, cast.bucket_index = self.origin, self.bucket_index
+        cast.owner, cast.bucket_index = self.owner, self.bucket_index
         return cast

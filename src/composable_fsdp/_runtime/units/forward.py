@@ -394,7 +394,7 @@ class Forward:
         own, handle = runtime.own_collectives, unit.handle
         # After another model's collectives, this one's backward comes between them and the sync point.
         if own.backends and not handle.is_fixed and ((own.ran_since_sync and recorded) or own.have_run()):
-            self._fix_places()
+            self._fix_order()
         if handle.is_fixed and recorded and not in_functorch():
             output = reaching(output, self._gathered)
         lost_cast = self.unwind()
@@ -423,8 +423,8 @@ class Forward:
         casts = dtype and self.hooks.module() is unit.module() and not unit.is_large_layer
         return cast_floats(output, dtype) if dtype and casts else output
 
-    def _fix_places(self) -> None:
-        """This forward has shown that its model has collectives of its own. See Note [Fixed places].
+    def _fix_order(self) -> None:
+        """This forward has shown that its model has collectives of its own. See Note [Fixed order].
 
         The units that have ended come after those collectives in backward, and so can stay as they are. The
         weights of those that are running get the place in autograd's order that they would have had.

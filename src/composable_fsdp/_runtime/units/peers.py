@@ -23,7 +23,7 @@ from .lookup import unit_around
 from .unit import Subtree, Unit
 
 Copy = tuple[str, str, Tensor]
-"""A place in the meshes, a name, and this rank's values. Ranks with the same place and name hold copies."""
+"""A position in the meshes, a name, and this rank's values. Ranks with the first two equal hold copies."""
 
 _subtree_when_compared: weakref.WeakKeyDictionary[Unit, Subtree] = weakref.WeakKeyDictionary()
 
@@ -45,14 +45,14 @@ def compare_copies(root: Unit) -> None:
     accepted = [param._sharding.copies_accepted for param in params]
     if not all(accepted) and runtime.comm.has_values:
         sums: defaultdict[str, dict[str, int]] = defaultdict(dict)
-        for place, name, values in _copies(root, is_new=not any(accepted)):
-            sums[place][name] = int(sum_of_bits(values))
+        for position, name, values in _copies(root, is_new=not any(accepted)):
+            sums[position][name] = int(sum_of_bits(values))
         doing = "comparing the ranks' copies before the first forward"
         digests = {
-            place: hashlib.sha256(repr(each).encode()).hexdigest()[:16] for place, each in sums.items()
+            position: hashlib.sha256(repr(each).encode()).hexdigest()[:16] for position, each in sums.items()
         }
         if _first_difference(runtime.exchange(doing, digests)):
-            flat = {f"{place}|{name}": each[name] for place, each in sums.items() for name in each}
+            flat = {f"{position}|{name}": each[name] for position, each in sums.items() for name in each}
             if found := _first_difference(runtime.exchange(doing, flat)):
                 key, first, second = found
                 raise _refusal(key.partition("|")[2], *(runtime.comm.ranks[at] for at in (first, second)))

@@ -26,7 +26,7 @@ from ..._quantized.checkpoint_weights import entries_of
 from ..._runtime.units.lookup import unit_around
 from ..._tensor.sharded import sharded_packing
 from ..._torch.tensors import is_dense
-from .._support import drafting, gathered, has_adapters, move_files, with_whole_model
+from .._support import drafting, gathered, has_adapters, move_files, with_full_model
 
 
 def save_pretrained(model: nn.Module, path: str | os.PathLike[str], *, max_shard_bytes: int = 2**31) -> None:
@@ -65,7 +65,7 @@ def save_weights(
             raise arguments.wrong("max_shard_bytes", max_shard_bytes, "a positive integer")
         return _split(model, _tensors_to_save(model, group), max_shard_bytes)
 
-    groups, places, sizes = group.do(plan), dict[str, str](), list[int]()
+    groups, file_of, sizes = group.do(plan), dict[str, str](), list[int]()
     metadata = group.do(lambda: _metadata(groups))
     with drafting(group, path) as (folder, draft):
 
@@ -75,12 +75,12 @@ def save_weights(
                 tensors = revert_weight_conversion(model, tensors)
             tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
             save_file(tensors, draft / name, metadata=metadata)
-            places.update(dict.fromkeys(tensors, name))
+            file_of.update(dict.fromkeys(tensors, name))
             sizes.extend(tensor.nbytes for tensor in tensors.values())
 
         def finish() -> None:
             if len(groups) > 1:
-                index = {"metadata": {"total_size": sum(sizes)}, "weight_map": places}
+                index = {"metadata": {"total_size": sum(sizes)}, "weight_map": file_of}
                 (draft / naming.index).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
             _save_configs(model, draft)
             stale = set(filter(naming.matches, os.listdir(folder))) - set(os.listdir(draft))
@@ -104,7 +104,7 @@ def save_weights(
 def _save_by_its_own_method(group: CheckpointGroup, model: Any, path: str | os.PathLike[str]) -> None:
     group.prepare_to_save()
     with drafting(group, path) as (folder, draft):
-        with_whole_model(group, model, lambda: None if group.rank else model.save_pretrained(str(draft)))
+        with_full_model(group, model, lambda: None if group.rank else model.save_pretrained(str(draft)))
         group.from_first(lambda: move_files(draft, folder))
 
 
@@ -128,11 +128,11 @@ def _flattened(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str,
 
 def _metadata(groups: list[dict[str, Tensor]]) -> dict[str, str]:
     """transformers wants that of the whole model in each file."""
-    blanks = {}
+    on_meta = {}
     for key, value in (item for tensors in groups for item in tensors.items()):
-        blank, packing = torch.empty(value.shape, dtype=value.dtype, device="meta"), sharded_packing(value)
-        blanks[key] = packing.assemble(blank) if packing else blank
-    return {**_flattened(blanks)[1], "format": "pt"}
+        meta, packing = torch.empty(value.shape, dtype=value.dtype, device="meta"), sharded_packing(value)
+        on_meta[key] = packing.assemble(meta) if packing else meta
+    return {**_flattened(on_meta)[1], "format": "pt"}
 
 
 def _tensors_to_save(model: nn.Module, group: CheckpointGroup) -> dict[str, Tensor]:

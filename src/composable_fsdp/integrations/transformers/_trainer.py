@@ -21,7 +21,7 @@ from ..._checkpoint.group import CheckpointGroup
 from ..._checkpoint.libraries import ADAPTER_CONFIG
 from ..._errors import CheckpointError, ShardingError
 from ..._runtime.units.lookup import unit_around, units_in
-from .._support import check_ranks, has_adapters, shard_options, tables_with_addresses, with_whole_model
+from .._support import check_ranks, has_adapters, shard_options, tables_with_addresses, with_full_model
 from ._loading import initialize, load_weights
 from ._resuming import is_foreign, load_foreign
 from ._saving import save_pretrained, save_weights
@@ -136,7 +136,7 @@ class ShardedTrainer(Trainer):
         """All ranks must call this."""
         output_dir = str(self.args.output_dir) if output_dir is None else output_dir
         if self._has_own_format():
-            with_whole_model(
+            with_full_model(
                 CheckpointGroup(self.model, "save_model"),
                 self.model,
                 lambda: self._save(output_dir) if self.args.should_save else None,

@@ -12,7 +12,7 @@ PATIENCE = 10.0
 _ROUNDS = 5
 
 
-def meet(runtime: Runtime, doing: str) -> None:
+def wait_for_ranks(runtime: Runtime, doing: str) -> None:
     """Return once all ranks are here, so that the control plane is free.
 
     A sync point would do, but one that the schedule has not forecast wastes a step's messages, and changes
