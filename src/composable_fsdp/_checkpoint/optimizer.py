@@ -236,9 +236,10 @@ def stage(
         if not members and index < len(saved["groups"]) and not saved["groups"][index]["params"]:
             sources = [index]
         options = {**group, "params": [next(numbers) for _ in members]}
-        for key, value in view.value(saved["groups"][sources[0]]["options"]).items() if sources else ():
-            on_device = isinstance(value, Tensor) and isinstance(group.get(key), Tensor)
-            options[key] = value.to(group[key].device) if on_device else value
+        if sources:
+            for key, value in view.value(saved["groups"][sources[0]]["options"]).items():
+                on_device = isinstance(value, Tensor) and isinstance(group.get(key), Tensor)
+                options[key] = value.to(group[key].device) if on_device else value
         staged.packed["param_groups"].append(options)
         for number, name, param in zip(options["params"], members, group["params"], strict=True):
             first = model.first_holder(param)

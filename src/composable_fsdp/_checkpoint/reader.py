@@ -55,8 +55,10 @@ class Source:
 
     def expect(self, reads: Iterable[tuple["Saved", Tensor | None]]) -> None:
         """Tell a store what will be read, in order: each tensor in full, or a given one's local shard."""
+        if not self.is_remote:
+            return
         wanted = defaultdict[TensorFile, list[Range]](list)
-        for saved, like in reads if self.is_remote else ():
+        for saved, like in reads:
             start, count = 0, saved.stored.numel
             if like is not None:
                 saved, start, count = saved.as_seen_by(like), window_of(like)[0], window_of(like)[1].numel()

@@ -77,13 +77,15 @@ def full_state_dict(
             raise failures[0]
 
     group.do(report)
+    if not keeps:
+        return {}
     result, uses = dict[str, Any](), Counter(map(id, entries.values()))
-    for key, value in entries.items() if keeps else ():
+    for key, value in entries.items():
         result |= entries_of(key, value, copies[id(value)])
         uses[id(value)] -= 1
         if not uses[id(value)]:
             del copies[id(value)]  # A quantized weight's entries are a second copy.
-    return _like(state, result) if keeps else {}
+    return _like(state, result)
 
 
 def _by_plain_name(state: object) -> dict[str, Any]:
@@ -174,8 +176,9 @@ def load_full_state_dict(
     def received(references: list[Any]) -> list[Tensor]:
         def message() -> Message:
             room = Message(list(map(meta_tensor, references)), topology.device)
-            for view, reference in zip(room.views(), references, strict=True) if not group.rank else ():
-                view.copy_(tensors[reference["tensor"]].detach())
+            if group.rank == 0:
+                for view, reference in zip(room.views(), references, strict=True):
+                    view.copy_(tensors[reference["tensor"]].detach())
             return room
 
         sent = group.do(message)  # a rank that is out of memory must not be awaited

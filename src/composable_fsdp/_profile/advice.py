@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._errors import name_ranks
+from .._runtime.schedule.checks import FIRST_FORWARDS
 from .._runtime.units.unit import Unit
 from .._text import format_size
 from .._transport.levels import TwoLevelTransport
@@ -14,7 +15,6 @@ from .memory import gathered_bytes
 
 NEGLIGIBLE = 0.05
 """A wait below this share of the step is not worth a change."""
-_FIRST_FORWARDS = 2
 _MORE_WORK = "Give each rank a larger batch, so that there is more computation for the same messages."
 
 
@@ -65,7 +65,7 @@ def setup_of(name: str, units: Sequence[Unit], device: torch.device) -> Setup:
         and any(isinstance(t.shards, TwoLevelTransport) for t in topologies),
         sums_in_turn=device.type == "cpu"
         and any(min(t.shards.size, t.replicas.size) > 1 for t in topologies),
-        is_new=forwards < _FIRST_FORWARDS or bool(budget and budget.is_measuring),
+        is_new=forwards < FIRST_FORWARDS or bool(budget and budget.is_measuring),
         uses_fsdp2_api=any(unit.settings.facade for unit in units),
         takes_budget=any(unit.settings.api != "replicate" for unit in units),
         has_budget=budget is not None,

@@ -90,7 +90,7 @@ def check_quantized(param: Tensor, name: str, settings: Settings) -> bool:
             )
         return False
     if param.requires_grad:
-        why = ", since it does not hold one plain weight to train" * speaks_protocol(param)
+        why = ", since it does not hold one plain weight to train" if speaks_protocol(param) else ""
         raise ShardingError(f"{name} is a {kind}, which can be sharded only if it is frozen{why}.")
     may_wait = settings.facade and packing.kind == "NF4Tensor"  # torchtune loads these after sharding.
     if replicated or (param.is_meta and not may_wait) or is_lazy(param.device):

@@ -461,10 +461,14 @@ class Runtime:
 
     def flags(self) -> int:
         self.residents.note_edits()
-        flags = _EDITED * bool(self.edits.pending) | _HAS_ALIASES * self.residents.any_aliased()
-        return (
-            flags | _DREW * bool(self.peer_draws.drawn) | _WROTE_REPLICAS * bool(self.edits.written_replicas)
-        )
+        flags = _EDITED if self.edits.pending else 0
+        if self.residents.any_aliased():
+            flags |= _HAS_ALIASES
+        if self.peer_draws.drawn:
+            flags |= _DREW
+        if self.edits.written_replicas:
+            flags |= _WROTE_REPLICAS
+        return flags
 
     def iteration_closed(self, *, hard: bool) -> None:
         residents = self.residents

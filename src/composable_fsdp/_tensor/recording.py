@@ -53,7 +53,10 @@ def record(func: Operator, args: Any, kwargs: Any, result: Any, *, reads_first: 
 
 
 def _record_row(outputs: list[ShardedTensor], operands: list[Tensor], how: tuple[int, ...]) -> None:
-    """Without `how` it is a copy, and has its source's history unless it is a cast to a temporary."""
+    """`how` has the digests of the operation and its numbers, and is empty for a copy.
+
+    A copy takes its source's history, unless it casts into a tensor that is no weight or gradient.
+    """
     first, runtime = outputs[0], outputs[0]._sharding.runtime
     digests, tallies, numbers = [], [], []
     for output in outputs:

@@ -39,7 +39,8 @@ class HealthFlags:
 
     def show(self, flag: Flag, raised: bool = True, *, note: str | None = None) -> None:
         with self._lock:
-            if change := raised - (flag in self._raised):
+            if raised != (flag in self._raised):
+                change = 1 if raised else -1
                 self._raised ^= {flag}
                 if raised and note:
                     self._ask("set", f"{flag}/note", note)

@@ -59,10 +59,11 @@ class TwoLevelTransport(Transport):
 
     def fence(self) -> None:
         while self._begun:  # left by a plan that the ranks gave up
-            self._begun.popitem()[1][1].wait()
+            _, (_, arrival) = self._begun.popitem()
+            arrival.wait()
 
     def begin_gather(self, buckets: Sequence[Shards]) -> None:
-        """Started a unit earlier, the first level has the network while the second has the host's links."""
+        """Start the gather across hosts one unit early, so that it overlaps the one within the host."""
         by_spec = {each.spec: each for each in buckets}  # Neighbours with tied weights name a bucket twice.
         buckets = [
             each for spec, each in by_spec.items() if spec.layout.shard_numel and spec not in self._begun

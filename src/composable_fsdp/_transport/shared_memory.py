@@ -142,7 +142,10 @@ class SharedMemoryTransport(VisibleTransport):
                 row = source[peer * width + start : peer * width + stop]
                 slots[self.rank, place * most : place * most + row.numel()].copy_(row)
             own = source[self.rank * width + start : self.rank * width + stop]
-            staged = [slots[peer, (self.rank - (self.rank > peer)) * most :][: own.numel()] for peer in peers]
+            staged = []
+            for peer in peers:
+                position = self.rank - 1 if self.rank > peer else self.rank  # A peer skips its own row.
+                staged.append(slots[peer, position * most :][: own.numel()])
             wait = self._publish(functools.partial(add_up, out[start:][: own.numel()], [own, *staged], scale))
         return wait
 

@@ -183,7 +183,7 @@ class Unsharded(Kept):
         self.lasting = lasting
         """Whether this is the stored weights' own memory, which costs nothing to keep."""
         self.refillable = refillable
-        """Whether it has a storage to itself, and no keeper but the handle that gathered it."""
+        """Whether it may be emptied and refilled: it owns its storage, and only its handle keeps it."""
         self.is_own = False
         """Whether this is the memory of this rank's own shard."""
         self.has_arrived = False

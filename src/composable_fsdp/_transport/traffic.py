@@ -21,7 +21,8 @@ _SENT: dict[str, Callable[..., int]] = {
     "all_to_all": lambda t, out, source, out_sizes, source_sizes: (
         (sum(source_sizes) - source_sizes[t.rank]) * source.itemsize
     ),
-    "broadcast": lambda t, tensor, source=0: tensor.nbytes * ((t.rank + 1) % t.size != source),
+    # The last rank of the ring passes nothing on.
+    "broadcast": lambda t, tensor, source=0: 0 if (t.rank + 1) % t.size == source else tensor.nbytes,
 }
 
 

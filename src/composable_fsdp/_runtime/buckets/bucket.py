@@ -120,7 +120,7 @@ class Bucket:
         transport, is_sharded = topologies[0].shards, isinstance(params[0], ShardedTensor)
         computed, summed = self.spec.compute_dtype, self.spec.reduce_dtype
         self.narrow_dtypes = {computed} if transport.widens and computed.itemsize < summed.itemsize else set()
-        """Has the computation's dtype, if gradients can travel in it and be summed in a wider one."""
+        """`{compute_dtype}` if gradients can be sent in it and summed in a wider dtype. Otherwise empty."""
         self._attribute = "_grad_value" if is_sharded else "grad"
         is_one_tensor = len(params) == 1 and self.spec.layout.full_numel == self.spec.layout.numel
         self.adoptable = (
@@ -323,8 +323,9 @@ class Bucket:
         mask = 0
         if self.local_from is None:
             for index, ref in enumerate(self.params):
-                if (grad := getattr(ref(), self._attribute, None)) is not None:
-                    mask |= (type(grad) is not Unreduced or grad.reduced is not None) << index
+                grad = getattr(ref(), self._attribute, None)
+                if grad is not None and (type(grad) is not Unreduced or grad.reduced is not None):
+                    mask |= 1 << index
         return mask
 
     def deliver(self) -> list[Tensor]:

@@ -12,7 +12,6 @@ A rank that runs short of memory between two messages parks what it keeps on the
 message.
 """
 
-import enum
 import logging
 import math
 import warnings
@@ -40,12 +39,8 @@ _BITS = _HITS + _MOST_HITS
 """Bits per bucket in a message: those two flags, then its hits in unary, so that OR gives the most."""
 
 
-class _News(enum.IntFlag):
-    """The first byte of the message."""
-
-    NOT_MEASURED = enum.auto()
-    SHORT = enum.auto()
-    GRADIENTS_READ = enum.auto()
+_NOT_MEASURED, _SHORT, _GRADIENTS_READ = 1, 2, 4
+"""The bits of a message's first byte, which has the ranks' general news."""
 
 
 class WeightCache:
@@ -69,7 +64,7 @@ class WeightCache:
         self.announced_passes: int | None = None
         """How many backward passes the running step has, if the program has said so."""
         self.spent_when_reset = 0
-        """What a budget had spent when the cache was last started afresh with anything to give back."""
+        """The bytes that the budget had spent at the last reset of a cache that was not empty."""
         self.withheld = 0
         """What a budget leaves unspent, since the device has run out of memory with it."""
         self.updates = 0
@@ -132,7 +127,8 @@ class WeightCache:
         if number in self._cached:
             return True  # A unit counts its own hits, since it need not ask.
         self._seen[number] += 1
-        self._savings[number] += number in self._current
+        if number in self._current:
+            self._savings[number] += 1
         return False
 
     def has(self, number: int) -> bool:
@@ -177,7 +173,7 @@ class WeightCache:
                 bucket.cache(full)
 
     def _see_first(self, number: int) -> None:
-        """What has changed a bucket before the cache first sees it is no news."""
+        """Clear a new bucket's change flag: writes from before its first message make nothing stale."""
         if number not in self._gathered and number not in self._reduced and (bucket := self._find(number)):
             bucket.take_change()
 
@@ -244,55 +240,64 @@ class WeightCache:
         self._current -= stale
         self._changing |= stale
         self._drop(stale)
-        if self.passes and (stale or news & _News.GRADIENTS_READ):
+        if self.passes and (stale or news & _GRADIENTS_READ):
             self._runs.append(self.passes)
-            self.passes, self._steps, self.updates = 0, self._steps + 1, self.updates + bool(stale)
+            self.passes = 0
+            self._steps += 1
+            if stale:
+                self.updates += 1
         if opens_iteration:
             self._iterations, self._has_counted = self._iterations + 1, False
-        if news & _News.SHORT:
+        if news & _SHORT:
             self._give_back()
-        elif opens_iteration and not self.passes and not news & _News.NOT_MEASURED:
+        elif opens_iteration and not self.passes and not news & _NOT_MEASURED:
             self._pool(self.budget.finish() if self.budget else Measurement(spare or 0, 0, True, {}))
         elif opens_iteration and self._is_due():
             self._choose()
         if opens_iteration:
-            is_last = self.passes + 1 >= self._passes_in_a_step
-            chosen = () if is_last else self.choice.sizes
-            self.holding = {
-                number: use
-                for use, number in chosen
-                if use in (Use.GRADIENTS, Use.GRADIENT_SHARE) and isinstance(number, int)
-                if not of_buckets[number] & _MUST_REDUCE
-            }
+            self.holding = {}
+            if self.passes + 1 < self._passes_in_a_step:
+                for use, number in self.choice.sizes:
+                    is_gradient = use in (Use.GRADIENTS, Use.GRADIENT_SHARE)
+                    if is_gradient and isinstance(number, int) and not of_buckets[number] & _MUST_REDUCE:
+                        self.holding[number] = use
 
-    def _own_news(self, spare: int | None) -> _News:
+    def _own_news(self, spare: int | None) -> int:
         budget, was_read, self.gradients_were_read = self.budget, self.gradients_were_read, False
         is_measured = budget.is_measuring and budget.is_ready() if budget else spare is not None
         is_short = bool(budget and budget.is_short)
-        return _News(
-            _News.NOT_MEASURED * (not is_measured) | _News.SHORT * is_short | _News.GRADIENTS_READ * was_read
-        )
+        news = 0 if is_measured else _NOT_MEASURED
+        if is_short:
+            news |= _SHORT
+        if was_read:
+            news |= _GRADIENTS_READ
+        return news
 
-    def _exchange(self, news: _News) -> tuple[_News, dict[int, int]]:
+    def _exchange(self, news: int) -> tuple[int, dict[int, int]]:
         """The OR of all ranks' news, in general and of each bucket."""
         numbers = list({**self._gathered, **self._reduced})
-        said = sum([self._news_of(number) << _BITS * place for place, number in enumerate(numbers)])
+        said = sum([self._news_of(number) << (_BITS * position) for position, number in enumerate(numbers)])
         message = bytes([news]) + said.to_bytes(_BITS * len(numbers) // 8 + 1, "little")
         message = self._comm.control.bitwise_or(message)
         heard, of_buckets = int.from_bytes(message[1:], "little"), {}
-        for place, number in enumerate(numbers):
-            of_buckets[number] = flags = heard >> _BITS * place & (1 << _BITS) - 1
+        for position, number in enumerate(numbers):
+            of_buckets[number] = flags = (heard >> (_BITS * position)) % (1 << _BITS)
             self._seen[number] += (flags >> _HITS).bit_count()
             self._savings[number] += (flags >> _HITS).bit_count()
-        return _News(message[0]), of_buckets
+        return message[0], of_buckets
 
     def _news_of(self, number: int) -> int:
         if (bucket := self._find(number)) is None:
-            return _CHANGED * (number in self._current) | _MUST_REDUCE
+            return (_CHANGED | _MUST_REDUCE) if number in self._current else _MUST_REDUCE
         hits, bucket.hits = min(bucket.hits, _MOST_HITS), 0
         must_reduce = number in self._reduced and not (self.may_hold_back and bucket.may_hold_back())
         ones = (1 << hits) - 1  # As many as there were hits, so that the ranks' OR gives the most.
-        return ones << _HITS | _MUST_REDUCE * must_reduce | _CHANGED * bucket.take_change()
+        flags = ones << _HITS
+        if must_reduce:
+            flags |= _MUST_REDUCE
+        if bucket.take_change():
+            flags |= _CHANGED
+        return flags
 
     def _give_back(self) -> None:
         assert self.budget is not None
@@ -351,7 +356,7 @@ class WeightCache:
     def _adopt(self, choice: Choice) -> None:
         self.choice = choice
         self.unrecomputed = choice.subjects(Use.ACTIVATIONS)
-        self.ahead = 1 + bool(choice.subjects(Use.PREFETCH))
+        self.ahead = 2 if choice.subjects(Use.PREFETCH) else 1
         """How many messages are gathered ahead."""
         has_room = not self.measurement or self.measurement.room >= 0
         is_lean = self.size.is_lean or (self.budget and has_room)

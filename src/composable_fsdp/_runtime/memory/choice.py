@@ -93,8 +93,9 @@ def choose(
     for _, (use, subject, size, _, lasts) in sorted(enumerate(options), key=rank):
         if use is Use.ACTIVATIONS and subject in offloaded:
             continue
-        if size <= room and size * lasts <= lasting_room:
-            room, lasting_room = room - size, lasting_room - size * lasts
+        lasting_size = size if lasts else 0
+        if size <= room and lasting_size <= lasting_room:
+            room, lasting_room = room - size, lasting_room - lasting_size
             replaced = sizes.pop((Use.WEIGHT_SHARE, subject), 0) if use is Use.WEIGHTS else 0
             sizes[use, subject] = size + replaced
         elif use is Use.INPUTS:

@@ -9,7 +9,10 @@ from ..._transport.storage import BucketSpec
 from .choice import Option, Use
 
 PARTS, LEAN_PARTS = 8, 32
-"""A message of small units has at most this part of the model. A budget starts lean, and buys larger ones."""
+"""Small units share a message of at most 1/PARTS of the model.
+
+Where memory is short the limit is 1/LEAN_PARTS, unless the budget has room for deeper prefetch.
+"""
 _MESSAGES_ALIVE = 16
 """An upper bound on what such messages take together, with their copies and wider gradients."""
 

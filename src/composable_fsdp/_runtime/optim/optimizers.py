@@ -173,7 +173,10 @@ def _in_turn(theirs: Any, before: Any, after: Any, optimizer: Optimizer, args: A
     if before:
         before(optimizer)
     arguments = None if theirs is None else theirs(optimizer, args, kwargs)
-    return (after and after(optimizer, *(arguments or (args, kwargs)))) or arguments
+    if after:
+        args, kwargs = arguments or (args, kwargs)
+        arguments = after(optimizer, args, kwargs) or arguments
+    return arguments
 
 
 def _part_hooks(hooks: dict[int, Any]) -> None:

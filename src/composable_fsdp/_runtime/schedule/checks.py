@@ -56,9 +56,8 @@ class WriteLog:
     def version_of(self, key: int, *, of_gradient: bool) -> int:
         """Stands for the values that a weight or its gradient has now. See `ShardSpec.key`."""
         subject = key, of_gradient
-        return hash(
-            (subject, self.clock, self._versions.get(subject, 0), of_gradient * self._of_all_gradients)
-        )
+        of_all = self._of_all_gradients if of_gradient else 0
+        return hash((subject, self.clock, self._versions.get(subject, 0), of_all))
 
     def count(self, what: str, digest: int) -> None:
         self.digest = (self.digest + digest) % 2**61
@@ -192,11 +191,13 @@ class LateChecks:
             if is_set:
                 self.deferred_error = self.deferred_error or problem
         if self.deferred_error or not may_compare:
-            return bytes([_HAS_ERROR * bool(self.deferred_error)]) + 2 * _NO_DIGEST
+            return bytes([_HAS_ERROR if self.deferred_error else 0]) + 2 * _NO_DIGEST
         self.download()
         of_all = _digest(self._batches)
         of_sealed = _digest(self._batches[: self._sealed])
-        flags = _ALL_UNDER_WAY * (of_all is None) | _SEALED_UNDER_WAY * (of_sealed is None)
+        flags = _ALL_UNDER_WAY if of_all is None else 0
+        if of_sealed is None:
+            flags |= _SEALED_UNDER_WAY
         return bytes([flags]) + (of_all or _NO_DIGEST) + (of_sealed or _NO_DIGEST)
 
     def verdict(self, answer: bytes, *, compare: bool) -> str | None:

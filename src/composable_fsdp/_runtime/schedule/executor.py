@@ -246,7 +246,7 @@ class Executor:
         try:
             return self.in_span(op.kind, routes, self.messages, start, ops, routes, payloads)
         except torch.OutOfMemoryError as error:
-            if isinstance(op, Reduce):  # What can be made up for, `_launch` has caught.
+            if isinstance(op, Reduce):  # `_launch` has already caught the errors that allow a retry.
                 raise
             self.shortage.owe(functools.partial(self._take_part, ops), error, self._entries)
             self.messages -= 1  # It is counted when it is sent, so that all ranks have the same count.
@@ -419,7 +419,8 @@ class Executor:
             grads = payloads[at] = grads or [None] * len(route.specs[0].layout.cuts)
             used = 0
             for index, grad in enumerate(grads):
-                used |= (grad is not None) << index
+                if grad is not None:
+                    used |= 1 << index
             self._unreported[op.route] = self._unreported.get(op.route, 0) | used
         if self.cache.budget:
             self.gathered = True  # No write may follow the cache's message without a sync point.

@@ -149,7 +149,7 @@ def _group(passes: Iterable[list[int]], costs: dict[int, Cost], parts: int) -> l
     for index in rooms:
         cost = costs[index]
         same_unit = bool(messages) and costs[messages[-1][0]].unit == cost.unit
-        fits = filled + cost.size <= max(room, cost.unit_size * same_unit)
+        fits = filled + cost.size <= (max(room, cost.unit_size) if same_unit else room)
         if not messages or cost.lane != lane or not fits or cost.subject in subjects:
             room, filled, lane, subjects = min(rooms[index], total // parts), 0, cost.lane, set()
             messages.append([])

@@ -62,9 +62,9 @@ def specs_for(
         own = split.region.shape if split else shape
         if shard_dim := shard_dim_of(ref.tensor, settings):
             shape, own = shard_dim.stored_shape(shape), shard_dim.stored_shape(own)
-        flat = not (settings.flatten or settings.facade)
-        flat = flat and is_short_stack(shape, stored.itemsize, ranks, of_experts=bool(split))
-        flat, alone = flat or bool(packing), bool(wrapping_of(ref.tensor))
+        may_cut_flat = not (settings.flatten or settings.facade)
+        is_short = may_cut_flat and is_short_stack(shape, stored.itemsize, ranks, of_experts=bool(split))
+        flat, alone = is_short or bool(packing), bool(wrapping_of(ref.tensor))
         members.append(Member(shape, kind[1].itemsize, (kind, ref.tensor.requires_grad), flat, alone))
         shapes.append(own)
     alone_bytes = float("inf") if settings.flatten else tuning.alone_bytes

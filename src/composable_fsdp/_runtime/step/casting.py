@@ -52,7 +52,7 @@ class CastBuffers:
     def restore(self) -> None:
         for holder, key, stored, low in self._swapped:
             current = holder.get(key)
-            if holder.get(key) is low:
+            if current is low:
                 with torch.no_grad():
                     # Edits through `.data` leave the version alone, so compare the values.
                     stored.data.copy_(torch.where(low == stored.to(low.dtype), stored, low))

@@ -20,7 +20,7 @@ _UNITS = 2
 
 
 class Reads:
-    """Knows which buckets have any. The tensors themselves are in `Bucket.reads`."""
+    """Tracks the buckets with weights that were read outside their unit. `Bucket.reads` has the tensors."""
 
     def __init__(self, schedule: Schedule, executor: Executor) -> None:
         self.kept: dict[int, weakref.WeakSet[Bucket]] = {}

@@ -136,7 +136,7 @@ def unpack(saved: Any) -> Tensor:
             )
         return tensor  # type: ignore[no-any-return]
     if type(saved) is not SavedWeight:
-        # What is wrapped may be kept. Only a new alias tells the bucket so.
+        # The wrapper may outlive backward. `detach` adds a holder of the storage, which the bucket sees.
         again: Tensor = saved.wrap(unpack(saved.plain).detach()) if type(saved) is SavedAssembly else saved()
         return again
     owner, index, geometry = saved.owner, saved.index, saved.geometry

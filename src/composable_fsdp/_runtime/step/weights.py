@@ -32,7 +32,7 @@ from .unseen import IndirectEdits
 Reused = weakref.WeakKeyDictionary[Unsharded, tuple[list[int], ReusedTensors]]
 """For each live unsharded bucket: its weights, and the state of the parameters that they were made for.
 
-Only the unit holds this. Each weight holds its `GatheredWeights`, so there it would keep itself alive.
+The unit holds this table. On `GatheredWeights`, which each weight refers to, it would form a cycle.
 """
 
 _is_leaf, _requires_grad = operator.attrgetter("is_leaf"), operator.attrgetter("requires_grad")
@@ -114,12 +114,12 @@ class GatheredWeights(Weights):
         self.full: Unsharded | None = None
         """The unsharded bucket, from `swap_in` until `swap_back`."""
         self.gathered: Sequence[Any] = ()
-        """For as long: the weights before any cast or adapter."""
+        """The weights before any cast or adapter, from `swap_in` until `swap_back`."""
         self.indirect = IndirectEdits(bucket)
         self.writes_unseen = False
         """Whether an audit has found a write that torch does not count. See Note [Audits]."""
         self.refusals = 0
-        """Counts those of `backward(inputs=...)`. Each leaves a weight that must not be used again."""
+        """How often `backward(inputs=...)` was refused. After each time the weights are made anew."""
 
     def parameter(self, index: int) -> Tensor:
         return cast(Tensor, self.bucket.params[index]())  # `params` keeps it alive.
@@ -231,7 +231,8 @@ class Gather(torch.autograd.Function):
         owner, indices = weights[0].owner, [weight.bucket_index for weight in weights]
         # A loss keeps this node after backward, and must not keep the unit's other buckets or its modules.
         ctx.owner_and_indices, ctx.target = (weakref.ref(owner), indices), (owner.bucket, owner.backward)
-        # `Unsharded` counts the program's weak references. The idle callback keeps Python from sharing ours.
+        # Python reuses a weak reference that has no callback. `id` is a dummy callback, so that one which the
+        # program makes raises the count that `Unsharded` checks.
         ctx.weights = [weakref.ref(weight, id) for weight in weights]
         spares_casts = weights[0].dtype != params[0].dtype and all(map(_is_leaf, params))
         ctx.params = params if spares_casts else ()

@@ -33,6 +33,7 @@ class OwnedParams:
         self._address_of: Callable[[Tensor], object] = _dtype_and_shape if lazy else Tensor.data_ptr
         self._addresses: list[object] = []
         self._storages: list[weakref.ref[UntypedStorage]] = []
+        """Never read. A weak reference calls its callback only while it is itself alive."""
         self._versions: list[int] = []
 
     def __len__(self) -> int:

@@ -77,7 +77,11 @@ class ManagedParam:
         self.mirror: Tensor | None = None
         self.shown = ShownShard()
         self._lent: list[weakref.ref[Tensor]] = []
-        """With no callbacks, which would swallow the watchdog's error. See Note [Stuck on the device]."""
+        """The local shards that the program was given.
+
+        The references have no callbacks, since Python would swallow a watchdog's error that is raised in one.
+        See Note [Stuck on the device].
+        """
         self._local: Tensor | None = None
         if isinstance(param, ShardedParameter):
             param._owner, self._local = self, param._local
@@ -221,7 +225,8 @@ class ManagedParam:
 
     def move_lent(self, old: Tensor, new: Tensor) -> None:
         for alias in self._living_lent():
-            if 0 != address_of(alias) == address_of(old) and alias.shape == old.shape:
+            address = address_of(alias)
+            if address and address == address_of(old) and alias.shape == old.shape:
                 with torch.inference_mode(alias.is_inference()):
                     alias.data = on_own_storage(new)
 

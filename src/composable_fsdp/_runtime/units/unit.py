@@ -109,7 +109,7 @@ class Unit:
         self.is_large_layer = False
         """Whether `policy="auto"` has made it a unit only to save memory. See `lending.py`."""
         self.large_layers: list[Unit] = []
-        """The children that are."""
+        """The child units that have `is_large_layer` set."""
         self.dtype: torch.dtype | None = None
         """The dtype in which floating-point parameters compute, if there is only one."""
         self.weights_dtype: torch.dtype | None = None
