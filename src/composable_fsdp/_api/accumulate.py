@@ -228,7 +228,7 @@ class _Step(Generic[B]):
         finally:
             for unit in replicated:
                 unit.set_sync(True)
-        if any(bucket in backward.holding for bucket in self._buckets):
+        if any(bucket in self.runtime.executor.unsynced for bucket in self._buckets):
             backward.reduce_held()
         return totals
 

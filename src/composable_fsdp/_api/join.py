@@ -48,9 +48,8 @@ def join(model: nn.Module) -> Iterator[None]:
     runtime = runtimes[0]
     runtime.look_at_gradients()
     runtime.sync_ranks("entering join")
-    runtime.executor.cache.may_hold_back = False  # A joined rank repeats the others' work on `.grad`.
     runtime.observer = recorder = JoinRecorder(runtime)
-    runtime.schedule.note, runtime.backward.in_join = recorder.note, True
+    runtime.schedule.note, runtime.executor.in_join = recorder.note, True
     dispatch.observers.append(recorder.observe)
     try:
         yield
@@ -63,7 +62,7 @@ def join(model: nn.Module) -> Iterator[None]:
     finally:
         dispatch.observers.remove(recorder.observe)
         runtime.observer = runtime.schedule.note = runtime.schedule.leader = None
-        runtime.backward.in_join, runtime.executor.cache.may_hold_back = False, True
+        runtime.executor.in_join = False
 
 
 def _release_followers(runtime: Runtime, error: Exception) -> None:

@@ -35,11 +35,11 @@ class JoinFollower:
         recorder, schedule = self._recorder, self._runtime.schedule
         recorder.paused = True
         executor, backward = self._runtime.executor, self._runtime.backward
-        executor.offer = backward.take_held
+        executor.has_joined = True
         try:
             own_entries = self._follow()
         finally:
-            executor.offer = None
+            executor.has_joined = False
         backward.deliver(call_hooks=False)  # held gradients, if all had finished when they were sent
         if schedule.leader:
             self._settle(schedule.leader.rank, own_entries)

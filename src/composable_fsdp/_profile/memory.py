@@ -94,7 +94,7 @@ class MemoryWatch:
     def _own_gradients(self, bucket: Bucket) -> int:
         """This rank's full gradients, which wait for the rest of their bucket or for the end of `no_sync`."""
         grads = [grad for grad in bucket.fresh if grad is not None]
-        if bucket in self._runtime.backward.holding:
+        if bucket in self._runtime.executor.unsynced:
             grads += [held.own for _, _, held in bucket.held()]
         return sum(grad.nbytes for grad in grads if grad.device == self._device)
 

@@ -20,7 +20,7 @@ def watch_loads(module: nn.Module) -> None:
 def _before_load(module: nn.Module, *_: Any) -> None:
     unit = cast(Unit, unit_at(module))
     if unit.loading:
-        unit.loading.take_back_writes = unit.runtime.schedule.writes.mark()
+        unit.loading.began_at = unit.runtime.schedule.writes.mark()
 
 
 def _after_load(module: nn.Module, *_: Any) -> None:
@@ -28,9 +28,9 @@ def _after_load(module: nn.Module, *_: Any) -> None:
     if unit.loading:
         # A set-up compares the writes, and the load of a unit around this one may have made some too.
         for above in (unit, *unit.ancestors()):
-            if above.loading and above.loading.take_back_writes and above.runtime is unit.runtime:
-                above.loading.take_back_writes()
-        unit.loading.take_back_writes = None
+            if above.loading and above.loading.began_at and above.runtime is unit.runtime:
+                unit.runtime.schedule.writes.rewind(above.loading.began_at)
+        unit.loading.began_at = None
     _set_up_if_ready(unit)
 
 
@@ -38,7 +38,7 @@ def convert(module: nn.Module, apply: Callable[[Any], Any], fn: Callable[[Tensor
     """Has `apply`, which is the module's own `_apply`, convert each tensor with `fn`."""
     unit = cast(Unit, unit_at(module))
     is_uneven = _is_uneven(unit)
-    take_back_writes = unit.runtime.schedule.writes.mark() if is_uneven else None
+    mark = unit.runtime.schedule.writes.mark() if is_uneven else None
 
     def keeping_identity(tensor: Tensor) -> Tensor:
         """torch would make a new `Parameter` on the way to or from the meta device, and so untie it."""
@@ -53,8 +53,8 @@ def convert(module: nn.Module, apply: Callable[[Any], Any], fn: Callable[[Tensor
         return tensor
 
     result = apply(keeping_identity)
-    if take_back_writes:  # One rank moves what another makes with `to_empty`.
-        take_back_writes()
+    if mark:  # One rank moves what another makes with `to_empty`.
+        unit.runtime.schedule.writes.rewind(mark)
     _set_up_if_ready(unit)
     return result
 

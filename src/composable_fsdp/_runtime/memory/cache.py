@@ -16,7 +16,7 @@ import logging
 import math
 import warnings
 from collections import Counter, deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 
 import torch
 
@@ -51,7 +51,7 @@ class WeightCache:
     that has not been seen before is taken if there is room.
     """
 
-    def __init__(self, comm: CommContext, find: Callable[[int], Bucket | None]) -> None:
+    def __init__(self, comm: CommContext, buckets: Mapping[int, Bucket]) -> None:
         self.size, self.is_on = CacheSize(), False
         self.budget: Budget | None = None
         self.free_memory: FreeMemory | None = None
@@ -60,7 +60,6 @@ class WeightCache:
         """Whether the ranks have yet to agree in this iteration, and before a further forward."""
         self.measurement: Measurement | None = None
         """That of the rank with the least room."""
-        self.may_hold_back = True
         self.announced_passes: int | None = None
         """How many backward passes the running step has, if the program has said so."""
         self.spent_when_reset = 0
@@ -69,7 +68,7 @@ class WeightCache:
         """What a budget leaves unspent, since the device has run out of memory with it."""
         self.updates = 0
         """How often the weights have changed after a backward."""
-        self._comm, self._find = comm, find
+        self._comm, self._find = comm, buckets.get
         self._has_announced = False
         self._forget()
 
@@ -227,7 +226,7 @@ class WeightCache:
 
     # Before the first message of an iteration or a forward
 
-    def agree(self, purpose: str) -> None:
+    def agree(self, purpose: str, *, may_hold_back: bool) -> None:
         """Collective if it is due. Drop what any rank has changed, and now and then choose anew."""
         opens_iteration = self.must_agree
         if not opens_iteration and not (self.forward_has_ended and purpose != "backward"):
@@ -235,7 +234,7 @@ class WeightCache:
         self.must_agree = self.forward_has_ended = False
         awaits_spare = opens_iteration and self.size.auto and self.measurement is None
         spare = self.free_memory.measure() if self.free_memory and awaits_spare else None
-        news, of_buckets = self._exchange(self._own_news(spare))
+        news, of_buckets = self._exchange(self._own_news(spare), may_hold_back)
         stale = {number for number, flags in of_buckets.items() if flags & _CHANGED}
         self._current -= stale
         self._changing |= stale
@@ -273,10 +272,12 @@ class WeightCache:
             news |= _GRADIENTS_READ
         return news
 
-    def _exchange(self, news: int) -> tuple[int, dict[int, int]]:
+    def _exchange(self, news: int, may_hold_back: bool) -> tuple[int, dict[int, int]]:
         """The OR of all ranks' news, in general and of each bucket."""
         numbers = list({**self._gathered, **self._reduced})
-        said = sum([self._news_of(number) << (_BITS * position) for position, number in enumerate(numbers)])
+        said = 0
+        for position, number in enumerate(numbers):
+            said |= self._news_of(number, may_hold_back) << (_BITS * position)
         message = bytes([news]) + said.to_bytes(_BITS * len(numbers) // 8 + 1, "little")
         message = self._comm.control.bitwise_or(message)
         heard, of_buckets = int.from_bytes(message[1:], "little"), {}
@@ -286,11 +287,11 @@ class WeightCache:
             self._savings[number] += (flags >> _HITS).bit_count()
         return message[0], of_buckets
 
-    def _news_of(self, number: int) -> int:
+    def _news_of(self, number: int, may_hold_back: bool) -> int:
         if (bucket := self._find(number)) is None:
             return (_CHANGED | _MUST_REDUCE) if number in self._current else _MUST_REDUCE
         hits, bucket.hits = min(bucket.hits, _MOST_HITS), 0
-        must_reduce = number in self._reduced and not (self.may_hold_back and bucket.may_hold_back())
+        must_reduce = number in self._reduced and not (may_hold_back and bucket.may_hold_back())
         ones = (1 << hits) - 1  # As many as there were hits, so that the ranks' OR gives the most.
         flags = ones << _HITS
         if must_reduce:

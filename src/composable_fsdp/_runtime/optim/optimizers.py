@@ -324,7 +324,7 @@ def _refuse_step_in_backward(known: Survey) -> None:
 
 
 def _refuse_unreduced(runtime: Runtime, managed_params: list[ManagedParam]) -> None:
-    for bucket in runtime.backward.holding:
+    for bucket in runtime.executor.unsynced:
         for index, _, grad in bucket.held():
             if any(managed.bucket is bucket and managed.index == index for managed in managed_params):
                 raise grad.refusal()

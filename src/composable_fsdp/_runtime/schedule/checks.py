@@ -28,6 +28,10 @@ _REMEDY = (
 )
 
 
+Mark = tuple[int, dict[tuple[int, bool], int]]
+"""A `WriteLog` at one moment: its digest and its versions."""
+
+
 class WriteLog:
     """Owns the digest of this rank's changes to weights and gradients, which must be equal on all ranks.
 
@@ -76,14 +80,12 @@ class WriteLog:
         """Partial results belong together only if they are of one parameter, after the same changes."""
         self.digest = hash((self.digest, key)) % 2**61
 
-    def mark(self) -> Callable[[], None]:
-        """Returns what takes back all writes that are counted from now on."""
-        digest, versions = self.digest, dict(self._versions)
+    def mark(self) -> Mark:
+        return self.digest, dict(self._versions)
 
-        def take_back() -> None:
-            self.digest, self._versions = digest, dict(versions)
-
-        return take_back
+    def rewind(self, mark: Mark) -> None:
+        """Take back all writes that were counted since `mark`."""
+        self.digest, self._versions = mark[0], dict(mark[1])
 
 
 _Entry = tuple[int, str, Tensor]

@@ -151,7 +151,9 @@ class Executor:
     """
 
     def __init__(self, comm: CommContext, checks: LateChecks) -> None:
-        self.cache = WeightCache(comm, self._bucket)
+        self._buckets = weakref.WeakValueDictionary[int, Bucket]()
+        """The first bucket of each route, for as long as this rank has it."""
+        self.cache = WeightCache(comm, self._buckets)
         self.routes: dict[int, Route] = {}
         self.topologies: dict[Topology, int] = {}
         self.devices: list[DeviceStreams] = []
@@ -166,8 +168,12 @@ class Executor:
         """The buckets whose results wait for the end of backward."""
         self.encodes = False
         """Whether any route has an `encode`."""
-        self.offer: Callable[[Bucket], list[Tensor | None]] | None = None
-        """Gives the gradients that this rank adds to a reduction that only other ranks need."""
+        self.in_join = False
+        """Inside `join`, where a rank without data repeats the others' work on `.grad` a sync point later."""
+        self.has_joined = False
+        """Whether this rank has no more data. It adds what it holds from `no_sync` to others' reductions."""
+        self.unsynced: weakref.WeakSet[Bucket] = weakref.WeakSet()
+        """The buckets that may hold gradients from under `no_sync`."""
         self.shortage = Shortage(comm.watchdog)
         self.held_back = HeldBack(self.routes, self.cache, self.shortage)
         self.tracers: list[Tracer] = []
@@ -191,15 +197,13 @@ class Executor:
         self.routes[number] = Route(
             name, list(map(weakref.ref, buckets)), numbers, specs, first.topologies, first.mean, prefetch
         )
+        self._buckets[number] = first
         return number
 
     def rename(self, number: int, name: str) -> None:
         if number in self.routes:
             self.routes[number].name = name
             self._descriptions.clear()
-
-    def _bucket(self, number: int) -> Bucket | None:
-        return self.routes[number].buckets[0]() if number in self.routes else None
 
     def reset_cache(self) -> None:
         """Collective. Empty the weight cache, and size it for the routes that there are now."""
@@ -294,7 +298,7 @@ class Executor:
     def _gather(self, ops: Sequence[Any], routes: list[Route], _: object) -> list[Callable[[], Any]]:
         transport, doing = routes[0].topologies[0].shards, self._watchdog.doing
         if self.cache.is_on and ops[0].purpose != FIRST_LEVEL:
-            self.cache.agree(ops[0].purpose)
+            self.cache.agree(ops[0].purpose, may_hold_back=not self.in_join)
         if not (self.gathered and transport in self._fenced):
             self._before_reading(transport)
         self._entries = self._watchdog.entries
@@ -414,8 +418,8 @@ class Executor:
     ) -> list[Callable[[], Any]]:
         for at, (op, route) in enumerate(zip(ops, routes, strict=True)):
             grads = payloads[at]
-            if self.offer:
-                grads = self.offer(bucket) if (bucket := route.buckets[0]()) and not op.narrow else None
+            if self.has_joined:
+                grads = self.take_held(bucket) if (bucket := route.buckets[0]()) and not op.narrow else None
             grads = payloads[at] = grads or [None] * len(route.specs[0].layout.cuts)
             used = 0
             for index, grad in enumerate(grads):
@@ -424,7 +428,7 @@ class Executor:
             self._unreported[op.route] = self._unreported.get(op.route, 0) | used
         if self.cache.budget:
             self.gathered = True  # No write may follow the cache's message without a sync point.
-            self.cache.agree("backward")
+            self.cache.agree("backward", may_hold_back=not self.in_join)
             for op, route in zip(ops, routes, strict=True):
                 self.cache.note_reduction(op.route, route.known(narrow=op.narrow))
         held, holding = self.held_back.held_as, self.cache.holding
@@ -442,6 +446,10 @@ class Executor:
             )
             self._launch(topology.shards, start)
         return []
+
+    def take_held(self, bucket: Bucket) -> list[Tensor | None]:
+        self.unsynced.discard(bucket)
+        return bucket.take_gradients()
 
     def _hold_or_reduce(self, op: Reduce, grads: Gradients, use: Use | None) -> None:
         route = self.routes[op.route]
@@ -544,7 +552,7 @@ class Executor:
         """As `discard`, with those of earlier backward passes that are held back."""
         self.held_back.drop()
         self.discard()
-        for bucket in filter(None, map(self._bucket, self.routes)):  # A delivery may have failed halfway.
+        for bucket in list(self._buckets.values()):  # A delivery may have failed halfway.
             bucket.discard()
 
     # Sync points

@@ -68,12 +68,7 @@ class Backward:
 
     def __init__(self, residents: Residents) -> None:
         self.passes = 0
-        self.in_join = False
-        """Inside `join`, where a rank without data drops its gradients one sync point after the others, and
-        adds what it holds from `no_sync` to the others' reductions."""
         self.delivering = False
-        self.holding: weakref.WeakSet[Bucket] = weakref.WeakSet()
-        """The buckets that may hold gradients from under `no_sync`."""
         self.casts = weakref.WeakKeyDictionary[Bucket, dict[int, weakref.ref[Tensor]]]()
         """By index: what the last forward saw of a bucket's plain parameters, under mixed precision."""
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
@@ -183,17 +178,19 @@ class Backward:
         if not bucket.sync:
             with Unobserved():
                 bucket.hold()
-            self.holding.add(bucket)
+            self._executor.unsynced.add(bucket)
             return
-        if bucket in self.holding:
+        if bucket in self._executor.unsynced:
             with Unobserved():
-                grads = self.take_held(bucket)
+                grads = self._executor.take_held(bucket)
         else:
             grads, bucket.fresh = bucket.fresh, [None] * len(bucket.params)
         handle = bucket.handle() or self._no_handle
         # A backward inside another, as of reentrant checkpointing, may well be followed by more for this
         # unit.
-        handle.reduce(bucket, grads, may_be_narrow=not self.in_join, is_final=graph_task() == self._task)
+        handle.reduce(
+            bucket, grads, may_be_narrow=not self._executor.in_join, is_final=graph_task() == self._task
+        )
 
     def _begin(self) -> None:
         if self._callback is not None and self._callback() is not None:
@@ -232,7 +229,7 @@ class Backward:
         try:
             leftovers = {bucket for bucket, _ in self._awaited}
             if self._executor.accumulating:
-                leftovers.update(bucket for bucket in self.holding if bucket.sync)
+                leftovers.update(bucket for bucket in self._executor.unsynced if bucket.sync)
             for bucket in sorted(leftovers, key=lambda bucket: bucket.number):
                 self._complete(bucket)
             synced = self._executor.accumulating
@@ -260,10 +257,6 @@ class Backward:
             self._executor.cache.holding = {}
             self.deliver(call_hooks=False)
 
-    def take_held(self, bucket: Bucket) -> list[Tensor | None]:
-        self.holding.discard(bucket)
-        return bucket.take_gradients()
-
     def deliver(self, *, call_hooks: bool = True) -> None:
         """Called on every rank after the sync point that ends the backward."""
         with Unobserved():
@@ -284,7 +277,7 @@ class Backward:
         buckets = self._executor.take_reduced()
         self._residents.swap_back()
         self.passes += 1
-        if not self.in_join:
+        if not self._executor.in_join:
             self._schedule.writes.renew_gradients(1)
             # Ranks that add to different old gradients, as after a `zero_grad` on one, have no one average.
             if kept := [(bucket.number, mask) for bucket in buckets if (mask := bucket.accumulating())]:

@@ -128,7 +128,7 @@ class ManagedParam:
         """Let the gradient follow its parameter, which a set-up may have moved back, as under offload."""
         grad = stored_gradient(param)
         if isinstance(grad, Unreduced):
-            self.runtime.backward.holding.add(bucket)
+            self.runtime.executor.unsynced.add(bucket)
             grad = grad.reduced
         if isinstance(param, ShardedParameter) and grad is not None and grad.device != param._local.device:
             grad.data = grad.to(param._local.device)
@@ -208,7 +208,7 @@ class ManagedParam:
         param.grad = None
         bucket.add([self.index], [full.detach().clone()])
         bucket.hold()
-        self.runtime.backward.holding.add(bucket)
+        self.runtime.executor.unsynced.add(bucket)
         return True
 
     def lend(self, alias: Tensor) -> None:

@@ -14,6 +14,7 @@ from ..._transport.base import Transport
 from ..._transport.streams import DeviceStreams
 from ..buckets.bucket import GradientEdit
 from ..runtime import Runtime
+from ..schedule.checks import Mark
 from ..step.handle import Handle
 from ..step.weights import Reused, Weights
 from .owned import OwnedParams
@@ -64,8 +65,8 @@ class Loading:
     """Whether something in its tree was on the meta device on some ranks only."""
     loaded: Counter[str] = field(default_factory=Counter)
     """How often `load_state_dict` has given each parameter a value."""
-    take_back_writes: Callable[[], None] | None = None
-    """While a load runs: leaves all writes since it began out of those that the ranks compare."""
+    began_at: Mark | None = None
+    """Set while a load runs. The writes since then are left out of those that the ranks compare."""
 
 
 class Unit:
