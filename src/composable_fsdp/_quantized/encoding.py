@@ -21,8 +21,15 @@ from .._layout import Cut, Layout
 from .._options import MixedPrecision
 from .._runtime.buckets.adapter import ASSEMBLED
 from .._torch.dtensor import is_dtensor
-from .._torch.tensors import NO_TORCH_FUNCTION, is_dense, make_wrapper, on_own_storage
-from .._transport.storage import BucketSpec, Shards
+from .._torch.tensors import (
+    NO_TORCH_FUNCTION,
+    Unobserved,
+    is_dense,
+    make_wrapper,
+    on_own_storage,
+    renew_versions,
+)
+from .._transport.storage import BucketSpec, ReusedTensors, Shards, Unsharded
 from .._xla.devices import is_lazy
 
 HOOKS = "fsdp_pre_all_gather", "fsdp_post_all_gather"
@@ -210,6 +217,19 @@ def takes_padding(hook: Callable[..., Any]) -> bool:
     return len(inspect.signature(hook).parameters) > 2
 
 
+class _EncodedUnsharded(Unsharded):
+    """One parameter, gathered in another form. Its tensor has the shape and the memory, but no values."""
+
+    has_values = False
+
+    @functools.cached_property
+    def tensors(self) -> ReusedTensors:
+        with Unobserved():
+            tensors = ReusedTensors([self.flat[0].expand(self.layout.cuts[0].shape).data])
+        renew_versions(tensors)
+        return tensors
+
+
 class Encoding(Wrapping):
     """The `Adapter` where local shards are encoded.
 
@@ -291,6 +311,9 @@ class Encoding(Wrapping):
             flat[offset // cut.ranks :][: sent.nbytes].copy_(sent.view(-1).view(torch.uint8))
             self._outputs[at] = sent.dtype, offset, (cut.ranks * len(sent), *sent.shape[1:])
         return Shards(BucketSpec(layout, flat.dtype, flat.dtype, flat.dtype, flat.dtype), [], flat)
+
+    def as_unsharded(self, gathered: Unsharded, spec: BucketSpec) -> Unsharded:
+        return _EncodedUnsharded(gathered.flat.view(spec.compute_dtype), spec.layout)
 
     def _build(self, plain: Tensor) -> Tensor:
         outputs = [

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from dataclasses import replace
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -128,6 +129,15 @@ def check_hooks(param: Tensor, name: str, settings: Settings) -> None:
     raise ShardingError(f"{name} is a {wrapping}, whose gather hooks can't be called. {problem}")
 
 
+def check_cut(param: Tensor, name: str, *, is_on_whole_mesh: bool, has_shard_dim: bool) -> None:
+    if not (packing_of(param) or wrapping_of(param)):
+        return
+    if is_on_whole_mesh:
+        raise ShardingError(f"{name} is quantized or has gather hooks, so it can't take dp_mesh_dims.")
+    if has_shard_dim:
+        raise ShardingError(f"{name} is quantized or has gather hooks, so it must be cut by rows.")
+
+
 def _require_hooks(managed: ManagedParam, wrapping: Wrapping, unit: Unit) -> None:
     """Only its hooks say that a subclass may be trained as the plain weight inside it."""
     if not managed.shown.has_hooks:
@@ -144,24 +154,34 @@ def keep_descriptions(scope: Scope) -> None:
             vars(module)["extra_repr"] = functools.partial(str, module.extra_repr())
 
 
-def pack(param: Tensor, packing: Packing) -> None:
-    """Turns `param` into its vector of bytes. It stays the same object."""
-    vector = packing.pack(param)
-    assert vector is not None
-    drop_values(param)
-    become(param, nn.Parameter(vector, requires_grad=False))
-
-
-def unwrap(param: Tensor, wrapping: Wrapping) -> None:
-    plain = nn.Parameter(wrapping.inside(param), param.requires_grad)
+def make_plain(param: Tensor, settings: Settings) -> tuple[Packing | None, Wrapping | None]:
+    """Turns `param` into its vector of bytes, or the weight that it wraps. It stays the same object."""
+    packing, wrapping = packing_of(param), wrapping_of(param)
+    if isinstance(param, ShardedTensor) or not (packing or wrapping):
+        return packing, wrapping
+    if wrapping:
+        plain = nn.Parameter(wrapping.inside(param), param.requires_grad)
+    elif packing:
+        plain = nn.Parameter(cast(Tensor, packing.pack(param)), requires_grad=False)
+        if settings.facade and packing.kind == "NF4Tensor":
+            packing = replace(packing, mesh=settings.facade.mesh)
     drop_values(param)
     become(param, plain)
+    return packing, wrapping
 
 
-def adapter_for(
+def adapter_for(managed: ManagedParam, bucket: Bucket, unit: Unit, scope: Scope) -> Packing | Wrapping | None:
+    param = cast(Tensor, managed.param())
+    if packing := packing_of(param):
+        return packing
+    wrapping = wrapping_of(param)
+    return wrapping and _wrapping_adapter(wrapping, managed, bucket, unit, scope)
+
+
+def _wrapping_adapter(
     wrapping: Wrapping, managed: ManagedParam, bucket: Bucket, unit: Unit, scope: Scope
 ) -> Wrapping:
-    """The `Adapter` for a parameter: an `Encoding` if its local shards are encoded, and else `wrapping`.
+    """An `Encoding` if the parameter's local shards are encoded, and else `wrapping`.
 
     Unless it `needs_hooks`, only local shards of equal size are encoded, since padding would go into a scale
     such as a mean. Nor is a weight that layers of two kinds hold: an embedding can't use what was encoded for
@@ -194,7 +214,7 @@ def adapter_for(
         own = weakref.proxy(bucket)
         return LoneEncoding(lambda: own.shards.local_shards[0], *arguments)
     encoding, executor = Encoding(*arguments), unit.runtime.executor
-    executor.routes[bucket.number].encode, executor.encodes = encoding.encode, True
+    executor.routes[bucket.number].encoder, executor.encodes = encoding, True
     unit.runtime.comm.communicators.expect_others()
     return encoding
 

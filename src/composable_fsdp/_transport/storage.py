@@ -176,6 +176,9 @@ class Unsharded(Kept):
     bucket's next gather fills it again.
     """
 
+    has_values = True
+    """False where a weight travels in another form. An edit of it can then not be kept."""
+
     def __init__(
         self, flat: Tensor, layout: Layout, *, lasting: bool = False, refillable: bool = False
     ) -> None:
@@ -313,17 +316,6 @@ class Unsharded(Kept):
 
     def forget_edits(self) -> None:
         """Show the stored weights again, after this rank wrote to a `lasting` bucket."""
-
-
-class EncodedUnsharded(Unsharded):
-    """One parameter, gathered in another form. Its tensor has the shape and the memory, but no values."""
-
-    @cached_property
-    def tensors(self) -> ReusedTensors:
-        with Unobserved():
-            tensors = ReusedTensors([self.flat[0].expand(self.layout.cuts[0].shape).data])
-        renew_versions(tensors)
-        return tensors
 
 
 @dataclass(eq=False)

@@ -16,7 +16,7 @@ from ..._transport.base import Gradients, Pending, Reduced, Transport
 from ..._transport.context import CommContext
 from ..._transport.levels import TwoLevelTransport
 from ..._transport.solo import VisibleTransport
-from ..._transport.storage import BucketSpec, EncodedUnsharded, Kept, Shards, Unsharded
+from ..._transport.storage import BucketSpec, Kept, Shards, Unsharded
 from ..._transport.streams import DeviceStreams, holding
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
@@ -167,7 +167,7 @@ class Executor:
         self.reduced: dict[int, weakref.ref[Bucket]] = {}
         """The buckets whose results wait for the end of backward."""
         self.encodes = False
-        """Whether any route has an `encode`."""
+        """Whether any route has an `encoder`."""
         self.in_join = False
         """Inside `join`, where a rank without data repeats the others' work on `.grad` a sync point later."""
         self.has_joined = False
@@ -306,7 +306,7 @@ class Executor:
         for route in routes:
             wanted += zip(route.buckets, route.numbers, route.specs, strict=True)
         if ops[0].purpose == FIRST_LEVEL:
-            lacking = [w for w in wanted if not (self.cache.has(w[1]) or self.routes[w[1]].encode)]
+            lacking = [w for w in wanted if not (self.cache.has(w[1]) or self.routes[w[1]].encoder)]
             transport.begin_gather(
                 _shards_of(transport, [w for w in lacking if self.routes[w[1]].levels is transport])
             )
@@ -325,17 +325,15 @@ class Executor:
             return cast(TwoLevelTransport, transport).gather(shards, shares)
         if not self.encodes:
             return transport.gather(shards)
-        encoders = [self.routes[number].encode for _, number, _ in wanted]
+        encoders = [self.routes[number].encoder for _, number, _ in wanted]
         with self._watchdog:
-            sent = [
-                fn(own, transport.device) if fn else own for fn, own in zip(encoders, shards, strict=True)
-            ]
-        pending = transport.gather(sent)
-        for at, (_, _, spec) in enumerate(wanted):
-            if encoders[at]:
-                pending.value[at] = EncodedUnsharded(
-                    pending.value[at].flat.view(spec.compute_dtype), spec.layout
-                )
+            for at, encoder in enumerate(encoders):
+                if encoder:
+                    shards[at] = encoder.encode(shards[at], transport.device)
+        pending = transport.gather(shards)
+        for at, (encoder, (_, _, spec)) in enumerate(zip(encoders, wanted, strict=True)):
+            if encoder:
+                pending.value[at] = encoder.as_unsharded(pending.value[at], spec)
         return pending
 
     def _gather_uncached(
@@ -346,7 +344,7 @@ class Executor:
         ways: dict[TwoLevelTransport | None, dict[int, Any]] = {}
         for number in missing:
             route, share = self.routes[number], None
-            if route.levels and not route.encode:
+            if route.levels and not route.encoder:
                 is_wanted = route.keeps_share and purpose == "forward"
                 share = self.cache.share_for(number, route.known(), is_wanted=is_wanted)
             ways.setdefault(route.levels if share else None, {})[number] = share

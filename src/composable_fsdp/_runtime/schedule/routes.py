@@ -4,16 +4,27 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..._transport.levels import TwoLevelTransport
-from ..._transport.storage import BucketSpec, Shards
+from ..._transport.storage import BucketSpec, Shards, Unsharded
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
 from ..memory.options import Known
 from ..memory.size import CacheSize
+
+
+class Encoder(Protocol):
+    """For a bucket with one parameter that travels in another form than it is stored in."""
+
+    def encode(self, shards: Shards, device: torch.device) -> Shards:
+        """What this rank sends in place of `shards`."""
+
+    def as_unsharded(self, gathered: Unsharded, spec: BucketSpec) -> Unsharded:
+        """All ranks' encoded shards, as the unsharded bucket of `spec`."""
 
 
 @dataclass(eq=False)
@@ -34,8 +45,7 @@ class Route:
     """The `weight_cache` or `memory` that the unit or one above it was given."""
     completions: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     """For each parameter of which the bucket has only a tensor-parallel shard: gathers the full tensor."""
-    encode: Callable[[Shards, torch.device], Shards] | None = None
-    """For a bucket with one parameter that is sent in another form: makes the shards to send."""
+    encoder: Encoder | None = None
     levels: TwoLevelTransport | None = None
     """For a bucket that can be kept, and its gradients held, as a share."""
     keeps_share: bool = False
@@ -47,7 +57,7 @@ class Route:
 
     def known(self, *, narrow: bool = False) -> Known:
         spec, sharers = self.spec_for(narrow=narrow), 1
-        if self.levels and not self.encode:
+        if self.levels and not self.encoder:
             sharers = self.levels.within.size
         transport = self.topologies[0].shards
         return Known(spec, transport.device, sharers, self.can_hold_back, transport.tuning.message_bytes)

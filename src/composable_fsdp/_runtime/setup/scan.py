@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..._errors import RankMismatchError, ShardingError, name_ranks
 from ..._facade.tensors import Computed, make_plain_parameter
 from ..._facade.whole_mesh import on_whole_mesh
-from ..._quantized.setup import check_hooks, check_quantized, packing_of, show_weights, wrapping_of
+from ..._quantized.setup import check_cut, check_hooks, check_quantized, packing_of, show_weights, wrapping_of
 from ..._tensor.parameter import ShardedParameter, check_grad_dtype
 from ..._tensor.sharded import ShardedTensor
 from ..._torch.dtensor import is_dtensor, local_of
@@ -104,19 +104,17 @@ def check(scans: Sequence[UnitScan]) -> None:
             if not (is_new and check_quantized(ref.tensor, name, scan.unit.settings)):
                 _check_parameter(ref.tensor, name, scan.unit.runtime)
             check_hooks(ref.tensor, name, scan.unit.settings)
-            if on_whole_mesh(ref.tensor) and (packing_of(ref.tensor) or wrapping_of(ref.tensor)):
-                raise ShardingError(
-                    f"{name} is quantized or has gather hooks, so it can't take dp_mesh_dims."
-                )
+            check_cut(
+                ref.tensor,
+                name,
+                is_on_whole_mesh=bool(on_whole_mesh(ref.tensor)),
+                has_shard_dim=bool(shard_dim_of(ref.tensor, scan.unit.settings)),
+            )
         scan.device = _device_of(scan)
         for ref in scan.own:
             if split := split_of(ref.tensor):
                 check_split(split, scan.name_of(ref), scan.unit, scan.device)
             if shard_dim := shard_dim_of(ref.tensor, scan.unit.settings):
-                if packing_of(ref.tensor) or wrapping_of(ref.tensor):
-                    raise ShardingError(
-                        f"{scan.name_of(ref)} is quantized or has gather hooks, so it must be cut by rows."
-                    )
                 check_shard_dim(shard_dim, ref.tensor, scan.name_of(ref))
         if scan.is_repeated and (waiting := scan.waiting):
             raise ShardingError(

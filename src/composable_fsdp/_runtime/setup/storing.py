@@ -5,7 +5,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -15,7 +15,7 @@ from ..._errors import ShardingError
 from ..._facade.whole_mesh import on_whole_mesh
 from ..._layout import Layout, Member, form_buckets, is_short_stack
 from ..._options import MixedPrecision, ReducedAsStored
-from ..._quantized.setup import adapter_for, needs_hooks, pack, packing_of, unwrap, wrapping_of
+from ..._quantized.setup import adapter_for, make_plain, needs_hooks, packing_of, wrapping_of
 from ..._tensor.parameter import ShardedParameter, make_parameter, parameter_type, promote
 from ..._tensor.sharded import ShardedTensor, wrap
 from ..._tensor.spec import ShardSpec
@@ -205,12 +205,7 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
     for index, (ref, param) in enumerate(zip(allocation.tensor_refs, params, strict=True)):
         name, managed, grad = allocation.scan.name_of(ref), managed_of(param), param.grad
         split = split_of(param)
-        if (packing := packing_of(param)) and not isinstance(param, ShardedTensor):
-            pack(param, packing)
-            if settings.facade and packing.kind == "NF4Tensor":
-                packing = replace(packing, mesh=settings.facade.mesh)
-        if (wrapping := wrapping_of(param)) and not isinstance(param, ShardedTensor):
-            unwrap(param, wrapping)
+        packing, wrapping = make_plain(param, settings)
         kind = parameter_type(
             keeps_low_precision_grads=settings.precision.keep_low_precision_grads,
             offloaded=spec.offload and topology.device.type != "cpu",
@@ -264,12 +259,8 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
     for index, param in enumerate(params):
         if shard_dim := shard_dim_of(param, settings):
             bucket.shard_dims[index] = shard_dim
-        if packing := packing_of(param):
-            bucket.adapters[index] = packing
-        elif wrapping := wrapping_of(param):
-            bucket.adapters[index] = adapter_for(
-                wrapping, members[index], bucket, unit, allocation.scan.scope
-            )
+        if adapter := adapter_for(members[index], bucket, unit, allocation.scan.scope):
+            bucket.adapters[index] = adapter
         elif on_mesh := on_whole_mesh(param) or split_of(param):
             bucket.adapters[index] = on_mesh
             route.completions[index] = cast(ShardedTensor, param)._sharding.completed

@@ -36,7 +36,6 @@ from ..._torch.modules import (
     submodules_of,
 )
 from ..._torch.tensors import native_grad_fn
-from ..._transport.storage import EncodedUnsharded
 from ..._transport.streams import DeviceStreams
 from ..._xla.barriers import anchored, guard_outputs
 from ..buckets.adapter import ASSEMBLED
@@ -484,7 +483,7 @@ class Forward:
             edited = weights.swap_back()
             if weights in self._audits and not edited:
                 edited = self._audits[weights].finish()
-            if edited and type(full) is EncodedUnsharded:
+            if edited and full and not full.has_values:
                 runtime.schedule.checks.deferred_error = (
                     f"A forward has written to {weights.bucket.names[0]}, which was gathered in the form "
                     "that its fsdp_pre_all_gather gives, so the change can't be kept."
