@@ -106,8 +106,6 @@ class Transport(ABC):
         self.rank, self.size, self.device = rank, size, device
         self.tuning = Tuning.of(device.type)
         self.streams = streams_of(device)
-        self.anchors: list[Tensor] = []
-        """The tensors that a compiler must not move a lazy gather ahead of."""
         self.scratch = Pool(device)
         """Memory for gathered weights and messages."""
         self.results = Pool(device, exact=True)

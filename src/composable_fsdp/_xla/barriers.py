@@ -6,8 +6,8 @@ instead. So the second time starts from operands that have passed a barrier toge
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.utils.checkpoint
@@ -20,22 +20,15 @@ from .._transport.base import Transport
 from .._tree import leaves, map_instances
 from .devices import is_lazy
 
+if TYPE_CHECKING:  # It imports torch_xla.
+    from .transport import XlaTransport
+
 
 def lazy_tensors(tree: Any) -> list[Tensor]:
     tensors = (
         leaf for leaf in leaves(tree) if isinstance(leaf, Tensor) and not isinstance(leaf, ShardedTensor)
     )
     return list({id(tensor): tensor for tensor in tensors if is_lazy(tensor.device)}.values())
-
-
-@contextlib.contextmanager
-def anchored(transport: Transport, tree: Any) -> Iterator[None]:
-    """Gathers in this block wait for the tensors of `tree`."""
-    transport.anchors = lazy_tensors(tree)
-    try:
-        yield
-    finally:
-        transport.anchors = []
 
 
 def _on_gradients(output: Any, hook: Callable[[Tensor], None]) -> None:
@@ -49,21 +42,42 @@ def _on_gradients(output: Any, hook: Callable[[Tensor], None]) -> None:
             tensor.register_hook(with_a_copy)
 
 
-def guard_outputs(output: Any, handle: Handle, *, reshards: bool) -> None:
-    """End a unit's forward with a barrier, and start its backward with one."""
-    from .transport import barrier
+class UnitBarriers:
+    """The `Barriers` of one unit, which `transport` gathers."""
 
-    barrier(lazy_tensors(output))
-    ref = weakref.ref(handle)
+    def __init__(self, transport: "XlaTransport") -> None:
+        self._transport = transport
 
-    def before_backward(grad: Tensor) -> None:
-        if (handle := ref()) and reshards and handle.unsharded is None:
-            with anchored(handle.buckets[0].topologies[0].shards, grad):
-                handle.unshard("backward")
-        else:
-            barrier([grad])
+    @contextlib.contextmanager
+    def gathering_after(self, tree: Any) -> Iterator[None]:
+        self._transport.anchors = lazy_tensors(tree)
+        try:
+            yield
+        finally:
+            self._transport.anchors = []
 
-    _on_gradients(output, before_backward)
+    def guard_outputs(self, output: Any, handle: Handle, *, reshards: bool) -> None:
+        from .transport import barrier
+
+        barrier(lazy_tensors(output))
+        ref = weakref.ref(handle)
+
+        def before_backward(grad: Tensor) -> None:
+            if (handle := ref()) and reshards and handle.unsharded is None:
+                with self.gathering_after(grad):
+                    handle.unshard("backward")
+            else:
+                barrier([grad])
+
+        _on_gradients(output, before_backward)
+
+
+def barriers_for(transports: Iterable[Transport]) -> UnitBarriers | None:
+    """For a unit with these transports. None unless one of them gathers on a lazy device."""
+    for transport in transports:
+        if transport.lazy and transport.size > 1:
+            return UnitBarriers(cast("XlaTransport", transport))
+    return None
 
 
 def checkpoint_lazily(run: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:

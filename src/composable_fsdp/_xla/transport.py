@@ -94,6 +94,8 @@ class XlaTransport(Transport):
             "groups": [list(group) for group in groups],
             "pin_layout": pins_layouts(),
         }
+        self.anchors: list[Tensor] = []
+        """The tensors that a compiler must not move a lazy gather ahead of."""
         self._gather_options = self._options
         self._on_cpu_devices = xr.device_type() == "CPU"
         if self._on_cpu_devices:

@@ -9,6 +9,7 @@ from torch import nn
 from ..._options import MixedPrecision, ShardingStrategy
 from ..._torch.modules import mark_managed, never_flatten, parameters_of
 from ..._transport.streams import DeviceStreams
+from ..._xla.barriers import barriers_for
 from ..buckets.bucket import Bucket
 from ..memory.size import CacheSize
 from ..step.handle import Handle
@@ -86,7 +87,7 @@ def _wire(scan: UnitScan, *, has_peers: bool) -> None:
     gathered = {b.spec.compute_dtype for each in (unit, *unit.large_layers) for b in each.handle.buckets}
     unit.weights_dtype = gathered.pop() if len(gathered) == 1 else None
     unit.foreign_dtypes = _foreign_dtypes(unit, dtype)
-    unit.lazy = next((transport for transport in transports if transport.lazy and transport.size > 1), None)
+    unit.barriers = barriers_for(transports)
     unit.streams = next(
         (each.streams for each in transports if isinstance(each.streams, DeviceStreams)), None
     )

@@ -37,7 +37,6 @@ from ..._torch.modules import (
 )
 from ..._torch.tensors import native_grad_fn
 from ..._transport.streams import DeviceStreams
-from ..._xla.barriers import anchored, guard_outputs
 from ..buckets.adapter import ASSEMBLED
 from ..schedule.checks import FIRST_FORWARDS, PERIOD
 from ..schedule.schedule import OUT_OF_MEMORY
@@ -263,8 +262,8 @@ class Forward:
             for ref in unit.inner_modules:
                 if (module := ref()) is not None and HOOK_KEY in (tables := hook_tables_of(module))[0]:
                     self._idle_hooks.append((*tables, tables[0].pop(HOOK_KEY), tables[1].pop(HOOK_KEY)))
-        if unit.lazy and inputs is not None:
-            with anchored(unit.lazy, inputs):
+        if unit.barriers and inputs is not None:
+            with unit.barriers.gathering_after(inputs):
                 must_not_be_held = self.swap_in()
         else:
             must_not_be_held = self.swap_in()
@@ -498,9 +497,9 @@ class Forward:
 
     def _prepare_backward(self, output: Any) -> None:
         unit, runtime = self.unit, self.unit.runtime
-        if unit.lazy:
+        if unit.barriers:
             reshards = any(isinstance(each, GatheredWeights) and each.reshards for each in unit.weights)
-            guard_outputs(output, unit.handle, reshards=reshards)
+            unit.barriers.guard_outputs(output, unit.handle, reshards=reshards)
         if runtime.schedule.defers_gathers and not unit.children:
             runtime.backward.gather_ahead_from(output)
         if runtime.active:

@@ -3,14 +3,14 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ..._errors import ShardingError
-from ..._transport.base import Transport
 from ..._transport.streams import DeviceStreams
 from ..buckets.bucket import GradientEdit
 from ..runtime import Runtime
@@ -25,6 +25,16 @@ from .settings import Settings
 
 def asleep_error(name: str, doing: str) -> ShardingError:
     return ShardingError(f"{name} is offloaded, so it can't {doing}. Do that after the offloaded block.")
+
+
+class Barriers(Protocol):
+    """Where a compiler is between a unit and its device, these keep it from undoing the resharding."""
+
+    def gathering_after(self, tree: Any) -> AbstractContextManager[None]:
+        """Gathers in this block wait for the tensors of `tree`."""
+
+    def guard_outputs(self, output: Any, handle: Handle, *, reshards: bool) -> None:
+        """End a unit's forward with a barrier, and start its backward with one."""
 
 
 class Callbacks(NamedTuple):
@@ -117,8 +127,7 @@ class Unit:
         """The dtype of all weights that are gathered for its forward, if there is only one."""
         self.foreign_dtypes: frozenset[torch.dtype] = frozenset()
         """The other dtypes in which child units compute, and so return."""
-        self.lazy: Transport | None = None
-        """The transport that gathers this unit, if a compiler is between it and the device."""
+        self.barriers: Barriers | None = None
         self.streams: DeviceStreams | None = None
         self.has_peers = False
         """Whether its model has DTensors or several meshes, so that ranks compute together."""
