@@ -128,7 +128,8 @@ def test_live_buffers_are_bounded_whatever_the_depth(prefetch):
     scratch, peaks = next(units_in(model)).handle.own[0].topologies[0].shards.scratch, []
 
     def count(*_):
-        peaks.append(sum(storage_holders(block) > 0 for block in scratch.blocks()))
+        blocks = [block for of_one_size in scratch._blocks.values() for block in of_one_size]
+        peaks.append(sum(storage_holders(block) > 0 for block in blocks))
 
     for block in model.blocks:
         block.up.register_forward_pre_hook(count)

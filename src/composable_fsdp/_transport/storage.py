@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -418,10 +418,6 @@ class Pool:
         if self.lends(tensor.numel() * dtype.itemsize):
             return self.take(tensor.numel(), dtype).view(tensor.shape).copy_(tensor)
         return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
-
-    def blocks(self) -> Iterator[torch.UntypedStorage]:
-        for blocks in self._blocks.values():
-            yield from blocks
 
     def clear(self) -> None:
         self._blocks, self._highest = defaultdict(deque), None
