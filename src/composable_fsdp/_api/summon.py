@@ -1,6 +1,7 @@
 """`summon_full_params`."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
@@ -225,6 +226,7 @@ def _show(model: nn.Module, summoned: list[_Summoned], *, full: bool) -> None:
 @torch.no_grad()
 def _write_back(summoned: list[_Summoned], with_grads: bool) -> None:
     """Only what some rank has changed is sent, so a parameter that was just read costs one more gather."""
+    written = defaultdict(list)
     for entry in summoned:
         param, full = entry.param, cast(Tensor | None, entry.full)
         managed = managed_of(param)
@@ -240,10 +242,11 @@ def _write_back(summoned: list[_Summoned], with_grads: bool) -> None:
             raise RankMismatchError(
                 f"{managed.name} changed its shape or its kind under summon_full_params, which can't be kept."
             )
-        if (part := _merged_part(param, values, exchange)) is not None:
+        if (local_shard := _merged_local_shard(param, values, exchange)) is not None:
             before_write([param], overwrites=True)
-            param._local.copy_(part)
+            param._local.copy_(local_shard)
             torch.autograd.graph.increment_version(param)
+            written[managed.runtime].append(managed)
         if with_grads:
             grad = None if full is None else full.grad
             has_grad = exchange(None if full is None else grad is not None)
@@ -253,11 +256,13 @@ def _write_back(summoned: list[_Summoned], with_grads: bool) -> None:
             if param.grad is None:
                 param.grad = wrap(torch.zeros_like(param._local), param._sharding)
             assert isinstance(param.grad, ShardedTensor)
-            if (part := _merged_part(param.grad, grad, exchange)) is not None:
-                param.grad._local.copy_(part)
+            if (local_shard := _merged_local_shard(param.grad, grad, exchange)) is not None:
+                param.grad._local.copy_(local_shard)
+    for runtime, members in written.items():
+        runtime.after_write(members)
 
 
-def _merged_part(tensor: ShardedTensor, mine: Tensor | None, exchange: Any) -> Tensor | None:
+def _merged_local_shard(tensor: ShardedTensor, mine: Tensor | None, exchange: Any) -> Tensor | None:
     sharding, original = tensor._sharding, _full_of(tensor)
     mine = original if mine is None else mine.detach().to(original.device, original.dtype)
     topology = sharding.topology

@@ -161,8 +161,6 @@ class Runtime:
         self._on_hosts: dict[Topology, Topology] = {}
         self._topology_numbers: dict[object, int] = {}
         self._warned_of_aliases: weakref.WeakSet[object] = weakref.WeakSet()
-        self._outdated: list[Bucket] = []
-        """Aliased buckets that the running forward has written to."""
         comm.watchdog.step = self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
@@ -292,6 +290,15 @@ class Runtime:
         if self.weights_are_aliased and not self.observer:
             self._wait_for_readers(must_sync=True)
 
+    def catch_up(self, bucket: Bucket) -> None:
+        """A local shard is about to be read. Merge what this rank has written through a kept weight."""
+        if self.computing() or self.schedule.awaits_backward:
+            return  # The ranks may be at different places. The end of backward merges it.
+        self.residents.look_for_edits(bucket)
+        if bucket in self.edits.pending:
+            self.recover()
+            self.schedule.ask(IDLE)
+
     def let_go_of(self, bucket: Bucket) -> None:
         """The bucket may now be written unseen, so its unit must not stay gathered for a later forward."""
         self.residents.reads.follows_forward = False
@@ -354,12 +361,12 @@ class Runtime:
             self.schedule.checks.note(name, tensor, key)
 
     def after_write(self, owners: Sequence[StoredParam]) -> None:
-        if self.state.materializing or in_backward():
+        if self.state.materializing or (in_backward() and not self.backward.delivering):
             return
         written = (owner.bucket for owner in owners if owner.bucket)
         buckets = [bucket for bucket in written if not all(full.sees_writes for full in bucket.aliased)]
         if self.active:
-            self._outdated += buckets
+            self._gather_aliased(buckets)
         elif self.weights_are_aliased or (buckets and self.comm.size == 1):
             self.refresh_aliases(owners)
 
@@ -429,9 +436,6 @@ class Runtime:
     # What units report
 
     def forward_is_done(self, *, recorded: bool) -> None:
-        if self._outdated:
-            outdated, self._outdated = self._outdated, []
-            self._gather_aliased(outdated)
         self._note_barrier()
         self.schedule.checks.download()  # before the loss, which often takes the most memory
         self.schedule.end_forward(recorded=recorded)

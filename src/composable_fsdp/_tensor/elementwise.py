@@ -75,7 +75,7 @@ def _local_arguments(args: Any, kwargs: Any, sharding: ShardSpec) -> list[Any] |
     local_shards = []
     for value in args:
         if type(value) in SHARD_HOLDERS:
-            if value._sharding is not sharding or (value._owner is not None and value._owner.uninitialized):
+            if value._sharding is not sharding or (value._owner is not None and not value._owner.is_current):
                 return None
             local_shards.append(value._local)
         elif isinstance(value, Tensor):

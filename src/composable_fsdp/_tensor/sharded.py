@@ -162,8 +162,8 @@ class ShardedTensor(Tensor):
         return ""
 
     def _require_values(self) -> None:
-        if self._owner is not None and self._owner.uninitialized:
-            self._owner.materialize()
+        if self._owner is not None:
+            self._owner.make_current()
 
     def _beside(self, operand: Tensor) -> Tensor:
         """An operand from the device that computes, brought to the host if this tensor is offloaded."""

@@ -113,6 +113,13 @@ class Owner(Protocol):
 
     def materialize(self) -> None: ...
 
+    @property
+    def is_current(self) -> bool:
+        """False if the local shard is uninitialized, or may lack an edit of a gathered weight."""
+
+    def make_current(self) -> None:
+        """Materialize the local shard, or merge such edits into it. That needs all ranks."""
+
     def model(self) -> object | None:
         """None once the program has dropped the parameter's model."""
 

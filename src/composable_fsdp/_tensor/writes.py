@@ -171,8 +171,9 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
             value._announce_assignment(sharding, to_gradient=False)
         owner.outdate()
         bump_versions([tensor])
+    keeps_memory = owner is not None and metadata == (tensor.shape, old.dtype, old.device)
     with Unobserved():
-        if owner is not None and metadata == (tensor.shape, old.dtype, old.device):
+        if keeps_memory:
             tensor._local = old.detach()
             old.data = old.clone()
             tensor._local.copy_(local_shard)
@@ -188,5 +189,7 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
                 native_data.__set__(tensor, wrap(tensor._local, sharding))
     if owner is not None:
         owner.rebind(tensor._local)
+        if keeps_memory and not sharding.runtime.state.stepping:  # A step does it once, at its end.
+            sharding.runtime.after_write([owner])
     if isinstance(value, ShardedTensor) and tensor._has_history:
         tensor._history = value._history_of_copy()

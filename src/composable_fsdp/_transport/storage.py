@@ -203,6 +203,8 @@ class Unsharded(Kept):
         """For each parameter: the view of it that backward has last needed, such as its transpose."""
         self.copies: dict[int, ReorderedCopy] = {}
         """By index. Each is kept for as long as a forward, autograd or the program refers to it."""
+        self._watched: list[tuple[int, ReusedTensors, int]] = []
+        """Each has an index, one alias with a version counter of its own, and that version."""
         self._views = 0
 
     @property
@@ -267,29 +269,38 @@ class Unsharded(Kept):
         renew_versions(self.tensors)
         self.filling, self.versions = object(), []
 
+    def watch(self, index: int, alias: Tensor) -> None:
+        """Look for edits through `alias` too, a weight's `.data`, for as long as the program keeps it."""
+        self._watched.append((index, ReusedTensors([alias]), version_of(alias)))
+
     def take_edits(self) -> set[int]:
         """The parameters that have been written to since the last call."""
-        if self.copies:
-            self._store_copies()
-        old, self.versions = self.versions, list(map(version_of, self.tensors))
-        if not old or old == self.versions:
-            return set()
-        return {index for index, (a, b) in enumerate(zip(old, self.versions, strict=True)) if a != b}
+        edited = self._take_indirect_edits() if self.copies or self._watched else set()
+        now = list(map(version_of, self.tensors))
+        if self.versions and self.versions != now:
+            edited.update(index for index, old in enumerate(self.versions) if old != now[index])
+        self.versions[:] = now  # in place, since a running forward holds the list
+        return edited
 
-    def _store_copies(self) -> None:
+    def _take_indirect_edits(self) -> set[int]:
+        edited = {index for index, kept, version in self._watched if version_of(kept[0]) != version}
+        self._watched = [(at, kept, version_of(kept[0])) for at, kept, _ in self._watched if kept.is_shared()]
         for index, copy in list(self.copies.items()):
-            if version_of(copy.tensor) != copy.version:
+            if index in edited or version_of(copy.tensor) != copy.version:
                 copy.store_in(self.tensors[index])
+                edited.add(index)
             if not copy.is_aliased():
                 del self.copies[index]
+        return edited
 
     def outdate(self, index: int) -> None:
         """The stored weight is about to change. Make a backward raise if it needs the old values."""
         bump_versions([self.tensors[index]])
+        if self.versions:
+            self.versions[index] = version_of(self.tensors[index])
         if copy := self.copies.get(index):
             bump_versions([copy.tensor])
             copy.version = version_of(copy.tensor)
-        self.take_edits()
 
     def refresh_from(self, current: "Unsharded") -> None:
         """Give its aliases the values of the bucket's latest gather."""

@@ -378,7 +378,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for runtime, managed_params in known.managed_params.items():
         runtime.state.in_hooks = known.is_in_hook  # An outer step may go on.
         is_outermost = runtime.state.finish_step(optimizer_step_frame())
-        if is_outermost and runtime.weights_are_aliased and not runtime.backward.delivering:
+        if is_outermost and runtime.weights_are_aliased:
             runtime.refresh_aliases(managed_params)
 
 

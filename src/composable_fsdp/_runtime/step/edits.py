@@ -1,12 +1,13 @@
 """Brings edits of full weights, made in a forward or under `summon_full_params`, back to the shards."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
 from ..._errors import RankMismatchError
+from ..._torch.tensors import Unobserved
 from ..._transport.control import ControlPlane
 from ..._transport.storage import Unsharded, shard_of
 from ..._transport.topology import Topology
@@ -50,10 +51,13 @@ class Edits:
         written, self.written_replicas = sorted(self.written_replicas), set()
         self.suspect_replicas.update(*self._control.exchange(written))
 
-    def note(self, bucket: Bucket, full: Unsharded | None, indices: Iterable[int]) -> None:
-        bucket.edited = full
-        if full:
-            full.refillable = False
+    def note(self, bucket: Bucket, full: Unsharded | None, indices: Collection[int]) -> None:
+        if full and bucket.edited and bucket.edited is not full:  # Tied units may each have gathered it.
+            with Unobserved():
+                for index in indices:
+                    bucket.edited.tensors[index].data.copy_(full.tensors[index])
+        elif full:
+            bucket.edited, full.refillable = full, False
         self.pending.setdefault(bucket, set()).update(indices)
 
     def merge_all(self) -> None:

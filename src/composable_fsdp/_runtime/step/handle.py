@@ -96,15 +96,11 @@ class Handle:
                 residents.keep_to_budget(unsharded)
             else:
                 unsharded = self._all_gather(purpose)
+            for position, bucket in enumerate(self.buckets):
+                if bucket.aliased or bucket.edited:
+                    unsharded[position] = residents.one_copy_of(bucket, unsharded[position])
             if isinstance(streams := self.transport.streams, DeviceStreams):
                 self.loan = Loan(streams, streams.home, [w.flat for w in unsharded if not w.lasting])
-            for position, bucket in enumerate(self.buckets):
-                if bucket.aliased:
-                    residents.look_for_edits(bucket)
-                if bucket.edited:
-                    unsharded[position] = bucket.edited
-                if bucket.aliased:
-                    _refresh(bucket, unsharded[position])
             self.unsharded = unsharded
             residents.gathered.append(weakref.ref(self))
         elif purpose != "backward":
@@ -202,12 +198,6 @@ def _needs_schedule(buckets: Sequence[Bucket], world: int) -> bool:
     transport = buckets[0].topologies[0].shards
     uploads = any(transport.gathers_in_background(bucket.spec) for bucket in buckets)
     return transport.size > 1 or (world == 1 and uploads)
-
-
-def _refresh(bucket: Bucket, current: Unsharded) -> None:
-    bucket.aliased = [full for full in bucket.aliased if full.is_aliased()]
-    for full in bucket.aliased:
-        full.refresh_from(current)
 
 
 class Residents:
@@ -313,6 +303,18 @@ class Residents:
                 at_home(self.executor.devices, full.fetch)
 
     # Aliases
+
+    def one_copy_of(self, bucket: Bucket, gathered: Unsharded) -> Unsharded:
+        """The memory to compute with, for a bucket that was just `gathered` and has aliases or edits.
+
+        Note [One copy]: a weight that the program has kept must show what a later forward writes, and the
+        reverse. So as long as it is kept, each gather is copied into its memory, and that is used again.
+        """
+        self.look_for_edits(bucket)
+        bucket.aliased = [full for full in bucket.aliased if full.is_aliased()]
+        for full in bucket.aliased:
+            full.refresh_from(bucket.edited or gathered)
+        return bucket.edited or (bucket.aliased[0] if bucket.aliased else gathered)
 
     def note_edits(self) -> None:
         """Find writes through aliases that have outlived their forward."""

@@ -42,24 +42,24 @@ class IndirectEdits:
         aliases, assigned = self.aliases, self.assigned
         self.aliases, self.assigned = [], {}
         edited = {index for index, alias, version in aliases if version_of(alias) != version}
-        for index in edited & full.copies.keys():
-            full.copies[index].store_in(full.tensors[index])
         with Unobserved():
             for index, weight in assigned.items():
-                target = full.tensors[index].data
+                copy = full.copies.get(index)
+                target = (copy.tensor if copy else full.tensors[index]).data
                 if self._store_value(index, native_data.__get__(weight), target, aliases):
                     edited.add(index)
-                if copy := full.copies.get(index):  # Its old memory stays with any `.data` that was taken.
-                    copy.tensor.data = target = copy.order.as_computed(target)
-                    copy.version = version_of(copy.tensor)
                 native_data.__set__(weight, target)
+        for index in edited & full.copies.keys():
+            full.copies[index].store_in(full.tensors[index])
+        for index, alias, _ in aliases:
+            if type(alias) is Tensor and index not in assigned:
+                full.watch(index, alias)
         return edited
 
     def _store_value(self, index: int, value: Tensor, target: Tensor, aliases: list[Watched]) -> bool:
         """Returns whether `value` has changed `target`."""
         if self._same_memory(value, target):
             return False
-        value = self._bucket.as_stored(index, value)
         for at, alias, _ in aliases:
             if at == index and self._same_memory(alias, target):
                 alias.data = alias.clone()  # As in plain torch, it keeps the old values.

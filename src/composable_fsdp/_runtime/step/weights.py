@@ -147,7 +147,8 @@ class GatheredWeights(Weights):
         if self.bucket.adapters:
             weights = list(map(self._assembled, self.indices, weights))
         self._swap_in(weights)
-        self.full, self.gathered, self._versions = full, gathered, list(map(version_of, full.tensors))
+        self.full, self.gathered = full, gathered
+        self._versions = full.versions = list(map(version_of, full.tensors))
 
     def _make(
         self, full: Unsharded, indices: Sequence[int], autocast: bool, earlier: dict[int, Tensor]
@@ -214,7 +215,7 @@ class GatheredWeights(Weights):
         assert full is not None
         indirect = self.indirect
         edited = indirect.store(full) if indirect.aliases or indirect.assigned else set()
-        full.versions = self._versions
+        full.versions = self._versions  # A unit inside that is tied to this one may have replaced the list.
         return edited | full.take_edits()
 
 

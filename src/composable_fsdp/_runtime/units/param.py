@@ -173,6 +173,16 @@ class ManagedParam:
         else:
             self._live_unit().root().materialize(self)
 
+    @property
+    def is_current(self) -> bool:
+        return not (self.uninitialized or (self.bucket and (self.bucket.aliased or self.bucket.edited)))
+
+    def make_current(self) -> None:
+        if self.uninitialized:
+            self.materialize()
+        elif self.bucket and not self.is_current:
+            self.runtime.catch_up(self.bucket)
+
     def stores(self, local_shard: Tensor) -> bool:
         return local_shard is self._local
 

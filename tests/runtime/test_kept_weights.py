@@ -1,0 +1,223 @@
+"""A weight that a program keeps from a forward is the parameter: each shows the other's writes.
+
+Each program runs on a plain model and on a sharded one, and returns the values that it has seen.
+"""
+
+import contextlib
+import copy
+import warnings
+
+import pytest
+import torch
+from support.models import by_name
+from support.ranks import on_ranks
+from torch import nn
+
+from composable_fsdp import join, no_sync, summon_full_params
+from composable_fsdp.testing import whole
+
+
+class Sums(nn.Module):
+    """Every gradient is 1, on all ranks. `flow` runs at the start of a forward."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (nn.Parameter(torch.ones(2, 2, 2, 2)) for _ in "ab")
+        self.kept, self.params = [], [self.a, self.b]
+        self.flow = lambda module: None
+
+    def forward(self, x):
+        self.flow(self)
+        return x + self.a.sum() + self.b.sum()
+
+
+class Program:
+    def __init__(self, memory_format, *, is_sharded):
+        self.model = nn.Sequential(Sums().to(memory_format=memory_format), Sums())
+        self.unit, self.is_sharded, self.seen = self.model[0], is_sharded, []
+        if is_sharded:
+            by_name("0", "1")(self.model)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.25, weight_decay=0.5, momentum=0.5)
+        self.unit.flow = keep_latest
+
+    def see(self, *tensors):
+        self.seen += [whole(tensor).mean().item() for tensor in tensors]
+
+    def forward(self):
+        self.see(output := self.model(torch.zeros(())))
+        return output
+
+    def backward(self):
+        self.forward().backward()
+
+    def step(self):
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def train(self, steps=3):
+        for _ in range(steps):
+            self.backward()
+            self.step()
+
+    def inside(self, context):
+        return context(self.model) if self.is_sharded else contextlib.nullcontext()
+
+
+def keep_latest(module):
+    module.kept[:] = [module.a]
+
+
+def keep_first(module):
+    module.kept = module.kept or [module.a]
+
+
+@torch.no_grad()
+def halve(tensor):
+    tensor.mul_(0.5)
+
+
+def an_edit_before_clipping(p):
+    p.backward()
+    halve(p.unit.kept[0])
+    nn.utils.clip_grad_norm_(p.model.parameters(), 1.0)
+    p.step()
+
+
+def a_write_to_the_parameter_in_its_own_forward(p):
+    p.unit.flow = lambda module: halve(module.params[0])
+    p.train()
+
+
+def a_write_to_the_parameters_data_in_its_own_forward(p):
+    p.unit.flow = lambda module: halve(module.params[0].data)
+    p.train()
+
+
+def an_edit_through_kept_data(p):
+    p.unit.flow = lambda module: module.kept.append(module.a.data)
+    for _ in range(3):
+        p.train(1)
+        halve(p.unit.kept[0])
+
+
+def edits_of_the_first_weight_in_later_forwards(p):
+    p.unit.flow = lambda module: (keep_first(module), halve(module.kept[0]))
+    p.train()
+
+
+def edits_of_the_first_weights_data_in_later_forwards(p):
+    p.unit.flow = lambda module: (keep_first(module), halve(module.kept[0].data))
+    p.train()
+
+
+def edits_through_weights_of_two_forwards(p):
+    p.unit.flow = lambda module: module.kept.extend([module.a, module.b][: 1 + bool(module.kept)])
+    (p.forward() + p.forward()).backward()
+    for weight in p.unit.kept:
+        halve(weight)
+    p.step()
+
+
+def two_assignments_to_its_data(p):
+    p.backward()
+    (weight,) = p.unit.kept
+    weight.data = weight.data * 0.5
+    weight.data = weight.data + 1
+
+
+def assignments_in_later_forwards(p):
+    def flow(module):
+        module.a.data = module.a.data * 0.5
+        keep_first(module)
+
+    p.unit.flow = flow
+    p.train()
+    p.see(*p.unit.kept)
+
+
+def steps_in_the_gradients_hooks(p):
+    optimizers = {param: torch.optim.SGD([param], lr=0.5) for param in p.model.parameters()}
+    for param in optimizers:
+        param.register_post_accumulate_grad_hook(lambda param: optimizers[param].step())
+    p.backward()
+    p.see(*p.unit.kept)
+    halve(p.unit.kept[0])
+
+
+def a_write_to_summoned_parameters(p):
+    p.backward()
+    with p.inside(summon_full_params):
+        halve(p.unit.a)
+    p.see(*p.unit.kept)
+    halve(p.unit.kept[0])
+
+
+def an_edit_before_a_step_in_join(p):
+    with p.inside(join):
+        p.backward()
+        halve(p.unit.kept[0])
+        p.step()
+
+
+def an_edit_before_a_cast(p):
+    p.train(1)
+    halve(p.unit.kept[0])
+    p.model.double()
+
+
+def an_edit_before_arithmetic(p):
+    p.train(1)
+    halve(p.unit.kept[0])
+    p.see(p.unit.a.detach() * 3)
+
+
+def an_edit_before_a_copy(p):
+    p.train(1)
+    halve(p.unit.kept.pop())
+    p.see(copy.deepcopy(p.model.state_dict())["0.a"], copy.deepcopy(p.model)[0].a)
+
+
+def an_edit_between_unsynced_micro_batches(p):
+    squares = []
+    p.unit.flow = lambda module: (keep_latest(module), squares.append(module.a.square().sum()))
+    with p.inside(no_sync):
+        (p.forward() + squares.pop()).backward()  # It gathers the unit again, and leaves it gathered.
+    halve(p.unit.kept[0])
+    p.backward()
+    p.step()
+
+
+PROGRAMS = [
+    an_edit_before_clipping,
+    a_write_to_the_parameter_in_its_own_forward,
+    a_write_to_the_parameters_data_in_its_own_forward,
+    an_edit_through_kept_data,
+    edits_of_the_first_weight_in_later_forwards,
+    edits_of_the_first_weights_data_in_later_forwards,
+    edits_through_weights_of_two_forwards,
+    two_assignments_to_its_data,
+    assignments_in_later_forwards,
+    steps_in_the_gradients_hooks,
+    a_write_to_summoned_parameters,
+    an_edit_before_a_step_in_join,
+    an_edit_before_a_cast,
+    an_edit_before_arithmetic,
+    an_edit_before_a_copy,
+    an_edit_between_unsynced_micro_batches,
+]
+
+
+def seen_by(run, memory_format, *, is_sharded):
+    run(program := Program(memory_format, is_sharded=is_sharded))
+    program.see(*program.model.parameters())
+    return program.seen
+
+
+@pytest.mark.parametrize("run", PROGRAMS, ids=lambda run: run.__name__)
+@on_ranks
+def test_a_program_sees_the_values_that_one_process_would(run):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")
+        for memory_format in (torch.contiguous_format, torch.channels_last):
+            want = seen_by(run, memory_format, is_sharded=False)
+            assert seen_by(run, memory_format, is_sharded=True) == pytest.approx(want)
