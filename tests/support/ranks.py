@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 
+from composable_fsdp._runtime.setup import runtimes
 from composable_fsdp._tensor import parameter
 from composable_fsdp._transport import context
 from composable_fsdp._transport.base import Transport, Tuning
@@ -74,6 +75,11 @@ def shrunk_tuning(**changes):
         yield
 
 
+def _has_aliases():
+    found = (runtime for world in runtimes._worlds.values() for runtime in world.runtimes.values())
+    return any(runtime.residents.any_aliased() for runtime in found)
+
+
 def _run(shrunk, function, *args):
     """Keeps the imported libraries from the garbage collector, which would spend most of a test on them."""
     was_frozen_again = not any(found is _frozen.younger for found in gc.get_objects())
@@ -82,7 +88,8 @@ def _run(shrunk, function, *args):
         gc.collect()
         gc.freeze()
         _frozen.modules, _frozen.younger = len(sys.modules), []
-    if parameter._watchers is not None:  # An earlier test's model would lend this one its memory budget.
+    # An earlier test's model would lend this one its memory budget, or the sync points that aliases cost.
+    if parameter._watchers is not None or _has_aliases():
         # A backward that raised stays in autograd's queue, and holds its weights, until the next one.
         torch.zeros((), device="cpu", requires_grad=True).backward()
         gc.collect()
