@@ -9,11 +9,13 @@ import warnings
 
 import pytest
 import torch
-from support.models import by_name
-from support.ranks import on_ranks
+import torch.distributed as dist
+from support.models import Flow, by_name
+from support.ranks import on_ranks, on_wire
+from support.spy import spy
 from torch import nn
 
-from composable_fsdp import join, no_sync, summon_full_params
+from composable_fsdp import RankMismatchError, join, no_sync, summon_full_params
 from composable_fsdp.testing import whole
 
 
@@ -93,6 +95,11 @@ def a_write_to_the_parameters_data_in_its_own_forward(p):
     p.train()
 
 
+def an_assignment_to_the_parameter_in_its_own_forward(p):
+    p.unit.flow = lambda module: setattr(module.params[0], "data", module.a.data * 0.5)
+    p.train()
+
+
 def an_edit_through_kept_data(p):
     p.unit.flow = lambda module: module.kept.append(module.a.data)
     for _ in range(3):
@@ -168,13 +175,23 @@ def an_edit_before_a_cast(p):
 def an_edit_before_arithmetic(p):
     p.train(1)
     halve(p.unit.kept[0])
-    p.see(p.unit.a.detach() * 3)
+    a = p.unit.a.detach()
+    p.see(a * 3, a.sum(), *torch._foreach_mul([a], 3), *torch._foreach_norm([a]), torch.zeros_like(a).add_(a))
+
+
+def an_edit_before_one_rank_looks_at_its_shards(p):
+    p.train(1)
+    halve(p.unit.kept[0])
+    if dist.get_rank() == 0:
+        p.model.state_dict()
+        p.unit.a.detach().clone()
+    dist.barrier()
 
 
 def an_edit_before_a_copy(p):
     p.train(1)
     halve(p.unit.kept.pop())
-    p.see(copy.deepcopy(p.model.state_dict())["0.a"], copy.deepcopy(p.model)[0].a)
+    p.see(copy.deepcopy(p.model)[0].a)
 
 
 def an_edit_between_unsynced_micro_batches(p):
@@ -191,6 +208,7 @@ PROGRAMS = [
     an_edit_before_clipping,
     a_write_to_the_parameter_in_its_own_forward,
     a_write_to_the_parameters_data_in_its_own_forward,
+    an_assignment_to_the_parameter_in_its_own_forward,
     an_edit_through_kept_data,
     edits_of_the_first_weight_in_later_forwards,
     edits_of_the_first_weights_data_in_later_forwards,
@@ -202,6 +220,7 @@ PROGRAMS = [
     an_edit_before_a_step_in_join,
     an_edit_before_a_cast,
     an_edit_before_arithmetic,
+    an_edit_before_one_rank_looks_at_its_shards,
     an_edit_before_a_copy,
     an_edit_between_unsynced_micro_batches,
 ]
@@ -221,3 +240,57 @@ def test_a_program_sees_the_values_that_one_process_would(run):
         for memory_format in (torch.contiguous_format, torch.channels_last):
             want = seen_by(run, memory_format, is_sharded=False)
             assert seen_by(run, memory_format, is_sharded=True) == pytest.approx(want)
+
+
+@on_wire
+def test_an_edit_through_a_weight_that_lacks_an_assignment_is_refused():
+    program = Program(torch.contiguous_format, is_sharded=True)
+    program.backward()
+    program.unit.a.data = program.unit.a.data * 3
+    halve(program.unit.kept[0])
+    with pytest.raises(RankMismatchError, match=r"0\.a was edited through a weight that was kept"):
+        program.backward()
+
+
+@on_wire
+def test_steps_in_hooks_refresh_a_kept_weight_once():
+    model, kept = nn.Sequential(*(Sums() for _ in range(6))), []
+    model[0].flow = lambda module: kept.append(module.a)
+    by_name("0")(model)
+    optimizers = {param: torch.optim.SGD([param], lr=0.5) for param in model.parameters()}
+    for param in optimizers:
+        param.register_post_accumulate_grad_hook(lambda param: optimizers[param].step())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")
+        for _ in range(5):
+            with spy(model) as sent:
+                model(torch.zeros(())).backward()
+    assert sent.checks < len(optimizers) / 2
+    torch.testing.assert_close(kept[0].detach().cpu(), whole(model[0].a))
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("editor", ["parent", "child"])
+@on_ranks
+def test_units_with_a_tied_weight_see_each_others_edits_in_one_forward(editor, keeps):
+    def flow(module, x):
+        if keeps:
+            module.kept = module.kept or [module.a]
+        if editor == "parent":
+            halve(module.a.data)
+        return module.child(x) + module.a.sum()
+
+    def seen_with(shard):
+        model = Flow(flow, child=Sums(), kept=[])
+        model.a = model.child.a
+        model.child.flow = lambda module: editor == "child" and halve(module.a.data)
+        optimizer, seen = torch.optim.SGD(shard(model).parameters(), lr=0.25), []
+        for _ in range(3):
+            (output := model(torch.zeros(()))).backward()
+            optimizer.step()
+            seen += [output.item(), whole(model.a).mean().item()]
+        return seen
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")
+        assert seen_with(by_name("child")) == pytest.approx(seen_with(lambda model: model))

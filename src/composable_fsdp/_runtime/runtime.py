@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from .._errors import ShardingError, name_ranks
-from .._torch.autograd import in_backward
+from .._torch.autograd import after_backward, in_backward
 from .._torch.frames import RunningCall
+from .._torch.modules import untraced
 from .._torch.tensors import bump_versions
 from .._transport.base import Transport
 from .._transport.context import CommContext, Group
@@ -161,6 +162,9 @@ class Runtime:
         self._on_hosts: dict[Topology, Topology] = {}
         self._topology_numbers: dict[object, int] = {}
         self._warned_of_aliases: weakref.WeakSet[object] = weakref.WeakSet()
+        self._has_merged = False
+        """Whether `merge_late_edits` has synced in this iteration."""
+        self._changed_in_hooks: list[StoredParam] = []
         comm.watchdog.step = self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
@@ -287,17 +291,9 @@ class Runtime:
 
     def merge_late_edits(self) -> None:
         """Before a step, which may read a weight before it writes any. Collective if any rank has aliases."""
-        if self.weights_are_aliased and not self.observer:
-            self._wait_for_readers(must_sync=True)
-
-    def catch_up(self, bucket: Bucket) -> None:
-        """A local shard is about to be read. Merge what this rank has written through a kept weight."""
-        if self.computing() or self.schedule.awaits_backward:
-            return  # The ranks may be at different places. The end of backward merges it.
-        self.residents.look_for_edits(bucket)
-        if bucket in self.edits.pending:
-            self.recover()
-            self.schedule.ask(IDLE)
+        if self.weights_are_aliased and not self._has_merged:
+            self._wait_for_readers(must_sync=not self.observer)  # A joined rank follows only usual syncs.
+            self._has_merged = True
 
     def let_go_of(self, bucket: Bucket) -> None:
         """The bucket may now be written unseen, so its unit must not stay gathered for a later forward."""
@@ -372,6 +368,19 @@ class Runtime:
 
     def refresh_aliases(self, changed: Sequence[StoredParam]) -> None:
         """Collective. Let the gathered weights that autograd or user code holds see a write."""
+        if in_backward():  # Each parameter may have a hook that steps it. One refresh after all is enough.
+            self._changed_in_hooks += changed
+            after_backward(self._refresh_after_hooks)
+        else:
+            self._refresh(changed)
+
+    @untraced
+    def _refresh_after_hooks(self) -> None:
+        changed, self._changed_in_hooks = self._changed_in_hooks, []
+        if changed:
+            self._refresh(changed)
+
+    def _refresh(self, changed: Sequence[StoredParam]) -> None:
         aliased = {
             managed.bucket: managed for managed in changed if managed.bucket and managed.bucket.aliased
         }
@@ -477,6 +486,7 @@ class Runtime:
     def iteration_closed(self, *, hard: bool) -> None:
         residents = self.residents
         residents.clear()
+        self._has_merged = False
         if residents.access is Access.WRITABLE:
             residents.access = Access.READ  # Other ranks may have gathered, with this one taking part.
         if hard:

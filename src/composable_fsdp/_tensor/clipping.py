@@ -64,7 +64,8 @@ def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) ->
             results[index] = torch.linalg.vector_norm(full, order, dtype=dtype)
     for group in groups.values():
         first = group[0][1]
-        partials = local_norms([tensor._local for _, tensor in group], order, precise(dtype or first.dtype))
+        local_shards = [tensor._local if tensor._owner is None else tensor._current() for _, tensor in group]
+        partials = local_norms(local_shards, order, precise(dtype or first.dtype))
         stacked = stack_partials(first._sharding, partials, f"computing the norm of {first._sharding.name}")
         combined = combine_norms(stacked, order).to((dtype or first.dtype).to_real())
         results.update(zip([index for index, _ in group], combined.unbind(), strict=True))

@@ -69,7 +69,9 @@ def _convert(func: Operator, args: Any, kwargs: Any) -> Any:
     memory_format = kwargs.pop("memory_format", None)
     # A cast need not materialize a model that is about to be loaded.
     uninitialized = tensor._owner is not None and tensor._owner.uninitialized and in_module_cast()
-    result = wrap(func(tensor._local if uninitialized else tensor._values(), **kwargs), tensor._sharding)
+    result = wrap(
+        func(tensor._local if uninitialized else tensor._current().detach(), **kwargs), tensor._sharding
+    )
     result._uninitialized = uninitialized
     if memory_format in CHANNELS_LAST.values() and not is_lazy(tensor.device):
         result._memory_format = memory_format

@@ -110,6 +110,7 @@ def _mixed(func: Operator, args: Any, kwargs: Any) -> Any:
         id(t): lead._beside(t if _is_number(t) else local_shard_of(t, sharding))
         for t in tensors_in(args, kwargs)
     }
+    local_shards.update({id(target): target._local for target in sharded})  # never a copy
     if name_of(func) == "copy_" and _is_number(args[1]):
         local_shards[id(args[1])] = local_shards[id(args[1])].expand(lead._local.shape)
     local_args, local_kwargs = map_instances(Tensor, lambda t: local_shards[id(t)], (args, kwargs))
@@ -205,11 +206,11 @@ def _on_local_shards(
         operands = [args[index] for index in columns] if _is_step(func) else args  # without the step counts
         before_write(args[0], (func, *operands, *kwargs.values()), overwrites=name in OVERWRITES)
     for index in columns:
-        if index or not in_place:
-            for tensor in args[index]:
-                if tensor._owner is not None:
-                    tensor._require_values()
-        local[index] = [tensor._local for tensor in args[index]]
+        is_written = in_place and (index == 0 or _is_step(func))
+        local[index] = [
+            tensor._local if is_written or tensor._owner is None else tensor._current()
+            for tensor in args[index]
+        ]
     local = [args[columns[0]][0]._beside(value) if type(value) is Tensor else value for value in local]
     result = func(*local, **kwargs)
     return None if in_place else list(map(wrap, result, shardings))

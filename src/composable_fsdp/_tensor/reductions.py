@@ -29,7 +29,7 @@ def reduction(func: Operator, args: Any, kwargs: Any) -> Any:
     simple = everything and not argument(func, args, kwargs, "keepdim") and tensor.numel()
     if not simple or isinstance(tensor, ShardedView) or is_model_code([tensor]):
         return on_full_tensors(func, args, kwargs)
-    local_shard, dtype = tensor._values(), argument(func, args, kwargs, "dtype")
+    local_shard, dtype = tensor._current().detach(), argument(func, args, kwargs, "dtype")
     if name.endswith("norm"):
         order = argument(func, args, kwargs, "p" if name == "norm" else "ord")
         return norms([tensor], 2 if order is None else order, dtype)[0]

@@ -91,9 +91,14 @@ class ShardedTensor(Tensor):
         return alias
 
     def _values(self) -> Tensor:
-        """The local shard, for reading. An uninitialized parameter is materialized first."""
+        """An alias of the local shard. An uninitialized parameter is materialized first."""
         self._require_values()
         return self._local.detach()
+
+    def _current(self) -> Tensor:
+        """The local shard's values, to compute with. It may be a copy, so it must not be written to."""
+        self._require_values()
+        return self._local if self._owner is None else self._owner.with_own_edits(self._local)
 
     def full_tensor(self) -> Tensor:
         """Gathers the full tensor, as a new plain one. All ranks must call this."""
@@ -162,8 +167,8 @@ class ShardedTensor(Tensor):
         return ""
 
     def _require_values(self) -> None:
-        if self._owner is not None:
-            self._owner.make_current()
+        if self._owner is not None and self._owner.uninitialized:
+            self._owner.materialize()
 
     def _beside(self, operand: Tensor) -> Tensor:
         """An operand from the device that computes, brought to the host if this tensor is offloaded."""
@@ -286,13 +291,13 @@ class ShardedTensor(Tensor):
         return format(self.item(), spec) if spec and not self.ndim else repr(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
-        duplicate = wrap(self._values().clone(), copy.copy(self._sharding))
+        duplicate = wrap(self._current().detach().clone(), copy.copy(self._sharding))
         duplicate._history = self._history_of_copy()
         return cast(ShardedTensor, duplicate.requires_grad_(self.requires_grad))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self._sharding.is_divided:
-            return self._values().clone().__reduce_ex__(protocol)
+            return self._current().detach().clone().__reduce_ex__(protocol)
         if (self._is_watched or self._history.digest) and not self._is_state:
             warnings.warn(
                 f"Only this rank's rows of {self._sharding.name} are saved. It is sharded, although it is no "
@@ -300,7 +305,12 @@ class ShardedTensor(Tensor):
                 stacklevel=2,
             )
         quantized = self._sharding.packing and self._sharding.packing.description()
-        return SavedPart, (self._values().clone(), self._sharding.shape, self._sharding.bounds, quantized)
+        return SavedPart, (
+            self._current().detach().clone(),
+            self._sharding.shape,
+            self._sharding.bounds,
+            quantized,
+        )
 
 
 def wrap(

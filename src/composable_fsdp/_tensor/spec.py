@@ -117,8 +117,8 @@ class Owner(Protocol):
     def is_current(self) -> bool:
         """False if the local shard is uninitialized, or may lack an edit of a gathered weight."""
 
-    def make_current(self) -> None:
-        """Materialize the local shard, or merge such edits into it. That needs all ranks."""
+    def with_own_edits(self, local_shard: Tensor) -> Tensor:
+        """`local_shard`, or a copy with this rank's edits of gathered weights that are not merged yet."""
 
     def model(self) -> object | None:
         """None once the program has dropped the parameter's model."""

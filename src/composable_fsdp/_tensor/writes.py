@@ -92,8 +92,7 @@ def local_shard_of(value: Tensor, sharding: ShardSpec) -> Tensor:
         and not isinstance(value, ShardedView)
         and value._sharding == sharding
     ):
-        value._require_values()
-        return value._local
+        return value._current()
     if is_dtensor(value) and sharding.holds(value):
         return local_of(value).detach()
     if hasattr(value, "full_tensor"):
@@ -171,9 +170,8 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
             value._announce_assignment(sharding, to_gradient=False)
         owner.outdate()
         bump_versions([tensor])
-    keeps_memory = owner is not None and metadata == (tensor.shape, old.dtype, old.device)
     with Unobserved():
-        if keeps_memory:
+        if owner is not None and metadata == (tensor.shape, old.dtype, old.device):
             tensor._local = old.detach()
             old.data = old.clone()
             tensor._local.copy_(local_shard)
@@ -189,7 +187,7 @@ def assign_data(tensor: ShardedTensor, value: Tensor) -> None:
                 native_data.__set__(tensor, wrap(tensor._local, sharding))
     if owner is not None:
         owner.rebind(tensor._local)
-        if keeps_memory and not sharding.runtime.state.stepping:  # A step does it once, at its end.
+        if sharding.runtime.computing():  # The rest of a running forward must see it.
             sharding.runtime.after_write([owner])
     if isinstance(value, ShardedTensor) and tensor._has_history:
         tensor._history = value._history_of_copy()

@@ -203,6 +203,8 @@ class Unsharded(Kept):
         """For each parameter: the view of it that backward has last needed, such as its transpose."""
         self.copies: dict[int, ReorderedCopy] = {}
         """By index. Each is kept for as long as a forward, autograd or the program refers to it."""
+        self.stale: set[int] = set()
+        """The parameters that have changed since a forward last used it, or it was last refreshed."""
         self._watched: list[tuple[int, ReusedTensors, int]] = []
         """Each has an index, one alias with a version counter of its own, and that version."""
         self._views = 0
@@ -296,6 +298,8 @@ class Unsharded(Kept):
     def outdate(self, index: int) -> None:
         """The stored weight is about to change. Make a backward raise if it needs the old values."""
         bump_versions([self.tensors[index]])
+        if not self.lasting or index in self.copies:
+            self.stale.add(index)
         if self.versions:
             self.versions[index] = version_of(self.tensors[index])
         if copy := self.copies.get(index):
@@ -304,6 +308,7 @@ class Unsharded(Kept):
 
     def refresh_from(self, current: "Unsharded") -> None:
         """Give its aliases the values of the bucket's latest gather."""
+        self.stale.clear()
         if current is not self:
             self.flat.copy_(current.flat)
         for index, copy in self.copies.items():

@@ -87,6 +87,8 @@ class Bucket:
         self.accumulators: weakref.ref[Accumulators] = weakref.ref(Accumulators())
         self.sync = True
         """False under `no_sync`."""
+        self.is_tied = False
+        """Whether another unit than its own has gathered it too."""
         self.retired = False
         self.is_vacant = False
         """Whether all its parameters have left, and it has given up its memory."""

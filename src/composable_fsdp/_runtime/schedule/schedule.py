@@ -193,12 +193,8 @@ class Schedule:
         if recorded or self._forwards:
             self._forwards += 1
         self.has_read = True
-        self.ask(FORWARD_END if self.awaits_backward else IDLE)
-
-    @property
-    def awaits_backward(self) -> bool:
-        """Whether a forward with gradients has run since the last hard sync, and the loop seems to train."""
-        return 0 < self._forwards <= _FORWARDS_WITHOUT_BACKWARD
+        evaluating = not self._forwards or self._forwards > _FORWARDS_WITHOUT_BACKWARD
+        self.ask(IDLE if evaluating else FORWARD_END)
 
     def backward_has_begun(self) -> None:
         """Send the gathers that waited for this. Otherwise they go at the next op, in the same order."""

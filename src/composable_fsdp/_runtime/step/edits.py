@@ -52,6 +52,12 @@ class Edits:
         self.suspect_replicas.update(*self._control.exchange(written))
 
     def note(self, bucket: Bucket, full: Unsharded | None, indices: Collection[int]) -> None:
+        if full and (stale := full.stale.intersection(indices)):
+            self._executor.checks.deferred_error = (
+                f"{bucket.names[min(stale)]} was edited through a weight that was kept from a forward, "
+                "and did not yet show a change to the parameter. Edit the parameter itself."
+            )
+            return
         if full and bucket.edited and bucket.edited is not full:  # Tied units may each have gathered it.
             with Unobserved():
                 for index in indices:
@@ -59,6 +65,15 @@ class Edits:
         elif full:
             bucket.edited, full.refillable = full, False
         self.pending.setdefault(bucket, set()).update(indices)
+
+    def applied_to(self, local_shard: Tensor, bucket: Bucket, index: int) -> Tensor:
+        """`local_shard`, or a copy of it with this rank's edits. It sends nothing, so one rank may ask."""
+        if not (bucket.edited and index in self.pending.get(bucket, ())):
+            return local_shard
+        cut, rank = bucket.spec.layout.cuts[index], bucket.topologies[0].shards.rank
+        with Unobserved():
+            mine = shard_of(bucket.edited.tensors[index], cut, rank).to(local_shard.device)
+            return torch.where(differs(mine, local_shard.to(mine.dtype)), mine.to(local_shard), local_shard)
 
     def merge_all(self) -> None:
         """Collective."""

@@ -57,6 +57,8 @@ class Handle:
     ) -> None:
         self.residents, self.name, self.strategy = residents, name, strategy
         self.own, self.borrowed, self.buckets = list(own), list(borrowed), [*own, *borrowed]
+        for bucket in borrowed:
+            bucket.is_tied = True
         self.number = -1
         self.ancestors: frozenset[int] = frozenset()
         self.has_children = False
@@ -314,7 +316,25 @@ class Residents:
         bucket.aliased = [full for full in bucket.aliased if full.is_aliased()]
         for full in bucket.aliased:
             full.refresh_from(bucket.edited or gathered)
-        return bucket.edited or (bucket.aliased[0] if bucket.aliased else gathered)
+        if bucket.edited or not bucket.aliased:
+            return bucket.edited or gathered
+        bucket.aliased[0].refillable = False  # Tied units may now share it, so none may empty it.
+        return bucket.aliased[0]
+
+    def share_edits(self, bucket: Bucket) -> None:
+        """Units with a tied weight each gather it. Let each copy show what was written to the others."""
+        copies = [
+            full
+            for handle in self._live()
+            for each, full in zip(handle.buckets, handle.unsharded or (), strict=False)
+            if each is bucket
+        ]
+        for full in copies:
+            if full.versions and (indices := full.take_edits()):
+                self.edits.note(bucket, full, indices)
+        if bucket.edited:
+            for full in (*copies, *bucket.aliased):
+                full.refresh_from(bucket.edited)
 
     def note_edits(self) -> None:
         """Find writes through aliases that have outlived their forward."""

@@ -51,9 +51,6 @@ class IndirectEdits:
                 native_data.__set__(weight, target)
         for index in edited & full.copies.keys():
             full.copies[index].store_in(full.tensors[index])
-        for index, alias, _ in aliases:
-            if type(alias) is Tensor and index not in assigned:
-                full.watch(index, alias)
         return edited
 
     def _store_value(self, index: int, value: Tensor, target: Tensor, aliases: list[Watched]) -> bool:

@@ -148,6 +148,7 @@ class GatheredWeights(Weights):
             weights = list(map(self._assembled, self.indices, weights))
         self._swap_in(weights)
         self.full, self.gathered = full, gathered
+        full.stale.clear()
         self._versions = full.versions = list(map(version_of, full.tensors))
 
     def _make(
@@ -320,6 +321,8 @@ class Weight(Tensor):
                 return self.detach()  # After its forward, only the weight's own version counter is looked at.
             alias: Tensor = native_data.__get__(self)
         self.owner.indirect.aliases.append((self.bucket_index, alias, 0))
+        if self.owner.full:
+            self.owner.full.watch(self.bucket_index, alias)
         return alias
 
     @data.setter
@@ -327,7 +330,10 @@ class Weight(Tensor):
         if value is self:
             return
         if self.owner.full is None:
-            self._parameter().data = value
+            param: Any = self._parameter()
+            param.data = value
+            if param._owner.bucket is self.owner.bucket:
+                param._sharding.runtime.after_write([param._owner])  # so that this weight shows it
         elif value.shape != self.shape:
             name = self.owner.bucket.names[self.bucket_index]
             raise ShardingError(f"{name} is sharded, so its shape can't change in its unit's forward.")

@@ -311,6 +311,9 @@ class Forward:
     def _swap_in_gathered(self, sharded: list[GatheredWeights], *, is_early: bool) -> bool:
         unit, handle = self.unit, self.unit.handle
         purpose = "backward" if in_backward() else "forward" if self.recorded else "evaluation"
+        for weights in sharded:
+            if weights.bucket.is_tied:
+                handle.residents.share_edits(weights.bucket)
         unsharded = handle.unshard(purpose)
         handle.users += 1
         self._gathered = sharded
@@ -490,6 +493,8 @@ class Forward:
             elif edited:
                 self.unit.reused.clear()
                 runtime.edits.note(weights.bucket, full, edited)
+                if weights.bucket.is_tied:
+                    runtime.residents.share_edits(weights.bucket)
         if self._gathered:
             self._gathered[0].handle.users -= 1
         self._swapped, self._gathered, self._audits = [], [], {}

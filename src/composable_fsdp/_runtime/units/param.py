@@ -177,11 +177,11 @@ class ManagedParam:
     def is_current(self) -> bool:
         return not (self.uninitialized or (self.bucket and (self.bucket.aliased or self.bucket.edited)))
 
-    def make_current(self) -> None:
-        if self.uninitialized:
-            self.materialize()
-        elif self.bucket and not self.is_current:
-            self.runtime.catch_up(self.bucket)
+    def with_own_edits(self, local_shard: Tensor) -> Tensor:
+        if self.bucket is None or self.is_current:
+            return local_shard
+        self.runtime.residents.look_for_edits(self.bucket)
+        return self.runtime.edits.applied_to(local_shard, self.bucket, self.index)
 
     def stores(self, local_shard: Tensor) -> bool:
         return local_shard is self._local
