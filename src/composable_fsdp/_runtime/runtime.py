@@ -165,6 +165,7 @@ class Runtime:
         self._has_merged = False
         """Whether `merge_late_edits` has synced in this iteration."""
         self._changed_in_hooks: list[StoredParam] = []
+        """The parameters that gradients' hooks have written to, until their aliases are refreshed."""
         comm.watchdog.step = self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":

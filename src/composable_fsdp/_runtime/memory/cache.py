@@ -37,8 +37,6 @@ _MOST_HITS = 3
 _CHANGED, _MUST_REDUCE, _HITS = 1, 2, 2
 _BITS = _HITS + _MOST_HITS
 """Bits per bucket in a message: those two flags, then its hits in unary, so that OR gives the most."""
-
-
 _NOT_MEASURED, _SHORT, _GRADIENTS_READ = 1, 2, 4
 """The bits of a message's first byte, which has the ranks' general news."""
 

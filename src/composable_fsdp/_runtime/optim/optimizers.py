@@ -278,11 +278,13 @@ def _digest_of_state(runtime: Runtime, common: dict[int, ManagedParam], state: d
     """Covers each sharded tensor's history, the parameter that it was made for, and the one that has it."""
     digest = 0
     for param, entries in state.items():
-        holder = managed.key if (managed := common.get(id(param))) else 1
-        if type(entries) is dict:
-            for value in entries.values():
-                if type(value) is ShardedTensor and (sharding := value._sharding).runtime is runtime:
-                    digest += holder * (sharding.key + getattr(value._local, HISTORY, NO_HISTORY).digest)
+        if type(entries) is not dict:
+            continue
+        of_param = 0
+        for value in entries.values():
+            if type(value) is ShardedTensor and (sharding := value._sharding).runtime is runtime:
+                of_param += sharding.key + getattr(value._local, HISTORY, NO_HISTORY).digest
+        digest += of_param * (managed.key if (managed := common.get(id(param))) else 1)
     return digest
 
 
