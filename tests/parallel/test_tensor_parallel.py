@@ -204,7 +204,7 @@ def test_sync_module_states_reaches_the_tensor_parallel_ranks_too():
     assert model.rows.full_tensor().tolist() == [0, 0, 1, 1]
     layer = nn.Linear(4, 4, device="meta" if dist.get_rank() else here())
     distribute(layer, "weight", mesh["tp"], [Shard(0)])
-    with pytest.raises(ShardingError, match="the first rank has only a part"):
+    with pytest.raises(ShardingError, match="the first rank has only its own shard"):
         fully_shard(layer, mesh=mesh["dp"], sync_module_states=True, device_id=here())
 
 

@@ -16,7 +16,11 @@ def cost_of(executor: Executor, op: AllGather | Reduce) -> Cost:
     is_alone = any(spec.offload for spec in route.specs)  # Offload is there to spare the device's memory.
     grows = not (cache.size.memory or cache.size.is_lean)  # A budget has counted on small messages.
     if isinstance(op, Reduce):
-        weights = _gathered_bytes(executor.routes.get(route.unit, route))
+        unit = executor.routes.get(route.unit, route)
+        borrowed = [
+            number for number in unit.numbers if executor.routes.get(number, route).unit != route.unit
+        ]
+        weights = _gathered_bytes(unit, without=borrowed)  # A tied weight counts for one unit only.
         return _of_reduction(op, route, weights, is_alone=is_alone, grows=grows)
     return _of_gather(op, route, cache, is_alone=is_alone, grows=grows)
 
