@@ -274,7 +274,14 @@ def exchange_momentum_on_one_rank(model, optimizer):
         first["exp_avg"], second["exp_avg"] = second["exp_avg"], first["exp_avg"]
 
 
+def exchange_moments_on_one_rank(model, optimizer):
+    state = optimizer.state[model.head.weight]
+    if dist.get_rank():
+        state["exp_avg"], state["exp_avg_sq"] = state["exp_avg_sq"], state["exp_avg"]
+
+
 IN_A_STEP = {
+    "moments exchanged": exchange_moments_on_one_rank,
     "another parameter's momentum": exchange_momentum_on_one_rank,
     "state by a number": scale_momentum(lambda: 1.0 + dist.get_rank()),
     "state by a tensor": scale_momentum(own),

@@ -46,7 +46,7 @@ from ..._torch.tensors import bump_versions
 from ..runtime import Runtime
 from ..units.lookup import live_roots
 from ..units.param import ManagedParam
-from .survey import COUNTERS, ELEMENTWISE, Survey, recut_state, survey
+from .survey import COUNTERS, ELEMENTWISE, MOMENT_NUMBERS, Survey, recut_state, survey
 
 _KERNEL_CHOICES = {"foreach", "fused", "capturable", "differentiable"}
 """Options that change no result."""
@@ -275,15 +275,16 @@ def compare_step(optimizer: Optimizer) -> None:
 
 
 def _digest_of_state(runtime: Runtime, common: dict[int, ManagedParam], state: dict[Any, Any]) -> int:
-    """Covers each sharded tensor's history, the parameter that it was made for, and the one that has it."""
+    """Covers each sharded tensor's history, the parameter that it was made for, and where it is now."""
     digest = 0
     for param, entries in state.items():
         if type(entries) is not dict:
             continue
         of_param = 0
-        for value in entries.values():
+        for name, value in entries.items():
             if type(value) is ShardedTensor and (sharding := value._sharding).runtime is runtime:
-                of_param += sharding.key + getattr(value._local, HISTORY, NO_HISTORY).digest
+                history = getattr(value._local, HISTORY, NO_HISTORY)
+                of_param += MOMENT_NUMBERS.get(name, 1) * (sharding.key + history.digest)
         digest += of_param * (managed.key if (managed := common.get(id(param))) else 1)
     return digest
 

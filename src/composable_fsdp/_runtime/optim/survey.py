@@ -34,6 +34,8 @@ _MOMENTS = frozenset(
         *("momentum_buffer", "prev", "square_avg", "step_size", "sum"),
     }
 )
+MOMENT_NUMBERS = {name: number for number, name in enumerate(sorted(_MOMENTS), start=2)}
+"""Tells one parameter's moments apart in a digest. Any other entry of its state counts as 1."""
 
 
 def moments_of(optimizer: Optimizer) -> frozenset[str]:
