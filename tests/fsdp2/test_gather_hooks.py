@@ -120,7 +120,7 @@ def assert_trains_with_rounded_weights(kind, rows=4, mesh=None):
         want = loss_of(nn.functional.linear(plain[0](x), seen, plain[1].bias))
         got = loss_of(model(x))
         assert_close(got, want)
-        assert mesh or not any(bucket.aliased for bucket in next(units_in(model[1])).handle.own[:1])
+        assert mesh or not any(bucket.is_kept for bucket in next(units_in(model[1])).handle.own[:1])
         (got + want).backward()
         for optimizer in optimizers:
             optimizer.step()

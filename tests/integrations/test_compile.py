@@ -127,7 +127,7 @@ def units_that_autograd_holds(keep):
             )
     loss = model(torch.randn(3, 6)).sum()
     buckets = [bucket for handle in fully_shard.state(model)._handles for bucket in handle.own]
-    held = sum(any(whole.is_aliased() for whole in bucket.aliased) for bucket in buckets)
+    held = sum(bucket.is_kept and bucket.full.is_aliased() for bucket in buckets)
     loss.backward()
     return held
 

@@ -101,7 +101,7 @@ def test_one_byte_an_element_is_gathered_and_none_is_kept():
     model = by_layer(in_float8(build()), mixed_precision=MixedPrecision(param_dtype=torch.bfloat16))
     with mock.patch.object(Transport, "gather", autospec=True, side_effect=Transport.gather) as gather:
         loss = loss_of(model(batch()))
-        assert not any(bucket.aliased for unit in units_in(model) for bucket in unit.handle.own)
+        assert not any(bucket.is_kept for unit in units_in(model) for bucket in unit.handle.own)
         loss.backward()
     specs = [shards.spec for call in gather.call_args_list for shards in call.args[1]]
     sizes = [spec.layout.full_numel * spec.compute_dtype.itemsize for spec in specs]

@@ -127,12 +127,12 @@ def test_no_gathered_weight_is_kept_for_backward(kind):
     _, model = pair(kind)
     loss = loss_of(model(batch()))
     buckets = [bucket for unit in units_in(model) for bucket in unit.handle.own]
-    assert not any(bucket.aliased for bucket in buckets)
+    assert not any(bucket.is_kept for bucket in buckets)
     loss.backward(retain_graph=True)
     loss.backward()
     for _ in range(3):
         loss = loss_of(model(batch()))
-        assert not any(bucket.aliased or bucket.edited for bucket in buckets)
+        assert not any(bucket.is_kept or bucket.edited for bucket in buckets)
         loss.backward()
 
 

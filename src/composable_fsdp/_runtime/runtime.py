@@ -245,7 +245,10 @@ class Runtime:
         is_plain = index not in bucket.adapters
         dtype = bucket.spec.compute_dtype if casts and is_plain else bucket.spec.dtype
         full = self.residents.read(bucket, index, dtype) if is_current else reads.full(bucket, index, dtype)
-        return bucket.edited.tensors[index].to(full.device, dtype) if bucket.edited and is_plain else full
+        self.edits.look_at(bucket)
+        if bucket.full and index in bucket.edited and is_plain:
+            return bucket.full.tensors[index].to(full.device, dtype)
+        return full
 
     def before_write(
         self,
@@ -269,7 +272,7 @@ class Runtime:
                 bucket.note_change()
         if counted and not self.state.materializing:
             self.schedule.writes.count(f"changing {name}", sum(map(_key, owners)))
-        if residents.aliased:
+        if residents.kept:
             for owner in versioned:
                 owner.outdate()
         else:
@@ -361,7 +364,9 @@ class Runtime:
         if self.state.materializing or (in_backward() and not self.backward.delivering):
             return
         written = (owner.bucket for owner in owners if owner.bucket)
-        buckets = [bucket for bucket in written if not all(full.sees_writes for full in bucket.aliased)]
+        buckets = [
+            bucket for bucket in written if bucket.is_kept and bucket.full and not bucket.full.sees_writes
+        ]
         if self.active:
             self._gather_aliased(buckets)
         elif self.weights_are_aliased or (buckets and self.comm.size == 1):
@@ -383,7 +388,7 @@ class Runtime:
 
     def _refresh(self, changed: Sequence[StoredParam]) -> None:
         aliased = {
-            managed.bucket: managed for managed in changed if managed.bucket and managed.bucket.aliased
+            managed.bucket: managed for managed in changed if managed.bucket and managed.bucket.is_kept
         }
         self._gather_aliased(aliased)
         self.schedule.ask(IDLE)
@@ -392,7 +397,7 @@ class Runtime:
                 continue  # nothing was sent or copied
             # A graph that is about to be dropped costs only one step, which is not worth a warning.
             bucket.first_refresh = min(bucket.first_refresh, bucket.backward_passes)
-            lasts = bucket.backward_passes > bucket.first_refresh and bucket.aliased
+            lasts = bucket.backward_passes > bucket.first_refresh and bucket.is_kept
             if lasts and (model := managed.model()) and model not in self._warned_of_aliases:
                 self._warned_of_aliases.add(model)
                 name = self.executor.routes[bucket.number].name
@@ -404,7 +409,7 @@ class Runtime:
                 )
 
     def _gather_aliased(self, buckets: Iterable[Bucket]) -> None:
-        for handle in dict.fromkeys(bucket.handle() for bucket in buckets if bucket.aliased):
+        for handle in dict.fromkeys(bucket.handle() for bucket in buckets if bucket.is_kept):
             if handle:
                 handle.unshard("an alias of its weights")
 
@@ -498,6 +503,7 @@ class Runtime:
         self.executor.iteration_closed(hard=hard)
         if self.schedule.flags & _EDITED:
             self.edits.merge_all()
+            residents.drop_unneeded()
         if self.schedule.flags & _DREW:
             self.peer_draws.compare()
         if hard and self.schedule.flags & _WROTE_REPLICAS:

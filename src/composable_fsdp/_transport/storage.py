@@ -202,7 +202,7 @@ class Unsharded(Kept):
         self.saved_views: dict[int, tuple[Geometry, Tensor]] = {}
         """For each parameter: the view of it that backward has last needed, such as its transpose."""
         self.copies: dict[int, ReorderedCopy] = {}
-        """By index. Each is kept for as long as a forward, autograd or the program refers to it."""
+        """By index. `take_edits` drops those to which no forward, graph or program refers any more."""
         self.stale: set[int] = set()
         """The parameters that have changed since a forward last used it, or it was last refreshed."""
         self._watched: list[tuple[int, ReusedTensors, int]] = []
@@ -240,7 +240,7 @@ class Unsharded(Kept):
 
     def reordered(self, index: int, order: Order) -> Tensor:
         copy = self.copies.get(index)
-        if not (copy and copy.order == order and copy.is_aliased()):
+        if not (copy and copy.order == order):
             copy = self.copies[index] = ReorderedCopy(self.tensors[index], order)
         return copy.tensor
 
@@ -269,19 +269,25 @@ class Unsharded(Kept):
     def refill(self) -> None:
         self.flat.untyped_storage().resize_(self.flat.nbytes)
         renew_versions(self.tensors)
-        self.filling, self.versions = object(), []
+        self.filling = object()
+
+    def note_versions(self) -> None:
+        self.versions = list(map(version_of, self.tensors))
 
     def watch(self, index: int, alias: Tensor) -> None:
-        """Look for edits through `alias` too, a weight's `.data`, for as long as the program keeps it."""
+        """Look for edits through `alias` too, such as a weight's `.data`, while anything keeps it."""
         self._watched.append((index, ReusedTensors([alias]), version_of(alias)))
+
+    def watched(self, index: int) -> list[Tensor]:
+        return [kept[0] for at, kept, _ in self._watched if at == index]
 
     def take_edits(self) -> set[int]:
         """The parameters that have been written to since the last call."""
         edited = self._take_indirect_edits() if self.copies or self._watched else set()
         now = list(map(version_of, self.tensors))
-        if self.versions and self.versions != now:
+        if self.versions != now:
             edited.update(index for index, old in enumerate(self.versions) if old != now[index])
-        self.versions[:] = now  # in place, since a running forward holds the list
+            self.versions = now
         return edited
 
     def _take_indirect_edits(self) -> set[int]:
@@ -300,8 +306,7 @@ class Unsharded(Kept):
         bump_versions([self.tensors[index]])
         if not self.lasting or index in self.copies:
             self.stale.add(index)
-        if self.versions:
-            self.versions[index] = version_of(self.tensors[index])
+        self.versions[index] = version_of(self.tensors[index])
         if copy := self.copies.get(index):
             bump_versions([copy.tensor])
             copy.version = version_of(copy.tensor)

@@ -71,6 +71,13 @@ class _TracedUnsharded(Unsharded):
     def is_aliased(self, *, but: int = 0) -> bool:
         return False
 
+    def refresh_from(self, current: Unsharded) -> None:
+        """Its tensors are no views of `flat`."""
+        self.stale.clear()
+        if current is not self:
+            for tensor, values in zip(self.tensors, current.tensors, strict=True):
+                tensor.data.copy_(values)
+
 
 class XlaTransport(Transport):
     """`groups` divides all devices into groups like this one. `host` connects the same ranks on the CPU.

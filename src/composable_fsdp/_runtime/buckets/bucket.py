@@ -87,16 +87,18 @@ class Bucket:
         self.accumulators: weakref.ref[Accumulators] = weakref.ref(Accumulators())
         self.sync = True
         """False under `no_sync`."""
-        self.is_tied = False
-        """Whether another unit than its own has gathered it too."""
         self.retired = False
         self.is_vacant = False
         """Whether all its parameters have left, and it has given up its memory."""
         self._residents = len(params)
-        self.edited: Unsharded | None = None
-        """The unsharded bucket that a forward wrote to. It replaces gathers until the ranks merge edits."""
-        self.aliased: list[Unsharded] = []
-        """Earlier unsharded buckets that user code still refers to. Each gather brings them up to date."""
+        self.full: Unsharded | None = None
+        """The only unsharded copy that the program can see. See Note [One copy]."""
+        self.is_kept = False
+        """Whether `full` outlasts the unit that gathered it, for an alias, an edit or a tied unit."""
+        self.users = 0
+        """How many running forwards compute with `full`."""
+        self.edited: set[int] = set()
+        """The parameters that this rank has edited in `full` or in place, until the ranks merge the edits."""
         self.cached: Unsharded | None = None
         self.share: Kept | None = None
         """The bucket's weights, sharded only within the host. See Note [One cache] for both."""
@@ -159,7 +161,14 @@ class Bucket:
         self.reads.clear()
         if may_vacate and not self._residents and self.shards.local_shards:
             self.is_vacant, self.shards = True, Shards(self.spec, [])
-            self.cached, self.share, self.aliased, self.gradients = None, None, [], None
+            self.cached = self.share = self.full = self.gradients = None
+            self.is_kept = False
+
+    def drop_full(self) -> None:
+        """Nothing needs the unsharded copy any more. See Note [Emptied buckets]."""
+        full, self.full, self.is_kept = self.full, None, False
+        if full and full.refillable and full.empty():
+            self.shards.emptied = full
 
     # Changes, for the cache
 
@@ -168,10 +177,10 @@ class Bucket:
         self.cached, full.has_arrived = full, False
 
     def note_change(self) -> None:
-        """No unit has the bucket gathered now, so a stale copy can be emptied for the next gather."""
+        """The cached copy is stale now. Unless it is in use, it is emptied for the next gather."""
         full, self._changed = self.cached, True
         self.cached = self.share = None
-        if full and self._refills and not (full is self.edited or full.is_aliased()) and full.empty():
+        if full and self._refills and not (full is self.full or full.is_aliased()) and full.empty():
             full.refillable, full.parked = True, None
             self.shards.emptied = full
 

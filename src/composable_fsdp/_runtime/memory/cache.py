@@ -217,9 +217,9 @@ class WeightCache:
             if bucket := self._find(number):
                 bucket.note_change()
 
-    def park(self, in_use: Container[Kept]) -> None:
+    def park(self, needed: Container[Kept]) -> None:
         for bucket, each in self._kept():
-            if not (each in in_use or each is bucket.edited or each in bucket.aliased):
+            if not (each in needed or each is bucket.full):
                 each.park()
 
     # Before the first message of an iteration or a forward

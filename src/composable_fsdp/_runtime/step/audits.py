@@ -44,7 +44,7 @@ class WriteAudit:
                 weights.writes_unseen = True
                 return set(weights.indices)
             # The parameter itself, or a unit that is tied to it, may have been written to in the usual way.
-            is_explained = self._schedule.writes.digest != self._writes or weights.bucket.edited is not None
+            is_explained = self._schedule.writes.digest != self._writes or bool(weights.bucket.edited)
             if not (self._can_keep or is_explained):
                 self._schedule.checks.forbid(differs, _lost_writes(weights.bucket.names[0]))
         return set()

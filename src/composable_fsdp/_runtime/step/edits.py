@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._errors import RankMismatchError
 from ..._torch.tensors import Unobserved
 from ..._transport.control import ControlPlane
-from ..._transport.storage import Unsharded, shard_of
+from ..._transport.storage import shard_of
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
 from ..schedule.executor import Executor
@@ -40,7 +40,8 @@ class Edits:
 
     def __init__(self, control: ControlPlane, executor: Executor) -> None:
         self._control, self._executor = control, executor
-        self.pending: weakref.WeakKeyDictionary[Bucket, set[int]] = weakref.WeakKeyDictionary()
+        self.pending: weakref.WeakSet[Bucket] = weakref.WeakSet()
+        """The buckets that have `edited` parameters."""
         self.written_replicas: set[int] = set()
         """The keys of the plain parameters that this rank's program has written to."""
         self.suspect_replicas: set[int] = set()
@@ -51,33 +52,40 @@ class Edits:
         written, self.written_replicas = sorted(self.written_replicas), set()
         self.suspect_replicas.update(*self._control.exchange(written))
 
-    def note(self, bucket: Bucket, full: Unsharded | None, indices: Collection[int]) -> None:
-        if full and (stale := full.stale.intersection(indices)):
-            self._executor.checks.deferred_error = (
+    def look_at(self, bucket: Bucket) -> None:
+        """Note the writes to the bucket's unsharded copy since the last look."""
+        if bucket.full and (indices := bucket.full.take_edits()):
+            self.note(bucket, indices)
+
+    def note(self, bucket: Bucket, indices: Collection[int]) -> None:
+        full, checks = bucket.full, self._executor.checks
+        if full and not full.has_values:
+            checks.deferred_error = (
+                f"A forward has written to {bucket.names[0]}, which was gathered in the form that its "
+                "fsdp_pre_all_gather gives, so the change can't be kept."
+            )
+        elif full and (stale := full.stale.intersection(indices)):
+            checks.deferred_error = (
                 f"{bucket.names[min(stale)]} was edited through a weight that was kept from a forward, "
                 "and did not yet show a change to the parameter. Edit the parameter itself."
             )
-            return
-        if full and bucket.edited and bucket.edited is not full:  # Tied units may each have gathered it.
-            with Unobserved():
-                for index in indices:
-                    bucket.edited.tensors[index].data.copy_(full.tensors[index])
-        elif full:
-            bucket.edited, full.refillable = full, False
-        self.pending.setdefault(bucket, set()).update(indices)
+        else:
+            bucket.edited.update(indices)
+            self.pending.add(bucket)
 
     def applied_to(self, local_shard: Tensor, bucket: Bucket, index: int) -> Tensor:
         """`local_shard`, or a copy of it with this rank's edits. It sends nothing, so one rank may ask."""
-        if not (bucket.edited and index in self.pending.get(bucket, ())):
+        self.look_at(bucket)
+        if not (bucket.full and index in bucket.edited):
             return local_shard
         cut, rank = bucket.spec.layout.cuts[index], bucket.topologies[0].shards.rank
         with Unobserved():
-            mine = shard_of(bucket.edited.tensors[index], cut, rank).to(local_shard.device)
+            mine = shard_of(bucket.full.tensors[index], cut, rank).to(local_shard.device)
             return torch.where(differs(mine, local_shard.to(mine.dtype)), mine.to(local_shard), local_shard)
 
     def merge_all(self) -> None:
         """Collective."""
-        mine = [[bucket.number, index] for bucket, indices in self.pending.items() for index in indices]
+        mine = [[bucket.number, index] for bucket in self.pending for index in bucket.edited]
         conflicts = []
         for number, index in sorted(
             {tuple(edit) for edits in self._control.exchange(mine) for edit in edits}
@@ -88,9 +96,9 @@ class Edits:
                 if _merge_parameter(bucket, index):
                     conflicts.append(bucket.names[index])
         for bucket in self.pending:
-            if bucket.edited:
-                bucket.edited.forget_edits()
-            bucket.edited = None
+            bucket.edited.clear()
+            if bucket.full:
+                bucket.full.forget_edits()
         self.pending.clear()
         # This also keeps ranks that share memory from reading before all have written.
         if name := next((names[0] for names in self._control.exchange(conflicts) if names), None):
@@ -114,9 +122,8 @@ def _merge_parameter(bucket: Bucket, index: int) -> bool:
         return bool(differs(topology.broadcast(stored.clone()), stored).any())
     local_shard = bucket.shards.local_shards[index]
     original = topology.full(local_shard, cut).to(topology.device, bucket.spec.compute_dtype)
-    merged, changed, conflict = merge(
-        bucket.edited.tensors[index] if bucket.edited else original, original, topology
-    )
+    mine = bucket.full.tensors[index] if bucket.full and index in bucket.edited else original
+    merged, changed, conflict = merge(mine, original, topology)
     new, where = (
         shard_of(tensor, cut, topology.shards.rank).to(local_shard.device) for tensor in (merged, changed)
     )

@@ -37,7 +37,7 @@ class Access(enum.Enum):
 
 
 _WRITABLE, _READ, _ALIASED = Access
-_visible = operator.attrgetter("shards.visible")
+_visible, _full = operator.attrgetter("shards.visible"), operator.attrgetter("full")
 
 
 class Handle:
@@ -57,8 +57,6 @@ class Handle:
     ) -> None:
         self.residents, self.name, self.strategy = residents, name, strategy
         self.own, self.borrowed, self.buckets = list(own), list(borrowed), [*own, *borrowed]
-        for bucket in borrowed:
-            bucket.is_tied = True
         self.number = -1
         self.ancestors: frozenset[int] = frozenset()
         self.has_children = False
@@ -99,14 +97,15 @@ class Handle:
             else:
                 unsharded = self._all_gather(purpose)
             for position, bucket in enumerate(self.buckets):
-                if bucket.aliased or bucket.edited:
-                    unsharded[position] = residents.one_copy_of(bucket, unsharded[position])
+                if bucket.full and residents.keeps_using(bucket, unsharded[position]):
+                    unsharded[position] = bucket.full
+                else:
+                    bucket.full = full = unsharded[position]
+                    full.note_versions()
             if isinstance(streams := self.transport.streams, DeviceStreams):
                 self.loan = Loan(streams, streams.home, [w.flat for w in unsharded if not w.lasting])
             self.unsharded = unsharded
             residents.gathered.append(weakref.ref(self))
-        elif purpose != "backward":
-            self.note_late_edits()
         if (loan := self.loan) and loan.current() not in loan.borrowers:
             loan.extend()
         return self.unsharded
@@ -142,26 +141,16 @@ class Handle:
         unsharded: list[Unsharded] = residents.schedule.ask(self._gathers[purpose])
         return unsharded
 
-    def note_late_edits(self) -> None:
-        """Find the writes since the last forward, through a weight that it has handed out."""
-        if not self.unsharded or self.users:
-            return
-        for bucket, full in zip(self.buckets, self.unsharded, strict=True):
-            if full.versions and (indices := full.take_edits()):
-                self.residents.edits.note(bucket, full, indices)
-
     def reshard(self) -> None:
-        """Drop the unsharded buckets. One that the program still refers to is kept up to date from now on."""
-        self.note_late_edits()
+        """Drop the unsharded buckets. One that the program still needs is kept up to date from now on."""
         unsharded, self.unsharded, self.loan = self.unsharded or [], None, None
         for bucket, full in zip(self.buckets, unsharded, strict=False):
-            if full in bucket.aliased:
-                continue
-            if full.is_aliased():
-                bucket.aliased.append(full)
-                self.residents.aliased.add(bucket)
-            elif full.refillable and not self.users and full.empty():
-                bucket.shards.emptied = full
+            if full is bucket.full and not bucket.is_kept:
+                self.residents.edits.look_at(bucket)
+                if bucket.edited or bucket.users or full.is_aliased():
+                    self.residents.keep(bucket)
+                else:
+                    bucket.drop_full()
 
     def reduce(
         self, bucket: Bucket, grads: list[Tensor | None], *, may_be_narrow: bool, is_final: bool
@@ -203,10 +192,14 @@ def _needs_schedule(buckets: Sequence[Bucket], world: int) -> bool:
 
 
 class Residents:
-    """Decides which handles stay gathered, and tracks the unsharded buckets that user code still refers to.
+    """Decides which handles stay gathered, and which unsharded buckets outlast their handles.
 
     A handle stays until another has to be gathered, and its ancestors stay longer. So the last unit of a
     forward is still there when backward begins, and the root is gathered once a step.
+
+    Note [One copy]: a weight that the program has kept must show what a later forward writes, and the
+    reverse. So must a weight in two tied units. A bucket therefore has one unsharded copy at a time. While
+    anything needs that copy, each further gather is copied into it. An edited copy stays as it is.
     """
 
     def __init__(self, comm: CommContext, schedule: Schedule, executor: Executor, edits: Edits) -> None:
@@ -215,7 +208,7 @@ class Residents:
         self.has_side_streams = False
         """Whether any forward has been seen to use its weights on a second stream."""
         self.gathered: list[weakref.ref[Handle]] = []
-        self.aliased: weakref.WeakSet[Bucket] = weakref.WeakSet()
+        self.kept: weakref.WeakSet[Bucket] = weakref.WeakSet()
         self.swapped_in: dict[Handle, Callable[[], object]] = {}
         """The units that the program has unsharded outside any forward, with what puts them back."""
         self.reads = Reads(schedule, executor)
@@ -283,13 +276,7 @@ class Residents:
                 handle.awaits_backward = False
                 handle.held &= not also_in_use
         self.evict(also_in_use=also_in_use)
-        self._forget_dropped_aliases()
-
-    def _forget_dropped_aliases(self) -> None:
-        for bucket in list(self.aliased):
-            bucket.aliased = [full for full in bucket.aliased if full.is_aliased()]
-            if not bucket.aliased:
-                self.aliased.discard(bucket)
+        self.drop_unneeded()
 
     def keep_to_budget(self, needed: list[Unsharded]) -> None:
         """A rank that is short of memory has on the device only the cached weights that are in use."""
@@ -297,63 +284,54 @@ class Residents:
         is_short = cache.budget and cache.budget.is_short
         if not (is_short or any(full.parked is not None for full in needed)):
             return
-        in_use = [*needed, *(full for handle in self._live() for full in handle.unsharded or ())]
         with Unobserved():
             if is_short:
-                at_home(self.executor.devices, functools.partial(cache.park, in_use))
+                at_home(self.executor.devices, functools.partial(cache.park, needed))
             for full in needed:
                 at_home(self.executor.devices, full.fetch)
 
-    # Aliases
+    # Buckets that outlast their handles. See Note [One copy].
 
-    def one_copy_of(self, bucket: Bucket, gathered: Unsharded) -> Unsharded:
-        """The memory to compute with, for a bucket that was just `gathered` and has aliases or edits.
+    def keep(self, bucket: Bucket) -> None:
+        bucket.is_kept = True
+        self.kept.add(bucket)
 
-        Note [One copy]: a weight that the program has kept must show what a later forward writes, and the
-        reverse. So as long as it is kept, each gather is copied into its memory, and that is used again.
-        """
-        self.look_for_edits(bucket)
-        bucket.aliased = [full for full in bucket.aliased if full.is_aliased()]
-        for full in bucket.aliased:
-            full.refresh_from(bucket.edited or gathered)
-        if bucket.edited or not bucket.aliased:
-            return bucket.edited or gathered
-        bucket.aliased[0].refillable = False  # Tied units may now share it, so none may empty it.
-        return bucket.aliased[0]
+    def keeps_using(self, bucket: Bucket, gathered: Unsharded) -> bool:
+        """For a bucket that has a copy and was `gathered` again. Returns whether that copy stays in use."""
+        self.edits.look_at(bucket)
+        if bucket.full and self._is_needed(bucket):
+            bucket.full.refresh_from(bucket.full if bucket.edited else gathered)
+            self.keep(bucket)
+            return True
+        bucket.is_kept = False
+        self.kept.discard(bucket)
+        return False
 
-    def share_edits(self, bucket: Bucket) -> None:
-        """Units with a tied weight each gather it. Let each copy show what was written to the others."""
-        copies = [
-            full
-            for handle in self._live()
-            for each, full in zip(handle.buckets, handle.unsharded or (), strict=False)
-            if each is bucket
-        ]
-        for full in copies:
-            if full.versions and (indices := full.take_edits()):
-                self.edits.note(bucket, full, indices)
-        if bucket.edited:
-            for full in (*copies, *bucket.aliased):
-                full.refresh_from(bucket.edited)
+    def _is_needed(self, bucket: Bucket) -> bool:
+        if bucket.edited or bucket.users or (bucket.full and bucket.full.is_aliased()):
+            return True
+        return any(handle.unsharded and bucket in handle.buckets for handle in self._live())
+
+    def drop_unneeded(self) -> None:
+        for bucket in list(self.kept):
+            self.edits.look_at(bucket)
+            if not self._is_needed(bucket):
+                self.kept.discard(bucket)
+                bucket.drop_full()
+
+    def _unsharded_buckets(self) -> list[Bucket]:
+        return [*self.kept, *(bucket for handle in self._live() for bucket in handle.buckets)]
 
     def note_edits(self) -> None:
-        """Find writes through aliases that have outlived their forward."""
-        for bucket in self.aliased:
-            self.look_for_edits(bucket)
-        for handle in self._live():
-            handle.note_late_edits()
-
-    def look_for_edits(self, bucket: Bucket) -> None:
-        for full in bucket.aliased:
-            if indices := full.take_edits():
-                self.edits.note(bucket, full, indices)
+        """Find the writes through weights that a forward has handed out."""
+        for bucket in self._unsharded_buckets():
+            self.edits.look_at(bucket)
 
     def any_aliased(self) -> bool:
         """Whether autograd or user code holds on to gathered weights."""
-        self._forget_dropped_aliases()
-        current = (full for handle in self._live() for full in handle.unsharded or ())
-        earlier = (full for bucket in self.aliased for full in bucket.aliased)
-        return any(not full.sees_writes and full.is_aliased() for full in itertools.chain(current, earlier))
+        self.drop_unneeded()
+        copies = filter(None, map(_full, self._unsharded_buckets()))
+        return any(not full.sees_writes and full.is_aliased() for full in copies)
 
     def note_sync(self, *, aliased: bool, gathered: bool) -> None:
         """All ranks have synced. An alias matters only if it was gathered after the last write."""

@@ -81,7 +81,7 @@ def as_saved_weight(tensor: Tensor) -> SavedWeight | SavedAssembly | None:
     base = base_of(tensor)
     base = tensor if base is None else base
     if isinstance(base, Weight):
-        if tensor is not base and base.bucket_index in base.owner.indirect.assigned:
+        if tensor is not base and base.bucket_index in base.owner.assigned:
             return None  # a view of other memory, which it keeps
         if tensor.dtype == base.dtype and (base.owner.reshards or type(base) is CastWeight):
             return SavedWeight(tensor, base, base.owner, base.bucket_index)
@@ -108,7 +108,7 @@ def _pack(dtype: torch.dtype | None, outer: Hooks | None, tensor: Tensor) -> Any
     base: Any = base_of(tensor)
     if base is None:
         base = tensor
-    if type(base) is Weight and tensor.dtype is base.dtype and not base.owner.indirect.assigned:
+    if type(base) is Weight and tensor.dtype is base.dtype and not base.owner.assigned:
         if base.owner.reshards:
             return SavedWeight(tensor, base, base.owner, base.bucket_index)
     elif type(base) is Tensor:  # an activation, unless it is a cast of a weight

@@ -25,9 +25,9 @@ from ..._torch.tensors import (
 from ..._transport.storage import ReusedTensors, Unsharded
 from ..buckets.adapter import ASSEMBLED
 from ..buckets.bucket import Bucket
+from .assigned import AssignedData
 from .backward import Backward, refusal_as_input
 from .handle import Handle
-from .unseen import IndirectEdits
 
 Reused = weakref.WeakKeyDictionary[Unsharded, tuple[list[int], ReusedTensors]]
 """For each live unsharded bucket: its weights, and the state of the parameters that they were made for.
@@ -82,8 +82,8 @@ class Weights:
             if holder.get(key) is params[at]:  # `functional_call` puts its own tensors there
                 holder[key] = weights[at]
 
-    def swap_back(self) -> set[int]:
-        """Give the modules their parameters again. Returns the indices of those that were written to."""
+    def swap_back(self) -> None:
+        """Give the modules their parameters again."""
         params, weights, self.swapped = self.params, self.swapped, ()
         if weights:
             for holder, key, at in self.tensor_refs:
@@ -93,9 +93,9 @@ class Weights:
             holder, key, weight, param = self._later.pop()
             if holder.get(key) is weight:
                 holder[key] = param
-        return self._take_edits()
 
-    def _take_edits(self) -> set[int]:
+    def take_edits(self) -> set[int]:
+        """After `swap_back`. Returns the indices of the parameters that were written to."""
         versions = zip(self.indices, self._versions, map(version_of, self.params), strict=True)
         return {index for index, before, now in versions if before != now}
 
@@ -115,7 +115,7 @@ class GatheredWeights(Weights):
         """The unsharded bucket, from `swap_in` until `swap_back`."""
         self.gathered: Sequence[Any] = ()
         """The weights before any cast or adapter, from `swap_in` until `swap_back`."""
-        self.indirect = IndirectEdits(bucket)
+        self.assigned = AssignedData(bucket)
         self.writes_unseen = False
         """Whether an audit has found a write that torch does not count. See Note [Audits]."""
         self.refusals = 0
@@ -145,11 +145,11 @@ class GatheredWeights(Weights):
         if full.flat.dtype != self.dtype:
             weights = _cast(weights, self.dtype)
         if self.bucket.adapters:
-            weights = list(map(self._assembled, self.indices, weights))
+            weights = list(map(functools.partial(self._assembled, full), self.indices, weights))
         self._swap_in(weights)
         self.full, self.gathered = full, gathered
+        self.bucket.users += 1
         full.stale.clear()
-        self._versions = full.versions = list(map(version_of, full.tensors))
 
     def _make(
         self, full: Unsharded, indices: Sequence[int], autocast: bool, earlier: dict[int, Tensor]
@@ -181,14 +181,15 @@ class GatheredWeights(Weights):
         if not self.handle.is_fixed:
             run_when_ready(native_grad_fn.__get__(first))
 
-    def _assembled(self, index: int, weight: Tensor) -> Tensor:
+    def _assembled(self, full: Unsharded, index: int, weight: Tensor) -> Tensor:
         """The weight as its module expects it."""
         if (adapter := self.bucket.adapters.get(index)) is None:
             return weight
         assembled = adapter.assemble(weight)
         vars(assembled).update({ASSEMBLED: weight, "_is_param": True})
         if adapter.counts_writes and not assembled.is_inference():
-            self.indirect.aliases.append((index, assembled, renew_versions([assembled])))
+            renew_versions([assembled])
+            full.watch(index, assembled)
         return assembled
 
     # While the forward runs
@@ -211,13 +212,13 @@ class GatheredWeights(Weights):
                 holder[key] = new
                 self._later.append((holder, key, new, param))
 
-    def _take_edits(self) -> set[int]:
+    def take_edits(self) -> set[int]:
         full, self.full, self.gathered = self.full, None, ()
         assert full is not None
-        indirect = self.indirect
-        edited = indirect.store(full) if indirect.aliases or indirect.assigned else set()
-        full.versions = self._versions  # A unit inside that is tied to this one may have replaced the list.
-        return edited | full.take_edits()
+        self.bucket.users -= 1
+        if self.assigned:
+            self.assigned.store(full)
+        return full.take_edits()
 
 
 class Gather(torch.autograd.Function):
@@ -317,12 +318,10 @@ class Weight(Tensor):
     @property
     def data(self) -> Tensor:
         with torch.inference_mode(False):
-            if not self.owner.handle.users:
-                return self.detach()  # After its forward, only the weight's own version counter is looked at.
+            if (full := self.owner.bucket.full) is None:
+                return self.detach()
             alias: Tensor = native_data.__get__(self)
-        self.owner.indirect.aliases.append((self.bucket_index, alias, 0))
-        if self.owner.full:
-            self.owner.full.watch(self.bucket_index, alias)
+        full.watch(self.bucket_index, alias)  # It has a version counter of its own.
         return alias
 
     @data.setter
@@ -338,7 +337,7 @@ class Weight(Tensor):
             name = self.owner.bucket.names[self.bucket_index]
             raise ShardingError(f"{name} is sharded, so its shape can't change in its unit's forward.")
         else:
-            self.owner.indirect.assign(self.bucket_index, self, value)
+            self.owner.assigned.assign(self.bucket_index, self, value)
 
     def set_(self, source: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or not isinstance(source, Tensor):

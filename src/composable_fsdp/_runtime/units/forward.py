@@ -311,9 +311,6 @@ class Forward:
     def _swap_in_gathered(self, sharded: list[GatheredWeights], *, is_early: bool) -> bool:
         unit, handle = self.unit, self.unit.handle
         purpose = "backward" if in_backward() else "forward" if self.recorded else "evaluation"
-        for weights in sharded:
-            if weights.bucket.is_tied:
-                handle.residents.share_edits(weights.bucket)
         unsharded = handle.unshard(purpose)
         handle.users += 1
         self._gathered = sharded
@@ -477,24 +474,16 @@ class Forward:
         """
         runtime, lost_cast = self.unit.runtime, None
         for weights in self._swapped:
-            full = None
-            if isinstance(weights, GatheredWeights):
-                full = weights.full
-                if weights.indirect.assigned and self.recorded:
-                    lost_cast = lost_cast or weights.indirect.lasting_cast()
-            edited = weights.swap_back()
+            if isinstance(weights, GatheredWeights) and weights.assigned and self.recorded:
+                lost_cast = lost_cast or weights.assigned.lasting_cast()
+            weights.swap_back()
+            edited = weights.take_edits()
             if weights in self._audits and not edited:
                 edited = self._audits[weights].finish()
-            if edited and full and not full.has_values:
-                runtime.schedule.checks.deferred_error = (
-                    f"A forward has written to {weights.bucket.names[0]}, which was gathered in the form "
-                    "that its fsdp_pre_all_gather gives, so the change can't be kept."
-                )
-            elif edited:
+            if edited:
+                runtime.edits.note(weights.bucket, edited)
+            if weights.bucket.edited:
                 self.unit.reused.clear()
-                runtime.edits.note(weights.bucket, full, edited)
-                if weights.bucket.is_tied:
-                    runtime.residents.share_edits(weights.bucket)
         if self._gathered:
             self._gathered[0].handle.users -= 1
         self._swapped, self._gathered, self._audits = [], [], {}

@@ -175,12 +175,11 @@ class ManagedParam:
 
     @property
     def is_current(self) -> bool:
-        return not (self.uninitialized or (self.bucket and (self.bucket.aliased or self.bucket.edited)))
+        return not (self.uninitialized or (self.bucket and self.bucket.full))
 
     def with_own_edits(self, local_shard: Tensor) -> Tensor:
         if self.bucket is None or self.is_current:
             return local_shard
-        self.runtime.residents.look_for_edits(self.bucket)
         return self.runtime.edits.applied_to(local_shard, self.bucket, self.index)
 
     def stores(self, local_shard: Tensor) -> bool:
@@ -261,9 +260,8 @@ class ManagedParam:
     def outdate(self) -> None:
         if self.mirror is not None:
             bump_versions([self.mirror])
-        if self.bucket:
-            for full in self.bucket.aliased:
-                full.outdate(self.index)
+        if self.bucket and self.bucket.full:
+            self.bucket.full.outdate(self.index)
 
     def rebind(self, local_shard: Tensor) -> None:
         old, self._local = self._local, local_shard
