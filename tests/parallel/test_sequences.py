@@ -189,7 +189,7 @@ def test_a_collective_between_forwards_changes_nothing():
     for _ in range(2):
         backward(model)
         dist.all_reduce(torch.ones(1))
-    buckets = [ref() for route in runtime_of(model).executor.routes.values() for ref in route.buckets]
+    buckets = [route.bucket() for route in runtime_of(model).executor.routes.values()]
     assert not any(
         bucket and bucket.names[0].startswith("blocks") and bucket.handle().is_fixed for bucket in buckets
     )

@@ -32,7 +32,7 @@ def spy(model):
     send, before = executor.send, channel.messages
 
     def recording(ops, payloads):
-        names = [op.doing if isinstance(op, SmallGather) else executor.routes[op.route].name for op in ops]
+        names = [op.doing if isinstance(op, SmallGather) else executor.route_of(op.route).name for op in ops]
         sent.messages.append((ops[0].kind, names))
         return send(ops, payloads)
 

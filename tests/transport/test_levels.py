@@ -208,7 +208,7 @@ def test_the_adapter_regathers_within_the_group_of_reshard_after_forward():
     twins = Twins(Stack, lambda model: sharded(model, reshard_after_forward=2))
     twins.train(backward, 4)
     executor = runtime_of(twins.model).executor
-    (levels,) = {route.levels for route in executor.routes.values() if route.levels and not route.is_dead()}
+    (levels,) = {route.levels for route in executor.routes.values() if route.levels and route.bucket()}
     loss = loss_of(twins.model(batch()))
     assert executor.cache.kept_bytes() == 4 * numel_of(twins.model) // 2
     with counting(levels.across) as across, counting(levels.within) as within:

@@ -74,10 +74,7 @@ class JoinRecorder(Observer):
         self._locations: dict[int, tuple[Bucket, int]] = {}
 
     def buckets(self) -> list[Bucket]:
-        routes = self.runtime.executor.routes.items()
-        return [
-            bucket for number, route in routes if (bucket := route.buckets[0]()) and bucket.number == number
-        ]
+        return [bucket for route in self.runtime.executor.routes.values() if (bucket := route.bucket())]
 
     def note(self) -> dict[str, Any]:
         absent = [
@@ -228,7 +225,7 @@ class JoinRecorder(Observer):
         return torch.tensor(encoded["tensor"], dtype=dtype, device=device)
 
     def parameter(self, number: int, index: int) -> Tensor | None:
-        bucket = self.runtime.executor.routes[number].buckets[0]()
+        bucket = self.runtime.executor.routes[number].bucket()
         return bucket.params[index]() if bucket else None
 
     def _name_gradient(self, tensor: ShardedTensor) -> list[int]:

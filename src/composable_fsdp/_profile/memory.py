@@ -70,7 +70,7 @@ class MemoryWatch:
 
     def _count(self) -> dict[str, int]:
         routes = self._runtime.executor.routes.values()
-        buckets = {bucket for route in routes for ref in route.buckets if (bucket := ref())}
+        buckets = {bucket for route in routes if (bucket := route.bucket())}
         buckets = {b for b in buckets if not b.is_vacant and b.topologies[0].device == self._device}
         stored = [bucket for bucket in buckets if self._allocator is None or not bucket.spec.offload]
         return {

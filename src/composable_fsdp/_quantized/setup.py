@@ -213,8 +213,7 @@ def _wrapping_adapter(
     if transport.size == 1:
         own = weakref.proxy(bucket)
         return LoneEncoding(lambda: own.shards.local_shards[0], *arguments)
-    encoding, executor = Encoding(*arguments), unit.runtime.executor
-    executor.routes[bucket.number].encoder, executor.encodes = encoding, True
+    encoding = unit.runtime.executor.routes[bucket.number].encoder = Encoding(*arguments)
     unit.runtime.comm.communicators.expect_others()
     return encoding
 

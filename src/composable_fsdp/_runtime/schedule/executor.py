@@ -5,7 +5,7 @@ import itertools
 import operator
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -28,9 +28,9 @@ from .held_back import HeldBack
 from .local_writes import LocalWrites
 from .ops import FIRST_LEVEL, AllGather, ModelOp, Op, Read, Reduce, SmallGather
 from .reduction import Reduction
-from .routes import Route
+from .routes import Route, UnitRoute
 from .shortage import Shortage
-from .spans import Tracer, traced
+from .spans import Named, Tracer, traced
 
 T = TypeVar("T")
 
@@ -38,24 +38,19 @@ _IN_FLIGHT = 2
 """How many reductions may be in flight, unless together they are within `Tuning.slack_bytes`."""
 
 
-def _stored_shards(ref: weakref.ref[Bucket]) -> Shards | None:
-    """None if this rank has dropped the bucket's parameters, or moved them away."""
-    return bucket.shards if (bucket := ref()) and not bucket.is_vacant else None
-
-
-_Wanted = tuple[weakref.ref[Bucket], int, BucketSpec]
-
-
-def _shards_of(transport: Transport, wanted: Sequence[_Wanted]) -> list[Shards]:
+def _shards_of(transport: Transport, routes: Iterable[Route]) -> list[Shards]:
     """A rank that has dropped a bucket takes part with zeros."""
     shards = []
-    for ref, _, spec in wanted:
-        bucket = ref()
-        shards.append(bucket.shards if bucket and not bucket.is_vacant else transport.private_shards(spec))
+    for route in routes:
+        bucket = route.bucket()
+        if bucket and not bucket.is_vacant:
+            shards.append(bucket.shards)
+        else:
+            shards.append(transport.private_shards(route.spec))
     return shards
 
 
-_route = operator.attrgetter("route")
+_route, _routes, _encoder = map(operator.attrgetter, ("route", "routes", "encoder"))
 _size, _is_unit = operator.attrgetter("size"), operator.attrgetter("is_unit")
 
 
@@ -68,9 +63,10 @@ class Executor:
 
     def __init__(self, comm: CommContext, checks: LateChecks) -> None:
         self._buckets = weakref.WeakValueDictionary[int, Bucket]()
-        """The first bucket of each route, for as long as this rank has it."""
+        """The bucket of each route, for as long as this rank has it."""
         self.cache = WeightCache(comm, self._buckets)
         self.routes: dict[int, Route] = {}
+        self.unit_routes: dict[int, UnitRoute] = {}
         self.topologies: dict[Topology, int] = {}
         self.devices: list[DeviceStreams] = []
         """The streams of the accelerators that the topologies are on."""
@@ -82,8 +78,6 @@ class Executor:
         """Whether this rank is in a backward of its own, so that results may go straight into `.grad`."""
         self.reduced: dict[int, weakref.ref[Bucket]] = {}
         """The buckets whose results wait for the end of backward."""
-        self.encodes = False
-        """Whether any route has an `encoder`."""
         self.in_join = False
         """Inside `join`, where a rank without data repeats the others' work on `.grad` a sync point later."""
         self.has_joined = False
@@ -106,19 +100,33 @@ class Executor:
         self._unreported: dict[int, int] = {}
         self._mask_sizes: list[int] = []
 
-    def add_route(self, name: str, buckets: Sequence[Bucket], prefetch: int | None = None) -> int:
-        number, first = next(self._numbers), buckets[0]
-        specs = [bucket.spec for bucket in buckets]
-        numbers = [number if bucket.number < 0 else bucket.number for bucket in buckets]
+    def add_bucket(self, name: str, bucket: Bucket) -> Route:
+        number = bucket.number = next(self._numbers)
+        self._buckets[number] = bucket
         self.routes[number] = Route(
-            name, list(map(weakref.ref, buckets)), numbers, specs, first.topologies, first.mean, prefetch
+            name, number, weakref.ref(bucket), bucket.spec, bucket.topologies, bucket.mean
         )
-        self._buckets[number] = first
+        return self.routes[number]
+
+    def add_unit(self, name: str, buckets: Sequence[Bucket], prefetch: int | None) -> int:
+        number = next(self._numbers)
+        self.unit_routes[number] = UnitRoute(name, [self.routes[each.number] for each in buckets], prefetch)
         return number
 
+    def forget_routes(self, numbers: Collection[int]) -> None:
+        """For the buckets that all ranks have dropped."""
+        for number in numbers:
+            del self.routes[number]
+        for number, unit in list(self.unit_routes.items()):
+            if any(route.number in numbers for route in unit.routes):
+                del self.unit_routes[number]
+
+    def route_of(self, number: int) -> Route | UnitRoute | None:
+        return self.routes.get(number) or self.unit_routes.get(number)
+
     def rename(self, number: int, name: str) -> None:
-        if number in self.routes:
-            self.routes[number].name = name
+        if route := self.route_of(number):
+            route.name = name
             self._descriptions.clear()
 
     def reset_cache(self) -> None:
@@ -131,15 +139,17 @@ class Executor:
     def describe(self, op: Op) -> str:
         if not isinstance(op, ModelOp):
             return op.doing
-        route = self.routes.get(op.route)
+        route = self.route_of(op.route)
         name = route.name if route else "a dropped module"
         if isinstance(op, AllGather):
             return f"gathering {name} for {op.purpose}"
         return f"reading a weight of {name}" if isinstance(op, Read) else f"reducing the gradients of {name}"
 
     def can_take_part(self, op: Op) -> bool:
-        if isinstance(op, ModelOp):
-            return all(map(_stored_shards, self.routes[op.route].buckets))
+        if isinstance(op, AllGather):
+            return all(map(Route.stored_shards, self.unit_routes[op.route].routes))
+        if isinstance(op, Read | Reduce):
+            return self.routes[op.route].stored_shards() is not None
         return not isinstance(op, SmallGather)
 
     def send(self, ops: Sequence[Any], payloads: list[Any]) -> list[Callable[[], Any]]:
@@ -155,14 +165,13 @@ class Executor:
         if op not in self._descriptions:
             self._descriptions[op] = self.describe(op)
         self._watchdog.doing = self._descriptions[op]
-        routes = list(map(self.routes.__getitem__, map(_route, ops)))
+        table: Mapping[int, Any]
         start: Callable[..., list[Callable[[], Any]]]
         if isinstance(op, AllGather):
-            start = self._gather
-        elif isinstance(op, Read):
-            start = self._read
+            table, start = self.unit_routes, self._gather
         else:
-            start = self._reduce
+            table, start = self.routes, self._read if isinstance(op, Read) else self._reduce
+        routes: list[Any] = list(map(table.__getitem__, map(_route, ops)))
         try:
             return self.in_span(op.kind, routes, self.messages, start, ops, routes, payloads)
         except torch.OutOfMemoryError as error:
@@ -173,7 +182,7 @@ class Executor:
             return []
 
     def in_span(
-        self, what: str, routes: Sequence[Route], message: int, work: Callable[..., T], *args: Any
+        self, what: str, routes: Sequence[Named], message: int, work: Callable[..., T], *args: Any
     ) -> T:
         """Call `work`, and show it to the tracers and to `torch.profiler`. See `spans.py`."""
         if not (self.tracers or profiling()):
@@ -186,6 +195,10 @@ class Executor:
             wait()
 
     # Weights
+
+    def may_read(self, transport: Transport) -> bool:
+        """Whether all ranks have finished their writes, and will sync before the next."""
+        return self.gathered and transport in self._fenced
 
     def _before_reading(self, transport: Transport) -> None:
         self.gathered = True
@@ -211,85 +224,76 @@ class Executor:
         self.local_writes.called.clear()
         self.cache.must_agree = True
 
-    def _gather(self, ops: Sequence[Any], routes: list[Route], _: object) -> list[Callable[[], Any]]:
-        transport, doing = routes[0].topologies[0].shards, self._watchdog.doing
-        if self.cache.is_on and ops[0].purpose != FIRST_LEVEL:
-            self.cache.agree(ops[0].purpose, may_hold_back=not self.in_join)
-        if not (self.gathered and transport in self._fenced):
+    def _gather(self, ops: Sequence[Any], units: list[UnitRoute], _: object) -> list[Callable[[], Any]]:
+        routes = list(itertools.chain.from_iterable(map(_routes, units)))
+        transport, purpose, doing = routes[0].topologies[0].shards, ops[0].purpose, self._watchdog.doing
+        if self.cache.is_on and purpose != FIRST_LEVEL:
+            self.cache.agree(purpose, may_hold_back=not self.in_join)
+        if not self.may_read(transport):
             self._before_reading(transport)
         self._entries = self._watchdog.entries
-        wanted: list[_Wanted] = []
-        for route in routes:
-            wanted += zip(route.buckets, route.numbers, route.specs, strict=True)
-        if ops[0].purpose == FIRST_LEVEL:
-            lacking = [w for w in wanted if not (self.cache.has(w[1]) or self.routes[w[1]].encoder)]
-            transport.begin_gather(
-                _shards_of(transport, [w for w in lacking if self.routes[w[1]].levels is transport])
-            )
+        if purpose == FIRST_LEVEL:
+            lacking = [route for route in routes if not (self.cache.has(route.number) or route.encoder)]
+            transport.begin_gather(_shards_of(transport, [r for r in lacking if r.levels is transport]))
             return []
         if self.cache.is_on:
-            pending = self._gather_uncached(transport, wanted, ops[0].purpose)
+            pending = self._gather_uncached(transport, routes, purpose)
         else:
-            pending = self._start(transport, wanted)
-        return [functools.partial(self._arrived, pending, route, doing, self.messages) for route in routes]
+            pending = self._start(transport, routes)
+        return [functools.partial(self._arrived, pending, unit, doing, self.messages) for unit in units]
 
     def _start(
-        self, transport: Transport, wanted: Sequence[_Wanted], shares: Sequence[Kept] = ()
+        self, transport: Transport, routes: Sequence[Route], shares: Sequence[Kept] = ()
     ) -> Pending[list[Unsharded]]:
-        shards = _shards_of(transport, wanted)
+        shards = _shards_of(transport, routes)
         if shares:
             return cast(TwoLevelTransport, transport).gather(shards, shares)
-        if not self.encodes:
+        if not any(map(_encoder, routes)):
             return transport.gather(shards)
-        encoders = [self.routes[number].encoder for _, number, _ in wanted]
         with self._watchdog:
-            for at, encoder in enumerate(encoders):
-                if encoder:
-                    shards[at] = encoder.encode(shards[at], transport.device)
+            for at, route in enumerate(routes):
+                if route.encoder:
+                    shards[at] = route.encoder.encode(shards[at], transport.device)
         pending = transport.gather(shards)
-        for at, (encoder, (_, _, spec)) in enumerate(zip(encoders, wanted, strict=True)):
-            if encoder:
-                pending.value[at] = encoder.as_unsharded(pending.value[at], spec)
+        for at, route in enumerate(routes):
+            if route.encoder:
+                pending.value[at] = route.encoder.as_unsharded(pending.value[at], route.spec)
         return pending
 
     def _gather_uncached(
-        self, transport: Transport, wanted: list[_Wanted], purpose: str
+        self, transport: Transport, routes: list[Route], purpose: str
     ) -> Pending[list[Unsharded]]:
         """Gather what the cache lacks. If a cached bucket is still arriving, an earlier op waits for it."""
-        missing = {entry[1]: entry for entry in wanted if not self.cache.holds(entry[1])}
-        ways: dict[TwoLevelTransport | None, dict[int, Any]] = {}
-        for number in missing:
-            route, share = self.routes[number], None
+        ways: dict[TwoLevelTransport | None, dict[Route, Any]] = {}
+        for route in dict.fromkeys(route for route in routes if not self.cache.holds(route.number)):
+            share = None
             if route.levels and not route.encoder:
                 is_wanted = route.keeps_share and purpose == "forward"
-                share = self.cache.share_for(number, route.known(), is_wanted=is_wanted)
-            ways.setdefault(route.levels if share else None, {})[number] = share
-        fresh, waits = dict[int, Unsharded](), []
+                share = self.cache.share_for(route.number, route.known(), is_wanted=is_wanted)
+            ways.setdefault(route.levels if share else None, {})[route] = share
+        fresh, waits = dict[Route, Unsharded](), []
         for levels, shares in ways.items():
-            entries = list(map(missing.__getitem__, shares))
-            pending = self._start(levels or transport, entries, list(shares.values()) if levels else ())
+            pending = self._start(levels or transport, list(shares), list(shares.values()) if levels else ())
             fresh.update(zip(shares, pending.value, strict=True))
             waits += pending.waits
-        for number, full in fresh.items():
-            self.cache.offer(number, self.routes[number].known(), full, is_last_use=purpose == "backward")
+        for route, full in fresh.items():
+            self.cache.offer(route.number, route.known(), full, is_last_use=purpose == "backward")
         # A rank that has dropped the model only takes part, and never looks at the result.
-        found = [
-            fresh.get(number) or (bucket.cached if (bucket := ref()) else None) for ref, number, _ in wanted
-        ]
+        found = [fresh.get(route) or ((bucket := route.bucket()) and bucket.cached) for route in routes]
         return Pending(cast("list[Unsharded]", found), waits)
 
     def _arrived(
-        self, pending: Pending[list[Unsharded]], route: Route, doing: str, message: int
+        self, pending: Pending[list[Unsharded]], unit: UnitRoute, doing: str, message: int
     ) -> list[Unsharded]:
-        """Take a route's unsharded buckets off the front of a message, so that it no longer holds them."""
+        """Take a unit's unsharded buckets off the front of a message, so that it no longer holds them."""
         while pending.waits:
             self._watchdog.doing = doing
             try:
-                self.in_span("wait for gather", [route], message, pending.wait)
+                self.in_span("wait for gather", [unit], message, pending.wait)
             except torch.OutOfMemoryError as error:
                 self.shortage.note(error)
-        unsharded = pending.value[: len(route.specs)]
-        del pending.value[: len(route.specs)]
+        unsharded = pending.value[: len(unit.routes)]
+        del pending.value[: len(unit.routes)]
         if self.cache.is_on:
             for full in filter(None, unsharded):
                 full.has_arrived = True
@@ -297,10 +301,10 @@ class Executor:
 
     def _read(self, ops: Sequence[Any], routes: list[Route], _: object) -> list[Callable[[], Any]]:
         route, index = routes[0], ops[0].param
-        topology, stored = route.topologies[0], _stored_shards(route.buckets[0])
+        topology, stored = route.topologies[0], route.stored_shards()
         self.gathered = True
         self._entries = self._watchdog.entries
-        shards = stored or topology.shards.private_shards(route.specs[0])
+        shards = stored or topology.shards.private_shards(route.spec)
         cut = shards.spec.layout.cuts[index]
         dtype = shards.spec.compute_dtype if ops[0].casts else shards.spec.dtype
         if isinstance(topology.shards, VisibleTransport) and (not stored or stored.visible):
@@ -333,8 +337,8 @@ class Executor:
         for at, (op, route) in enumerate(zip(ops, routes, strict=True)):
             grads = payloads[at]
             if self.has_joined:
-                grads = self.take_held(bucket) if (bucket := route.buckets[0]()) and not op.narrow else None
-            grads = payloads[at] = grads or [None] * len(route.specs[0].layout.cuts)
+                grads = self.take_held(bucket) if (bucket := route.bucket()) and not op.narrow else None
+            grads = payloads[at] = grads or [None] * len(route.spec.layout.cuts)
             used = 0
             for index, grad in enumerate(grads):
                 if grad is not None:
@@ -352,8 +356,7 @@ class Executor:
         else:
             topology = routes[0].topologies[ops[0].stage]
             specs = [  # `Route.spec_for`, without a call for each bucket
-                route.specs[0].narrow if op.narrow else route.specs[0]
-                for op, route in zip(ops, routes, strict=True)
+                route.spec.narrow if op.narrow else route.spec for op, route in zip(ops, routes, strict=True)
             ]
             start = functools.partial(
                 self._reduction, topology, routes, specs, payloads, topology.shards.reduce
@@ -392,8 +395,8 @@ class Executor:
     ) -> Reduction:
         transport, into, size, lasting = topology.shards, [], 0, False
         for route, grads in zip(routes, gradients, strict=True):
-            spec, bucket, out = route.specs[0], route.buckets[0](), None
-            self.reduced[route.numbers[0]] = route.buckets[0]
+            spec, bucket, out = route.spec, route.bucket(), None
+            self.reduced[route.number] = route.bucket
             if bucket and bucket.keeps_result():
                 lasting |= not bucket.reuses_gradients
                 if len(routes) == 1 or transport.travels_apart(spec):
@@ -435,7 +438,7 @@ class Executor:
         for op, _ in list(self.held_back.held_as.values()):
             route, self._watchdog.doing = self.routes[op.route], self.describe(op)
             self.messages += 1
-            nothing = [None] * len(route.specs[0].layout.cuts)
+            nothing = [None] * len(route.spec.layout.cuts)
             self.in_span(op.kind, [route], self.messages, self._hold_or_reduce, op, nothing, None)
         while self._in_flight:
             self._finish_oldest()
@@ -446,7 +449,7 @@ class Executor:
         shards = self.in_span("wait for reduce", reduction.routes, reduction.message, reduction.wait)
         try:
             for route, shard in zip(reduction.routes, shards, strict=True):
-                if (bucket := route.buckets[0]()) and reduction.is_held_back:
+                if (bucket := route.bucket()) and reduction.is_held_back:
                     self.held_back.keep(bucket, Kept(shard))
                 elif bucket:
                     bucket.receive(shard, now=self.accumulating)
@@ -483,7 +486,7 @@ class Executor:
         while self._in_flight:
             self._finish_oldest()
         masks = [
-            used.to_bytes((len(self.routes[number].specs[0].layout.cuts) + 7) // 8, "little")
+            used.to_bytes((len(self.routes[number].spec.layout.cuts) + 7) // 8, "little")
             for number, used in self._unreported.items()
         ]
         self._mask_sizes = list(map(len, masks))
@@ -496,7 +499,7 @@ class Executor:
             used = int.from_bytes(report[start : start + size], "little")
             if number in self.held_back.held_as:
                 self.held_back.absorb(number, used)
-            bucket = self.routes[number].buckets[0]()
+            bucket = self.routes[number].bucket()
             if bucket and number in self.reduced:
                 bucket.used |= used
                 if not bucket.used:

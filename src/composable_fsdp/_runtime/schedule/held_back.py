@@ -50,7 +50,7 @@ class HeldBack:
         """Add `grads` to what is held, if `use` is its form. Otherwise both are to be reduced."""
         route = self._routes[op.route]
         form = self.held_as[op.route][1] if op.route in self.held_as else use  # What is held keeps its form.
-        bucket, holds = route.buckets[0](), use is not None and use is form
+        bucket, holds = route.bucket(), use is not None and use is form
         earlier = bucket.held_back if bucket else None
         try:
             if earlier:
@@ -71,7 +71,7 @@ class HeldBack:
         if form is None:
             return Launch(route.spec_for(narrow=op.narrow), grads)
         if not holds:
-            return Launch(route.specs[0].summed, cast(Unsharded, earlier).tensors if earlier else grads)
+            return Launch(route.spec.summed, cast(Unsharded, earlier).tensors if earlier else grads)
         if bucket:
             self.keep(bucket, earlier)
         return None
@@ -87,7 +87,7 @@ class HeldBack:
             self.overdue[number] = self.overdue.get(number, 0) | used
         elif number not in self.overdue:  # All ranks only took part.
             del self.held_as[number]
-            if bucket := self._routes[number].buckets[0]():
+            if bucket := self._routes[number].bucket():
                 bucket.held_back = None
 
     def note_delivery(self) -> None:
@@ -96,7 +96,7 @@ class HeldBack:
     def drop(self) -> None:
         """All ranks must do so at the same sync point."""
         for number in self.held_as:
-            if bucket := self._routes[number].buckets[0]():
+            if bucket := self._routes[number].bucket():
                 bucket.held_back = None
         self.held_as, self.overdue = {}, {}
 
@@ -116,7 +116,7 @@ def _with_share(op: Reduce, route: Route, grads: Gradients, earlier: Kept | None
 
 def _added_to(total: Unsharded | None, grads: Gradients, route: Route) -> Unsharded | None:
     """Full gradients, added to a sum in `reduce_dtype`. It is None until there is any."""
-    spec, found = route.specs[0], [index for index, grad in enumerate(grads) if grad is not None]
+    spec, found = route.spec, [index for index, grad in enumerate(grads) if grad is not None]
     if found and total is None:
         flat = torch.zeros(spec.layout.full_numel, dtype=spec.reduce_dtype, device=route.topologies[0].device)
         total = Unsharded(flat, spec.layout)

@@ -1,4 +1,4 @@
-"""Routes, by whose numbers ops name buckets."""
+"""Routes, by whose numbers ops name buckets and units."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -29,18 +29,16 @@ class Encoder(Protocol):
 
 @dataclass(eq=False)
 class Route:
-    """What a rank needs to take part in some buckets' messages, even after it has dropped the buckets."""
+    """What a rank needs to take part in a bucket's messages, even after it has dropped the bucket."""
 
     name: str
-    buckets: list[weakref.ref[Bucket]]
-    numbers: list[int]
-    """The number of each bucket's own route."""
-    specs: list[BucketSpec]
+    number: int
+    bucket: weakref.ref[Bucket]
+    spec: BucketSpec
     topologies: Sequence[Topology]
     mean: bool
-    prefetch: int | None = None
     unit: int = -1
-    """The number of the handle that owns the buckets."""
+    """The number of the handle that owns the bucket."""
     cache: CacheSize = field(default_factory=CacheSize)
     """The `weight_cache` or `memory` that the unit or one above it was given."""
     completions: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
@@ -53,7 +51,7 @@ class Route:
     can_hold_back: bool = False
 
     def spec_for(self, *, narrow: bool) -> BucketSpec:
-        return self.specs[0].narrow if narrow else self.specs[0]
+        return self.spec.narrow if narrow else self.spec
 
     def known(self, *, narrow: bool = False) -> Known:
         spec, sharers = self.spec_for(narrow=narrow), 1
@@ -64,8 +62,18 @@ class Route:
 
     @cached_property
     def reduced_bytes(self) -> int:
-        """Of a bucket's full gradients."""
-        return self.specs[0].layout.full_numel * self.specs[0].reduce_dtype.itemsize
+        """Of the bucket's full gradients."""
+        return self.spec.layout.full_numel * self.spec.reduce_dtype.itemsize
 
-    def is_dead(self) -> bool:
-        return any(bucket() is None for bucket in self.buckets)
+    def stored_shards(self) -> Shards | None:
+        """None if this rank has dropped the bucket's parameters, or moved them away."""
+        return bucket.shards if (bucket := self.bucket()) and not bucket.is_vacant else None
+
+
+@dataclass(eq=False)
+class UnitRoute:
+    """The buckets that one handle gathers."""
+
+    name: str
+    routes: list[Route]
+    prefetch: int | None

@@ -38,7 +38,6 @@ def _spare_bytes(runtime: Runtime) -> int:
 
 
 def _instruments(runtime: Runtime) -> tuple[Gauge, Stopwatch | None]:
-    routes = runtime.executor.routes.items()
-    specs = [route.specs[0] for number, route in routes if route.numbers == [number]]
+    specs = [route.spec for route in runtime.executor.routes.values()]
     stored = sum(spec.layout.shard_numel * spec.dtype.itemsize for spec in specs)
     return runtime.comm.instruments(_devices(runtime)[0], stored)

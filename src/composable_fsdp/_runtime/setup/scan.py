@@ -244,7 +244,7 @@ def agree(scans: Sequence[UnitScan], runtime: Runtime, doing: str) -> dict[str, 
         "digest": hashlib.sha256(json.dumps(signature).encode()).hexdigest()[:16],
         "device": _device_identity(scans),
         "added": _added_values(scans) if not problem else None,
-        "dead": [number for number, route in runtime.executor.routes.items() if route.is_dead()],
+        "dead": [number for number, route in runtime.executor.routes.items() if not route.bucket()],
     }
     if tp_shards := _tp_shards_to_send(scans):
         notes["tp_shards"] = tp_shards
@@ -260,8 +260,7 @@ def agree(scans: Sequence[UnitScan], runtime: Runtime, doing: str) -> dict[str, 
     everyone = runtime.exchange(doing, notes)
     runtime.schedule.forget()
     if dead := set(notes["dead"]).intersection(*(other["dead"] for other in everyone)):
-        for number in dead:
-            del runtime.executor.routes[number]
+        runtime.executor.forget_routes(dead)
         runtime.comm.release_memory()
     for rank, other in zip(runtime.comm.ranks, everyone, strict=True):
         if other["problem"]:

@@ -244,7 +244,7 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
     bucket = Bucket(
         params, allocation.shards, allocation.topologies, mean=settings.mean, local_from=settings.local_from
     )
-    bucket.number = unit.runtime.executor.add_route(unit.name, [bucket])
+    route = unit.runtime.executor.add_bucket(unit.name, bucket)
     members = [managed for param in params if (managed := managed_of(param))]
     for index, managed in enumerate(members):
         if managed.bucket:
@@ -252,7 +252,6 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
         managed.attach(bucket, index)
     bucket.accumulators, bucket.sync = weakref.ref(unit.params.hold_accumulators(members)), unit.sync
     bucket.after_reduce = unit.after_reduce
-    route = unit.runtime.executor.routes[bucket.number]
     route.levels = _levels(unit.runtime.comm, settings, topology.shards)
     # A sum of micro-batches could overflow in float16.
     route.can_hold_back = topology.size > 1 and not settings.plain and spec.reduce_dtype != torch.float16

@@ -123,7 +123,7 @@ def _make_handle(scan: UnitScan) -> None:
         unit.runtime.residents, unit.name, unit.handle.own, _borrowed(scan), unit.settings.strategy
     )
     if handle.buckets:
-        handle.number = unit.runtime.executor.add_route(unit.name, handle.buckets, unit.settings.prefetch)
+        handle.number = unit.runtime.executor.add_unit(unit.name, handle.buckets, unit.settings.prefetch)
     for bucket in handle.own:
         bucket.handle = weakref.ref(handle)
 

@@ -90,7 +90,7 @@ class Edits:
         for number, index in sorted(
             {tuple(edit) for edits in self._control.exchange(mine) for edit in edits}
         ):
-            bucket = self._executor.routes[number].buckets[0]()
+            bucket = self._executor.routes[number].bucket()
             if bucket is not None:
                 bucket.note_change()
                 if _merge_parameter(bucket, index):
