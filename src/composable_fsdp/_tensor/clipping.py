@@ -51,8 +51,6 @@ def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) ->
     groups: defaultdict[object, list[tuple[int, ShardedTensor]]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
         if isinstance(tensor, ShardedTensor) and type(tensor) is not ShardedView:
-            if tensor._owner is not None:
-                tensor._require_values()
             sharding = tensor._sharding
             if not tensor._is_gradient:
                 before_reducing(tensor)

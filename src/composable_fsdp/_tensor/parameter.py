@@ -145,7 +145,7 @@ class ShardedParameter(ShardedTensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
         duplicate = make_parameter(
-            self._current().detach().clone(), copy.copy(self._sharding), self.requires_grad, type(self)
+            self._copy_of_values(), copy.copy(self._sharding), self.requires_grad, type(self)
         )
         memo[id(self)] = duplicate
         duplicate._history, duplicate._sharding.is_copy = self._history_of_copy(), True
@@ -257,7 +257,7 @@ def make_parameter(
 def promote(tensor: ShardedTensor, kind: type[ShardedParameter]) -> None:
     """Make a parameter of our own from `nn.Parameter(sharded)`, which is only a marked alias."""
     tensor.grad = None
-    local_shard, sharding = tensor._current().detach().clone(), copy.copy(tensor._sharding)
+    local_shard, sharding = tensor._copy_of_values(), copy.copy(tensor._sharding)
     history = tensor._history_of_copy()
     become(tensor, make_parameter(local_shard, sharding, tensor.requires_grad, kind))
     tensor._owner, tensor._versioned, tensor._history = None, True, history

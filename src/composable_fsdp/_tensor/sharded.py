@@ -100,6 +100,9 @@ class ShardedTensor(Tensor):
         self._require_values()
         return self._local if self._owner is None else self._owner.with_own_edits(self._local)
 
+    def _copy_of_values(self) -> Tensor:
+        return self._current().detach().clone()
+
     def full_tensor(self) -> Tensor:
         """Gathers the full tensor, as a new plain one. All ranks must call this."""
         if self.requires_grad and torch.is_grad_enabled():
@@ -291,13 +294,13 @@ class ShardedTensor(Tensor):
         return format(self.item(), spec) if spec and not self.ndim else repr(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
-        duplicate = wrap(self._current().detach().clone(), copy.copy(self._sharding))
+        duplicate = wrap(self._copy_of_values(), copy.copy(self._sharding))
         duplicate._history = self._history_of_copy()
         return cast(ShardedTensor, duplicate.requires_grad_(self.requires_grad))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self._sharding.is_divided:
-            return self._current().detach().clone().__reduce_ex__(protocol)
+            return self._copy_of_values().__reduce_ex__(protocol)
         if (self._is_watched or self._history.digest) and not self._is_state:
             warnings.warn(
                 f"Only this rank's rows of {self._sharding.name} are saved. It is sharded, although it is no "
@@ -305,12 +308,7 @@ class ShardedTensor(Tensor):
                 stacklevel=2,
             )
         quantized = self._sharding.packing and self._sharding.packing.description()
-        return SavedPart, (
-            self._current().detach().clone(),
-            self._sharding.shape,
-            self._sharding.bounds,
-            quantized,
-        )
+        return SavedPart, (self._copy_of_values(), self._sharding.shape, self._sharding.bounds, quantized)
 
 
 def wrap(

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._errors import ShardingError
 from ..._layout import Layout
 from ..._tensor.parameter import ShardedParameter
-from ..._tensor.shard_dim import Reordering, ShardDim
+from ..._tensor.shard_dim import Reordering
 from ..._tensor.sharded import Lease, ShardedTensor, wrap_gradient
 from ..._tensor.unreduced import Unreduced
 from ..._torch.autograd import Node, base_of, post_accumulate_hooks
@@ -71,8 +71,6 @@ class Bucket:
         self.names = [""] * len(params)
         self.adapters: dict[int, Adapter] = {}
         """By index, for the parameters that a module expects to be more than plain tensors."""
-        self.shard_dims: dict[int, ShardDim] = {}
-        """By index, for the parameters that are not cut by rows."""
         self.reordered: dict[int, Reordering] = {}
         """By index, for the parameters that a forward sees as copies, in another order than stored."""
         self.after_reduce: GradientEdit | None = None
@@ -202,9 +200,6 @@ class Bucket:
         """Only a parameter that can be trained gets a gradient."""
         return cast(TrainableAdapter, self.adapters[index])
 
-    def as_stored(self, index: int, full: Tensor) -> Tensor:
-        return self.shard_dims[index].stored(full) if index in self.shard_dims else full
-
     def add(self, indices: Sequence[int], grads: Sequence[Any], *, are_full: bool = False) -> None:
         """Take this rank's gradients: of the plain weights, or if `are_full` of what their adapters make."""
         for index, grad in zip(indices, grads, strict=True):
@@ -218,8 +213,8 @@ class Bucket:
                 grad, self.differentiable = grad.detach(), True
             if grad.is_sparse:
                 grad = grad.to_dense()
-            if self.shard_dims:
-                grad = self.as_stored(index, grad)
+            if index in self.reordered:
+                grad = self.reordered[index].as_stored(grad)
             if (earlier := self.fresh[index]) is not None:
                 grad = earlier.to(torch.promote_types(earlier.dtype, self.spec.reduce_dtype)) + grad
             self.fresh[index] = grad

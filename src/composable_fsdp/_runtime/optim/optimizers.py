@@ -53,7 +53,6 @@ _KERNEL_CHOICES = {"foreach", "fused", "capturable", "differentiable"}
 
 
 _known: weakref.WeakKeyDictionary[Optimizer, Survey] = weakref.WeakKeyDictionary()
-_first_step_hooks: list[Callable[[Optimizer], None]] = []
 in_parts: set[Optimizer] = set()
 """The optimizers that are in the middle of a step in parts. See Note [A step in parts]."""
 
@@ -101,12 +100,21 @@ def _take_on(strays: set[int]) -> None:
 
 
 @not_compiled_itself
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    _start_step(optimizer, args, kwargs, torch.compiler.is_compiling() or compiler_callback() is not None)
+def _before_step(
+    on_first_step: Callable[[Optimizer], None], optimizer: Optimizer, args: Any, kwargs: Any
+) -> None:
+    is_compiled = torch.compiler.is_compiling() or compiler_callback() is not None
+    _start_step(on_first_step, optimizer, args, kwargs, is_compiled)
 
 
 @never_compiled
-def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool) -> None:
+def _start_step(
+    on_first_step: Callable[[Optimizer], None],
+    optimizer: Optimizer,
+    args: Any,
+    kwargs: Any,
+    is_compiled: bool,
+) -> None:
     """Ahead of the program's hooks."""
     if optimizer in in_parts:  # A subclass calls the step of its base class.
         return
@@ -119,8 +127,7 @@ def _start_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool)
                 managed.require_awake("be stepped")
     if not known.has_stepped:
         known.has_stepped = True
-        for hook in _first_step_hooks:
-            hook(optimizer)
+        on_first_step(optimizer)
     if known.strays:
         _take_on(known.strays)
         known = _look_at(optimizer)
@@ -386,8 +393,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def watch_optimizers(on_first_step: Callable[[Optimizer], None]) -> None:
-    _first_step_hooks.append(on_first_step)
-    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_pre_hook(functools.partial(_before_step, on_first_step))
     register_optimizer_step_post_hook(_after_step)
 
 

@@ -256,8 +256,6 @@ def store(allocation: Allocation, uninitialized: set[str]) -> Bucket:
     # A sum of micro-batches could overflow in float16.
     route.can_hold_back = topology.size > 1 and not settings.plain and spec.reduce_dtype != torch.float16
     for index, param in enumerate(params):
-        if shard_dim := shard_dim_of(param, settings):
-            bucket.shard_dims[index] = shard_dim
         if adapter := adapter_for(members[index], bucket, unit, allocation.scan.scope):
             bucket.adapters[index] = adapter
         elif on_mesh := on_whole_mesh(param) or split_of(param):

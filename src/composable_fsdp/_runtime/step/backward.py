@@ -103,7 +103,7 @@ class Backward:
             hooks.clear()
         grad = grads[0] if param.requires_grad else None
         is_ordinary = type(grad) is Tensor and not (grad.requires_grad or grad.is_sparse)
-        if is_ordinary and not (bucket.adapters or bucket.shard_dims) and bucket.fresh[index] is None:
+        if is_ordinary and not (bucket.adapters or bucket.reordered) and bucket.fresh[index] is None:
             bucket.fresh[index] = grad  # All that `add` would do, without a call for each parameter.
         elif grad is not None:
             bucket.add([index], grads, are_full=True)

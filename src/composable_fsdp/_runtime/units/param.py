@@ -207,8 +207,8 @@ class ManagedParam:
             assert isinstance(param, ShardedParameter)
             return param._gather(f"reading {self.name}")
         full, bucket = self.runtime.read(self.bucket, self.index, casts=casts), self.bucket
-        is_stored = self.index in bucket.shard_dims and self.index not in bucket.adapters
-        return bucket.shard_dims[self.index].full(full) if is_stored else full
+        order = None if self.index in bucket.adapters else bucket.reordered.get(self.index)
+        return order.shard_dim.full(full) if order and order.shard_dim else full
 
     def hold_gradient(self, full: Tensor) -> bool:
         bucket, param = self.bucket, cast(Tensor, self.param())
