@@ -310,6 +310,8 @@ class Bucket:
 
     def _add_to_gradients(self, shard: Tensor) -> bool:
         """Add `shard` to `.grad`. Returns False, and does nothing, if any parameter has no gradient yet."""
+        if getattr(self.params[0](), self._attribute, None) is None:
+            return False
         grads, local_shards = self.stored_gradients(), []
         if self.gradients and self.gradients.is_all_of(grads):
             self.gradients.add(shard)

@@ -130,9 +130,9 @@ class Handle:
                 )
         if residents.access is _WRITABLE:
             residents.access = _READ
+        if self._is_in_place and (not self.is_scheduled or residents.executor.may_read(self.transport)):
+            return list(map(_visible, self.buckets))
         if not self.is_scheduled:
-            if self._is_in_place:
-                return list(map(_visible, self.buckets))
             shards = [bucket.shards for bucket in self.buckets]
             with Unobserved():
                 return at_home(residents.executor.devices, lambda: self.transport.gather(shards).wait())
@@ -180,7 +180,7 @@ class Handle:
 def _needs_schedule(buckets: Sequence[Bucket], world: int) -> bool:
     """Whether the unit's gathers go through the schedule.
 
-    Those in shared memory move nothing, but do: they keep a rank from running ahead of the others' writes.
+    Those in shared memory move nothing, but an iteration's first must wait for the other ranks' writes.
     Uploads gain from the schedule's prefetch too. But the schedule involves all ranks, and one replica must
     be able to run a forward alone. So uploads use it only in a world of one.
     """
@@ -319,18 +319,18 @@ class Residents:
                 self.kept.discard(bucket)
                 bucket.drop_full()
 
-    def _unsharded_buckets(self) -> list[Bucket]:
-        return [*self.kept, *(bucket for handle in self._live() for bucket in handle.buckets)]
+    def _gathered_buckets(self) -> list[Bucket]:
+        return [bucket for handle in self._live() for bucket in handle.buckets]
 
     def note_edits(self) -> None:
         """Find the writes through weights that a forward has handed out."""
-        for bucket in self._unsharded_buckets():
+        self.drop_unneeded()
+        for bucket in self._gathered_buckets():
             self.edits.look_at(bucket)
 
     def any_aliased(self) -> bool:
         """Whether autograd or user code holds on to gathered weights."""
-        self.drop_unneeded()
-        copies = filter(None, map(_full, self._unsharded_buckets()))
+        copies = filter(None, map(_full, [*self.kept, *self._gathered_buckets()]))
         return any(not full.sees_writes and full.is_aliased() for full in copies)
 
     def note_sync(self, *, aliased: bool, gathered: bool) -> None:
