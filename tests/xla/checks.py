@@ -117,6 +117,32 @@ def check_strategies_by_hand_beside_replicate():
     train(shard)
 
 
+def check_edits_in_forward_reach_a_tied_unit_and_the_shards():
+    def in_place(weight):
+        with torch.no_grad():
+            weight.clamp_(-0.3, 0.3)
+
+    def assigned(weight):
+        weight.data = weight.data.clamp(-0.3, 0.3)
+
+    def shard(model):
+        fully_shard(model.stem, device_id=torch_xla.device())
+        fully_shard(model, device_id=torch_xla.device())
+
+    for edit in (in_place, lambda weight: weight.data.clamp_(-0.3, 0.3), assigned):
+
+        def work(model, backward, step, edit=edit):
+            def hook(module, args):
+                if not seen:  # The plain model runs a forward for each rank.
+                    seen.append(edit(module.weight))
+
+            seen = []
+            with model.stem.register_forward_pre_hook(hook):
+                backward(model, step)
+
+        train(shard, work=work)
+
+
 def check_hybrid_groups():
     mesh = DeviceMesh("xla", torch.arange(xr.world_size()).view(2, -1), mesh_dim_names=("replicate", "shard"))
     model, _ = train(functools.partial(by_block, mesh=mesh))

@@ -93,8 +93,6 @@ class Bucket:
         """The only unsharded copy that the program can see. See Note [One copy]."""
         self.is_kept = False
         """Whether `full` outlasts the unit that gathered it, for an alias, an edit or a tied unit."""
-        self.users = 0
-        """How many running forwards compute with `full`."""
         self.edited: set[int] = set()
         """The parameters that this rank has edited in `full` or in place, until the ranks merge the edits."""
         self.cached: Unsharded | None = None

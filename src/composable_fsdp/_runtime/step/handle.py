@@ -147,7 +147,7 @@ class Handle:
         for bucket, full in zip(self.buckets, unsharded, strict=False):
             if full is bucket.full and not bucket.is_kept:
                 self.residents.edits.look_at(bucket)
-                if bucket.edited or bucket.users or full.is_aliased():
+                if bucket.edited or self.users or full.is_aliased():
                     self.residents.keep(bucket)
                 else:
                     bucket.drop_full()
@@ -237,7 +237,9 @@ class Residents:
         kept = []
         for ref in self.gathered:
             if handle := ref():
-                if handle.held or handle.number in spare or (handle.users and not also_in_use):
+                if handle.users and also_in_use:
+                    handle.reshard()  # Its forward goes on with the same memory.
+                if handle.held or handle.users or handle.number in spare:
                     kept.append(ref)
                 elif handle.awaits_backward:
                     self._waiting.add(handle)
@@ -308,9 +310,9 @@ class Residents:
         return False
 
     def _is_needed(self, bucket: Bucket) -> bool:
-        if bucket.edited or bucket.users or (bucket.full and bucket.full.is_aliased()):
+        if bucket.edited or (bucket.full and bucket.full.is_aliased()):
             return True
-        return any(handle.unsharded and bucket in handle.buckets for handle in self._live())
+        return any((each.unsharded or each.users) and bucket in each.buckets for each in self._live())
 
     def drop_unneeded(self) -> None:
         for bucket in list(self.kept):

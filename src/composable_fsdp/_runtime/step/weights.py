@@ -148,7 +148,6 @@ class GatheredWeights(Weights):
             weights = list(map(functools.partial(self._assembled, full), self.indices, weights))
         self._swap_in(weights)
         self.full, self.gathered = full, gathered
-        self.bucket.users += 1
         full.stale.clear()
 
     def _make(
@@ -215,7 +214,6 @@ class GatheredWeights(Weights):
     def take_edits(self) -> set[int]:
         full, self.full, self.gathered = self.full, None, ()
         assert full is not None
-        self.bucket.users -= 1
         if self.assigned:
             self.assigned.store(full)
         return full.take_edits()
