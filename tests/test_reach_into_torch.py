@@ -25,7 +25,7 @@ from composable_fsdp._torch import heap
 
 PRIVATE = {
     "torch": "_C _chunk_cat _disable_dynamo _foreach_add_ _foreach_copy_ _foreach_mul_ _foreach_norm "
-    "_functorch _guards _ops _subclasses",
+    "_functionalize_mutation_counter _functorch _guards _is_functional_tensor _ops _subclasses",
     "torch._library.simple_registry:GenericTorchDispatchRuleHolder": "find",
     "torch._C": "_DisableFuncTorch _DisableTorchDispatch _InferenceMode _are_functorch_transforms_active "
     "_autograd _current_autograd_node _current_graph_task_id _disabled_torch_function_impl _dynamo "

@@ -7,6 +7,7 @@ import re
 import threading
 import time
 import types
+import warnings
 from unittest import mock
 
 import pytest
@@ -129,7 +130,13 @@ def check_edits_in_forward_reach_a_tied_unit_and_the_shards():
         fully_shard(model.stem, device_id=torch_xla.device())
         fully_shard(model, device_id=torch_xla.device())
 
-    for edit in (in_place, lambda weight: weight.data.clamp_(-0.3, 0.3), assigned):
+    def through_data(weight):
+        weight.data.clamp_(-0.3, 0.3)
+
+    def uncounted(weight):
+        weight[1].data.zero_()
+
+    for edit in (in_place, through_data, uncounted, assigned):
 
         def work(model, backward, step, edit=edit):
             def hook(module, args):
@@ -141,6 +148,47 @@ def check_edits_in_forward_reach_a_tied_unit_and_the_shards():
                 backward(model, step)
 
         train(shard, work=work)
+
+
+def check_a_weight_that_is_kept_follows_the_steps():
+    def cache_a_view(model, backward, step):
+        def hook(layer, args, output):
+            layer.view = vars(layer).get("view", layer.weight.detach().t())
+            return output + args[0] @ layer.view
+
+        with model.blocks[0].up.register_forward_hook(hook):
+            backward(model, step)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")
+        model, reference = train(by_block, steps=3, work=cache_a_view)
+    torch.testing.assert_close(model.blocks[0].up.view.cpu(), reference.blocks[0].up.view)
+    assert len(runtime_of(model).residents.kept) == 1
+    del model.blocks[0].up.view
+    assert not runtime_of(model).residents.any_aliased()
+
+
+def check_one_rank_alone_may_keep_a_weight():
+    def keep(model, backward, step):
+        def hook(layer, args):
+            if xr.global_ordinal() == 0:
+                layer.seen = [layer.weight]
+
+        with model.blocks[0].up.register_forward_pre_hook(hook):
+            backward(model, step)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")
+        model, _ = train(by_block, steps=3, work=keep)
+    vars(model.blocks[0].up).pop("seen", None)
+
+
+def check_a_forward_leaves_no_alias_of_its_weights():
+    model = by_block(build())
+    loss = loss_of(model(inputs(0, 0).to(torch_xla.device())))
+    assert not runtime_of(model).residents.any_aliased()
+    loss.backward()
+    torch_xla.sync()
 
 
 def check_hybrid_groups():

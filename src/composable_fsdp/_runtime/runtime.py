@@ -308,9 +308,10 @@ class Runtime:
                 )
 
     def _gather_aliased(self, buckets: Iterable[Bucket]) -> None:
-        for handle in dict.fromkeys(bucket.handle() for bucket in buckets if bucket.is_kept):
-            if handle:
-                handle.unshard("an alias of its weights")
+        handles = dict.fromkeys(filter(None, (bucket.handle() for bucket in buckets if bucket.is_kept)))
+        needs = {tuple(each.number for each in handle.buckets if each.is_kept): handle for handle in handles}
+        for numbers in self.schedule.may_gather(list(needs)):
+            needs[numbers].unshard("an alias of its weights")
 
     def note_assignment(self, name: str) -> None:
         if self.observer:

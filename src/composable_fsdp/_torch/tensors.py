@@ -94,6 +94,12 @@ def storage_holders(storage: torch.UntypedStorage) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
+def writes_to_storage(lazy: Tensor) -> int:
+    """A count that changes with each write to a lazy tensor, also through the `.data` of a view."""
+    is_counted = _torch._is_functional_tensor(lazy)  # unless XLA_DISABLE_FUNCTIONALIZATION is set
+    return int(_torch._functionalize_mutation_counter(lazy) if is_counted else lazy._version)
+
+
 def tensor_holders(tensor: Tensor) -> int:
     """How many views and autograd nodes refer to `tensor`."""
     return use_count(tensor) - 1

@@ -178,6 +178,7 @@ class Unsharded(Kept):
 
     has_values = True
     """False where a weight travels in another form. An edit of it can then not be kept."""
+    _writes_to = staticmethod(version_of)
 
     def __init__(
         self, flat: Tensor, layout: Layout, *, lasting: bool = False, refillable: bool = False
@@ -272,7 +273,7 @@ class Unsharded(Kept):
         self.filling = object()
 
     def note_versions(self) -> None:
-        self.versions = list(map(version_of, self.tensors))
+        self.versions = list(map(self._writes_to, self.tensors))
 
     def watch(self, index: int, alias: Tensor) -> None:
         """Look for edits through `alias` too, such as a weight's `.data`, while anything keeps it."""
@@ -284,7 +285,7 @@ class Unsharded(Kept):
     def take_edits(self) -> set[int]:
         """The parameters that have been written to since the last call."""
         edited = self._take_indirect_edits() if self.copies or self._watched else set()
-        now = list(map(version_of, self.tensors))
+        now = list(map(self._writes_to, self.tensors))
         if self.versions != now:
             edited.update(index for index, old in enumerate(self.versions) if old != now[index])
             self.versions = now
@@ -306,7 +307,7 @@ class Unsharded(Kept):
         bump_versions([self.tensors[index]])
         if not self.lasting or index in self.copies:
             self.stale.add(index)
-        self.versions[index] = version_of(self.tensors[index])
+        self.versions[index] = self._writes_to(self.tensors[index])
         if copy := self.copies.get(index):
             bump_versions([copy.tensor])
             copy.version = version_of(copy.tensor)
@@ -329,7 +330,10 @@ class Unsharded(Kept):
                 own += len(weights)
         if self.copies and any(map(ReorderedCopy.is_aliased, self.copies.values())):
             return True
-        return storage_holders(self.flat.untyped_storage()) > own
+        return self._holders() > own
+
+    def _holders(self) -> int:
+        return storage_holders(self.flat.untyped_storage())
 
     def park(self) -> None:
         if self.has_arrived and not self._is_weakly_held():

@@ -34,6 +34,10 @@ class LockstepSchedule(Schedule):
         self._cursor = None
         return self._improvise(op, True, payload)
 
+    def may_gather(self, needs: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+        everyone = self._comm.control.exchange(needs)
+        return [numbers for numbers in needs if all(list(numbers) in theirs for theirs in everyone)]
+
     def _compare(self, closing: Op) -> None:
         control, ops = self._comm.control, [*self._log, closing]
         self._comm.watchdog.doing = self._executor.describe(closing)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .._errors import ShardingError
 from .._layout import Layout
+from .._torch.tensors import storage_holders, writes_to_storage
 from .._transport.base import Gradients, Pending, Reduced, Transport, Tuning
 from .._transport.storage import BucketSpec, ReusedTensors, Shards, Unsharded
 from .._transport.streams import Wait, done
@@ -64,19 +65,23 @@ def _padded(tensor: Tensor, numel: int) -> Tensor:
 
 
 class _TracedUnsharded(Unsharded):
-    def __init__(self, flat: Tensor, layout: Layout, tensors: list[Tensor]) -> None:
-        super().__init__(flat, layout)
+    """Each weight has a storage of its own. `flat` has no values, so that a kept bucket holds no message."""
+
+    _writes_to = staticmethod(writes_to_storage)  # So XLA needs no audits.
+
+    def __init__(self, layout: Layout, tensors: list[Tensor]) -> None:
+        super().__init__(torch.empty(layout.full_numel, dtype=tensors[0].dtype, device="meta"), layout)
         self.tensors = ReusedTensors(tensors)
 
-    def is_aliased(self, *, but: int = 0) -> bool:
-        return False
+    def _holders(self) -> int:
+        return sum(storage_holders(tensor.untyped_storage()) for tensor in (self.flat, *self.tensors))
 
     def refresh_from(self, current: Unsharded) -> None:
-        """Its tensors are no views of `flat`."""
         self.stale.clear()
         if current is not self:
             for tensor, values in zip(self.tensors, current.tensors, strict=True):
                 tensor.data.copy_(values)
+            self.note_versions()
 
 
 class XlaTransport(Transport):
@@ -139,7 +144,7 @@ class XlaTransport(Transport):
                 piece.reshape(-1)[: cut.numel].reshape(cut.shape).clone()
                 for cut, piece in zip(layout.cuts, _columns(matrix, layout), strict=True)
             ]
-            unsharded.append(_TracedUnsharded(matrix, layout, tensors))
+            unsharded.append(_TracedUnsharded(layout, tensors))
         return Pending(unsharded, [])
 
     def _row(self, shards: Shards) -> Tensor:

@@ -188,6 +188,10 @@ class Schedule:
         self._executor.shortage.send_what_is_owed()
         self._ask(op, payload)
 
+    def may_gather(self, needs: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+        """Collective. Each need has the numbers of some buckets of a unit. Returns those that it can meet."""
+        return needs
+
     def end_forward(self, *, recorded: bool) -> None:
         """An outermost forward has returned. `recorded` says whether a backward may follow."""
         if recorded or self._forwards:

@@ -45,7 +45,8 @@ class SavedWeight:
         """Whether the view is conjugated, and whether it is negated. Neither shows in its strides."""
         if tensor is not base:
             if owner.is_lazy:
-                self.geometry = tensor  # It has no true strides, and to hold it costs no memory.
+                # It has no true strides. The same view of an unused tensor stands for it, and is no alias.
+                self.geometry = replay_view(tensor, torch.empty_like(base))
             else:
                 self.geometry = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
                 if tensor.is_conj() or tensor.is_neg():
