@@ -165,6 +165,9 @@ class Runtime:
         """
         residents = self.residents
         self.state.note_write(owners[0])
+        if self.active:  # What a running forward has edited so far comes before this write.
+            for bucket in {owner.bucket for owner in owners if owner.bucket}:
+                self.edits.look_at(bucket)
         self._wait_for_readers()
         if self.executor.cache.is_on:
             for bucket in {owner.bucket for owner in owners if owner.bucket}:
@@ -222,8 +225,8 @@ class Runtime:
             if not may_sync:
                 return False
             self.sync_ranks(f"changing {handle.name} through to_local()")
-        elif handle.unsharded is not None and not handle.users and (is_written or not handle.is_scheduled):
-            self.residents.release(handle)
+        if bucket.full and (is_written or not handle.is_scheduled):
+            self.residents.reshard_holders(bucket, also_in_use=is_written)
         if not (handle.is_scheduled or bucket.shards.is_aliased()):
             del local_writes.seals[bucket.number]
         elif is_written:

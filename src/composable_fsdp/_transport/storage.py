@@ -236,7 +236,7 @@ class Unsharded(Kept):
             tensors = ReusedTensors(
                 pieces[at] if len(shape) == 1 else pieces[at].view(shape).data for at, shape in geometries
             )
-        renew_versions(tensors)
+        self.versions = [renew_versions(tensors)] * len(tensors)
         return tensors
 
     def reordered(self, index: int, order: Order) -> Tensor:
@@ -269,7 +269,7 @@ class Unsharded(Kept):
 
     def refill(self) -> None:
         self.flat.untyped_storage().resize_(self.flat.nbytes)
-        renew_versions(self.tensors)
+        self.versions = [renew_versions(self.tensors)] * len(self.tensors)
         self.filling = object()
 
     def note_versions(self) -> None:
@@ -315,7 +315,7 @@ class Unsharded(Kept):
     def refresh_from(self, current: "Unsharded") -> None:
         """Give its aliases the values of the bucket's latest gather."""
         self.stale.clear()
-        if current is not self:
+        if current is not self:  # as it is in shared memory
             self.flat.copy_(current.flat)
         for index, copy in self.copies.items():
             copy.refresh_from(self.tensors[index])
@@ -330,10 +330,7 @@ class Unsharded(Kept):
                 own += len(weights)
         if self.copies and any(map(ReorderedCopy.is_aliased, self.copies.values())):
             return True
-        return self._holders() > own
-
-    def _holders(self) -> int:
-        return storage_holders(self.flat.untyped_storage())
+        return storage_holders(self.flat.untyped_storage()) > own
 
     def park(self) -> None:
         if self.has_arrived and not self._is_weakly_held():

@@ -73,15 +73,15 @@ class _TracedUnsharded(Unsharded):
         super().__init__(torch.empty(layout.full_numel, dtype=tensors[0].dtype, device="meta"), layout)
         self.tensors = ReusedTensors(tensors)
 
-    def _holders(self) -> int:
-        return sum(storage_holders(tensor.untyped_storage()) for tensor in (self.flat, *self.tensors))
+    def is_aliased(self, *, but: int = 0) -> bool:
+        holders = sum(storage_holders(tensor.untyped_storage()) for tensor in self.tensors)
+        return super().is_aliased(but=but - holders)  # They count as holders of `flat` would.
 
     def refresh_from(self, current: Unsharded) -> None:
         self.stale.clear()
-        if current is not self:
-            for tensor, values in zip(self.tensors, current.tensors, strict=True):
-                tensor.data.copy_(values)
-            self.note_versions()
+        for tensor, values in zip(self.tensors, current.tensors, strict=True):
+            tensor.data.copy_(values)
+        self.note_versions()
 
 
 class XlaTransport(Transport):

@@ -95,6 +95,7 @@ class Bucket:
         """Whether `full` outlasts the unit that gathered it, for an alias, an edit or a tied unit."""
         self.edited: set[int] = set()
         """The parameters that this rank has edited in `full` or in place, until the ranks merge the edits."""
+        self.times_edited = 0
         self.cached: Unsharded | None = None
         self.share: Kept | None = None
         """The bucket's weights, sharded only within the host. See Note [One cache] for both."""
@@ -159,12 +160,6 @@ class Bucket:
             self.is_vacant, self.shards = True, Shards(self.spec, [])
             self.cached = self.share = self.full = self.gradients = None
             self.is_kept = False
-
-    def drop_full(self) -> None:
-        """Nothing needs the unsharded copy any more. See Note [Emptied buckets]."""
-        full, self.full, self.is_kept = self.full, None, False
-        if full and full.refillable and full.empty():
-            self.shards.emptied = full
 
     # Changes, for the cache
 

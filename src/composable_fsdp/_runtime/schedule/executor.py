@@ -229,7 +229,7 @@ class Executor:
         transport, purpose, doing = routes[0].topologies[0].shards, ops[0].purpose, self._watchdog.doing
         if self.cache.is_on and purpose != FIRST_LEVEL:
             self.cache.agree(purpose, may_hold_back=not self.in_join)
-        if not self.may_read(transport):
+        if not (self.gathered and transport in self._fenced):
             self._before_reading(transport)
         self._entries = self._watchdog.entries
         if purpose == FIRST_LEVEL:

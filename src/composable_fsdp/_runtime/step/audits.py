@@ -26,7 +26,7 @@ class WriteAudit:
         self._weights, self._full, self._copies = weights, full, dict(full.copies)
         self._before = self._checksum()
         self._schedule = weights.handle.residents.schedule
-        self._writes = self._schedule.writes.digest
+        self._writes, self._edits = self._schedule.writes.digest, weights.bucket.times_edited
         self._can_keep = is_early or weights.writes_unseen
         """False if earlier such writes may have been lost, which keeping this one would hide."""
 
@@ -36,6 +36,8 @@ class WriteAudit:
     def finish(self) -> set[int]:
         """After a forward that has written nothing else. Returns the indices that may have changed."""
         weights = self._weights
+        if weights.bucket.times_edited != self._edits:  # noted early, as when a tied unit was called
+            return set()
         with Unobserved():
             differs = self._before != self._checksum()
             if self._can_keep and differs:
@@ -43,8 +45,7 @@ class WriteAudit:
                     copy.store_in(self._full.tensors[index].data)
                 weights.writes_unseen = True
                 return set(weights.indices)
-            # The parameter itself, or a unit that is tied to it, may have been written to in the usual way.
-            is_explained = self._schedule.writes.digest != self._writes or bool(weights.bucket.edited)
+            is_explained = self._schedule.writes.digest != self._writes  # by a write to the parameter itself
             if not (self._can_keep or is_explained):
                 self._schedule.checks.forbid(differs, _lost_writes(weights.bucket.names[0]))
         return set()

@@ -71,6 +71,7 @@ class Edits:
             )
         else:
             bucket.edited.update(indices)
+            bucket.times_edited += 1
             self.pending.add(bucket)
 
     def applied_to(self, local_shard: Tensor, bucket: Bucket, index: int) -> Tensor:

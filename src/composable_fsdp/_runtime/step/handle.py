@@ -37,7 +37,7 @@ class Access(enum.Enum):
 
 
 _WRITABLE, _READ, _ALIASED = Access
-_visible, _full = operator.attrgetter("shards.visible"), operator.attrgetter("full")
+_visible, _full, _users = map(operator.attrgetter, ("shards.visible", "full", "users"))
 
 
 class Handle:
@@ -96,14 +96,18 @@ class Handle:
                 residents.keep_to_budget(unsharded)
             else:
                 unsharded = self._all_gather(purpose)
+            temporary = []
             for position, bucket in enumerate(self.buckets):
-                if bucket.full and residents.keeps_using(bucket, unsharded[position]):
-                    unsharded[position] = bucket.full
-                else:
-                    bucket.full = full = unsharded[position]
+                full = unsharded[position]
+                if bucket.full and residents.keeps_using(bucket, full):
+                    full = unsharded[position] = bucket.full
+                elif not full.refillable:  # A refill has noted them.
                     full.note_versions()
+                bucket.full = full
+                if not full.lasting:
+                    temporary.append(full.flat)
             if isinstance(streams := self.transport.streams, DeviceStreams):
-                self.loan = Loan(streams, streams.home, [w.flat for w in unsharded if not w.lasting])
+                self.loan = Loan(streams, streams.home, temporary)
             self.unsharded = unsharded
             residents.gathered.append(weakref.ref(self))
         if (loan := self.loan) and loan.current() not in loan.borrowers:
@@ -142,15 +146,13 @@ class Handle:
         return unsharded
 
     def reshard(self) -> None:
-        """Drop the unsharded buckets. One that the program still needs is kept up to date from now on."""
+        """Drop the unsharded buckets. One that is still needed is kept up to date from now on."""
         unsharded, self.unsharded, self.loan = self.unsharded or [], None, None
         for bucket, full in zip(self.buckets, unsharded, strict=False):
-            if full is bucket.full and not bucket.is_kept:
-                self.residents.edits.look_at(bucket)
-                if bucket.edited or self.users or full.is_aliased():
-                    self.residents.keep(bucket)
-                else:
-                    bucket.drop_full()
+            if self.users:
+                self.residents.keep(bucket)
+            elif full is bucket.full:
+                self.residents.keep_or_drop(bucket)
 
     def reduce(
         self, bucket: Bucket, grads: list[Tensor | None], *, may_be_narrow: bool, is_final: bool
@@ -199,7 +201,7 @@ class Residents:
 
     Note [One copy]: a weight that the program has kept must show what a later forward writes, and the
     reverse. So must a weight in two tied units. A bucket therefore has one unsharded copy at a time. While
-    anything needs that copy, each further gather is copied into it. An edited copy stays as it is.
+    anything needs that copy, further gathers use it too, and refresh it unless it has edits.
     """
 
     def __init__(self, comm: CommContext, schedule: Schedule, executor: Executor, edits: Edits) -> None:
@@ -264,6 +266,14 @@ class Residents:
         self.backward_is_done(handle)
         self.evict(spare={other.number for ref in self.gathered if (other := ref()) and other is not handle})
 
+    def reshard_holders(self, bucket: Bucket, *, also_in_use: bool) -> None:
+        """After a write to the bucket alone."""
+        for handle in self.holders_of(bucket):
+            if not handle.users:
+                self.release(handle)
+            elif also_in_use:
+                handle.reshard()
+
     def swap_back(self, handles: Iterable[Handle] | None = None) -> None:
         """Give the modules of `swapped_in` their parameters again, for some units or for all."""
         for handle in list(self.swapped_in) if handles is None else handles:
@@ -298,41 +308,58 @@ class Residents:
         bucket.is_kept = True
         self.kept.add(bucket)
 
+    def holders_of(self, bucket: Bucket) -> list[Handle]:
+        return [each for each in self._live() if (each.unsharded or each.users) and bucket in each.buckets]
+
+    def keep_or_drop(self, bucket: Bucket) -> None:
+        """For a bucket that has a copy. If it is not kept, no handle may hold it any more."""
+        holders = self.holders_of(bucket) if bucket.is_kept else ()
+        if any(map(_users, holders)):
+            return  # A running forward may yet undo its edits, so they are noted when it ends.
+        full = bucket.full
+        if full and (indices := full.take_edits()):
+            self.edits.note(bucket, indices)
+        if holders or bucket.edited or (full and full.is_aliased()):
+            self.keep(bucket)
+            return
+        if bucket.is_kept:
+            self.kept.discard(bucket)
+        bucket.full, bucket.is_kept = None, False
+        if full and full.refillable and full.empty():
+            bucket.shards.emptied = full
+
     def keeps_using(self, bucket: Bucket, gathered: Unsharded) -> bool:
         """For a bucket that has a copy and was `gathered` again. Returns whether that copy stays in use."""
         self.edits.look_at(bucket)
-        if bucket.full and self._is_needed(bucket):
-            bucket.full.refresh_from(bucket.full if bucket.edited else gathered)
-            self.keep(bucket)
-            return True
-        bucket.is_kept = False
-        self.kept.discard(bucket)
-        return False
-
-    def _is_needed(self, bucket: Bucket) -> bool:
-        if bucket.edited or (bucket.full and bucket.full.is_aliased()):
-            return True
-        return any((each.unsharded or each.users) and bucket in each.buckets for each in self._live())
+        full, holders = bucket.full, self.holders_of(bucket)
+        if not (full and (holders or bucket.edited or full.is_aliased())):
+            bucket.is_kept = False
+            self.kept.discard(bucket)
+            return False
+        self.keep(bucket)
+        # A write reshards all handles, so one that is still gathered has missed none.
+        if not (bucket.edited or any(holder.unsharded for holder in holders)):
+            with Unobserved():
+                at_home(self.executor.devices, full.refresh_from, gathered)
+        return True
 
     def drop_unneeded(self) -> None:
         for bucket in list(self.kept):
-            self.edits.look_at(bucket)
-            if not self._is_needed(bucket):
-                self.kept.discard(bucket)
-                bucket.drop_full()
-
-    def _gathered_buckets(self) -> list[Bucket]:
-        return [bucket for handle in self._live() for bucket in handle.buckets]
+            self.keep_or_drop(bucket)
 
     def note_edits(self) -> None:
-        """Find the writes through weights that a forward has handed out."""
+        """Find the writes through weights that have outlived their forward."""
         self.drop_unneeded()
-        for bucket in self._gathered_buckets():
-            self.edits.look_at(bucket)
+        for handle in self._live():
+            for bucket in handle.buckets:
+                full = None if handle.users or bucket.is_kept else bucket.full
+                if full and (indices := full.take_edits()):
+                    self.edits.note(bucket, indices)
 
     def any_aliased(self) -> bool:
         """Whether autograd or user code holds on to gathered weights."""
-        copies = filter(None, map(_full, [*self.kept, *self._gathered_buckets()]))
+        gathered = (bucket for handle in self._live() for bucket in handle.buckets)
+        copies = filter(None, map(_full, [*self.kept, *gathered]))
         return any(not full.sees_writes and full.is_aliased() for full in copies)
 
     def note_sync(self, *, aliased: bool, gathered: bool) -> None:

@@ -36,8 +36,10 @@ from ..._torch.modules import (
     submodules_of,
 )
 from ..._torch.tensors import native_grad_fn
+from ..._transport.storage import Unsharded
 from ..._transport.streams import DeviceStreams
 from ..buckets.adapter import ASSEMBLED
+from ..buckets.bucket import Bucket
 from ..schedule.checks import FIRST_FORWARDS, PERIOD
 from ..schedule.schedule import OUT_OF_MEMORY
 from ..schedule.spans import traced
@@ -320,12 +322,21 @@ class Forward:
         must_not_be_held = autocast = self.recorded and in_autocast()
         for weights in sharded:
             full = unsharded[weights.position]
+            if weights.bucket.is_kept:
+                self._take_assignments(weights.bucket, full)
             weights.swap_in(full, unit.reused, autocast=autocast, earlier=earlier)
             self._swapped.append(weights)
             must_not_be_held |= weights.reshards
             if (self._is_audited or weights.writes_unseen) and unit.runtime.comm.has_values:
                 self._audits[weights] = WriteAudit(weights, full, is_early=is_early)
         return must_not_be_held
+
+    def _take_assignments(self, bucket: Bucket, full: Unsharded) -> None:
+        """A running unit that is tied to this one may have assigned to the weight's `.data`."""
+        for outer in cast(list[Forward], self.unit.runtime.active):
+            for weights in outer._gathered:
+                if weights.bucket is bucket and not weights.assigned.lasting_cast():
+                    weights.assigned.store(full)
 
     def _keep_for_next_evaluation(self) -> None:
         """FSDP2's `reshard_after_forward=False`. A write must end it, so no shard may be aliased."""
