@@ -11,10 +11,10 @@ from support.ranks import on_ranks, on_wire
 from support.spy import runtime_of
 
 from composable_fsdp import MixedPrecision, RankMismatchError, fully_shard
+from composable_fsdp._runtime.runtime import Activity
 from composable_fsdp._runtime.step.handle import Access
 from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp._runtime.units.param import managed_of
-from composable_fsdp._tensor.activity import Activity
 
 
 class Scripted(torch.optim.SGD):

@@ -16,15 +16,30 @@ from .._region import Region
 from .._torch.dtensor import is_own_shard
 from .._transport.storage import shard_of
 from .._transport.topology import Topology
-from .activity import RuntimeState
 from .shard_dim import ShardDim
 from .split import MeshSplit
 
 
+class ProgramState(Protocol):
+    @property
+    def stepping(self) -> bool:
+        """Whether an optimizer's `step` is running."""
+
+    @property
+    def updating(self) -> bool:
+        """Whether an optimizer's step is running and has not run the model, so has seen no batch."""
+
+    @property
+    def in_optimizer(self) -> bool:
+        """Whether it is `updating`, and in the optimizer's own code, not in one of the program's hooks."""
+
+    @property
+    def materializing(self) -> bool:
+        """Whether a meta-device model is being materialized, from random numbers that all ranks share."""
+
+
 class RuntimeHooks(Protocol):
     """What a sharded tensor needs from the runtime: to sync with the other ranks, and to announce writes."""
-
-    state: RuntimeState
 
     @property
     def observer(self) -> Any:
@@ -33,6 +48,9 @@ class RuntimeHooks(Protocol):
     @property
     def clock(self) -> int:
         """Counts optimizer steps, alike on all ranks."""
+
+    @property
+    def state(self) -> ProgramState: ...
 
     def computing(self) -> bool:
         """Whether a unit's forward or a backward is running, where ranks may do different things."""
