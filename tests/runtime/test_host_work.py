@@ -10,7 +10,7 @@ import torch.distributed as dist
 from support.device import here
 from support.models import WIDTH, Stack, backward, batch, by_block, loss_of
 from support.ranks import on_ranks, on_simulator, on_wire, shrunk_tuning
-from support.spy import spy
+from support.spy import runtime_of, spy
 from torch import nn
 
 from composable_fsdp import MixedPrecision, ShardingStrategy, clip_grad_norm_, fsdp2, fully_shard, replicate
@@ -31,6 +31,8 @@ def calls_of_a_step(api, units, parameters):
         mesh = dist.device_mesh.init_device_mesh(here().type, (2,))
         for module in (*model, model):
             fsdp2.fully_shard(module, mesh=mesh)
+    if api:
+        runtime_of(model).residents.has_side_streams = False  # An earlier test may have used one.
     optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
 
     def step():

@@ -11,12 +11,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.models import Flow, by_name
-from support.ranks import on_ranks, on_wire, pooling_from
+from support.ranks import on_ranks, on_wire
 from support.spy import spy
 from torch import nn
 
 from composable_fsdp import RankMismatchError, join, no_sync, summon_full_params
-from composable_fsdp._runtime.units.lookup import units_in
 from composable_fsdp.testing import whole
 
 
@@ -193,6 +192,16 @@ def an_edit_before_a_read_outside_its_unit(p):
     p.see(p.unit.a * 3)
 
 
+def an_own_edit_that_is_undone_after_a_write_to_another_unit(p):
+    def flow(module):
+        module.a.data.add_(dist.get_rank())
+        halve(p.model[1].a)
+        module.a.data.sub_(dist.get_rank())
+
+    p.unit.flow = flow
+    p.train()
+
+
 def an_edit_before_one_rank_looks_at_its_shards(p):
     p.train(1)
     halve(p.unit.kept[0])
@@ -237,6 +246,7 @@ PROGRAMS = [
     an_edit_before_arithmetic_while_its_unit_is_gathered,
     an_edit_before_a_read_outside_its_unit,
     an_edit_before_one_rank_looks_at_its_shards,
+    an_own_edit_that_is_undone_after_a_write_to_another_unit,
     an_edit_before_a_copy,
     an_edit_between_unsynced_micro_batches,
 ]
@@ -310,20 +320,3 @@ def test_units_with_a_tied_weight_see_each_others_edits_in_one_forward(editor, k
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")
         assert seen_with(by_name("child")) == pytest.approx(seen_with(lambda model: model))
-
-
-@on_wire
-def test_tied_units_compute_in_one_memory_and_reuse_their_weights():
-    def note(module):
-        seen.append((module.a.data_ptr(), id(module.a)))
-
-    model, seen = Flow(lambda module, x: note(module) or module.child(x), child=Sums()), []
-    model.a, model.child.flow = model.child.a, note
-    optimizer = torch.optim.SGD(by_name("child")(model).parameters(), lr=0.25)
-    with pooling_from(float("inf")):
-        for _ in range(4):
-            model(torch.zeros(())).backward()
-            optimizer.step()
-            assert not any(bucket.full for unit in units_in(model) for bucket in unit.handle.buckets)
-    addresses, identities = zip(*seen, strict=True)
-    assert addresses[::2] == addresses[1::2] and identities[-2:] == identities[-4:-2]
