@@ -49,13 +49,6 @@ def test_full_shard_gathers_again_except_for_the_root_and_the_last_unit():
 
 
 @on_ranks
-def test_in_shared_memory_only_a_steps_first_unit_asks_for_its_weights():
-    model = by_block()(Stack())
-    in_place = next(units_in(model)).handle.transport.name == "shared-memory"
-    assert (steady(model).units("gather") == ["Stack"]) == in_place
-
-
-@on_wire
 def test_shard_grad_op_gathers_once_and_no_shard_never():
     assert steady(by_block(strategy=ShardingStrategy.SHARD_GRAD_OP)(Stack())).units("gather") == [
         "Stack",
@@ -238,7 +231,7 @@ def test_a_dropped_model_is_freed_without_the_garbage_collector():
         gc.enable()
 
 
-@on_wire
+@on_ranks
 def test_the_profiler_sees_each_phase_with_its_unit():
     model = by_block(prefetch=1)(Stack())
     with torch.autograd.profiler.profile() as profile:

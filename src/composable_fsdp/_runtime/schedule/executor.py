@@ -280,10 +280,6 @@ class Executor:
 
     # Weights
 
-    def may_read(self, transport: Transport) -> bool:
-        """Whether all ranks have finished their writes, and will sync before the next."""
-        return self.gathered and transport in self._fenced
-
     def _before_reading(self, transport: Transport) -> None:
         self.gathered = True
         if not self._fenced and self.local_writes.seals:

@@ -134,9 +134,9 @@ class Handle:
                 )
         if residents.access is _WRITABLE:
             residents.access = _READ
-        if self._is_in_place and (not self.is_scheduled or residents.executor.may_read(self.transport)):
-            return list(map(_visible, self.buckets))
         if not self.is_scheduled:
+            if self._is_in_place:
+                return list(map(_visible, self.buckets))
             shards = [bucket.shards for bucket in self.buckets]
             with Unobserved():
                 return at_home(residents.executor.devices, lambda: self.transport.gather(shards).wait())
@@ -182,7 +182,7 @@ class Handle:
 def _needs_schedule(buckets: Sequence[Bucket], world: int) -> bool:
     """Whether the unit's gathers go through the schedule.
 
-    Those in shared memory move nothing, but an iteration's first must wait for the other ranks' writes.
+    Those in shared memory move nothing, but still do, to keep a rank from running ahead of others' writes.
     Uploads gain from the schedule's prefetch too. But the schedule involves all ranks, and one replica must
     be able to run a forward alone. So uploads use it only in a world of one.
     """
