@@ -278,6 +278,16 @@ def test_an_edit_through_a_weight_that_lacks_an_assignment_is_refused():
         program.backward()
 
 
+@on_ranks
+def test_a_write_to_the_local_shard_is_refused_before_an_edit_has_reached_it():
+    program = Program(torch.contiguous_format, is_sharded=True)
+    program.unit.flow = lambda module: halve(module.a)
+    with pytest.raises(RankMismatchError, match=r"edited 0\.a .* shard was then changed"):
+        loss = program.forward()
+        halve(program.unit.a.to_local())
+        loss.backward()
+
+
 @on_wire
 def test_steps_in_hooks_refresh_a_kept_weight_once():
     model, kept = nn.Sequential(*(Sums() for _ in range(6))), []

@@ -1,18 +1,16 @@
 """What programs do to weights during a forward, or before its backward."""
 
-import itertools
 import time
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
-from support.models import Flow, Stack, backward, batch, by_block, by_name, linear, loss_of
+from support.models import Flow, Stack, backward, batch, by_block, linear, loss_of
 from support.parity import assert_same_on_equal_batches
 from support.ranks import on_ranks
 
-from composable_fsdp import RankMismatchError, ShardingStrategy, full_state_dict, fully_shard
-from composable_fsdp._runtime.schedule.checks import PERIOD
+from composable_fsdp import ShardingStrategy, fully_shard
 from composable_fsdp.testing import Twins
 
 
@@ -136,52 +134,3 @@ def test_backward_refuses_weights_whose_data_was_replaced(shard):
 def test_an_array_of_a_weight_is_a_copy_and_refuses_edits():
     with pytest.raises(ValueError, match="read-only"):
         by_block()(Stack()).head.weight.detach().numpy()[0] = 0
-
-
-def halving_a_row_from(start):
-    forwards = itertools.count()
-
-    def flow(self, x):
-        if next(forwards) >= start:
-            self.layer.weight[0].data.mul_(0.5)
-        return self.layer(x)
-
-    return Flow(flow, layer=linear())
-
-
-@on_ranks
-def test_a_write_that_torch_does_not_count_is_kept_if_the_first_forwards_make_it():
-    assert_same_on_equal_batches(lambda: halving_a_row_from(0), fully_shard, backward)
-
-
-@on_ranks
-def test_a_write_that_torch_does_not_count_is_refused_if_it_starts_later():
-    model = fully_shard(halving_a_row_from(5))
-    with pytest.raises(RankMismatchError, match=r"written to layer\.weight, .* does not count"):
-        for _ in range(PERIOD):
-            backward(model)
-        full_state_dict(model)
-
-
-@pytest.mark.transports("collectives")
-@on_ranks
-def test_an_audit_does_not_mind_a_counted_write_by_a_tied_unit():
-    forwards = itertools.count()
-
-    def decaying(self, x):
-        if next(forwards) >= 5:
-            self.layer.weight.data.mul_(0.5)
-        return self.layer(x)
-
-    model = Flow(
-        lambda self, x: self.child(self.layer(x)), layer=linear(), child=Flow(decaying, layer=linear())
-    )
-    model.child.layer.weight = model.layer.weight
-    want = model.layer.weight.detach().cpu() * 0.5 ** (PERIOD - 5)
-    by_name("child")(model)
-    with torch.no_grad():
-        for _ in range(PERIOD):
-            model(batch())
-    torch.testing.assert_close(
-        full_state_dict(model, rank0_only=False)["layer.weight"], want, atol=0, rtol=1e-5
-    )

@@ -6,6 +6,7 @@ them, the size of `/dev/shm` does not matter, and nothing is left behind however
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import secrets
@@ -20,6 +21,9 @@ from typing import cast
 import torch
 
 _CLOSE_ON_EXEC = 1
+_MAPPED, _OF_A_FILE = 0xC0, 0x20
+"""Bits in the last byte of a page's entry in `/proc/self/pagemap`. The first two: in memory, or swapped."""
+_NOT_PRIVATE = bytes(bits for bits in range(256) if bits & _OF_A_FILE or not bits & _MAPPED)
 
 Address = tuple[str, str]
 """A path under `/proc`, and what it must link to. On another host the path is something else."""
@@ -74,6 +78,32 @@ def create_segment(size: int) -> int:
 def map_segment(address: Address, size: int, *, shared: bool) -> torch.UntypedStorage:
     """Map a segment. An unshared mapping sees all writes of others, and keeps its own to itself."""
     return cast(torch.UntypedStorage, torch.UntypedStorage.from_file(_verified(address), shared, size))
+
+
+def page_faults() -> int:
+    import resource  # Windows has none.
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_minflt + usage.ru_majflt
+
+
+@functools.cache
+def _page_table(pid: int) -> int | None:
+    """None where a sandbox hides it. `pid` keeps a forked process from using its parent's."""
+    with contextlib.suppress(OSError):
+        return os.open("/proc/self/pagemap", os.O_RDONLY)
+    return None
+
+
+def written_pages(storage: torch.UntypedStorage) -> list[int]:
+    """Those pages of an unshared mapping that this process wrote to. `storage` starts at a page."""
+    if (table := _page_table(os.getpid())) is None:
+        return []
+    first, count = storage.data_ptr() // mmap.PAGESIZE, -(-storage.nbytes() // mmap.PAGESIZE)
+    entries = os.pread(table, 8 * count, 8 * first)[7 if sys.byteorder == "little" else 0 :: 8]
+    if not entries.translate(None, _NOT_PRIVATE):
+        return []
+    return [page for page, bits in enumerate(entries) if bits not in _NOT_PRIVATE]
 
 
 def forget_writes(storage: torch.UntypedStorage) -> None:

@@ -5,15 +5,18 @@ Note [Writing beside readers]: a rank writes its local shards only while no peer
 For the writes that the schedule can't see, see Note [Local writes].
 
 A forward sees the shared memory segment through an unshared mapping. If it edits a weight, the kernel gives
-it a private page, just as a gathered copy would be private, and the runtime merges the edit later.
+it a private page, just as a gathered copy would be private, and the runtime merges the edit later. Until
+then that page shows no step of the optimizer. So each such page counts as an edit, however it was written,
+and even if no value has changed.
 """
 
+import bisect
 import functools
 import itertools
 import mmap
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -48,6 +51,24 @@ def _tensor(storage: torch.UntypedStorage, dtype: torch.dtype, start: int, numel
 
 
 class _MappedUnsharded(Unsharded):
+    _faults = -1
+    """The process's page faults at the last look. No page becomes private without one."""
+
+    def take_edits(self) -> set[int]:
+        edited = super().take_edits()
+        if (faults := host.page_faults()) != self._faults:
+            self._faults = faults
+            if pages := host.written_pages(self.flat.untyped_storage()):
+                edited.update(self._parameters_on(pages))
+        return edited
+
+    def _parameters_on(self, pages: list[int]) -> Iterator[int]:
+        per_page = mmap.PAGESIZE // self.flat.itemsize
+        for index, (cut, start) in enumerate(zip(self.layout.cuts, self.layout.full_offsets, strict=True)):
+            first, last = start // per_page, (start + cut.numel - 1) // per_page
+            if cut.numel and bisect.bisect_left(pages, first) < bisect.bisect_right(pages, last):
+                yield index
+
     def forget_edits(self) -> None:
         if self.flat.numel():
             host.forget_writes(self.flat.untyped_storage())

@@ -190,6 +190,7 @@ class Unsharded(Kept):
         """Whether it may be emptied and refilled: it owns its storage, and only its handle keeps it."""
         self.is_own = False
         """Whether this is the memory of this rank's own shard."""
+        self._was_resizable = flat.is_cpu and flat.untyped_storage().resizable()
         self.has_arrived = False
         """For the weight cache: whether the gather has been waited for. All ranks set it at the same op."""
         self.filling = object()
@@ -301,6 +302,15 @@ class Unsharded(Kept):
             if not copy.is_aliased():
                 del self.copies[index]
         return edited
+
+    def went_to_numpy(self) -> bool:
+        """Whether NumPy may have written to it. torch marks a storage that NumPy gets as not resizable."""
+        went = self._was_resizable and not (self.is_own or self.flat.untyped_storage().resizable())
+        for index, copy in self.copies.items():
+            if not copy.tensor.untyped_storage().resizable():
+                copy.store_in(self.tensors[index].data)
+                went = True
+        return went
 
     def outdate(self, index: int) -> None:
         """The stored weight is about to change. Make a backward raise if it needs the old values."""
@@ -422,9 +432,14 @@ class Pool:
             if not storage_holders(blocks[-1]):
                 break
         else:
-            blocks.append(torch.UntypedStorage(size, device=self.device))
-            prefer_large_pages(blocks[-1])
+            blocks.append(self._new_block(size))
+        if not blocks[-1].resizable():  # See `Unsharded.went_to_numpy`.
+            blocks[-1] = self._new_block(size)
         return torch.empty(0, dtype=dtype, device=self.device).set_(blocks[-1], 0, (numel,), (1,))
+
+    def _new_block(self, size: int) -> torch.UntypedStorage:
+        prefer_large_pages(block := torch.UntypedStorage(size, device=self.device))
+        return block
 
     def hold_heap(self, tensor: Tensor) -> None:
         """For memory that each step takes from `malloc` and frees together, as adopted gradients are.

@@ -93,8 +93,11 @@ class Bucket:
         """The only unsharded copy that the program can see. See Note [One copy]."""
         self.is_kept = False
         """Whether `full` outlasts the unit that gathered it, for an alias, an edit or a tied unit."""
-        self.edited: set[int] = set()
-        """The parameters that this rank has edited in `full` or in place, until the ranks merge the edits."""
+        self.edited: dict[int, int] = {}
+        """The parameters that this rank has edited in `full` or in place, until the ranks merge the edits.
+
+        Each has the version of the local shard that it was edited from.
+        """
         self.times_edited = 0
         self.cached: Unsharded | None = None
         self.share: Kept | None = None

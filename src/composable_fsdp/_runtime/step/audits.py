@@ -4,8 +4,13 @@ Note [Audits]: a forward may write to a weight in a way that torch does not coun
 may compute on a stream of its own. Detecting the write takes two passes over the weights, and detecting the
 stream takes a look at every operation. So a unit's first forwards are audited, and after them one in every
 `PERIOD`, for as long as it runs. Once an audit has found either, every forward is watched for it.
+
+Two kinds of write leave a trace, and so are found in any forward: those in shared memory, and NumPy's.
+torch's copy-on-write storages would show all others. But under them a kernel that only reads raises if it
+takes its pointer inside `parallel_for`, and CUDA's allocator ignores `record_stream`.
 """
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,41 +25,48 @@ from .weights import GatheredWeights
 
 
 class WriteAudit:
-    """Owns the checksum of one unsharded bucket, as it was when a forward began."""
+    """Owns the checksums of one unsharded bucket, as it was when a forward began.
+
+    Where it expects writes, each weight has its own, so that a counted write hides no other.
+    """
 
     def __init__(self, weights: GatheredWeights, full: Unsharded, *, is_early: bool) -> None:
         self._weights, self._full, self._copies = weights, full, dict(full.copies)
-        self._before = self._checksum()
         self._schedule = weights.handle.residents.schedule
         self._writes, self._edits = self._schedule.writes.digest, weights.bucket.times_edited
         self._can_keep = is_early or weights.writes_unseen
         """False if earlier such writes may have been lost, which keeping this one would hide."""
+        is_apart = self._can_keep or self._edits
+        groups = [(index,) for index in weights.indices] if is_apart else [tuple(weights.indices)]
+        self._before = {group: self._checksum(group) for group in groups}
 
-    def _checksum(self) -> Tensor:
-        return sum((checksum(copy.tensor) for copy in self._copies.values()), checksum(self._full.flat))
+    def _checksum(self, group: tuple[int, ...]) -> Tensor:
+        gathered = self._full.tensors[group[0]] if len(group) == 1 else self._full.flat
+        copies = (self._copies[index].tensor for index in group if index in self._copies)
+        return sum(map(checksum, copies), checksum(gathered))
 
-    def finish(self) -> set[int]:
-        """After a forward that has written nothing else. Returns the indices that may have changed."""
-        weights = self._weights
-        if weights.bucket.times_edited != self._edits:  # noted early, as when a tied unit was called
+    def finish(self, counted: set[int]) -> set[int]:
+        """Returns the indices of the weights that have changed, beside those whose writes were `counted`."""
+        weights, groups = self._weights, list(filter(counted.isdisjoint, self._before))
+        if not groups or weights.bucket.times_edited != self._edits:  # noted early, as for a tied unit
             return set()
         with Unobserved():
-            differs = self._before != self._checksum()
-            if self._can_keep and differs:
-                for index, copy in self._copies.items():
-                    copy.store_in(self._full.tensors[index].data)
-                weights.writes_unseen = True
-                return set(weights.indices)
-            is_explained = self._schedule.writes.digest != self._writes  # by a write to the parameter itself
-            if not (self._can_keep or is_explained):
-                self._schedule.checks.forbid(differs, _lost_writes(weights.bucket.names[0]))
-        return set()
+            differs = torch.stack([self._before[group] != self._checksum(group) for group in groups])
+            if not self._can_keep:
+                if self._schedule.writes.digest == self._writes:  # Else a write to a parameter explains it.
+                    self._schedule.checks.forbid(differs.any(), _lost_writes(weights.bucket.names[0]))
+                return set()
+            changed = {index for (index,) in itertools.compress(groups, differs.tolist())}
+            for index in changed.intersection(self._copies):
+                self._copies[index].store_in(self._full.tensors[index].data)
+        weights.writes_unseen |= bool(changed)
+        return changed
 
 
 def _lost_writes(name: str) -> str:
     return (
         f"A forward has written to {name}, or to a weight beside it, in a way that torch does not count: "
-        "through numpy, a kernel or a view's .data. It did not in its first forwards, so earlier such writes "
+        "through a kernel or a view's .data. It did not in its first forwards, so earlier such writes "
         "may have been lost. Write to the weight itself under torch.no_grad(), or to its own .data."
     )
 

@@ -7,12 +7,22 @@ import torch
 from torch import Tensor
 
 from ..._errors import RankMismatchError
+from ..._torch.autograd import version_of
 from ..._torch.tensors import Unobserved
 from ..._transport.control import ControlPlane
 from ..._transport.storage import shard_of
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
 from ..schedule.executor import Executor
+
+_DIFFERENT = (
+    "The ranks wrote different values to {} during forward, so there is no one model any more. Make the edit "
+    "the same on all ranks, or keep each rank's own values in a buffer."
+)
+_OVERTAKEN = (
+    "A forward has edited {} or a weight beside it, and its shard was then changed before the edit had "
+    "reached it, as through to_local(). Write to the parameter itself, or after backward."
+)
 
 
 def differs(first: Tensor, second: Tensor) -> Tensor:
@@ -70,7 +80,8 @@ class Edits:
                 "and did not yet show a change to the parameter. Edit the parameter itself."
             )
         else:
-            bucket.edited.update(indices)
+            for index in indices:
+                bucket.edited.setdefault(index, _stored_version(bucket, index))
             bucket.times_edited += 1
             self.pending.add(bucket)
 
@@ -87,7 +98,12 @@ class Edits:
     def merge_all(self) -> None:
         """Collective."""
         mine = [[bucket.number, index] for bucket in self.pending for index in bucket.edited]
-        conflicts = []
+        conflicts = [
+            _OVERTAKEN.format(bucket.names[index])
+            for bucket in self.pending
+            for index, version in bucket.edited.items()
+            if version != _stored_version(bucket, index)
+        ]
         for number, index in sorted(
             {tuple(edit) for edits in self._control.exchange(mine) for edit in edits}
         ):
@@ -95,18 +111,21 @@ class Edits:
             if bucket is not None:
                 bucket.note_change()
                 if _merge_parameter(bucket, index):
-                    conflicts.append(bucket.names[index])
+                    conflicts.append(_DIFFERENT.format(bucket.names[index]))
         for bucket in self.pending:
             bucket.edited.clear()
             if bucket.full:
                 bucket.full.forget_edits()
         self.pending.clear()
         # This also keeps ranks that share memory from reading before all have written.
-        if name := next((names[0] for names in self._control.exchange(conflicts) if names), None):
-            raise RankMismatchError(
-                f"The ranks wrote different values to {name} during forward, so there is no one model any "
-                "more. Make the edit the same on all ranks, or keep each rank's own values in a buffer."
-            )
+        if problem := next((problems[0] for problems in self._control.exchange(conflicts) if problems), None):
+            raise RankMismatchError(problem)
+
+
+def _stored_version(bucket: Bucket, index: int) -> int:
+    """0 where edits go straight to the stored weight, and so can't be overtaken."""
+    full = bucket.full
+    return version_of(bucket.shards.local_shards[index]) if full and not full.is_own else 0
 
 
 def _merge_parameter(bucket: Bucket, index: int) -> bool:

@@ -117,7 +117,7 @@ class GatheredWeights(Weights):
         """The weights before any cast or adapter, from `swap_in` until `swap_back`."""
         self.assigned = AssignedData(bucket)
         self.writes_unseen = False
-        """Whether an audit has found a write that torch does not count. See Note [Audits]."""
+        """Whether every forward is audited, as one has made an uncounted write or used NumPy on a weight."""
         self.refusals = 0
         """How often `backward(inputs=...)` was refused. After each time the weights are made anew."""
 
@@ -216,6 +216,9 @@ class GatheredWeights(Weights):
         assert full is not None
         if self.assigned:
             self.assigned.store(full)
+        if full.flat.is_cpu and full.has_values and not self.writes_unseen and full.went_to_numpy():
+            self.writes_unseen = True
+            return full.take_edits().union(self.indices)  # The merge finds out which have changed.
         return full.take_edits()
 
 

@@ -489,8 +489,8 @@ class Forward:
                 lost_cast = lost_cast or weights.assigned.lasting_cast()
             weights.swap_back()
             edited = weights.take_edits()
-            if weights in self._audits and not edited:
-                edited = self._audits[weights].finish()
+            if weights in self._audits:
+                edited |= self._audits[weights].finish(edited)
             if edited:
                 runtime.edits.note(weights.bucket, edited)
             if weights.bucket.edited:
