@@ -259,15 +259,15 @@ def test_offloaded_shards_are_not_the_memory_that_computes():
         part = stored.to_local()
         assert not 0 <= part.data_ptr() - m.a.weight.data_ptr() < m.a.weight.nbytes
         if next(forwards) == 3:
-            m.a.weight.detach().numpy()[:] = 0  # a write that nothing notices, after the first forwards
+            m.a.weight.detach().numpy()[:] = 0
+            assert part.all()
         return m.a(x)
 
     model = fully_shard(Flow(flow, a=linear()), cpu_offload=True)
     stored, forwards = model.a.weight, iter(range(4))
-    before = whole(stored)
     for _ in range(4):
         backward(model)
-    assert torch.equal(whole(stored), before)
+    assert not whole(stored).any()
 
 
 @on_ranks
