@@ -15,7 +15,14 @@ from support.ranks import on_ranks, on_wire
 from support.spy import spy
 from torch import nn
 
-from composable_fsdp import RankMismatchError, join, no_sync, summon_full_params
+from composable_fsdp import (
+    MixedPrecision,
+    RankMismatchError,
+    fully_shard,
+    join,
+    no_sync,
+    summon_full_params,
+)
 from composable_fsdp.testing import whole
 
 
@@ -97,6 +104,16 @@ def a_write_to_the_parameters_data_in_its_own_forward(p):
 
 def an_assignment_to_the_parameter_in_its_own_forward(p):
     p.unit.flow = lambda module: setattr(module.params[0], "data", module.a.data * 0.5)
+    p.train()
+
+
+def edits_between_writes_in_one_forward(p):
+    def flow(module):
+        for param in (p.model[1].a, module.params[1], module.params[0]):
+            halve(module.a)
+            param.data.add_(1)
+
+    p.unit.flow = flow
     p.train()
 
 
@@ -211,6 +228,13 @@ def an_edit_before_one_rank_looks_at_its_shards(p):
     dist.barrier()
 
 
+def an_edit_before_a_state_dict(p):
+    p.train(1)
+    halve(p.unit.kept[0])
+    p.see(*copy.deepcopy(p.model.state_dict()).values())
+    p.train(1)
+
+
 def an_edit_before_a_copy(p):
     p.train(1)
     halve(p.unit.kept.pop())
@@ -232,6 +256,7 @@ PROGRAMS = [
     a_write_to_the_parameter_in_its_own_forward,
     a_write_to_the_parameters_data_in_its_own_forward,
     an_assignment_to_the_parameter_in_its_own_forward,
+    edits_between_writes_in_one_forward,
     an_edit_through_kept_data,
     edits_of_the_first_weight_in_later_forwards,
     edits_of_the_first_weights_data_in_later_forwards,
@@ -247,6 +272,7 @@ PROGRAMS = [
     an_edit_before_a_read_outside_its_unit,
     an_edit_before_one_rank_looks_at_its_shards,
     an_own_edit_that_is_undone_after_a_write_to_another_unit,
+    an_edit_before_a_state_dict,
     an_edit_before_a_copy,
     an_edit_between_unsynced_micro_batches,
 ]
@@ -278,14 +304,27 @@ def test_an_edit_through_a_weight_that_lacks_an_assignment_is_refused():
         program.backward()
 
 
+@pytest.mark.parametrize("in_forward", [False, True])
 @on_ranks
-def test_a_write_to_the_local_shard_is_refused_before_an_edit_has_reached_it():
+def test_a_write_to_the_local_shard_is_refused_before_an_edit_has_reached_it(in_forward):
     program = Program(torch.contiguous_format, is_sharded=True)
-    program.unit.flow = lambda module: halve(module.a)
+    if in_forward:
+        program.unit.flow = lambda module: halve(module.a)
     with pytest.raises(RankMismatchError, match=r"edited 0\.a .* shard was then changed"):
         loss = program.forward()
+        if not in_forward:
+            halve(program.unit.kept[0])
         halve(program.unit.a.to_local())
         loss.backward()
+
+
+@on_ranks(world=1)
+def test_a_single_ranks_state_dict_has_the_edits_of_cast_weights():
+    model = fully_shard(Sums(), mixed_precision=MixedPrecision(param_dtype=torch.bfloat16))
+    model.flow = lambda module: halve(module.a)
+    with torch.no_grad():
+        model(torch.zeros(()))
+    assert whole(model.state_dict()["a"]).eq(0.5).all()
 
 
 @on_wire

@@ -266,10 +266,11 @@ class Runtime:
         """
         residents = self.residents
         self.state.note_write(owners[0])
+        has_edits = False
         if self.active:  # What a running forward has edited so far comes before this write.
             for bucket in {owner.bucket for owner in owners if owner.bucket}:
-                self.edits.look_at(bucket)
-        self._wait_for_readers()
+                has_edits |= bool(self.edits.unmerged(bucket))
+        self._wait_for_readers(must_sync=has_edits)
         if self.executor.cache.is_on:
             for bucket in {owner.bucket for owner in owners if owner.bucket}:
                 bucket.note_change()
@@ -304,6 +305,8 @@ class Runtime:
 
     def let_go_of(self, bucket: Bucket) -> None:
         """The bucket may now be written unseen, so its unit must not stay gathered for a later forward."""
+        if not self.computing():
+            self.edits.look_at(bucket)  # An edit that came before such a write must not undo it.
         self.residents.reads.follows_forward = False
         self.residents.reads.drop()
         if (handle := bucket.handle()) and handle.held and not self.computing():

@@ -67,6 +67,11 @@ class Edits:
         if bucket.full and (indices := bucket.full.take_edits()):
             self.note(bucket, indices)
 
+    def unmerged(self, bucket: Bucket) -> Collection[int]:
+        """The parameters with edits that this rank has made, and that their shards don't have yet."""
+        self.look_at(bucket)
+        return bucket.edited if bucket.full and not bucket.full.is_own else ()
+
     def note(self, bucket: Bucket, indices: Collection[int]) -> None:
         full, checks = bucket.full, self._executor.checks
         if full and not full.has_values:
@@ -87,8 +92,7 @@ class Edits:
 
     def applied_to(self, local_shard: Tensor, bucket: Bucket, index: int) -> Tensor:
         """`local_shard`, or a copy of it with this rank's edits. It sends nothing, so one rank may ask."""
-        self.look_at(bucket)
-        if not (bucket.full and index in bucket.edited):
+        if not (bucket.full and index in self.unmerged(bucket)):
             return local_shard
         cut, rank = bucket.spec.layout.cuts[index], bucket.topologies[0].shards.rank
         with Unobserved():
