@@ -258,8 +258,9 @@ def test_offloaded_shards_are_not_the_memory_that_computes():
     def flow(m, x):
         part = stored.to_local()
         assert not 0 <= part.data_ptr() - m.a.weight.data_ptr() < m.a.weight.nbytes
+        weight = m.a.weight.detach().numpy()
         if next(forwards) == 3:
-            m.a.weight.detach().numpy()[:] = 0
+            weight[:] = 0
             assert part.all()
         return m.a(x)
 

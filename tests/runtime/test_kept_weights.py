@@ -18,6 +18,7 @@ from torch import nn
 from composable_fsdp import (
     MixedPrecision,
     RankMismatchError,
+    ShardingStrategy,
     fully_shard,
     join,
     no_sync,
@@ -104,16 +105,6 @@ def a_write_to_the_parameters_data_in_its_own_forward(p):
 
 def an_assignment_to_the_parameter_in_its_own_forward(p):
     p.unit.flow = lambda module: setattr(module.params[0], "data", module.a.data * 0.5)
-    p.train()
-
-
-def edits_between_writes_in_one_forward(p):
-    def flow(module):
-        for param in (p.model[1].a, module.params[1], module.params[0]):
-            halve(module.a)
-            param.data.add_(1)
-
-    p.unit.flow = flow
     p.train()
 
 
@@ -228,13 +219,6 @@ def an_edit_before_one_rank_looks_at_its_shards(p):
     dist.barrier()
 
 
-def an_edit_before_a_state_dict(p):
-    p.train(1)
-    halve(p.unit.kept[0])
-    p.see(*copy.deepcopy(p.model.state_dict()).values())
-    p.train(1)
-
-
 def an_edit_before_a_copy(p):
     p.train(1)
     halve(p.unit.kept.pop())
@@ -256,7 +240,6 @@ PROGRAMS = [
     a_write_to_the_parameter_in_its_own_forward,
     a_write_to_the_parameters_data_in_its_own_forward,
     an_assignment_to_the_parameter_in_its_own_forward,
-    edits_between_writes_in_one_forward,
     an_edit_through_kept_data,
     edits_of_the_first_weight_in_later_forwards,
     edits_of_the_first_weights_data_in_later_forwards,
@@ -272,7 +255,6 @@ PROGRAMS = [
     an_edit_before_a_read_outside_its_unit,
     an_edit_before_one_rank_looks_at_its_shards,
     an_own_edit_that_is_undone_after_a_write_to_another_unit,
-    an_edit_before_a_state_dict,
     an_edit_before_a_copy,
     an_edit_between_unsynced_micro_batches,
 ]
@@ -310,7 +292,7 @@ def test_a_write_to_the_local_shard_is_refused_before_an_edit_has_reached_it(in_
     program = Program(torch.contiguous_format, is_sharded=True)
     if in_forward:
         program.unit.flow = lambda module: halve(module.a)
-    with pytest.raises(RankMismatchError, match=r"edited 0\.a .* shard was then changed"):
+    with pytest.raises(RankMismatchError, match=r"edited 0\.a, and its shard was then changed"):
         loss = program.forward()
         if not in_forward:
             halve(program.unit.kept[0])
@@ -318,13 +300,44 @@ def test_a_write_to_the_local_shard_is_refused_before_an_edit_has_reached_it(in_
         loss.backward()
 
 
-@on_ranks(world=1)
-def test_a_single_ranks_state_dict_has_the_edits_of_cast_weights():
-    model = fully_shard(Sums(), mixed_precision=MixedPrecision(param_dtype=torch.bfloat16))
-    model.flow = lambda module: halve(module.a)
+@on_ranks
+def test_an_edit_leaves_the_local_shard_beside_it_writable():
+    program = Program(torch.contiguous_format, is_sharded=True)
+    program.unit.flow = lambda module: halve(module.a)
+    loss = program.forward()
+    halve(program.unit.b.to_local())
+    loss.backward()
+    assert whole(program.unit.a).eq(0.5).all() and whole(program.unit.b).eq(0.5).all()
+
+
+@on_ranks
+def test_an_edit_between_two_writes_in_one_forward_is_refused():
+    def flow(module):
+        program.model[1].a.data.add_(1)
+        halve(module.a)
+        module.params[1].data.add_(1)
+
+    program = Program(torch.contiguous_format, is_sharded=True)
+    program.unit.flow = flow
+    with pytest.raises(RankMismatchError, match=r"0\.a was edited .* between two writes"):
+        program.train(1)
+
+
+@pytest.mark.parametrize("editors", [{0}, {0, 1}])
+@on_ranks
+def test_a_load_follows_an_edit_of_a_replicas_cast_weight(editors):
+    precision = MixedPrecision(param_dtype=torch.bfloat16)
+    model = fully_shard(Sums(), strategy=ShardingStrategy.NO_SHARD, mixed_precision=precision)
     with torch.no_grad():
+        model.flow = lambda module: dist.get_rank() in editors and halve(module.a)
         model(torch.zeros(()))
-    assert whole(model.state_dict()["a"]).eq(0.5).all()
+        model.flow = lambda module: None
+        model.load_state_dict({name: torch.full((2, 2, 2, 2), 2.0) for name in "ab"})
+        assert model(torch.zeros(())).item() == 64
+        model.flow = lambda module: halve(module.a)
+        model(torch.zeros(()))
+        model.a.add_(1)
+    assert whole(model.a).eq(2).all()
 
 
 @on_wire

@@ -1,6 +1,7 @@
 """Writes to a forward's weights that torch does not count. See Note [Audits]."""
 
 import ctypes
+import functools
 import itertools
 import warnings
 
@@ -11,7 +12,7 @@ from support.parity import assert_same_on_equal_batches
 from support.ranks import on_ranks, on_wire, pooling_from
 from support.spy import spy
 
-from composable_fsdp import RankMismatchError, full_state_dict, fully_shard
+from composable_fsdp import RankMismatchError, ShardingStrategy, full_state_dict, fully_shard
 from composable_fsdp._runtime.schedule.checks import PERIOD
 from composable_fsdp._runtime.units.lookup import units_in
 
@@ -78,45 +79,50 @@ def test_a_kernel_can_have_its_write_counted():
     assert_kept(through_a_kernel_that_says_so, {4})
 
 
-@on_cpus
-@pytest.mark.parametrize("smallest_pooled", [0, float("inf")])
-@on_ranks
-def test_later_writes_through_numpy_are_kept(smallest_pooled):
-    with pooling_from(smallest_pooled):
-        for forwards in ({4}, {3, 5}, range(4, 7)):
-            assert_kept(through_numpy, forwards)
-            assert_kept(a_read_by_numpy, forwards)
+def reads_then_writes(layer):
+    (through_numpy if vars(layer).get("was_read") else a_read_by_numpy)(layer)
+    layer.was_read = True
 
 
 @on_cpus
 @on_ranks
-def test_a_later_write_through_numpy_to_a_channels_last_weight_is_kept():
-    def build():
-        model = writing(through_numpy, {3, 5})
-        model.layer = torch.nn.Conv2d(2, 2, 2).to(memory_format=torch.channels_last)
-        return model
+def test_writes_through_numpy_are_kept_once_it_has_read_a_weight():
+    for smallest_pooled, forwards in itertools.product([0, float("inf")], [{0, 5}, {3, 5}]):
+        with pooling_from(smallest_pooled):
+            assert_kept(reads_then_writes, forwards)
 
-    def work(model):
+
+@on_cpus
+@pytest.mark.parametrize("options", [{}, {"weight_cache": "1MiB"}, {"cpu_offload": True}], ids=str)
+@pytest.mark.parametrize("memory_format", ["contiguous_format", "channels_last"])
+@on_wire
+def test_a_single_later_write_through_numpy_is_refused(options, memory_format):
+    model = writing(through_numpy, {4})
+    model.layer = torch.nn.Conv2d(2, 2, 2).to(memory_format=getattr(torch, memory_format))
+    fully_shard(model, **options)
+    for _ in range(4):
+        loss_of(model(torch.ones(1, 2, 3, 3))).backward()
+    with pytest.raises(RankMismatchError, match=r"written to layer\.weight, .* does not count"):
         loss_of(model(torch.ones(1, 2, 3, 3))).backward()
 
-    assert_same_on_equal_batches(build, fully_shard, work, steps=7)
-
 
 @on_cpus
+@pytest.mark.parametrize("strategy", [ShardingStrategy.NO_SHARD, ShardingStrategy.FULL_SHARD])
 @on_ranks
-def test_a_write_through_numpy_to_cached_weights_is_kept():
-    def evaluate_then_train(model):
+def test_a_read_through_numpy_undoes_no_write_to_a_shard(strategy):
+    def work(model):
+        loss = loss_of(model(batch()))
         with torch.no_grad():
-            model(batch()), model(batch())
-        backward(model)
+            model.state_dict()["layer.bias"].mul_(0.5)
+        loss.backward()
 
     def shard(model):
-        return fully_shard(model, weight_cache="1MiB")
+        return fully_shard(model, strategy=strategy, cpu_offload=True)
 
-    def build():
-        return writing(through_numpy, {10, 16})
-
-    assert_same_on_equal_batches(build, shard, evaluate_then_train, steps=7)
+    for forwards in ({0}, {4}):
+        assert_same_on_equal_batches(
+            functools.partial(writing, a_read_by_numpy, forwards), shard, work, steps=6
+        )
 
 
 @on_cpus
@@ -152,7 +158,7 @@ def test_shared_memory_keeps_every_write():
 
     if not in_shared_memory():
         return assert_kept(through_a_pointer, range(7))
-    for write in (through_a_view, through_a_pointer, of_the_same_values, beside_a_counted_one):
+    for write in (through_a_view, through_numpy, through_a_pointer, of_the_same_values, beside_a_counted_one):
         assert_kept(write, {4})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")

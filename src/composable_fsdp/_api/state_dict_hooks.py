@@ -77,8 +77,6 @@ def _after_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, met
         if not is_alias or value is param:  # with keep_vars it is the parameter itself
             continue
         alias = cast(ShardedTensor, value)
-        if (owner := alias._owner) and owner.with_own_edits(alias._local) is not alias._local:
-            alias = cast(ShardedTensor, alias.clone())  # The shard itself lacks an edit until the next step.
         if alias.is_meta and nf4.mesh_of(alias) is not None:
             state[prefix + name] = nf4.without_values(alias)
         elif alias._sharding.facade or not transformers_is_saving():

@@ -148,7 +148,7 @@ class Runtime:
         self.comm = comm
         self.executor = Executor(comm, checks(comm))
         self.schedule = schedule(comm, self.executor, self)
-        self.edits = Edits(comm.control, self.executor)
+        self.edits = Edits(comm, self.executor)
         self.residents = Residents(comm, self.schedule, self.executor, self.edits)
         self.backward = Backward(self.residents)
         self.state = RuntimeState()
@@ -266,11 +266,14 @@ class Runtime:
         """
         residents = self.residents
         self.state.note_write(owners[0])
-        has_edits = False
         if self.active:  # What a running forward has edited so far comes before this write.
             for bucket in {owner.bucket for owner in owners if owner.bucket}:
-                has_edits |= bool(self.edits.unmerged(bucket))
-        self._wait_for_readers(must_sync=has_edits)
+                self.edits.look_at(bucket)
+        self._wait_for_readers()
+        if self.edits.pending:
+            for bucket in {owner.bucket for owner in owners if owner.bucket}:
+                self.edits.before_write(bucket)
+            residents.drop_unneeded()
         if self.executor.cache.is_on:
             for bucket in {owner.bucket for owner in owners if owner.bucket}:
                 bucket.note_change()

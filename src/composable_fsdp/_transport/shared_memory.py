@@ -6,8 +6,8 @@ For the writes that the schedule can't see, see Note [Local writes].
 
 A forward sees the shared memory segment through an unshared mapping. If it edits a weight, the kernel gives
 it a private page, just as a gathered copy would be private, and the runtime merges the edit later. Until
-then that page shows no step of the optimizer. So each such page counts as an edit, however it was written,
-and even if no value has changed.
+then that page shows no step of the optimizer. So we ask the kernel for such pages, which also finds the
+writes that torch does not count, and drop those whose values have not changed.
 """
 
 import bisect
@@ -16,12 +16,14 @@ import itertools
 import mmap
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from .._layout import Layout
+from .._torch.tensors import Unobserved
 from . import host
 from .base import MIB, Transport, add_up
 from .control import ControlPlane
@@ -51,25 +53,44 @@ def _tensor(storage: torch.UntypedStorage, dtype: torch.dtype, start: int, numel
 
 
 class _MappedUnsharded(Unsharded):
-    _faults = -1
-    """The process's page faults at the last look. No page becomes private without one."""
+    """`flat` is the bucket in the unshared mapping, and `shared` in the other."""
+
+    def __init__(self, flat: Tensor, shared: Tensor, layout: Layout) -> None:
+        super().__init__(flat, layout, lasting=True)
+        self._shared = shared
+        self._edited_pages: set[int] = set()
+        """Each is compared only once, since a later write to a shard would look like an edit."""
+        self._faults = -1
+        """The process's page faults at the last look. No page becomes private without one."""
 
     def take_edits(self) -> set[int]:
         edited = super().take_edits()
-        if (faults := host.page_faults()) != self._faults:
-            self._faults = faults
-            if pages := host.written_pages(self.flat.untyped_storage()):
-                edited.update(self._parameters_on(pages))
+        faults, self._faults = self._faults, host.page_faults()
+        pages = host.written_pages(self.flat.untyped_storage()) if faults != self._faults else []
+        if pages := [page for page in pages if page not in self._edited_pages]:
+            edited.update(self._changed_on(pages))
+            if edited or self._edited_pages:
+                self._edited_pages.update(pages)
+            else:
+                self.forget_edits()
         return edited
 
-    def _parameters_on(self, pages: list[int]) -> Iterator[int]:
-        per_page = mmap.PAGESIZE // self.flat.itemsize
+    def _changed_on(self, pages: list[int]) -> list[int]:
+        per_page, changed = mmap.PAGESIZE // self.flat.itemsize, []
         for index, (cut, start) in enumerate(zip(self.layout.cuts, self.layout.full_offsets, strict=True)):
-            first, last = start // per_page, (start + cut.numel - 1) // per_page
-            if cut.numel and bisect.bisect_left(pages, first) < bisect.bisect_right(pages, last):
-                yield index
+            first = bisect.bisect_left(pages, start // per_page)
+            last = bisect.bisect_right(pages, (start + cut.numel - 1) // per_page) - 1
+            if first <= last:
+                low = max(start, pages[first] * per_page)
+                high = min(start + cut.numel, (pages[last] + 1) * per_page)
+                with Unobserved():
+                    mine, stored = (each[low:high].view(torch.uint8) for each in (self.flat, self._shared))
+                    if not torch.equal(mine, stored):
+                        changed.append(index)
+        return changed
 
     def forget_edits(self) -> None:
+        self._edited_pages.clear()
         if self.flat.numel():
             host.forget_writes(self.flat.untyped_storage())
 
@@ -119,10 +140,10 @@ class SharedMemoryTransport(VisibleTransport):
                     writable, spec.dtype, start + (offset + low) * spec.dtype.itemsize, high - low
                 )
                 local_shards.append(local_shard.view(cut.shard_shape(self.rank)))
-            full = _MappedUnsharded(
-                _tensor(readable, spec.dtype, start, layout.full_numel), layout, lasting=True
+            flat, shared = (
+                _tensor(each, spec.dtype, start, layout.full_numel) for each in (readable, writable)
             )
-            buckets.append(Shards(spec, local_shards, visible=full))
+            buckets.append(Shards(spec, local_shards, visible=_MappedUnsharded(flat, shared, layout)))
         return buckets
 
     def fence(self) -> None:

@@ -127,6 +127,9 @@ class ReorderedCopy:
     def is_aliased(self) -> bool:
         return storage_holders(self.tensor.untyped_storage()) > 1
 
+    def went_to_numpy(self) -> bool:
+        return not self.tensor.untyped_storage().resizable()
+
     def store_in(self, gathered: Tensor) -> None:
         with Unobserved():
             gathered.copy_(self.order.as_stored(self.tensor))
@@ -305,12 +308,9 @@ class Unsharded(Kept):
 
     def went_to_numpy(self) -> bool:
         """Whether NumPy may have written to it. torch marks a storage that NumPy gets as not resizable."""
-        went = self._was_resizable and not (self.is_own or self.flat.untyped_storage().resizable())
-        for index, copy in self.copies.items():
-            if not copy.tensor.untyped_storage().resizable():
-                copy.store_in(self.tensors[index].data)
-                went = True
-        return went
+        if self._was_resizable and not (self.is_own or self.flat.untyped_storage().resizable()):
+            return True
+        return bool(self.copies) and any(map(ReorderedCopy.went_to_numpy, self.copies.values()))
 
     def outdate(self, index: int) -> None:
         """The stored weight is about to change. Make a backward raise if it needs the old values."""

@@ -93,10 +93,10 @@ class Bucket:
         """The only unsharded copy that the program can see. See Note [One copy]."""
         self.is_kept = False
         """Whether `full` outlasts the unit that gathered it, for an alias, an edit or a tied unit."""
-        self.edited: dict[int, int] = {}
+        self.edited: dict[int, Tensor | None] = {}
         """The parameters that this rank has edited in `full` or in place, until the ranks merge the edits.
 
-        Each has the version of the local shard that it was edited from.
+        An edit of a copy has the checksum of the local shard that it was made from.
         """
         self.times_edited = 0
         self.cached: Unsharded | None = None

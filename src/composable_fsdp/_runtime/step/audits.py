@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 
 from ..._torch.tensors import Unobserved, checksum
-from ..._transport.storage import Unsharded
+from ..._transport.storage import Unsharded, shard_of
 from ..._transport.streams import DeviceStreams, Loan
+from .edits import differs
 from .handle import Residents
 from .weights import GatheredWeights
 
@@ -63,11 +64,34 @@ class WriteAudit:
         return changed
 
 
+class LateAudit:
+    """For a forward that had no audit, and has turned out to use NumPy on its weights.
+
+    A rank has the old values of only its own rows. So it can find a write, but its peers can't keep it.
+    """
+
+    def __init__(self, weights: GatheredWeights, full: Unsharded) -> None:
+        self._weights, self._full, self._copies = weights, full, dict(full.copies)
+
+    def finish(self, counted: set[int]) -> set[int]:
+        bucket, checks = self._weights.bucket, self._weights.handle.residents.schedule.checks
+        if not self._full.has_values:
+            return set()
+        with Unobserved():
+            for index in set(self._weights.indices).difference(counted, bucket.edited):
+                copy, stored = self._copies.get(index), bucket.shards.local_shards[index]
+                weight = copy.order.as_stored(copy.tensor) if copy else self._full.tensors[index]
+                mine = shard_of(weight, bucket.spec.layout.cuts[index], bucket.topologies[0].shards.rank)
+                if differs(mine, stored.to(mine)).any():
+                    checks.deferred_error = _lost_writes(bucket.names[index])
+        return set()
+
+
 def _lost_writes(name: str) -> str:
     return (
         f"A forward has written to {name}, or to a weight beside it, in a way that torch does not count: "
-        "through a kernel or a view's .data. It did not in its first forwards, so earlier such writes "
-        "may have been lost. Write to the weight itself under torch.no_grad(), or to its own .data."
+        "through numpy, a kernel or a view's .data. It did not in its first forwards, so such writes "
+        "can't be kept. Write to the weight itself under torch.no_grad(), or to its own .data."
     )
 
 

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from ..._errors import RankMismatchError
-from ..._torch.autograd import version_of
-from ..._torch.tensors import Unobserved
-from ..._transport.control import ControlPlane
+from ..._torch.tensors import Unobserved, checksum
+from ..._transport.context import CommContext
 from ..._transport.storage import shard_of
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
@@ -20,8 +19,12 @@ _DIFFERENT = (
     "the same on all ranks, or keep each rank's own values in a buffer."
 )
 _OVERTAKEN = (
-    "A forward has edited {} or a weight beside it, and its shard was then changed before the edit had "
-    "reached it, as through to_local(). Write to the parameter itself, or after backward."
+    "A forward has edited {}, and its shard was then changed through to_local() or state_dict() before the "
+    "edit had reached it. Write to the parameter itself, or after backward."
+)
+_BETWEEN_WRITES = (
+    "{} was edited through a forward's weight, between two writes to parameters. Make the edit before the "
+    "first write or after the last, or make it to the parameter itself."
 )
 
 
@@ -48,8 +51,8 @@ class Edits:
     counterpart in one process, and is an error.
     """
 
-    def __init__(self, control: ControlPlane, executor: Executor) -> None:
-        self._control, self._executor = control, executor
+    def __init__(self, comm: CommContext, executor: Executor) -> None:
+        self._comm, self._control, self._executor = comm, comm.control, executor
         self.pending: weakref.WeakSet[Bucket] = weakref.WeakSet()
         """The buckets that have `edited` parameters."""
         self.written_replicas: set[int] = set()
@@ -67,11 +70,6 @@ class Edits:
         if bucket.full and (indices := bucket.full.take_edits()):
             self.note(bucket, indices)
 
-    def unmerged(self, bucket: Bucket) -> Collection[int]:
-        """The parameters with edits that this rank has made, and that their shards don't have yet."""
-        self.look_at(bucket)
-        return bucket.edited if bucket.full and not bucket.full.is_own else ()
-
     def note(self, bucket: Bucket, indices: Collection[int]) -> None:
         full, checks = bucket.full, self._executor.checks
         if full and not full.has_values:
@@ -85,19 +83,37 @@ class Edits:
                 "and did not yet show a change to the parameter. Edit the parameter itself."
             )
         else:
-            for index in indices:
-                bucket.edited.setdefault(index, _stored_version(bucket, index))
+            can_be_overtaken = full and not full.is_own and self._comm.has_values
+            for index in set(indices).difference(bucket.edited):
+                bucket.edited[index] = (
+                    checksum(bucket.shards.local_shards[index]) if can_be_overtaken else None
+                )
             bucket.times_edited += 1
             self.pending.add(bucket)
 
     def applied_to(self, local_shard: Tensor, bucket: Bucket, index: int) -> Tensor:
         """`local_shard`, or a copy of it with this rank's edits. It sends nothing, so one rank may ask."""
-        if not (bucket.full and index in self.unmerged(bucket)):
+        self.look_at(bucket)
+        if not (bucket.full and index in bucket.edited):
             return local_shard
         cut, rank = bucket.spec.layout.cuts[index], bucket.topologies[0].shards.rank
         with Unobserved():
             mine = shard_of(bucket.full.tensors[index], cut, rank).to(local_shard.device)
             return torch.where(differs(mine, local_shard.to(mine.dtype)), mine.to(local_shard), local_shard)
+
+    def before_write(self, bucket: Bucket) -> None:
+        """No sync point has come since the last edits, and one rank alone can't ask for one."""
+        if not (bucket.edited and bucket.full) or bucket.full.is_own:
+            return
+        if bucket.topologies[0].shards.size > 1:
+            self._executor.checks.deferred_error = _BETWEEN_WRITES.format(bucket.names[min(bucket.edited)])
+            return
+        for index in list(bucket.edited):  # This rank stores all of it, and a save compares the replicas.
+            stored = bucket.shards.local_shards[index]
+            with Unobserved():
+                stored.copy_(self.applied_to(stored, bucket, index))
+        bucket.edited.clear()
+        self.pending.discard(bucket)
 
     def merge_all(self) -> None:
         """Collective."""
@@ -105,8 +121,8 @@ class Edits:
         conflicts = [
             _OVERTAKEN.format(bucket.names[index])
             for bucket in self.pending
-            for index, version in bucket.edited.items()
-            if version != _stored_version(bucket, index)
+            for index, before in bucket.edited.items()
+            if before is not None and before != checksum(bucket.shards.local_shards[index])
         ]
         for number, index in sorted(
             {tuple(edit) for edits in self._control.exchange(mine) for edit in edits}
@@ -124,12 +140,6 @@ class Edits:
         # This also keeps ranks that share memory from reading before all have written.
         if problem := next((problems[0] for problems in self._control.exchange(conflicts) if problems), None):
             raise RankMismatchError(problem)
-
-
-def _stored_version(bucket: Bucket, index: int) -> int:
-    """0 where edits go straight to the stored weight, and so can't be overtaken."""
-    full = bucket.full
-    return version_of(bucket.shards.local_shards[index]) if full and not full.is_own else 0
 
 
 def _merge_parameter(bucket: Bucket, index: int) -> bool:

@@ -216,9 +216,6 @@ class GatheredWeights(Weights):
         assert full is not None
         if self.assigned:
             self.assigned.store(full)
-        if full.flat.is_cpu and full.has_values and not self.writes_unseen and full.went_to_numpy():
-            self.writes_unseen = True
-            return full.take_edits().union(self.indices)  # The merge finds out which have changed.
         return full.take_edits()
 
 

@@ -43,7 +43,7 @@ from ..buckets.bucket import Bucket
 from ..schedule.checks import FIRST_FORWARDS, PERIOD
 from ..schedule.schedule import OUT_OF_MEMORY
 from ..schedule.spans import traced
-from ..step.audits import WatchingStreams, WriteAudit
+from ..step.audits import LateAudit, WatchingStreams, WriteAudit
 from ..step.casting import PRODUCTS, CastBuffers, cast_floats, cast_leading, move
 from ..step.fixed_order import reaching
 from ..step.saved import push_hooks
@@ -185,7 +185,7 @@ class Forward:
         """Identifies the error, if any, in whose handler this forward was called."""
         self._swapped: list[Weights] = []
         self._gathered: list[GatheredWeights] = []
-        self._audits: dict[Weights, WriteAudit] = {}
+        self._audits: dict[Weights, WriteAudit | LateAudit] = {}
         self._idle_hooks: list[tuple[Any, ...]] = []
         self._borrowed: list[Forward] = []
         self._buffers: CastBuffers | None = None
@@ -485,8 +485,12 @@ class Forward:
         """
         runtime, lost_cast = self.unit.runtime, None
         for weights in self._swapped:
-            if isinstance(weights, GatheredWeights) and weights.assigned and self.recorded:
-                lost_cast = lost_cast or weights.assigned.lasting_cast()
+            if isinstance(weights, GatheredWeights) and (full := weights.full):
+                if weights.assigned and self.recorded:
+                    lost_cast = lost_cast or weights.assigned.lasting_cast()
+                if full.flat.is_cpu and not weights.writes_unseen and full.went_to_numpy():
+                    weights.writes_unseen = True
+                    self._audits.setdefault(weights, LateAudit(weights, full))
             weights.swap_back()
             edited = weights.take_edits()
             if weights in self._audits:
