@@ -19,6 +19,7 @@ from composable_fsdp import (
     MixedPrecision,
     RankMismatchError,
     ShardingStrategy,
+    full_state_dict,
     fully_shard,
     join,
     no_sync,
@@ -321,6 +322,7 @@ def test_an_edit_between_two_writes_in_one_forward_is_refused():
     program.unit.flow = flow
     with pytest.raises(RankMismatchError, match=r"0\.a was edited .* between two writes"):
         program.train(1)
+    assert full_state_dict(program.model, rank0_only=False)["0.b"].eq(2).all()
 
 
 @pytest.mark.parametrize("editors", [{0}, {0, 1}])

@@ -147,7 +147,7 @@ def test_reading_through_numpy_costs_no_messages_and_no_other_unit_an_audit():
 @on_cpus
 @pytest.mark.transports("shared-memory")
 @on_ranks
-def test_shared_memory_keeps_every_write():
+def test_shared_memory_keeps_a_single_later_write():
     def edit_a_kept_view(model):
         loss_of(model(batch())).backward()
         model.view.data.mul_(0.5)
@@ -158,7 +158,7 @@ def test_shared_memory_keeps_every_write():
 
     if not in_shared_memory():
         return assert_kept(through_a_pointer, range(7))
-    for write in (through_a_view, through_numpy, through_a_pointer, of_the_same_values, beside_a_counted_one):
+    for write in (through_a_view, through_numpy, through_a_pointer, of_the_same_values):
         assert_kept(write, {4})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")
@@ -175,6 +175,7 @@ def test_writes_that_start_later_are_refused(write):
         for _ in range(PERIOD):
             backward(model)
         full_state_dict(model)
+    full_state_dict(model)  # It merges the counted edits, which would else be left to the next test.
 
 
 @pytest.mark.transports("collectives")

@@ -10,7 +10,6 @@ then that page shows no step of the optimizer. So we ask the kernel for such pag
 writes that torch does not count, and drop those whose values have not changed.
 """
 
-import bisect
 import functools
 import itertools
 import mmap
@@ -66,28 +65,33 @@ class _MappedUnsharded(Unsharded):
     def take_edits(self) -> set[int]:
         edited = super().take_edits()
         faults, self._faults = self._faults, host.page_faults()
-        pages = host.written_pages(self.flat.untyped_storage()) if faults != self._faults else []
-        if pages := [page for page in pages if page not in self._edited_pages]:
-            edited.update(self._changed_on(pages))
-            if edited or self._edited_pages:
-                self._edited_pages.update(pages)
-            else:
-                self.forget_edits()
+        if faults == self._faults or not (pages := host.written_pages(self.flat.untyped_storage())):
+            return edited
+        # A counted edit explains its pages. It may have been made while a peer wrote its shard beside it.
+        unexplained = set(pages).difference(self._edited_pages, *map(self._pages_of, edited))
+        edited.update(index for index in range(len(self.layout.cuts)) if self._differs(index, unexplained))
+        if edited or self._edited_pages:
+            self._edited_pages.update(pages)
+        else:
+            self.forget_edits()
         return edited
 
-    def _changed_on(self, pages: list[int]) -> list[int]:
-        per_page, changed = mmap.PAGESIZE // self.flat.itemsize, []
-        for index, (cut, start) in enumerate(zip(self.layout.cuts, self.layout.full_offsets, strict=True)):
-            first = bisect.bisect_left(pages, start // per_page)
-            last = bisect.bisect_right(pages, (start + cut.numel - 1) // per_page) - 1
-            if first <= last:
-                low = max(start, pages[first] * per_page)
-                high = min(start + cut.numel, (pages[last] + 1) * per_page)
-                with Unobserved():
-                    mine, stored = (each[low:high].view(torch.uint8) for each in (self.flat, self._shared))
-                    if not torch.equal(mine, stored):
-                        changed.append(index)
-        return changed
+    def _bytes_of(self, index: int) -> tuple[int, int]:
+        start = self.layout.full_offsets[index] * self.flat.itemsize
+        return start, start + self.layout.cuts[index].numel * self.flat.itemsize
+
+    def _pages_of(self, index: int) -> range:
+        start, stop = self._bytes_of(index)
+        return range(start // mmap.PAGESIZE, -(-stop // mmap.PAGESIZE))
+
+    def _differs(self, index: int, pages: set[int]) -> bool:
+        """Whether a parameter differs from its shards, between the first and the last of `pages` in it."""
+        if not (pages and (own := pages.intersection(self._pages_of(index)))):
+            return False
+        start, stop = self._bytes_of(index)
+        part = slice(max(start, min(own) * mmap.PAGESIZE), min(stop, (max(own) + 1) * mmap.PAGESIZE))
+        with Unobserved():
+            return not torch.equal(self.flat.view(torch.uint8)[part], self._shared.view(torch.uint8)[part])
 
     def forget_edits(self) -> None:
         self._edited_pages.clear()
