@@ -18,11 +18,14 @@ from torch import nn
 from composable_fsdp import (
     MixedPrecision,
     RankMismatchError,
+    ShardingError,
     ShardingStrategy,
     full_state_dict,
     fully_shard,
     join,
+    load_checkpoint,
     no_sync,
+    save_checkpoint,
     summon_full_params,
 )
 from composable_fsdp.testing import whole
@@ -211,11 +214,10 @@ def an_own_edit_that_is_undone_after_a_write_to_another_unit(p):
     p.train()
 
 
-def an_edit_before_one_rank_looks_at_its_shards(p):
+def an_edit_before_one_rank_copies_its_shard(p):
     p.train(1)
     halve(p.unit.kept[0])
     if dist.get_rank() == 0:
-        p.model.state_dict()
         p.unit.a.detach().clone()
     dist.barrier()
 
@@ -254,7 +256,7 @@ PROGRAMS = [
     an_edit_before_arithmetic,
     an_edit_before_arithmetic_while_its_unit_is_gathered,
     an_edit_before_a_read_outside_its_unit,
-    an_edit_before_one_rank_looks_at_its_shards,
+    an_edit_before_one_rank_copies_its_shard,
     an_own_edit_that_is_undone_after_a_write_to_another_unit,
     an_edit_before_a_copy,
     an_edit_between_unsynced_micro_batches,
@@ -289,16 +291,27 @@ def test_an_edit_through_a_weight_that_lacks_an_assignment_is_refused():
 
 @pytest.mark.parametrize("in_forward", [False, True])
 @on_ranks
-def test_a_write_to_the_local_shard_is_refused_before_an_edit_has_reached_it(in_forward):
+def test_the_local_shard_is_refused_until_an_edit_has_reached_it(in_forward):
     program = Program(torch.contiguous_format, is_sharded=True)
     if in_forward:
         program.unit.flow = lambda module: halve(module.a)
-    with pytest.raises(RankMismatchError, match=r"edited 0\.a, and its shard was then changed"):
-        loss = program.forward()
-        if not in_forward:
-            halve(program.unit.kept[0])
-        halve(program.unit.a.to_local())
-        loss.backward()
+    loss = program.forward()
+    if not in_forward:
+        halve(program.unit.kept[0])
+    with pytest.raises(ShardingError, match=r"0\.a has been edited .* does not show that yet"):
+        program.unit.a.to_local()
+    loss.backward()
+    assert program.unit.a.to_local().eq(0.5).all()
+
+
+@on_ranks
+def test_a_checkpoint_has_an_edit_that_had_not_reached_the_shards(tmp_path):
+    program, loaded = (Program(torch.contiguous_format, is_sharded=True) for _ in range(2))
+    program.unit.flow = lambda module: halve(module.a)
+    program.forward()
+    save_checkpoint(tmp_path / "saved", program.model, program.optimizer)
+    load_checkpoint(tmp_path / "saved", loaded.model, loaded.optimizer)
+    assert whole(loaded.unit.a).eq(0.5).all()
 
 
 @on_ranks

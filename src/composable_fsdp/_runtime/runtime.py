@@ -34,7 +34,7 @@ from .step.peer_draws import PeerDraws
 from .step.protocols import Observer, RunningForward, StoredParam
 
 _EDITED, _HAS_ALIASES, _DREW, _WROTE_REPLICAS = 1, 2, 4, 8
-_key = operator.attrgetter("key")
+_key, _bucket = operator.attrgetter("key"), operator.attrgetter("bucket")
 
 
 class Activity(enum.Enum):
@@ -266,16 +266,16 @@ class Runtime:
         """
         residents = self.residents
         self.state.note_write(owners[0])
-        if self.active:  # What a running forward has edited so far comes before this write.
-            for bucket in {owner.bucket for owner in owners if owner.bucket}:
+        buckets: set[Bucket] = set(filter(None, map(_bucket, owners)))
+        if self.active or residents.kept:  # What has been edited so far comes before this write.
+            for bucket in buckets:
                 self.edits.look_at(bucket)
         self._wait_for_readers()
         if self.edits.pending:
-            for bucket in {owner.bucket for owner in owners if owner.bucket}:
+            for bucket in buckets:
                 self.edits.before_write(bucket)
-            residents.drop_unneeded()
         if self.executor.cache.is_on:
-            for bucket in {owner.bucket for owner in owners if owner.bucket}:
+            for bucket in buckets:
                 bucket.note_change()
         if counted and not self.state.materializing:
             self.schedule.writes.count(f"changing {name}", sum(map(_key, owners)))
@@ -308,8 +308,6 @@ class Runtime:
 
     def let_go_of(self, bucket: Bucket) -> None:
         """The bucket may now be written unseen, so its unit must not stay gathered for a later forward."""
-        if not self.computing():
-            self.edits.look_at(bucket)  # An edit that came before such a write must not undo it.
         self.residents.reads.follows_forward = False
         self.residents.reads.drop()
         if (handle := bucket.handle()) and handle.held and not self.computing():
@@ -380,6 +378,9 @@ class Runtime:
             self._gather_aliased(buckets)
         elif self.weights_are_aliased or (buckets and self.comm.size == 1):
             self.refresh_aliases(owners)
+        else:
+            for handle in {bucket.handle() for bucket in buckets if bucket.is_read_alone} - {None}:
+                handle.unshard("an alias of its weights")
 
     def refresh_aliases(self, changed: Sequence[StoredParam]) -> None:
         """Collective. Let the gathered weights that autograd or user code holds see a write."""

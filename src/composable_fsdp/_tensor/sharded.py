@@ -119,7 +119,7 @@ class ShardedTensor(Tensor):
                 return self._local.new_empty(sharding.shape)
             if sharding.is_divided:
                 sharding.runtime.sync_ranks(doing, hash((sharding.key, history.digest)))
-            return sharding.full_of(self._local, in_step=in_step)
+            return sharding.full_of(self._local if sharding.is_divided else self._current(), in_step=in_step)
 
     @property
     def _history(self) -> History:

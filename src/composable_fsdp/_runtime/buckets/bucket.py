@@ -93,11 +93,15 @@ class Bucket:
         """The only unsharded copy that the program can see. See Note [One copy]."""
         self.is_kept = False
         """Whether `full` outlasts the unit that gathered it, for an alias, an edit or a tied unit."""
-        self.edited: dict[int, Tensor | None] = {}
+        self.edited: dict[int, Tensor | int | None] = {}
         """The parameters that this rank has edited in `full` or in place, until the ranks merge the edits.
 
-        An edit of a copy has the checksum of the local shard that it was made from.
+        If the program may write to the local shard unseen, each has the fingerprint that it had then.
         """
+        self.is_read_alone = False
+        """Whether this rank stores all of it, and gathers it with no message."""
+        self.originals: dict[int, Tensor] = {}
+        """For a bucket that `is_read_alone`: the old values of the shards that have taken edits, likewise."""
         self.times_edited = 0
         self.cached: Unsharded | None = None
         self.share: Kept | None = None

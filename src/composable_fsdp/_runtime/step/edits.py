@@ -6,10 +6,11 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from ..._errors import RankMismatchError
+from ..._errors import RankMismatchError, ShardingError
+from ..._torch.autograd import version_of
 from ..._torch.tensors import Unobserved, checksum
 from ..._transport.context import CommContext
-from ..._transport.storage import shard_of
+from ..._transport.storage import Unsharded, shard_of
 from ..._transport.topology import Topology
 from ..buckets.bucket import Bucket
 from ..schedule.executor import Executor
@@ -21,6 +22,14 @@ _DIFFERENT = (
 _OVERTAKEN = (
     "A forward has edited {}, and its shard was then changed through to_local() or state_dict() before the "
     "edit had reached it. Write to the parameter itself, or after backward."
+)
+_NOT_THERE_YET = (
+    "{} has been edited through a forward's weight, and its shard does not show that yet. Call to_local() or "
+    "state_dict() after backward or a step, or use full_state_dict(model)."
+)
+_OUTDATED = (
+    "{} was edited through a weight that was kept from a forward, and may not have shown a change to the "
+    "parameter, its to_local() or a state_dict(). Edit the parameter itself."
 )
 _BETWEEN_WRITES = (
     "{} was edited through a forward's weight, between two writes to parameters. Make the edit before the "
@@ -49,12 +58,14 @@ class Edits:
     An edit stays on its rank, which goes on using it, until the iteration closes. Ranks may have edited
     different elements, as `Embedding(max_norm=...)` does, or the same elements alike. Anything else has no
     counterpart in one process, and is an error.
+
+    A rank that stores the whole bucket has no readers to wait for, and so stores its edits at once.
     """
 
     def __init__(self, comm: CommContext, executor: Executor) -> None:
         self._comm, self._control, self._executor = comm, comm.control, executor
         self.pending: weakref.WeakSet[Bucket] = weakref.WeakSet()
-        """The buckets that have `edited` parameters."""
+        """The buckets that have `edited` parameters or `originals`."""
         self.written_replicas: set[int] = set()
         """The keys of the plain parameters that this rank's program has written to."""
         self.suspect_replicas: set[int] = set()
@@ -77,52 +88,82 @@ class Edits:
                 f"A forward has written to {bucket.names[0]}, which was gathered in the form that its "
                 "fsdp_pre_all_gather gives, so the change can't be kept."
             )
-        elif full and (stale := full.stale.intersection(indices)):
-            checks.deferred_error = (
-                f"{bucket.names[min(stale)]} was edited through a weight that was kept from a forward, "
-                "and did not yet show a change to the parameter. Edit the parameter itself."
-            )
-        else:
-            can_be_overtaken = full and not full.is_own and self._comm.has_values
-            for index in set(indices).difference(bucket.edited):
-                bucket.edited[index] = (
-                    checksum(bucket.shards.local_shards[index]) if can_be_overtaken else None
-                )
-            bucket.times_edited += 1
-            self.pending.add(bucket)
+            return
+        if full and (outdated := [index for index in indices if self._is_outdated(bucket, full, index)]):
+            checks.deferred_error = _OUTDATED.format(bucket.names[min(outdated)])
+            return
+        bucket.times_edited += 1
+        self.pending.add(bucket)
+        is_copy = full is not None and not full.is_own
+        for index in set(indices).difference(bucket.edited):
+            if is_copy and bucket.is_read_alone:
+                self._store(bucket, index)
+            else:
+                is_watched = is_copy and self._is_lent(bucket)
+                bucket.edited[index] = self._fingerprint(bucket, index) if is_watched else None
+
+    def _store(self, bucket: Bucket, index: int) -> None:
+        stored = bucket.shards.local_shards[index]
+        with Unobserved():
+            if index not in bucket.originals:
+                bucket.originals[index] = stored.clone()
+            stored.copy_(_with_edits(stored, bucket, index))
+        if bucket.full and bucket.full.stale.get(index) is not None:
+            bucket.full.stale[index] = self._fingerprint(bucket, index)
+
+    # The program may also write to a shard unseen, through `to_local()`. Then the order is unknown.
+
+    def before_lending(self, bucket: Bucket, index: int) -> None:
+        full = bucket.full
+        if not full or full.is_own:
+            return
+        if not full.users:
+            self.look_at(bucket)
+        if index in bucket.edited:
+            raise ShardingError(_NOT_THERE_YET.format(bucket.names[index]))
+        if not self._is_lent(bucket) and (bucket.edited or full.is_aliased()):
+            for each in set(range(len(bucket.params))).difference(full.stale):
+                full.stale[each] = self._fingerprint(bucket, each)
+
+    def _is_lent(self, bucket: Bucket) -> bool:
+        return bucket.number in self._executor.local_writes.seals
+
+    def _fingerprint(self, bucket: Bucket, index: int) -> Tensor | int:
+        local_shard = bucket.shards.local_shards[index]
+        return checksum(local_shard) if self._comm.has_values else version_of(local_shard)
+
+    def _has_changed(self, bucket: Bucket, index: int, before: Tensor | int) -> bool:
+        return bool(before != self._fingerprint(bucket, index))
+
+    def _is_outdated(self, bucket: Bucket, full: Unsharded, index: int) -> bool:
+        """Whether the shard may have changed since the copy last showed it."""
+        if index not in full.stale:
+            return not (full.users or full.is_own) and self._is_lent(bucket)
+        return (before := full.stale[index]) is None or self._has_changed(bucket, index, before)
+
+    # Reads and writes of the shards, and the merge
 
     def applied_to(self, local_shard: Tensor, bucket: Bucket, index: int) -> Tensor:
         """`local_shard`, or a copy of it with this rank's edits. It sends nothing, so one rank may ask."""
         self.look_at(bucket)
-        if not (bucket.full and index in bucket.edited):
-            return local_shard
-        cut, rank = bucket.spec.layout.cuts[index], bucket.topologies[0].shards.rank
-        with Unobserved():
-            mine = shard_of(bucket.full.tensors[index], cut, rank).to(local_shard.device)
-            return torch.where(differs(mine, local_shard.to(mine.dtype)), mine.to(local_shard), local_shard)
+        is_edited = bucket.full and index in bucket.edited
+        return _with_edits(local_shard, bucket, index) if is_edited else local_shard
 
     def before_write(self, bucket: Bucket) -> None:
         """No sync point has come since the last edits, and one rank alone can't ask for one."""
-        if not (bucket.edited and bucket.full) or bucket.full.is_own:
-            return
-        if bucket.topologies[0].shards.size > 1:
+        if bucket.edited and bucket.full and not bucket.full.is_own:
             self._executor.checks.deferred_error = _BETWEEN_WRITES.format(bucket.names[min(bucket.edited)])
-            return
-        for index in list(bucket.edited):  # This rank stores all of it, and a save compares the replicas.
-            stored = bucket.shards.local_shards[index]
-            with Unobserved():
-                stored.copy_(self.applied_to(stored, bucket, index))
-        bucket.edited.clear()
-        self.pending.discard(bucket)
 
     def merge_all(self) -> None:
         """Collective."""
-        mine = [[bucket.number, index] for bucket in self.pending for index in bucket.edited]
+        mine = [
+            [bucket.number, index] for bucket in self.pending for index in (*bucket.edited, *bucket.originals)
+        ]
         conflicts = [
             _OVERTAKEN.format(bucket.names[index])
             for bucket in self.pending
             for index, before in bucket.edited.items()
-            if before is not None and before != checksum(bucket.shards.local_shards[index])
+            if before is not None and self._has_changed(bucket, index, before)
         ]
         for number, index in sorted(
             {tuple(edit) for edits in self._control.exchange(mine) for edit in edits}
@@ -134,12 +175,22 @@ class Edits:
                     conflicts.append(_DIFFERENT.format(bucket.names[index]))
         for bucket in self.pending:
             bucket.edited.clear()
+            bucket.originals.clear()
             if bucket.full:
                 bucket.full.forget_edits()
         self.pending.clear()
         # This also keeps ranks that share memory from reading before all have written.
         if problem := next((problems[0] for problems in self._control.exchange(conflicts) if problems), None):
             raise RankMismatchError(problem)
+
+
+def _with_edits(local_shard: Tensor, bucket: Bucket, index: int) -> Tensor:
+    """A copy of `local_shard`. The elements that were not edited keep their precision."""
+    assert bucket.full is not None
+    cut, rank = bucket.spec.layout.cuts[index], bucket.topologies[0].shards.rank
+    with Unobserved():
+        mine = shard_of(bucket.full.tensors[index], cut, rank).to(local_shard.device)
+        return torch.where(differs(mine, local_shard.to(mine.dtype)), mine.to(local_shard), local_shard)
 
 
 def _merge_parameter(bucket: Bucket, index: int) -> bool:
@@ -155,9 +206,15 @@ def _merge_parameter(bucket: Bucket, index: int) -> bool:
         stored = bucket.shards.local_shards[index] if bucket.shards.local_shards else param.detach()
         return bool(differs(topology.broadcast(stored.clone()), stored).any())
     local_shard = bucket.shards.local_shards[index]
-    original = topology.full(local_shard, cut).to(topology.device, bucket.spec.compute_dtype)
-    mine = bucket.full.tensors[index] if bucket.full and index in bucket.edited else original
+    if bucket.is_read_alone:
+        mine = local_shard.to(topology.device)
+        original = bucket.originals.get(index, mine).to(topology.device)
+    else:
+        original = topology.full(local_shard, cut).to(topology.device, bucket.spec.compute_dtype)
+        mine = bucket.full.tensors[index] if bucket.full and index in bucket.edited else original
     merged, changed, conflict = merge(mine, original, topology)
+    if bucket.full and not bucket.full.lasting and differs(merged, mine).any():
+        bucket.full.stale[index] = None  # It lacks other ranks' edits, which a further one would undo.
     new, where = (
         shard_of(tensor, cut, topology.shards.rank).to(local_shard.device) for tensor in (merged, changed)
     )

@@ -63,6 +63,10 @@ class Handle:
         self.is_fixed = False
         """Whether each backward gathers and reduces it, used or not. See Note [Fixed order]."""
         self.is_scheduled = _needs_schedule(self.buckets, residents.comm.size)
+        for bucket in self.own:
+            bucket.is_read_alone = not self.is_scheduled
+        for bucket in self.borrowed:
+            bucket.is_read_alone &= not self.is_scheduled
         self._is_in_place = all(bucket.shards.visible and bucket.computes_in_place for bucket in self.buckets)
         """Whether the modules can compute with the shards where they lie."""
         self.unsharded: list[Unsharded] | None = None
@@ -137,6 +141,8 @@ class Handle:
         if not self.is_scheduled:
             if self._is_in_place:
                 return list(map(_visible, self.buckets))
+            for bucket in self.buckets:
+                residents.edits.look_at(bucket)  # The new copy must have the last one's edits.
             shards = [bucket.shards for bucket in self.buckets]
             with Unobserved():
                 return at_home(residents.executor.devices, lambda: self.transport.gather(shards).wait())

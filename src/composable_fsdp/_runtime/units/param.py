@@ -221,6 +221,8 @@ class ManagedParam:
         return True
 
     def lend(self, alias: Tensor) -> None:
+        if self.bucket:
+            self.runtime.edits.before_lending(self.bucket, self.index)
         self._lent = [*map(weakref.ref, self._living_lent()), weakref.ref(alias)]
         if self.bucket:
             self._note_lent(self.bucket)
