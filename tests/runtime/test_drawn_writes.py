@@ -62,16 +62,18 @@ def change(tensor, shift):
 
 
 class Program:
-    def __init__(self, index, options=None):
+    def __init__(self, index, options, *, is_sharded):
         self.model = nn.Sequential(Sums(), Sums(), Sums())
-        self.is_sharded = options is not None
-        if self.is_sharded:
+        self.is_sharded, self.is_divided = is_sharded, options.get("strategy") != ShardingStrategy.NO_SHARD
+        if is_sharded:
             by_name("0", "1", "2", **options)(self.model)
         self.unit, self.key = self.model[index], f"{index}.a"
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.25)
         self.seen, self.loss, self.kept, self.kept_shard = [], None, None, None
         self.kept_lags = False
         """A kept weight shows a write to a local shard only from the next forward on."""
+        self.shard_lags = False
+        """The local shard of a divided weight shows an edit only from the next backward on, at the latest."""
 
     def run(self, moves):
         for move in moves:
@@ -96,6 +98,7 @@ class Program:
 
     def _edit(self, module):
         change(module.a, 1)
+        self.shard_lags |= self.is_divided and (torch.is_grad_enabled() or self.loss is not None)
 
     def _keep(self, module):
         self.kept = module.a
@@ -122,6 +125,7 @@ class Program:
         if self.loss is not None:
             loss, self.loss = self.loss, None
             loss.backward()
+            self.shard_lags = False
 
     def step(self):
         self.backward()
@@ -134,6 +138,7 @@ class Program:
     def edit_kept(self):
         if self.kept is not None:
             change(self.kept, 2)
+            self.shard_lags = self.is_divided
 
     def read_kept(self):
         if self.kept is not None and not self.kept_lags:
@@ -173,16 +178,26 @@ class Program:
             self._see(value)
 
     def read_shard(self):
-        self._see(local_of(self.unit.a))
+        self._see_shard(local_of(self.unit.a))
 
     def read_state(self):
-        self._see(local_of(self.model.state_dict()[self.key]))
+        self._see_shard(local_of(self.model.state_dict()[self.key]))
+
+    def _see_shard(self, shard):
+        if not self.shard_lags:
+            self._see(shard)
 
     def write_shard(self):
         self._write_unseen(local_of(self.unit.a))
 
     def write_state(self):
         self._write_unseen(local_of(self.model.state_dict()[self.key]))
+
+    def write_neighbors_shard(self):
+        change(local_of(self.unit.b), 19)
+
+    def keep_state(self):
+        self.kept_shard = local_of(self.model.state_dict()[self.key])
 
     def keep_shard(self):
         self.kept_shard = local_of(self.unit.a.detach())
@@ -201,14 +216,14 @@ ON_SHARDS = [move for move in MOVES if move.endswith(("shard", "state"))]
 
 
 def outcome(moves, index, options):
-    want = Program(index).run(moves)
-    program = Program(index, options)
+    want = Program(index, options, is_sharded=False).run(moves)
+    program = Program(index, options, is_sharded=True)
     try:
         result = "right" if program.run(moves) == want else f"saw {program.seen}, and not {want}"
     except ShardingError as error:
         result = f"refused: {error}"
     except RuntimeError as error:  # load_state_dict puts every error in one of its own
-        if "an exception occurred : ('On rank" not in str(error):
+        if "to_local()" not in str(error):
             raise
         result = f"refused: {error}"
     del program
@@ -248,6 +263,9 @@ def test_only_a_program_that_touches_local_shards_may_be_refused(options, count)
         ("full", "evaluate_edits read_state write_shard"),
         ("full", "forward_edits backward read_shard write_state"),
         ("full", "forward_keeps backward write_shard forward edit_kept"),
+        ("full", "forward_edits read_state read_shard"),
+        ("full", "keep_state evaluate_keeps edit_kept step edit_kept"),
+        ("no_shard_cast", "forward_keeps backward read_shard step edit_kept"),
         ("no_shard_cast", "evaluate_edits read read_state"),
         ("no_shard_cast", "evaluate_edits write_shard write"),
         ("no_shard_cast", "evaluate_edits write_state write_neighbor"),
@@ -265,11 +283,11 @@ def test_a_program_is_right(options, moves):
 @pytest.mark.parametrize(
     "moves, error",
     [
-        ("forward_edits read_state", "its shard does not show that yet"),
-        ("evaluate_keeps edit_kept read_shard", "its shard does not show that yet"),
-        ("evaluate_keeps write_shard edit_kept", "may not have shown a change"),
-        ("evaluate_keeps write_state edit_kept", "may not have shown a change"),
-        ("evaluate_keeps keep_shard edit_kept write_kept_shard", "may not have shown a change"),
+        ("forward_edits write_state", "its shard was then changed"),
+        ("keep_state evaluate_keeps write_kept_shard edit_kept", "did not yet show a change"),
+        ("evaluate_keeps write_shard edit_kept", "did not yet show a change"),
+        ("evaluate_keeps write_state edit_kept", "did not yet show a change"),
+        ("evaluate_keeps keep_shard edit_kept write_kept_shard", "did not yet show a change"),
         ("keep_shard forward_edits write_kept_shard", "its shard was then changed"),
     ],
 )

@@ -18,7 +18,6 @@ from torch import nn
 from composable_fsdp import (
     MixedPrecision,
     RankMismatchError,
-    ShardingError,
     ShardingStrategy,
     full_state_dict,
     fully_shard,
@@ -214,10 +213,11 @@ def an_own_edit_that_is_undone_after_a_write_to_another_unit(p):
     p.train()
 
 
-def an_edit_before_one_rank_copies_its_shard(p):
+def an_edit_before_one_rank_looks_at_its_shards(p):
     p.train(1)
     halve(p.unit.kept[0])
     if dist.get_rank() == 0:
+        p.model.state_dict()
         p.unit.a.detach().clone()
     dist.barrier()
 
@@ -256,7 +256,7 @@ PROGRAMS = [
     an_edit_before_arithmetic,
     an_edit_before_arithmetic_while_its_unit_is_gathered,
     an_edit_before_a_read_outside_its_unit,
-    an_edit_before_one_rank_copies_its_shard,
+    an_edit_before_one_rank_looks_at_its_shards,
     an_own_edit_that_is_undone_after_a_write_to_another_unit,
     an_edit_before_a_copy,
     an_edit_between_unsynced_micro_batches,
@@ -291,17 +291,16 @@ def test_an_edit_through_a_weight_that_lacks_an_assignment_is_refused():
 
 @pytest.mark.parametrize("in_forward", [False, True])
 @on_ranks
-def test_the_local_shard_is_refused_until_an_edit_has_reached_it(in_forward):
+def test_a_write_to_the_local_shard_is_refused_before_an_edit_has_reached_it(in_forward):
     program = Program(torch.contiguous_format, is_sharded=True)
     if in_forward:
         program.unit.flow = lambda module: halve(module.a)
-    loss = program.forward()
-    if not in_forward:
-        halve(program.unit.kept[0])
-    with pytest.raises(ShardingError, match=r"0\.a has been edited .* does not show that yet"):
-        program.unit.a.to_local()
-    loss.backward()
-    assert program.unit.a.to_local().eq(0.5).all()
+    with pytest.raises(RankMismatchError, match=r"edited 0\.a, and its shard was then changed"):
+        loss = program.forward()
+        if not in_forward:
+            halve(program.unit.kept[0])
+        halve(program.unit.a.to_local())
+        loss.backward()
 
 
 @on_ranks
@@ -397,3 +396,56 @@ def test_units_with_a_tied_weight_see_each_others_edits_in_one_forward(editor, k
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")
         assert seen_with(by_name("child")) == pytest.approx(seen_with(lambda model: model))
+
+
+def replicated_with_a_cast(*names):
+    precision = MixedPrecision(param_dtype=torch.bfloat16)
+    return by_name(*names, strategy=ShardingStrategy.NO_SHARD, mixed_precision=precision)
+
+
+@on_ranks
+def test_an_edit_that_is_undone_leaves_a_replicas_weight_its_precision():
+    def flow(module, x):
+        before = module.a.detach().clone()
+        module.a.data.add_(1)
+        output = module.child(x)
+        module.a.data.copy_(before)
+        return output
+
+    model = Flow(flow, child=Sums())
+    model.a = model.child.a
+    nn.init.constant_(model.a, 1.001)
+    replicated_with_a_cast("child")(model)(torch.zeros(())).backward()
+    assert whole(model.a).eq(1.001).all()
+
+
+@pytest.mark.parametrize("restores", [False, True])
+@on_ranks
+def test_replicas_that_edit_their_own_rows_must_be_equal_after_a_write(restores):
+    model = replicated_with_a_cast()(Sums())
+    model.flow = lambda module: halve(module.a[dist.get_rank()])
+    with torch.no_grad():
+        model(torch.zeros(()))
+        model.a.fill_(4) if restores else model.a.mul_(4)
+    with contextlib.nullcontext() if restores else pytest.raises(RankMismatchError, match="different values"):
+        model(torch.zeros(())).backward()
+    assert not restores or whole(model.a).eq(2).all()
+
+
+@on_ranks
+def test_backward_may_edit_a_weight_while_the_program_holds_a_state_dict():
+    class Halves(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.weight = weight
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            halve(ctx.weight.data)
+            return grad, None
+
+    model = Flow(lambda module, x: Halves.apply(x, module.child.a) + module.child(x), child=Sums())
+    state = by_name()(model).state_dict()
+    model(torch.zeros(())).backward()
+    assert whole(state["child.a"]).eq(0.5).all()

@@ -308,6 +308,8 @@ class Runtime:
 
     def let_go_of(self, bucket: Bucket) -> None:
         """The bucket may now be written unseen, so its unit must not stay gathered for a later forward."""
+        if not self.computing():
+            self.edits.look_at(bucket)  # An edit that came before such a write must not undo it.
         self.residents.reads.follows_forward = False
         self.residents.reads.drop()
         if (handle := bucket.handle()) and handle.held and not self.computing():
@@ -378,7 +380,7 @@ class Runtime:
             self._gather_aliased(buckets)
         elif self.weights_are_aliased or (buckets and self.comm.size == 1):
             self.refresh_aliases(owners)
-        else:
+        else:  # These need no message, so the other ranks need not know of the alias.
             for handle in {bucket.handle() for bucket in buckets if bucket.is_read_alone} - {None}:
                 handle.unshard("an alias of its weights")
 

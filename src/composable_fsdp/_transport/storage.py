@@ -208,13 +208,8 @@ class Unsharded(Kept):
         """For each parameter: the view of it that backward has last needed, such as its transpose."""
         self.copies: dict[int, ReorderedCopy] = {}
         """By index. `take_edits` drops those to which no forward, graph or program refers any more."""
-        self.users = 0
-        """How many running forwards have its weights."""
-        self.stale: dict[int, Tensor | int | None] = {}
-        """The parameters that have changed since a forward last used it, or it was last refreshed.
-
-        One that only may have changed has the fingerprint of its local shard from before.
-        """
+        self.stale: set[int] = set()
+        """The parameters that have changed since a forward last used it, or it was last refreshed."""
         self._watched: list[tuple[int, ReusedTensors, int]] = []
         """Each has an index, one alias with a version counter of its own, and that version."""
         self._views = 0
@@ -321,7 +316,7 @@ class Unsharded(Kept):
         """The stored weight is about to change. Make a backward raise if it needs the old values."""
         bump_versions([self.tensors[index]])
         if not self.lasting or index in self.copies:
-            self.stale[index] = None
+            self.stale.add(index)
         self.versions[index] = self._writes_to(self.tensors[index])
         if copy := self.copies.get(index):
             bump_versions([copy.tensor])

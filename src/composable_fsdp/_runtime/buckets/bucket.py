@@ -49,6 +49,10 @@ class GradientEdit:
             self.hook(shard)
 
 
+Fingerprint = Tensor | int
+"""A local shard's checksum, or its version where the values can't be looked at."""
+
+
 class Bucket:
     """Parameters of one unit and dtype that are stored and sent together. It owns this rank's shard.
 
@@ -93,15 +97,14 @@ class Bucket:
         """The only unsharded copy that the program can see. See Note [One copy]."""
         self.is_kept = False
         """Whether `full` outlasts the unit that gathered it, for an alias, an edit or a tied unit."""
-        self.edited: dict[int, Tensor | int | None] = {}
-        """The parameters that this rank has edited in `full` or in place, until the ranks merge the edits.
-
-        If the program may write to the local shard unseen, each has the fingerprint that it had then.
-        """
+        self.edited: set[int] = set()
+        """The parameters that this rank has edited in `full` or in place, until the ranks merge the edits."""
         self.is_read_alone = False
         """Whether this rank stores all of it, and gathers it with no message."""
-        self.originals: dict[int, Tensor] = {}
-        """For a bucket that `is_read_alone`: the old values of the shards that have taken edits, likewise."""
+        self.stored_edits: dict[int, tuple[Tensor, Fingerprint]] = {}
+        """In place of `edited` if it `is_read_alone`: the local shard before the edits, and after them."""
+        self.fingerprints: dict[int, Fingerprint] = {}
+        """Of the local shards that the program may write to unseen, from when `full` last showed them."""
         self.times_edited = 0
         self.cached: Unsharded | None = None
         self.share: Kept | None = None
@@ -166,7 +169,7 @@ class Bucket:
         if may_vacate and not self._residents and self.shards.local_shards:
             self.is_vacant, self.shards = True, Shards(self.spec, [])
             self.cached = self.share = self.full = self.gradients = None
-            self.is_kept = False
+            self.is_kept, self.fingerprints = False, {}
 
     # Changes, for the cache
 

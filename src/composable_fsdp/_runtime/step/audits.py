@@ -78,7 +78,7 @@ class LateAudit:
         if not self._full.has_values:
             return set()
         with Unobserved():
-            for index in set(self._weights.indices).difference(counted, bucket.edited, bucket.originals):
+            for index in set(self._weights.indices).difference(counted, bucket.edited, bucket.stored_edits):
                 copy, stored = self._copies.get(index), bucket.shards.local_shards[index]
                 weight = copy.order.as_stored(copy.tensor) if copy else self._full.tensors[index]
                 mine = shard_of(weight, bucket.spec.layout.cuts[index], bucket.topologies[0].shards.rank)

@@ -1,18 +1,18 @@
 """Brings edits of full weights, made in a forward or under `summon_full_params`, back to the shards."""
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
 
-from ..._errors import RankMismatchError, ShardingError
+from ..._errors import RankMismatchError
 from ..._torch.autograd import version_of
 from ..._torch.tensors import Unobserved, checksum
 from ..._transport.context import CommContext
-from ..._transport.storage import Unsharded, shard_of
+from ..._transport.storage import shard_of
 from ..._transport.topology import Topology
-from ..buckets.bucket import Bucket
+from ..buckets.bucket import Bucket, Fingerprint
 from ..schedule.executor import Executor
 
 _DIFFERENT = (
@@ -23,12 +23,8 @@ _OVERTAKEN = (
     "A forward has edited {}, and its shard was then changed through to_local() or state_dict() before the "
     "edit had reached it. Write to the parameter itself, or after backward."
 )
-_NOT_THERE_YET = (
-    "{} has been edited through a forward's weight, and its shard does not show that yet. Call to_local() or "
-    "state_dict() after backward or a step, or use full_state_dict(model)."
-)
 _OUTDATED = (
-    "{} was edited through a weight that was kept from a forward, and may not have shown a change to the "
+    "{} was edited through a weight that was kept from a forward, and did not yet show a change to the "
     "parameter, its to_local() or a state_dict(). Edit the parameter itself."
 )
 _BETWEEN_WRITES = (
@@ -65,7 +61,7 @@ class Edits:
     def __init__(self, comm: CommContext, executor: Executor) -> None:
         self._comm, self._control, self._executor = comm, comm.control, executor
         self.pending: weakref.WeakSet[Bucket] = weakref.WeakSet()
-        """The buckets that have `edited` parameters or `originals`."""
+        """The buckets that have `edited` parameters or `stored_edits`."""
         self.written_replicas: set[int] = set()
         """The keys of the plain parameters that this rank's program has written to."""
         self.suspect_replicas: set[int] = set()
@@ -89,57 +85,66 @@ class Edits:
                 "fsdp_pre_all_gather gives, so the change can't be kept."
             )
             return
-        if full and (outdated := [index for index in indices if self._is_outdated(bucket, full, index)]):
+        if full and (outdated := [i for i in indices if i in full.stale or self._was_written(bucket, i)]):
             checks.deferred_error = _OUTDATED.format(bucket.names[min(outdated)])
             return
         bucket.times_edited += 1
         self.pending.add(bucket)
-        is_copy = full is not None and not full.is_own
-        for index in set(indices).difference(bucket.edited):
-            if is_copy and bucket.is_read_alone:
+        if full and not full.is_own and bucket.is_read_alone:
+            for index in indices:
                 self._store(bucket, index)
-            else:
-                is_watched = is_copy and self._is_lent(bucket)
-                bucket.edited[index] = self._fingerprint(bucket, index) if is_watched else None
+        else:
+            bucket.edited.update(indices)
+            self.watch_lent(bucket, indices)
 
     def _store(self, bucket: Bucket, index: int) -> None:
         stored = bucket.shards.local_shards[index]
         with Unobserved():
-            if index not in bucket.originals:
-                bucket.originals[index] = stored.clone()
-            stored.copy_(_with_edits(stored, bucket, index))
-        if bucket.full and bucket.full.stale.get(index) is not None:
-            bucket.full.stale[index] = self._fingerprint(bucket, index)
+            original, edited = self._original(bucket, index), _with_edits(stored, bucket, index)
+            # An edit that is undone must leave no rounding behind.
+            dtype = bucket.spec.compute_dtype
+            is_undone = differs(edited, stored) & ~differs(edited.to(dtype), original.to(dtype))
+            self._write(bucket, index, torch.where(is_undone, original, edited))
+        bucket.stored_edits[index] = original, self._fingerprint(bucket, index)
 
-    # The program may also write to a shard unseen, through `to_local()`. Then the order is unknown.
+    def _original(self, bucket: Bucket, index: int) -> Tensor:
+        """The local shard without the edits that were stored since the last merge or any other write."""
+        if index in bucket.stored_edits:
+            original, after = bucket.stored_edits[index]
+            if after == self._fingerprint(bucket, index):
+                return original
+        return bucket.shards.local_shards[index].clone()
 
-    def before_lending(self, bucket: Bucket, index: int) -> None:
-        full = bucket.full
-        if not full or full.is_own:
-            return
-        if not full.users:
-            self.look_at(bucket)
-        if index in bucket.edited:
-            raise ShardingError(_NOT_THERE_YET.format(bucket.names[index]))
-        if not self._is_lent(bucket) and (bucket.edited or full.is_aliased()):
-            for each in set(range(len(bucket.params))).difference(full.stale):
-                full.stale[each] = self._fingerprint(bucket, each)
+    def _write(self, bucket: Bucket, index: int, values: Tensor) -> None:
+        was_shown = index in bucket.fingerprints and not self._was_written(bucket, index)
+        bucket.shards.local_shards[index].copy_(values)
+        if was_shown:
+            bucket.fingerprints[index] = self._fingerprint(bucket, index)
 
-    def _is_lent(self, bucket: Bucket) -> bool:
-        return bucket.number in self._executor.local_writes.seals
+    # A write through `to_local()` calls no code of ours. One that an edit would undo shows in a fingerprint.
 
-    def _fingerprint(self, bucket: Bucket, index: int) -> Tensor | int:
+    def after_lending(self, bucket: Bucket, index: int) -> None:
+        handle = bucket.handle()
+        if not (handle and handle.users and handle.is_scheduled):  # Then any write is refused anyway.
+            self._watch(bucket, [index])
+
+    def _watch(self, bucket: Bucket, indices: Iterable[int]) -> None:
+        """Take the fingerprints that are missing, if the bucket's copy may yet bring an edit."""
+        if (full := bucket.full) and not full.is_own and (bucket.edited or full.is_aliased()):
+            for index in set(indices).difference(bucket.fingerprints):
+                bucket.fingerprints[index] = self._fingerprint(bucket, index)
+
+    def watch_lent(self, bucket: Bucket, indices: Iterable[int] | None = None) -> None:
+        if bucket.number in self._executor.local_writes.seals:
+            self._watch(bucket, range(len(bucket.params)) if indices is None else indices)
+
+    def _fingerprint(self, bucket: Bucket, index: int) -> Fingerprint:
         local_shard = bucket.shards.local_shards[index]
         return checksum(local_shard) if self._comm.has_values else version_of(local_shard)
 
-    def _has_changed(self, bucket: Bucket, index: int, before: Tensor | int) -> bool:
-        return bool(before != self._fingerprint(bucket, index))
-
-    def _is_outdated(self, bucket: Bucket, full: Unsharded, index: int) -> bool:
-        """Whether the shard may have changed since the copy last showed it."""
-        if index not in full.stale:
-            return not (full.users or full.is_own) and self._is_lent(bucket)
-        return (before := full.stale[index]) is None or self._has_changed(bucket, index, before)
+    def _was_written(self, bucket: Bucket, index: int) -> bool:
+        before = bucket.fingerprints.get(index)
+        return before is not None and bool(before != self._fingerprint(bucket, index))
 
     # Reads and writes of the shards, and the merge
 
@@ -157,13 +162,15 @@ class Edits:
     def merge_all(self) -> None:
         """Collective."""
         mine = [
-            [bucket.number, index] for bucket in self.pending for index in (*bucket.edited, *bucket.originals)
+            [bucket.number, index]
+            for bucket in self.pending
+            for index in (*bucket.edited, *bucket.stored_edits)
         ]
         conflicts = [
             _OVERTAKEN.format(bucket.names[index])
             for bucket in self.pending
-            for index, before in bucket.edited.items()
-            if before is not None and self._has_changed(bucket, index, before)
+            for index in bucket.edited
+            if self._was_written(bucket, index)
         ]
         for number, index in sorted(
             {tuple(edit) for edits in self._control.exchange(mine) for edit in edits}
@@ -171,17 +178,50 @@ class Edits:
             bucket = self._executor.routes[number].bucket()
             if bucket is not None:
                 bucket.note_change()
-                if _merge_parameter(bucket, index):
+                if self._merge_parameter(bucket, index):
                     conflicts.append(_DIFFERENT.format(bucket.names[index]))
         for bucket in self.pending:
             bucket.edited.clear()
-            bucket.originals.clear()
+            bucket.stored_edits.clear()
             if bucket.full:
                 bucket.full.forget_edits()
         self.pending.clear()
         # This also keeps ranks that share memory from reading before all have written.
         if problem := next((problems[0] for problems in self._control.exchange(conflicts) if problems), None):
             raise RankMismatchError(problem)
+
+    def _merge_parameter(self, bucket: Bucket, index: int) -> bool:
+        """Returns whether the ranks' edits contradict each other."""
+        topology, cut = bucket.topologies[bucket.stage], bucket.spec.layout.cuts[index]
+        full, local_shards = bucket.full, bucket.shards.local_shards
+        if cut.ranks == 1 and (not local_shards or bucket.computes_in_place):
+            # The edit went straight into a replica, and the old values are gone.
+            param = bucket.params[index]()
+            assert param is not None
+            return _replicas_differ(local_shards[index] if local_shards else param.detach(), topology)
+        local_shard = local_shards[index]
+        if bucket.is_read_alone:
+            mine, original = (
+                local_shard.to(topology.device),
+                self._original(bucket, index).to(topology.device),
+            )
+            began_apart = _replicas_differ(original, topology)
+        else:
+            began_apart = False
+            original = topology.full(local_shard, cut).to(topology.device, bucket.spec.compute_dtype)
+            mine = full.tensors[index] if full and index in bucket.edited else original
+        merged, changed, conflict = merge(mine, original, topology)
+        if full and not full.lasting and differs(merged, mine).any():
+            full.stale.add(index)  # It lacks other ranks' edits, which a further one would undo.
+        new, where = (
+            shard_of(tensor, cut, topology.shards.rank).to(local_shard.device) for tensor in (merged, changed)
+        )
+        self._write(bucket, index, torch.where(where, new.to(local_shard.dtype), local_shard))
+        return began_apart or bool(conflict)
+
+
+def _replicas_differ(stored: Tensor, topology: Topology) -> bool:
+    return bool(differs(topology.broadcast(stored.clone()), stored).any())
 
 
 def _with_edits(local_shard: Tensor, bucket: Bucket, index: int) -> Tensor:
@@ -191,32 +231,3 @@ def _with_edits(local_shard: Tensor, bucket: Bucket, index: int) -> Tensor:
     with Unobserved():
         mine = shard_of(bucket.full.tensors[index], cut, rank).to(local_shard.device)
         return torch.where(differs(mine, local_shard.to(mine.dtype)), mine.to(local_shard), local_shard)
-
-
-def _merge_parameter(bucket: Bucket, index: int) -> bool:
-    """Returns whether the ranks' edits contradict each other."""
-    topology, cut, param = (
-        bucket.topologies[bucket.stage],
-        bucket.spec.layout.cuts[index],
-        bucket.params[index](),
-    )
-    if cut.ranks == 1 and (not bucket.shards.local_shards or bucket.computes_in_place):
-        # The edit went straight into a replica, and the old values are gone.
-        assert param is not None
-        stored = bucket.shards.local_shards[index] if bucket.shards.local_shards else param.detach()
-        return bool(differs(topology.broadcast(stored.clone()), stored).any())
-    local_shard = bucket.shards.local_shards[index]
-    if bucket.is_read_alone:
-        mine = local_shard.to(topology.device)
-        original = bucket.originals.get(index, mine).to(topology.device)
-    else:
-        original = topology.full(local_shard, cut).to(topology.device, bucket.spec.compute_dtype)
-        mine = bucket.full.tensors[index] if bucket.full and index in bucket.edited else original
-    merged, changed, conflict = merge(mine, original, topology)
-    if bucket.full and not bucket.full.lasting and differs(merged, mine).any():
-        bucket.full.stale[index] = None  # It lacks other ranks' edits, which a further one would undo.
-    new, where = (
-        shard_of(tensor, cut, topology.shards.rank).to(local_shard.device) for tensor in (merged, changed)
-    )
-    local_shard.copy_(torch.where(where, new.to(local_shard.dtype), local_shard))
-    return bool(conflict)

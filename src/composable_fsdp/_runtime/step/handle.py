@@ -142,7 +142,7 @@ class Handle:
             if self._is_in_place:
                 return list(map(_visible, self.buckets))
             for bucket in self.buckets:
-                residents.edits.look_at(bucket)  # The new copy must have the last one's edits.
+                residents.edits.look_at(bucket)  # It stores them, and so must come before the gather.
             shards = [bucket.shards for bucket in self.buckets]
             with Unobserved():
                 return at_home(residents.executor.devices, lambda: self.transport.gather(shards).wait())
@@ -327,10 +327,12 @@ class Residents:
             self.edits.note(bucket, indices)
         if holders or bucket.edited or (full and full.is_aliased()):
             self.keep(bucket)
+            if not holders:
+                self.edits.watch_lent(bucket)
             return
         if bucket.is_kept:
             self.kept.discard(bucket)
-        bucket.full, bucket.is_kept = None, False
+        bucket.full, bucket.is_kept, bucket.fingerprints = None, False, {}
         if full and full.refillable and full.empty():
             bucket.shards.emptied = full
 
@@ -339,7 +341,7 @@ class Residents:
         self.edits.look_at(bucket)
         full, holders = bucket.full, self.holders_of(bucket)
         if not (full and (holders or bucket.edited or full.is_aliased())):
-            bucket.is_kept = False
+            bucket.is_kept, bucket.fingerprints = False, {}
             self.kept.discard(bucket)
             return False
         self.keep(bucket)
@@ -347,6 +349,8 @@ class Residents:
         if not (bucket.edited or any(holder.unsharded for holder in holders)):
             with Unobserved():
                 at_home(self.executor.devices, full.refresh_from, gathered)
+            bucket.fingerprints = {}
+            self.edits.watch_lent(bucket)
         return True
 
     def drop_unneeded(self) -> None:

@@ -148,7 +148,6 @@ class GatheredWeights(Weights):
             weights = list(map(functools.partial(self._assembled, full), self.indices, weights))
         self._swap_in(weights)
         self.full, self.gathered = full, gathered
-        full.users += 1
         full.stale.clear()
 
     def _make(

@@ -485,7 +485,6 @@ class Forward:
         """
         runtime, lost_cast = self.unit.runtime, None
         for weights in self._swapped:
-            full = None
             if isinstance(weights, GatheredWeights) and (full := weights.full):
                 if weights.assigned and self.recorded:
                     lost_cast = lost_cast or weights.assigned.lasting_cast()
@@ -498,9 +497,7 @@ class Forward:
                 edited |= self._audits[weights].finish(edited)
             if edited:
                 runtime.edits.note(weights.bucket, edited)
-            if full:
-                full.users -= 1
-            if weights.bucket.edited or weights.bucket.originals:
+            if weights.bucket.edited or weights.bucket.stored_edits:
                 self.unit.reused.clear()
         if self._gathered:
             self._gathered[0].handle.users -= 1

@@ -221,11 +221,10 @@ class ManagedParam:
         return True
 
     def lend(self, alias: Tensor) -> None:
-        if self.bucket:
-            self.runtime.edits.before_lending(self.bucket, self.index)
         self._lent = [*map(weakref.ref, self._living_lent()), weakref.ref(alias)]
         if self.bucket:
             self._note_lent(self.bucket)
+            self.runtime.edits.after_lending(self.bucket, self.index)
 
     def _living_lent(self) -> list[Tensor]:
         return [alias for ref in self._lent if (alias := ref()) is not None]
