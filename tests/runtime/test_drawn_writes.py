@@ -3,17 +3,15 @@
 Each sees the values that it sees on a plain model, or it is refused. All ranks make the same moves.
 """
 
-import contextlib
 import copy
 import gc
 import random
-import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 from support.models import by_name
-from support.ranks import on_ranks, on_wire
+from support.ranks import keeping_weights, on_ranks, on_wire
 from torch import nn
 
 from composable_fsdp import (
@@ -236,13 +234,6 @@ def outcome(moves, index, options):
 def drawn(generator, moves):
     moves = [*moves, "evaluate_keeps", "forward_keeps", "edit_kept", "edit_kept", "read_kept"]
     return generator.choices(moves, k=generator.randint(2, 9))
-
-
-@contextlib.contextmanager
-def keeping_weights():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")
-        yield
 
 
 @pytest.mark.parametrize("count", [6, pytest.param(600, marks=pytest.mark.soak)])

@@ -5,13 +5,12 @@ Each program runs on a plain model and on a sharded one, and returns the values 
 
 import contextlib
 import copy
-import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 from support.models import Flow, by_name
-from support.ranks import on_ranks, on_wire
+from support.ranks import keeping_weights, on_ranks, on_wire
 from support.spy import spy
 from torch import nn
 
@@ -272,8 +271,7 @@ def seen_by(run, memory_format, *, is_sharded):
 @pytest.mark.parametrize("run", PROGRAMS, ids=lambda run: run.__name__)
 @on_ranks
 def test_a_program_sees_the_values_that_one_process_would(run):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")
+    with keeping_weights():
         for memory_format in (torch.contiguous_format, torch.channels_last):
             want = seen_by(run, memory_format, is_sharded=False)
             assert seen_by(run, memory_format, is_sharded=True) == pytest.approx(want)
@@ -362,8 +360,7 @@ def test_steps_in_hooks_refresh_a_kept_weight_once():
     optimizers = {param: torch.optim.SGD([param], lr=0.5) for param in model.parameters()}
     for param in optimizers:
         param.register_post_accumulate_grad_hook(lambda param: optimizers[param].step())
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")
+    with keeping_weights():
         for _ in range(5):
             with spy(model) as sent:
                 model(torch.zeros(())).backward()
@@ -393,8 +390,7 @@ def test_units_with_a_tied_weight_see_each_others_edits_in_one_forward(editor, k
             seen += [output.item(), whole(model.a).mean().item()]
         return seen
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")
+    with keeping_weights():
         assert seen_with(by_name("child")) == pytest.approx(seen_with(lambda model: model))
 
 

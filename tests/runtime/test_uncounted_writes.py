@@ -3,13 +3,12 @@
 import ctypes
 import functools
 import itertools
-import warnings
 
 import pytest
 import torch
 from support.models import Flow, backward, batch, by_name, linear, loss_of
 from support.parity import assert_same_on_equal_batches
-from support.ranks import on_ranks, on_wire, pooling_from
+from support.ranks import keeping_weights, on_ranks, on_wire, pooling_from
 from support.spy import spy
 
 from composable_fsdp import RankMismatchError, ShardingStrategy, full_state_dict, fully_shard
@@ -160,8 +159,7 @@ def test_shared_memory_keeps_a_single_later_write():
         return assert_kept(through_a_pointer, range(7))
     for write in (through_a_view, through_numpy, through_a_pointer, of_the_same_values):
         assert_kept(write, {4})
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")
+    with keeping_weights():
         assert_same_on_equal_batches(
             lambda: Flow(keeping_a_view, layer=linear()), fully_shard, edit_a_kept_view
         )

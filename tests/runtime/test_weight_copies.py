@@ -1,12 +1,11 @@
 """A weight that a forward sees as a copy, in another order or dtype than it is stored in, passes for it."""
 
-import warnings
 
 import pytest
 import torch
 from support.adapter import world
 from support.models import WIDTH, Flow, backward, batch, by_name, linear, loss_of
-from support.ranks import on_ranks
+from support.ranks import keeping_weights, on_ranks
 from torch import nn
 from torch.distributed.tensor import Shard
 
@@ -61,8 +60,7 @@ def test_a_view_that_the_first_forward_has_cached_follows_the_steps(kind):
         m.kept = m.kept or [m.conv.weight.detach()[:]]
         return scaled(x, m.conv.weight) + scaled(x, m.kept[0]).tanh()
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")
+    with keeping_weights():
         twins_of(kind, flow).train(backward, steps=4)
 
 

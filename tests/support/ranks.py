@@ -75,6 +75,13 @@ def shrunk_tuning(**changes):
         yield
 
 
+@contextlib.contextmanager
+def keeping_weights():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "A tensor or an autograd graph still refers")
+        yield
+
+
 def _has_aliases():
     found = (runtime for world in runtimes._worlds.values() for runtime in world.runtimes.values())
     return any(runtime.residents.any_aliased() for runtime in found)

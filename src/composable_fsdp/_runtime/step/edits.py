@@ -201,10 +201,8 @@ class Edits:
             return _replicas_differ(local_shards[index] if local_shards else param.detach(), topology)
         local_shard = local_shards[index]
         if bucket.is_read_alone:
-            mine, original = (
-                local_shard.to(topology.device),
-                self._original(bucket, index).to(topology.device),
-            )
+            original = self._original(bucket, index).to(topology.device)
+            mine = local_shard.to(topology.device)
             began_apart = _replicas_differ(original, topology)
         else:
             began_apart = False
