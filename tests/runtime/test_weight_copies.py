@@ -1,6 +1,5 @@
 """A weight that a forward sees as a copy, in another order or dtype than it is stored in, passes for it."""
 
-
 import pytest
 import torch
 from support.adapter import world
