@@ -141,6 +141,7 @@ class Program:
     def read_kept(self):
         if self.kept is not None and not self.kept_lags:
             self._see(self.kept)
+            dist.barrier()  # In shared memory it shows a faster rank's write to its shard at once.
 
     def write(self):
         change(self.unit.a, 3)
@@ -163,6 +164,13 @@ class Program:
 
     def read(self):
         self._see(whole(self.unit.a))
+
+    def read_neighbor(self):
+        self._see(whole(self.unit.b))
+
+    def read_in_product(self):
+        with torch.no_grad():
+            self._see(torch.ones(1, 4, dtype=torch.float64) @ self.unit.a @ self.unit.b)
 
     def read_sum(self):
         self._see(whole(self.unit.a.detach().sum()))
@@ -256,6 +264,9 @@ def test_only_a_program_that_touches_local_shards_may_be_refused(options, count)
         ("full", "forward_keeps backward write_shard forward edit_kept"),
         ("full", "forward_edits read_state read_shard"),
         ("full", "keep_state evaluate_keeps edit_kept step edit_kept"),
+        ("full", "evaluate_keeps edit_kept write_neighbors_shard"),
+        ("full", "evaluate_keeps edit_kept write_neighbors_shard read_in_product"),
+        ("cache", "forward_keeps step edit_kept write_neighbors_shard evaluate"),
         ("no_shard_cast", "forward_keeps backward read_shard step edit_kept"),
         ("no_shard_cast", "evaluate_edits read read_state"),
         ("no_shard_cast", "evaluate_edits write_shard write"),

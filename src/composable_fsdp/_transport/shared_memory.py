@@ -84,14 +84,30 @@ class _MappedUnsharded(Unsharded):
         start, stop = self._bytes_of(index)
         return range(start // mmap.PAGESIZE, -(-stop // mmap.PAGESIZE))
 
+    def _on_pages(self, index: int, first: int, last: int) -> tuple[Tensor, Tensor]:
+        """A parameter's bytes on these pages, as this rank sees them and as they are stored."""
+        start, stop = self._bytes_of(index)
+        part = slice(max(start, first * mmap.PAGESIZE), min(stop, (last + 1) * mmap.PAGESIZE))
+        return self.flat.view(torch.uint8)[part], self._shared.view(torch.uint8)[part]
+
     def _differs(self, index: int, pages: set[int]) -> bool:
-        """Whether a parameter differs from its shards, between the first and the last of `pages` in it."""
         if not (pages and (own := pages.intersection(self._pages_of(index)))):
             return False
-        start, stop = self._bytes_of(index)
-        part = slice(max(start, min(own) * mmap.PAGESIZE), min(stop, (max(own) + 1) * mmap.PAGESIZE))
         with Unobserved():
-            return not torch.equal(self.flat.view(torch.uint8)[part], self._shared.view(torch.uint8)[part])
+            return not torch.equal(*self._on_pages(index, min(own), max(own)))
+
+    def _copy_from(self, current: Unsharded, edited: set[int]) -> None:
+        """Only an edit's private pages can be out of date, where they hold other parameters too."""
+        if edited:
+            self._edited_pages.update(*map(self._pages_of, edited))
+            for index in set(range(len(self.layout.cuts))) - edited:
+                for page in self._edited_pages.intersection(self._pages_of(index)):
+                    seen, stored = self._on_pages(index, page, page)
+                    seen.copy_(stored)
+
+    def stored(self, index: int) -> Tensor:
+        start, cut = self.layout.full_offsets[index], self.layout.cuts[index]
+        return self._shared[start : start + cut.numel].view(cut.shape)
 
     def forget_edits(self) -> None:
         self._edited_pages.clear()

@@ -243,6 +243,10 @@ class Unsharded(Kept):
         self.versions = [renew_versions(tensors)] * len(tensors)
         return tensors
 
+    def stored(self, index: int) -> Tensor:
+        """For a `lasting` bucket: a parameter as its shards have it now."""
+        return self.tensors[index]
+
     def reordered(self, index: int, order: Order) -> Tensor:
         copy = self.copies.get(index)
         if not (copy and copy.order == order):
@@ -322,13 +326,21 @@ class Unsharded(Kept):
             bump_versions([copy.tensor])
             copy.version = version_of(copy.tensor)
 
-    def refresh_from(self, current: "Unsharded") -> None:
-        """Give its aliases the values of the bucket's latest gather."""
-        self.stale.clear()
-        if current is not self:  # as it is in shared memory
+    def refresh_from(self, current: "Unsharded", edited: set[int]) -> None:
+        """Give its aliases the values of the bucket's latest gather, except those of `edited` parameters."""
+        self.stale &= edited
+        self._copy_from(current, edited)
+        for index in self.copies.keys() - edited:
+            self.copies[index].refresh_from(self.tensors[index])
+
+    def _copy_from(self, current: "Unsharded", edited: set[int]) -> None:
+        if current is self:
+            return
+        if not edited:
             self.flat.copy_(current.flat)
-        for index, copy in self.copies.items():
-            copy.refresh_from(self.tensors[index])
+            return
+        for index in set(range(len(self.tensors))) - edited:
+            self.tensors[index].data.copy_(current.tensors[index])
 
     def is_aliased(self, *, but: int = 0) -> bool:
         """Whether a tensor outside this object still uses its memory, apart from `but` known ones."""

@@ -77,10 +77,9 @@ class _TracedUnsharded(Unsharded):
         holders = sum(storage_holders(tensor.untyped_storage()) for tensor in self.tensors)
         return super().is_aliased(but=but - holders)  # They count as holders of `flat` would.
 
-    def refresh_from(self, current: Unsharded) -> None:
-        self.stale.clear()
-        for tensor, values in zip(self.tensors, current.tensors, strict=True):
-            tensor.data.copy_(values)
+    def _copy_from(self, current: Unsharded, edited: set[int]) -> None:
+        for index in sorted(set(range(len(self.tensors))) - edited):
+            self.tensors[index].data.copy_(current.tensors[index])
         self.note_versions()
 
 

@@ -392,7 +392,7 @@ class Executor:
             full = shards.local_shards[index].new_zeros(cut.shape, dtype=dtype)
             topology.shards.barrier()
             if stored and stored.visible:
-                full.copy_(stored.visible.tensors[index])
+                full.copy_(stored.visible.stored(index))
             topology.shards.barrier()
         else:
             full = topology.full(shards.local_shards[index].to(dtype), cut, in_step=True)

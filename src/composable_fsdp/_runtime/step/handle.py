@@ -207,7 +207,7 @@ class Residents:
 
     Note [One copy]: a weight that the program has kept must show what a later forward writes, and the
     reverse. So must a weight in two tied units. A bucket therefore has one unsharded copy at a time. While
-    anything needs that copy, further gathers use it too, and refresh it unless it has edits.
+    anything needs that copy, further gathers use it too, and refresh all that has no edits.
     """
 
     def __init__(self, comm: CommContext, schedule: Schedule, executor: Executor, edits: Edits) -> None:
@@ -346,10 +346,12 @@ class Residents:
             return False
         self.keep(bucket)
         # A write reshards all handles, so one that is still gathered has missed none.
-        if not (bucket.edited or any(holder.unsharded for holder in holders)):
+        if not any(holder.unsharded for holder in holders):
             with Unobserved():
-                at_home(self.executor.devices, full.refresh_from, gathered)
-            bucket.fingerprints = {}
+                at_home(self.executor.devices, full.refresh_from, gathered, bucket.edited)
+            bucket.fingerprints = {
+                i: before for i, before in bucket.fingerprints.items() if i in bucket.edited
+            }
             self.edits.watch_lent(bucket)
         return True
 
