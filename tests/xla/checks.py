@@ -130,6 +130,10 @@ def check_edits_in_forward_reach_a_tied_unit_and_the_shards():
         fully_shard(model.stem, device_id=torch_xla.device())
         fully_shard(model, device_id=torch_xla.device())
 
+    def replicate_with_casts(model):
+        precision = MixedPrecision(param_dtype=torch.bfloat16)
+        replicate(model, device_id=torch_xla.device(), mixed_precision=precision)
+
     def through_data(weight):
         weight.data.clamp_(-0.3, 0.3)
 
@@ -148,6 +152,8 @@ def check_edits_in_forward_reach_a_tied_unit_and_the_shards():
                 backward(model, step)
 
         train(shard, work=work)
+        if edit in (uncounted, assigned):
+            train(replicate_with_casts, tolerance=0.05, work=work)
 
 
 def check_a_weight_that_is_kept_follows_the_steps():

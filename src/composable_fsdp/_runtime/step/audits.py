@@ -10,6 +10,7 @@ torch's copy-on-write storages would show all others. But under them a kernel th
 takes its pointer inside `parallel_for`, and CUDA's allocator ignores `record_stream`.
 """
 
+import abc
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -20,31 +21,33 @@ from torch import Tensor
 from ..._torch.tensors import Unobserved, checksum
 from ..._transport.storage import Unsharded, shard_of
 from ..._transport.streams import DeviceStreams, Loan
+from ..schedule.schedule import Schedule
 from .edits import differs
 from .handle import Residents
-from .weights import GatheredWeights
+from .weights import GatheredWeights, Weights
 
 
-class WriteAudit:
-    """Owns the checksums of one unsharded bucket, as it was when a forward began.
+class WriteAudit(abc.ABC):
+    """Owns the checksums of one bucket's weights, as they were when a forward began.
 
     Where it expects writes, each weight has its own, so that a counted write hides no other.
     """
 
-    def __init__(self, weights: GatheredWeights, full: Unsharded, *, is_early: bool) -> None:
-        self._weights, self._full, self._copies = weights, full, dict(full.copies)
-        self._schedule = weights.handle.residents.schedule
-        self._writes, self._edits = self._schedule.writes.digest, weights.bucket.times_edited
+    def __init__(self, weights: Weights, schedule: Schedule, *, is_early: bool) -> None:
+        self._weights, self._schedule = weights, schedule
+        self._writes, self._edits = schedule.writes.digest, weights.bucket.times_edited
         self._can_keep = is_early or weights.writes_unseen
         """False if earlier such writes may have been lost, which keeping this one would hide."""
         is_apart = self._can_keep or self._edits
         groups = [(index,) for index in weights.indices] if is_apart else [tuple(weights.indices)]
         self._before = {group: self._checksum(group) for group in groups}
 
-    def _checksum(self, group: tuple[int, ...]) -> Tensor:
-        gathered = self._full.tensors[group[0]] if len(group) == 1 else self._full.flat
-        copies = (self._copies[index].tensor for index in group if index in self._copies)
-        return sum(map(checksum, copies), checksum(gathered))
+    @abc.abstractmethod
+    def _checksum(self, group: tuple[int, ...]) -> Tensor: ...
+
+    @abc.abstractmethod
+    def _keep(self, index: int) -> None:
+        """Put a weight's new values where a counted write would have left them."""
 
     def finish(self, counted: set[int]) -> set[int]:
         """Returns the indices of the weights that have changed, beside those whose writes were `counted`."""
@@ -58,10 +61,40 @@ class WriteAudit:
                     self._schedule.checks.forbid(differs.any(), _lost_writes(weights.bucket.names[0]))
                 return set()
             changed = {index for (index,) in itertools.compress(groups, differs.tolist())}
-            for index in changed.intersection(self._copies):
-                self._copies[index].store_in(self._full.tensors[index].data)
+            for index in sorted(changed):
+                self._keep(index)
         weights.writes_unseen |= bool(changed)
         return changed
+
+
+class GatheredAudit(WriteAudit):
+    def __init__(self, weights: Weights, full: Unsharded, schedule: Schedule, *, is_early: bool) -> None:
+        self._full, self._copies = full, dict(full.copies)
+        super().__init__(weights, schedule, is_early=is_early)
+
+    def _checksum(self, group: tuple[int, ...]) -> Tensor:
+        gathered = self._full.tensors[group[0]] if len(group) == 1 else self._full.flat
+        copies = (self._copies[index].tensor for index in group if index in self._copies)
+        return sum(map(checksum, copies), checksum(gathered))
+
+    def _keep(self, index: int) -> None:
+        if index in self._copies:
+            self._copies[index].store_in(self._full.tensors[index].data)
+
+
+class CastAudit(WriteAudit):
+    """For the casts of plain parameters."""
+
+    def __init__(self, weights: Weights, schedule: Schedule, *, is_early: bool) -> None:
+        self._casts = dict(zip(weights.indices, weights.swapped, strict=True))
+        super().__init__(weights, schedule, is_early=is_early)
+
+    def _checksum(self, group: tuple[int, ...]) -> Tensor:
+        with Unobserved():
+            return torch.stack([checksum(self._casts[index]) for index in group]).sum()
+
+    def _keep(self, index: int) -> None:
+        self._weights.store_edit(index, self._casts[index])
 
 
 class LateAudit:

@@ -15,18 +15,21 @@ from ..._torch.autograd import accumulates_all, gradient_hooks, run_when_ready, 
 from ..._torch.modules import untraced
 from ..._torch.tensors import (
     NO_TORCH_FUNCTION,
+    Unobserved,
     make_subclass,
     native_data,
     native_grad_fn,
     native_requires_grad,
     renew_versions,
     without_torch_function,
+    writes_to_storage,
 )
 from ..._transport.storage import ReusedTensors, Unsharded
 from ..buckets.adapter import ASSEMBLED
 from ..buckets.bucket import Bucket
 from .assigned import AssignedData
 from .backward import Backward, refusal_as_input
+from .edits import with_edits
 from .handle import Handle
 
 Reused = weakref.WeakKeyDictionary[Unsharded, tuple[list[int], ReusedTensors]]
@@ -43,12 +46,14 @@ CAST_VERSION = "_fsdp_version"
 
 
 def _cast(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():  # An inference tensor counts no writes.
+            return _cast(weights, dtype)
     casts = [weight.to(dtype) for weight in weights]
-    if not torch.is_inference_mode_enabled():
-        new = [each for each, weight in zip(casts, weights, strict=True) if each is not weight]
-        version = renew_versions(new)
-        for each in new:
-            setattr(each, CAST_VERSION, version)
+    new = [each for each, weight in zip(casts, weights, strict=True) if each is not weight]
+    version = renew_versions(new)
+    for each in new:
+        setattr(each, CAST_VERSION, version)
     return casts
 
 
@@ -58,8 +63,9 @@ class Weights:
     This class serves plain parameters, which need at most a cast.
     """
 
-    def __init__(self, bucket: Bucket, dtype: torch.dtype) -> None:
-        self.bucket, self.dtype = bucket, dtype
+    def __init__(self, bucket: Bucket, dtype: torch.dtype, backward: Backward) -> None:
+        self.bucket, self.dtype, self.backward = bucket, dtype, backward
+        self.is_lazy = bucket.topologies[0].shards.lazy
         self.indices: list[int] = []
         self.params: list[Tensor] = []
         self.tensor_refs: list[tuple[dict[str, Any], str, int]] = []
@@ -68,13 +74,24 @@ class Weights:
         """What stands in for each parameter, from `swap_in` until `swap_back`."""
         self._later: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
         """The weights that a module got in the middle of the forward, each with its parameter."""
+        self.writes_unseen = False
+        """Whether every forward is audited, as one has made an uncounted write or used NumPy on a weight."""
+        self._casts: list[Tensor] = []
+        self._cast_versions: list[object] = []
         self._versions: list[int] = []
 
-    def swap_in_casts(self, backward: Backward) -> None:
+    def swap_in_casts(self) -> None:
         if self.dtype != self.bucket.spec.dtype:
-            self._swap_in(casts := _cast(self.params, self.dtype))
-            backward.casts[self.bucket] = dict(zip(self.indices, map(weakref.ref, casts), strict=True))
+            casts = self._casts = _cast(self.params, self.dtype)
+            self._cast_versions = self._writes_to_casts()
+            self._swap_in(casts)
+            self.backward.casts[self.bucket] = dict(zip(self.indices, map(weakref.ref, casts), strict=True))
         self._versions = list(map(version_of, self.params))
+
+    def _writes_to_casts(self) -> list[object]:
+        if self.is_lazy:  # It has no audits. An assignment to `.data` gives it another storage.
+            return [(writes_to_storage(each), each.untyped_storage()) for each in self._casts]
+        return list(map(version_of, self._casts))
 
     def _swap_in(self, weights: Sequence[Tensor]) -> None:
         params, self.swapped = self.params, weights
@@ -96,8 +113,31 @@ class Weights:
 
     def take_edits(self) -> set[int]:
         """After `swap_back`. Returns the indices of the parameters that were written to."""
-        versions = zip(self.indices, self._versions, map(version_of, self.params), strict=True)
-        return {index for index, before, now in versions if before != now}
+        if self._casts:
+            versions = zip(
+                self.indices, self._casts, self._cast_versions, self._writes_to_casts(), strict=True
+            )
+            for index, weight, before, now in versions:
+                if before != now:
+                    self.store_edit(index, weight)
+            self._casts, self._cast_versions = [], []
+        stored = zip(self.indices, self._versions, map(version_of, self.params), strict=True)
+        return {index for index, before, now in stored if before != now}
+
+    def store_edit(self, index: int, weight: Tensor) -> None:
+        """Write to the parameter what the forward has edited in `weight`, which is its cast."""
+        at = self.indices.index(index)
+        param = self.params[at]
+        if weight is param:
+            return
+        if version_of(param) != self._versions[at] or weight.shape != param.shape:
+            self.backward.checks.deferred_error = (
+                f"A forward has edited its cast copy of {self.bucket.names[index]}, and has also reshaped it "
+                "or written to the parameter. Under mixed precision, only edit the module's weight in place."
+            )
+            return
+        with Unobserved():
+            param.copy_(with_edits(param, weight.to(self.dtype)))
 
 
 class GatheredWeights(Weights):
@@ -106,18 +146,15 @@ class GatheredWeights(Weights):
     def __init__(
         self, bucket: Bucket, dtype: torch.dtype, handle: Handle, backward: Backward, *, reshards: bool
     ) -> None:
-        super().__init__(bucket, dtype)
-        self.handle, self.position, self.backward = handle, handle.buckets.index(bucket), backward
+        super().__init__(bucket, dtype, backward)
+        self.handle, self.position = handle, handle.buckets.index(bucket)
         self.reshards = reshards
         """Whether the unsharded bucket is dropped after forward, so that autograd must not hold it."""
-        self.is_lazy = bucket.topologies[0].shards.lazy
         self.full: Unsharded | None = None
         """The unsharded bucket, from `swap_in` until `swap_back`."""
         self.gathered: Sequence[Any] = ()
         """The weights before any cast or adapter, from `swap_in` until `swap_back`."""
         self.assigned = AssignedData(bucket)
-        self.writes_unseen = False
-        """Whether every forward is audited, as one has made an uncounted write or used NumPy on a weight."""
         self.refusals = 0
         """How often `backward(inputs=...)` was refused. After each time the weights are made anew."""
 

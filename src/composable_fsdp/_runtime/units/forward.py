@@ -43,7 +43,7 @@ from ..buckets.bucket import Bucket
 from ..schedule.checks import FIRST_FORWARDS, PERIOD
 from ..schedule.schedule import OUT_OF_MEMORY
 from ..schedule.spans import traced
-from ..step.audits import LateAudit, WatchingStreams, WriteAudit
+from ..step.audits import CastAudit, GatheredAudit, LateAudit, WatchingStreams, WriteAudit
 from ..step.casting import PRODUCTS, CastBuffers, cast_floats, cast_leading, move
 from ..step.fixed_order import reaching
 from ..step.saved import push_hooks
@@ -288,7 +288,7 @@ class Forward:
 
     def swap_in(self) -> bool:
         """Give the modules their weights. Returns whether autograd must be kept from holding them."""
-        forwards = self.unit.handle.forwards
+        forwards, runtime = self.unit.handle.forwards, self.unit.runtime
         forwards[self.recorded] += 1
         is_early = forwards[self.recorded] <= FIRST_FORWARDS
         self._is_audited = is_early or (forwards[False] + forwards[True]) % PERIOD == 0
@@ -297,8 +297,14 @@ class Forward:
             if isinstance(weights, GatheredWeights):
                 sharded.append(weights)
             else:
-                weights.swap_in_casts(self.unit.runtime.backward)
+                weights.swap_in_casts()
                 self._swapped.append(weights)
+                if (
+                    weights.swapped
+                    and (self._is_audited or weights.writes_unseen)
+                    and runtime.comm.has_values
+                ):
+                    self._audits[weights] = CastAudit(weights, runtime.schedule, is_early=is_early)
         if not sharded:
             return False
         if self.recorded and not in_functorch():
@@ -328,7 +334,7 @@ class Forward:
             self._swapped.append(weights)
             must_not_be_held |= weights.reshards
             if (self._is_audited or weights.writes_unseen) and unit.runtime.comm.has_values:
-                self._audits[weights] = WriteAudit(weights, full, is_early=is_early)
+                self._audits[weights] = GatheredAudit(weights, full, unit.runtime.schedule, is_early=is_early)
         return must_not_be_held
 
     def _take_assignments(self, bucket: Bucket, full: Unsharded) -> None:
