@@ -1,4 +1,4 @@
-"""Regions, or tensor-parallel shards: which elements of a tensor a rank has, and the boxes they lie in."""
+"""Regions of a tensor, such as a tensor-parallel shard or a block of `Shard(dim)`, and their boxes."""
 
 import itertools
 import math
@@ -64,7 +64,7 @@ def _chunk(runs: Runs, index: int, count: int) -> Runs:
 
 @dataclass(frozen=True)
 class Region:
-    """A tensor-parallel shard, given as runs of indices along each dimension of the full tensor.
+    """Some elements of a tensor, given as runs of indices along each dimension.
 
     Side by side, the elements at those indices make up a rank's local tensor.
     """

@@ -378,9 +378,9 @@ class _ToLocal(torch.autograd.Function):
         if sharding.shard_dim:
             sharding.region.put(full, grad)
         elif sharding.split:
-            region = full.new_zeros(sharding.cut.shape)
-            sharding.local_of_tp_shard(region).copy_(grad)
-            sharding.split.region.put(full, region)
+            of_tp_shard = full.new_zeros(sharding.cut.shape)
+            sharding.local_of_tp_shard(of_tp_shard).copy_(grad)
+            sharding.split.tp_shard.put(full, of_tp_shard)
         else:
             sharding.shard_of(full).copy_(grad)
         topology = sharding.topology

@@ -225,7 +225,7 @@ class ShardSpec:
 
         It is this rank's tensor-parallel shard, its block along `shard_dim`, or that block of that shard.
         """
-        region = self.split.region if self.split else None
+        region = self.split.tp_shard if self.split else None
         if self.shard_dim is None:
             return region
         shards = self.topology.shards
@@ -273,7 +273,7 @@ class ShardSpec:
 
     def shard_of(self, full: Tensor) -> Tensor:
         full = full.expand(self.shape)
-        return self.local_of_tp_shard(self.split.region.take(full) if self.split else full)
+        return self.local_of_tp_shard(self.split.tp_shard.take(full) if self.split else full)
 
     def local_of_tp_shard(self, local: Tensor) -> Tensor:
         shards = self.topology.shards

@@ -21,8 +21,8 @@ from .._transport.topology import Topology, padded
 class MeshSplit:
     """A DTensor's shape and placements. It is the `Adapter` of a parameter that was a DTensor.
 
-    The ranks of its mesh are called peers. Each has one tensor-parallel shard of the full tensor, its
-    `Region`, and that is what its unit cuts into local shards.
+    The ranks of its mesh are called peers. Each has one tensor-parallel shard of the full tensor, and
+    that is what its unit cuts into local shards.
     """
 
     shape: Shape
@@ -46,34 +46,34 @@ class MeshSplit:
         return Group(ranks, self.mesh.get_group() if self.mesh.ndim == 1 else None)
 
     @cached_property
-    def regions(self) -> list[Region]:
+    def tp_shards(self) -> list[Region]:
         """In the order of `peers`."""
         coordinates = itertools.product(*map(range, self.mesh.shape))
         placed = sorted(zip(self.mesh.mesh.flatten().tolist(), coordinates, strict=True))
-        return [self._region_at(coordinate) for _, coordinate in placed]
+        return [self._tp_shard_at(coordinate) for _, coordinate in placed]
 
     @cached_property
-    def region(self) -> Region:
-        """This rank's tensor-parallel shard."""
-        return self._region_at(self.mesh.get_coordinate())
+    def tp_shard(self) -> Region:
+        """This rank's."""
+        return self._tp_shard_at(self.mesh.get_coordinate())
 
     @cached_property
     def largest(self) -> Shape:
-        """The shape of the first peer's region, by which all peers arrange their buckets alike."""
-        return self._region_at([0] * self.mesh.ndim).shape
+        """The shape of the first peer's shard, by which all peers arrange their buckets alike."""
+        return self._tp_shard_at([0] * self.mesh.ndim).shape
 
     @cached_property
     def distinct(self) -> tuple[int, ...]:
-        """For each region that has elements, the first peer that has it."""
-        first = {region: peer for peer, region in reversed(list(enumerate(self.regions)))}
-        return tuple(sorted(peer for region, peer in first.items() if region.boxes))
+        """For each shard that has elements, the first peer that has it."""
+        first = {tp_shard: peer for peer, tp_shard in reversed(list(enumerate(self.tp_shards)))}
+        return tuple(sorted(peer for tp_shard, peer in first.items() if tp_shard.boxes))
 
-    def _region_at(self, coordinate: Any) -> Region:
-        region = Region.all_of(self.shape)
+    def _tp_shard_at(self, coordinate: Any) -> Region:
+        tp_shard = Region.all_of(self.shape)
         for placement, index, count in zip(self.placements, coordinate, self.mesh.shape, strict=True):
             if along := sharded_along(placement):
-                region = region.chunk(along[0] % len(self.shape), index, count, along[1])
-        return region
+                tp_shard = tp_shard.chunk(along[0] % len(self.shape), index, count, along[1])
+        return tp_shard
 
     def blocks_along(self, dim: int) -> int:
         """Into how many blocks the mesh has cut dimension `dim`."""
@@ -81,26 +81,26 @@ class MeshSplit:
         return math.prod(count for along, count in cuts if along and along[0] % len(self.shape) == dim)
 
     def nests_evenly(self, dim: int) -> bool:
-        """Whether DTensor placements can describe local shards that are cut from the regions along `dim`.
+        """Whether DTensor placements can describe local shards that are cut from the peers' along `dim`.
 
         What is cut twice needs blocks of one size, and torch's own checkpoints need each local shard to be
         one box.
         """
-        sizes = {region.shape[dim : dim + 1] for region in self.regions}
-        return len(sizes) == 1 and all(len(region.boxes) <= 1 for region in self.regions)
+        sizes = {tp_shard.shape[dim : dim + 1] for tp_shard in self.tp_shards}
+        return len(sizes) == 1 and all(len(tp_shard.boxes) <= 1 for tp_shard in self.tp_shards)
 
     def full_from(self, local: Tensor, topology: Topology) -> Tensor:
         """Collective. The full tensor, from each peer's `local`. The replicas of `topology` are the peers."""
         rows = topology.replicas.stack(padded(local, math.prod(self.largest)))
         full = local.new_empty(self.shape)
         for peer in self.distinct:
-            region = self.regions[peer]
-            region.put(full, rows[peer, : math.prod(region.shape)].view(region.shape))
+            tp_shard = self.tp_shards[peer]
+            tp_shard.put(full, rows[peer, : math.prod(tp_shard.shape)].view(tp_shard.shape))
         return full
 
     def distribute(self, full: Tensor) -> Tensor:
         """The DTensor with the values of `full`, on the mesh's device. It sends nothing."""
-        return self.assemble(self.region.take(full).contiguous().to(self.mesh.device_type))
+        return self.assemble(self.tp_shard.take(full).contiguous().to(self.mesh.device_type))
 
     # The `Adapter` protocol
 
@@ -108,11 +108,11 @@ class MeshSplit:
         return local_of(tensor), wrapper_like(tensor)
 
     def assemble(self, plain: Tensor) -> Tensor:
-        """A DTensor around the gathered region. Its backward sums a partial gradient over the peers."""
+        """A DTensor around the gathered weight. Its backward sums a partial gradient over the peers."""
         return dtensor_from(plain, self.mesh, self.placements, torch.Size(self.shape))
 
     def plain_gradient(self, full: Tensor) -> Tensor:
-        return self.region.take(full.to_dense())
+        return self.tp_shard.take(full.to_dense())
 
     def full_gradient(self, plain: Tensor) -> Tensor:
         full: Tensor = self.assemble(plain.to_dense()).full_tensor()  # type: ignore[attr-defined]

@@ -35,7 +35,7 @@ def shard_dim_of(param: Tensor, settings: Settings) -> ShardDim | None:
 
 def check_shard_dim(shard_dim: ShardDim, param: Tensor, name: str) -> None:
     split = split_of(param)
-    size = (split.region.shape if split else param.shape)[shard_dim.dim]
+    size = (split.tp_shard.shape if split else param.shape)[shard_dim.dim]
     if size % shard_dim.ranks:
         raise ShardingError(
             f"Dimension {shard_dim.dim} of {name} has {size} elements, which {shard_dim.ranks} ranks "

@@ -59,7 +59,7 @@ def specs_for(
         stored = torch.uint8 if packing else ref.tensor.dtype
         kinds.append(kind := (stored, *dtypes_of(stored, ref.keeps_dtype, settings.precision)))
         shape = (packing.nbytes,) if packing else split.largest if split else tuple(ref.tensor.shape)
-        own = split.region.shape if split else shape
+        own = split.tp_shard.shape if split else shape
         if shard_dim := shard_dim_of(ref.tensor, settings):
             shape, own = shard_dim.stored_shape(shape), shard_dim.stored_shape(own)
         may_cut_flat = not (settings.flatten or settings.facade)
