@@ -1,19 +1,26 @@
-"""Under `replicate` with mixed precision a forward sees casts. Its edits reach the parameters."""
+"""Writes to the casts that a forward sees under mixed precision."""
 
 import functools
 import itertools
 
 import pytest
 import torch
-import torch.distributed as dist
+import torch.nn.functional as F
 from support.models import Flow, batch, linear, loss_of
 from support.parity import assert_same_on_equal_batches
 from support.ranks import on_ranks, on_wire
 
-from composable_fsdp import MixedPrecision, RankMismatchError, full_state_dict, replicate
+from composable_fsdp import (
+    MixedPrecision,
+    RankMismatchError,
+    ShardingStrategy,
+    full_state_dict,
+    fully_shard,
+    replicate,
+)
 from composable_fsdp._runtime.schedule.checks import PERIOD
 
-replicate_with_casts = functools.partial(replicate, mixed_precision=MixedPrecision(param_dtype=torch.float64))
+WIDE = MixedPrecision(param_dtype=torch.float64)
 
 
 def editing(edit, first=0):
@@ -32,10 +39,9 @@ def train(model):
     loss_of(model(batch())).backward()
 
 
-def infer_and_train(model):
+def infer(model):
     with torch.inference_mode():
         model(batch())
-    train(model)
 
 
 def in_place(weight):
@@ -47,58 +53,61 @@ def through_data(weight):
 
 
 def assigned(weight):
-    weight.data = weight * 0.5
+    weight.data = weight.flip(0)
+
+
+def assert_refused(model, work, steps=1, match=r"written to layer\.weight.* Under replicate"):
+    want = full_state_dict(model, rank0_only=False)
+    with pytest.raises(RankMismatchError, match=match):
+        for _ in range(steps):
+            work(model)
+        full_state_dict(model)
+    torch.testing.assert_close(full_state_dict(model, rank0_only=False), want, atol=0, rtol=0)
 
 
 @on_ranks
-def test_edits_are_kept():
-    for edit, work in itertools.product([in_place, through_data, assigned], [train, infer_and_train]):
-        assert_same_on_equal_batches(functools.partial(editing, edit), replicate_with_casts, work)
-    assert_same_on_equal_batches(lambda: editing(in_place, first=3), replicate_with_casts, infer_and_train)
+def test_replicate_refuses_an_edit():
+    for edit, work in itertools.product([in_place, through_data, assigned], [train, infer]):
+        assert_refused(replicate(editing(edit), mixed_precision=WIDE), work)
 
 
 @on_wire
-def test_other_elements_keep_their_precision():
-    model = replicate(editing(in_place), mixed_precision=MixedPrecision(param_dtype=torch.bfloat16))
-    want = model.layer.weight.detach().clone()
-    want[0] = want[0].bfloat16() * 0.5
-    train(model)
-    assert torch.equal(model.layer.weight, want)
+def test_replicate_refuses_edits_that_start_later():
+    for work in (train, infer):
+        assert_refused(replicate(editing(in_place, first=3), mixed_precision=WIDE), work, steps=4)
+    assert_refused(replicate(editing(through_data, first=5), mixed_precision=WIDE), train, steps=PERIOD)
+
+
+@on_ranks
+def test_the_remedy_keeps_the_edits():
+    shard = functools.partial(fully_shard, strategy=ShardingStrategy.NO_SHARD, mixed_precision=WIDE)
+    for edit in (in_place, through_data, assigned):
+        assert_same_on_equal_batches(functools.partial(editing, edit), shard, train)
 
 
 @on_wire
-def test_different_edits_are_refused():
-    model = replicate_with_casts(editing(lambda weight: weight.add_(dist.get_rank() + 1)))
-    with pytest.raises(RankMismatchError, match=r"different values to layer\.weight"):
-        train(model)
+def test_replicate_takes_an_assignment_of_the_same_values_and_a_transform():
+    def there_and_back(weight):
+        dtype = weight.dtype
+        weight.data = weight.data.float()
+        weight.data = weight.data.to(dtype)
 
-
-@on_wire
-def test_uncounted_edits_that_start_later_are_refused():
-    model = replicate_with_casts(editing(through_data, first=5))
-    with pytest.raises(RankMismatchError, match=r"written to layer\.weight, .* does not count"):
-        for _ in range(PERIOD):
-            train(model)
-        full_state_dict(model)
-
-
-@on_wire
-def test_an_edit_beside_a_write_to_the_parameter_is_refused():
-    model = editing(lambda weight: (weight.mul_(2), parameter.add_(1)))
-    parameter = replicate_with_casts(model).layer.weight
-    with pytest.raises(RankMismatchError, match=r"cast copy of layer\.weight"):
-        train(model)
-
-
-@on_wire
-def test_a_forward_under_a_transform_may_edit():
     def differentiate_and_train(model):
         torch.func.grad(lambda x: loss_of(model(x)))(batch())
         train(model)
 
-    for edit in (lambda weight: None, in_place):
-        model = replicate_with_casts(editing(edit))
-        want = model.layer.weight.detach().clone()
-        differentiate_and_train(model)
-        edit(want), edit(want)
-        torch.testing.assert_close(model.layer.weight.detach(), want)
+    shard = functools.partial(replicate, mixed_precision=WIDE)
+    assert_same_on_equal_batches(lambda: editing(there_and_back), shard, train)
+    assert_same_on_equal_batches(lambda: editing(id), shard, differentiate_and_train)
+
+
+@on_ranks
+def test_a_change_that_autograd_records_is_no_edit():
+    def flow(self, x):
+        weight = self.layer.weight.to(torch.float64)
+        weight *= 0.5
+        return F.linear(x, weight)
+
+    for options in ({}, {"weight_cache": "1MiB"}, {"strategy": ShardingStrategy.NO_SHARD}):
+        model = fully_shard(Flow(flow, layer=linear()), mixed_precision=WIDE, **options)
+        assert_refused(model, train, match=r"changed layer\.weight in place with gradients enabled")

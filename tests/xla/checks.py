@@ -153,7 +153,8 @@ def check_edits_in_forward_reach_a_tied_unit_and_the_shards():
 
         train(shard, work=work)
         if edit in (uncounted, assigned):
-            train(replicate_with_casts, tolerance=0.05, work=work)
+            with pytest.raises(ShardingError, match="Under replicate with mixed precision"):
+                train(replicate_with_casts, work=work)
 
 
 def check_a_weight_that_is_kept_follows_the_steps():

@@ -336,10 +336,10 @@ class Unsharded(Kept):
     def _copy_from(self, current: "Unsharded", edited: set[int]) -> None:
         if current is self:
             return
-        if not edited:
+        if not (edited or self.flat.is_meta):  # Without values in `flat`, each tensor has its own.
             self.flat.copy_(current.flat)
             return
-        for index in set(range(len(self.tensors))) - edited:
+        for index in sorted(set(range(len(self.tensors))) - edited):
             self.tensors[index].data.copy_(current.tensors[index])
 
     def is_aliased(self, *, but: int = 0) -> bool:

@@ -78,8 +78,7 @@ class _TracedUnsharded(Unsharded):
         return super().is_aliased(but=but - holders)  # They count as holders of `flat` would.
 
     def _copy_from(self, current: Unsharded, edited: set[int]) -> None:
-        for index in sorted(set(range(len(self.tensors))) - edited):
-            self.tensors[index].data.copy_(current.tensors[index])
+        super()._copy_from(current, edited)
         self.note_versions()
 
 

@@ -152,10 +152,7 @@ def _weights(scan: UnitScan) -> list[Weights]:
             continue
         if bucket not in by_bucket:
             dtype = storing.dtypes_of(bucket.spec.dtype, ref.keeps_dtype, precision)[0]
-            backward = unit.runtime.backward
-            by_bucket[bucket] = (
-                Weights(bucket, dtype, backward) if is_plain else _gathered(unit, bucket, dtype)
-            )
+            by_bucket[bucket] = Weights(bucket, dtype) if is_plain else _gathered(unit, bucket, dtype)
         weights = by_bucket[bucket]
         if id(ref.tensor) not in positions:
             positions[id(ref.tensor)] = len(weights.params)

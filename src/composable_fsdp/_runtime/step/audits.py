@@ -10,7 +10,6 @@ torch's copy-on-write storages would show all others. But under them a kernel th
 takes its pointer inside `parallel_for`, and CUDA's allocator ignores `record_stream`.
 """
 
-import abc
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -18,36 +17,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch.tensors import Unobserved, checksum
+from ..._torch.tensors import Unobserved, checksum, is_dense
 from ..._transport.storage import Unsharded, shard_of
 from ..._transport.streams import DeviceStreams, Loan
-from ..schedule.schedule import Schedule
+from ..schedule.checks import LateChecks
 from .edits import differs
 from .handle import Residents
 from .weights import GatheredWeights, Weights
 
 
-class WriteAudit(abc.ABC):
-    """Owns the checksums of one bucket's weights, as they were when a forward began.
+class WriteAudit:
+    """Owns the checksums of one unsharded bucket, as it was when a forward began.
 
     Where it expects writes, each weight has its own, so that a counted write hides no other.
     """
 
-    def __init__(self, weights: Weights, schedule: Schedule, *, is_early: bool) -> None:
-        self._weights, self._schedule = weights, schedule
-        self._writes, self._edits = schedule.writes.digest, weights.bucket.times_edited
+    def __init__(self, weights: GatheredWeights, full: Unsharded, *, is_early: bool) -> None:
+        self._weights, self._full, self._copies = weights, full, dict(full.copies)
+        self._schedule = weights.handle.residents.schedule
+        self._writes, self._edits = self._schedule.writes.digest, weights.bucket.times_edited
         self._can_keep = is_early or weights.writes_unseen
         """False if earlier such writes may have been lost, which keeping this one would hide."""
         is_apart = self._can_keep or self._edits
         groups = [(index,) for index in weights.indices] if is_apart else [tuple(weights.indices)]
         self._before = {group: self._checksum(group) for group in groups}
 
-    @abc.abstractmethod
-    def _checksum(self, group: tuple[int, ...]) -> Tensor: ...
-
-    @abc.abstractmethod
-    def _keep(self, index: int) -> None:
-        """Put a weight's new values where a counted write would have left them."""
+    def _checksum(self, group: tuple[int, ...]) -> Tensor:
+        gathered = self._full.tensors[group[0]] if len(group) == 1 else self._full.flat
+        copies = (self._copies[index].tensor for index in group if index in self._copies)
+        return sum(map(checksum, copies), checksum(gathered))
 
     def finish(self, counted: set[int]) -> set[int]:
         """Returns the indices of the weights that have changed, beside those whose writes were `counted`."""
@@ -61,40 +59,10 @@ class WriteAudit(abc.ABC):
                     self._schedule.checks.forbid(differs.any(), _lost_writes(weights.bucket.names[0]))
                 return set()
             changed = {index for (index,) in itertools.compress(groups, differs.tolist())}
-            for index in sorted(changed):
-                self._keep(index)
+            for index in changed.intersection(self._copies):
+                self._copies[index].store_in(self._full.tensors[index].data)
         weights.writes_unseen |= bool(changed)
         return changed
-
-
-class GatheredAudit(WriteAudit):
-    def __init__(self, weights: Weights, full: Unsharded, schedule: Schedule, *, is_early: bool) -> None:
-        self._full, self._copies = full, dict(full.copies)
-        super().__init__(weights, schedule, is_early=is_early)
-
-    def _checksum(self, group: tuple[int, ...]) -> Tensor:
-        gathered = self._full.tensors[group[0]] if len(group) == 1 else self._full.flat
-        copies = (self._copies[index].tensor for index in group if index in self._copies)
-        return sum(map(checksum, copies), checksum(gathered))
-
-    def _keep(self, index: int) -> None:
-        if index in self._copies:
-            self._copies[index].store_in(self._full.tensors[index].data)
-
-
-class CastAudit(WriteAudit):
-    """For the casts of plain parameters."""
-
-    def __init__(self, weights: Weights, schedule: Schedule, *, is_early: bool) -> None:
-        self._casts = dict(zip(weights.indices, weights.swapped, strict=True))
-        super().__init__(weights, schedule, is_early=is_early)
-
-    def _checksum(self, group: tuple[int, ...]) -> Tensor:
-        with Unobserved():
-            return torch.stack([checksum(self._casts[index]) for index in group]).sum()
-
-    def _keep(self, index: int) -> None:
-        self._weights.store_edit(index, self._casts[index])
 
 
 class LateAudit:
@@ -118,6 +86,37 @@ class LateAudit:
                 if differs(mine, stored.to(mine)).any():
                     checks.deferred_error = _lost_writes(bucket.names[index])
         return set()
+
+
+class CastAudit:
+    """For the casts of plain parameters, to which no write can be kept."""
+
+    def __init__(self, weights: Weights, checks: LateChecks) -> None:
+        self._name, self._checks = weights.bucket.names[weights.indices[0]], checks
+        with Unobserved():
+            casts = filter(is_dense, weights.swapped)
+            self._before = [(cast, cast.detach(), checksum(cast)) for cast in casts]
+
+    def finish(self, counted: set[int]) -> set[int]:
+        changed = []
+        with Unobserved():
+            for cast, memory, before in self._before:
+                changed.append(checksum(memory) != before)
+                if cast.shape == memory.shape:  # An assignment to `.data` leaves the old memory alone.
+                    changed.append(differs(cast.to(memory), memory).any())
+            if changed:
+                self._checks.forbid(
+                    torch.stack(changed).any(), lost_edit(f"{self._name} or a weight beside it")
+                )
+        return set()
+
+
+def lost_edit(name: str) -> str:
+    return (
+        f"A forward has written to {name}. Under replicate with mixed precision it sees only a cast copy, so "
+        "the change would be lost. Use fully_shard with strategy=NO_SHARD, which keeps it. If the weight is "
+        "not meant to change, work on a clone."
+    )
 
 
 def _lost_writes(name: str) -> str:

@@ -73,7 +73,6 @@ class Backward:
         """By index: what the last forward saw of a bucket's plain parameters, under mixed precision."""
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
         self._residents, self._schedule, self._executor = residents, residents.schedule, residents.executor
-        self.checks = residents.schedule.checks
         self._no_handle = Handle(residents, "a dropped module")
         self._callback: weakref.ref[Callable[[], None]] | None = None
         self._task = self._watched_task = self._mismatches = -1

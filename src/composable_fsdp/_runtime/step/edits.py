@@ -37,11 +37,6 @@ def differs(first: Tensor, second: Tensor) -> Tensor:
     return (first != second) & ~(first.isnan() & second.isnan())
 
 
-def with_edits(stored: Tensor, computed: Tensor) -> Tensor:
-    """A copy of `stored`, with the elements that were edited in its cast. The others keep their precision."""
-    return torch.where(differs(computed, stored.to(computed.dtype)), computed.to(stored), stored)
-
-
 def merge(mine: Tensor, original: Tensor, topology: Topology) -> tuple[Tensor, Tensor, Tensor]:
     """The merged tensor, where any rank changed it, and whether this rank wrote something else there."""
     changed = differs(mine, original)
@@ -105,7 +100,7 @@ class Edits:
     def _store(self, bucket: Bucket, index: int) -> None:
         stored = bucket.shards.local_shards[index]
         with Unobserved():
-            original, edited = self._original(bucket, index), _edited_shard(stored, bucket, index)
+            original, edited = self._original(bucket, index), _with_edits(stored, bucket, index)
             # An edit that is undone must leave no rounding behind.
             dtype = bucket.spec.compute_dtype
             is_undone = differs(edited, stored) & ~differs(edited.to(dtype), original.to(dtype))
@@ -157,7 +152,7 @@ class Edits:
         """`local_shard`, or a copy of it with this rank's edits. It sends nothing, so one rank may ask."""
         self.look_at(bucket)
         is_edited = bucket.full and index in bucket.edited
-        return _edited_shard(local_shard, bucket, index) if is_edited else local_shard
+        return _with_edits(local_shard, bucket, index) if is_edited else local_shard
 
     def before_write(self, bucket: Bucket) -> None:
         """No sync point has come since the last edits, and one rank alone can't ask for one."""
@@ -227,8 +222,10 @@ def _replicas_differ(stored: Tensor, topology: Topology) -> bool:
     return bool(differs(topology.broadcast(stored.clone()), stored).any())
 
 
-def _edited_shard(local_shard: Tensor, bucket: Bucket, index: int) -> Tensor:
+def _with_edits(local_shard: Tensor, bucket: Bucket, index: int) -> Tensor:
+    """A copy of `local_shard`. The elements that were not edited keep their precision."""
     assert bucket.full is not None
     cut, rank = bucket.spec.layout.cuts[index], bucket.topologies[0].shards.rank
     with Unobserved():
-        return with_edits(local_shard, shard_of(bucket.full.tensors[index], cut, rank).to(local_shard.device))
+        mine = shard_of(bucket.full.tensors[index], cut, rank).to(local_shard.device)
+        return torch.where(differs(mine, local_shard.to(mine.dtype)), mine.to(local_shard), local_shard)

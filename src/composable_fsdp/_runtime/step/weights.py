@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Sequence
@@ -15,7 +16,6 @@ from ..._torch.autograd import accumulates_all, gradient_hooks, run_when_ready, 
 from ..._torch.modules import untraced
 from ..._torch.tensors import (
     NO_TORCH_FUNCTION,
-    Unobserved,
     make_subclass,
     native_data,
     native_grad_fn,
@@ -29,7 +29,6 @@ from ..buckets.adapter import ASSEMBLED
 from ..buckets.bucket import Bucket
 from .assigned import AssignedData
 from .backward import Backward, refusal_as_input
-from .edits import with_edits
 from .handle import Handle
 
 Reused = weakref.WeakKeyDictionary[Unsharded, tuple[list[int], ReusedTensors]]
@@ -63,8 +62,8 @@ class Weights:
     This class serves plain parameters, which need at most a cast.
     """
 
-    def __init__(self, bucket: Bucket, dtype: torch.dtype, backward: Backward) -> None:
-        self.bucket, self.dtype, self.backward = bucket, dtype, backward
+    def __init__(self, bucket: Bucket, dtype: torch.dtype) -> None:
+        self.bucket, self.dtype = bucket, dtype
         self.is_lazy = bucket.topologies[0].shards.lazy
         self.indices: list[int] = []
         self.params: list[Tensor] = []
@@ -74,24 +73,26 @@ class Weights:
         """What stands in for each parameter, from `swap_in` until `swap_back`."""
         self._later: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
         """The weights that a module got in the middle of the forward, each with its parameter."""
-        self.writes_unseen = False
-        """Whether every forward is audited, as one has made an uncounted write or used NumPy on a weight."""
-        self._casts: list[Tensor] = []
-        self._cast_versions: list[object] = []
         self._versions: list[int] = []
+        self._cast_versions: list[object] = []
 
-    def swap_in_casts(self) -> None:
+    def swap_in_casts(self, backward: Backward) -> None:
         if self.dtype != self.bucket.spec.dtype:
-            casts = self._casts = _cast(self.params, self.dtype)
+            self._swap_in(casts := _cast(self.params, self.dtype))
+            backward.casts[self.bucket] = dict(zip(self.indices, map(weakref.ref, casts), strict=True))
             self._cast_versions = self._writes_to_casts()
-            self._swap_in(casts)
-            self.backward.casts[self.bucket] = dict(zip(self.indices, map(weakref.ref, casts), strict=True))
         self._versions = list(map(version_of, self.params))
 
     def _writes_to_casts(self) -> list[object]:
         if self.is_lazy:  # It has no audits. An assignment to `.data` gives it another storage.
-            return [(writes_to_storage(each), each.untyped_storage()) for each in self._casts]
-        return list(map(version_of, self._casts))
+            return [(writes_to_storage(each), each.untyped_storage()) for each in self.swapped]
+        return list(map(version_of, self.swapped))
+
+    def edited_cast(self) -> str | None:
+        """Before `swap_back`. The name of a parameter whose cast has had a write that torch counts."""
+        before, self._cast_versions = self._cast_versions, []
+        changed = itertools.compress(self.indices, map(operator.ne, before, self._writes_to_casts()))
+        return next(map(self.bucket.names.__getitem__, changed), None)
 
     def _swap_in(self, weights: Sequence[Tensor]) -> None:
         params, self.swapped = self.params, weights
@@ -113,31 +114,8 @@ class Weights:
 
     def take_edits(self) -> set[int]:
         """After `swap_back`. Returns the indices of the parameters that were written to."""
-        if self._casts:
-            versions = zip(
-                self.indices, self._casts, self._cast_versions, self._writes_to_casts(), strict=True
-            )
-            for index, weight, before, now in versions:
-                if before != now:
-                    self.store_edit(index, weight)
-            self._casts, self._cast_versions = [], []
-        stored = zip(self.indices, self._versions, map(version_of, self.params), strict=True)
-        return {index for index, before, now in stored if before != now}
-
-    def store_edit(self, index: int, weight: Tensor) -> None:
-        """Write to the parameter what the forward has edited in `weight`, which is its cast."""
-        at = self.indices.index(index)
-        param = self.params[at]
-        if weight is param:
-            return
-        if version_of(param) != self._versions[at] or weight.shape != param.shape:
-            self.backward.checks.deferred_error = (
-                f"A forward has edited its cast copy of {self.bucket.names[index]}, and has also reshaped it "
-                "or written to the parameter. Under mixed precision, only edit the module's weight in place."
-            )
-            return
-        with Unobserved():
-            param.copy_(with_edits(param, weight.to(self.dtype)))
+        versions = zip(self.indices, self._versions, map(version_of, self.params), strict=True)
+        return {index for index, before, now in versions if before != now}
 
 
 class GatheredWeights(Weights):
@@ -146,8 +124,8 @@ class GatheredWeights(Weights):
     def __init__(
         self, bucket: Bucket, dtype: torch.dtype, handle: Handle, backward: Backward, *, reshards: bool
     ) -> None:
-        super().__init__(bucket, dtype, backward)
-        self.handle, self.position = handle, handle.buckets.index(bucket)
+        super().__init__(bucket, dtype)
+        self.handle, self.position, self.backward = handle, handle.buckets.index(bucket), backward
         self.reshards = reshards
         """Whether the unsharded bucket is dropped after forward, so that autograd must not hold it."""
         self.full: Unsharded | None = None
@@ -155,6 +133,8 @@ class GatheredWeights(Weights):
         self.gathered: Sequence[Any] = ()
         """The weights before any cast or adapter, from `swap_in` until `swap_back`."""
         self.assigned = AssignedData(bucket)
+        self.writes_unseen = False
+        """Whether every forward is audited, as one has made an uncounted write or used NumPy on a weight."""
         self.refusals = 0
         """How often `backward(inputs=...)` was refused. After each time the weights are made anew."""
 
@@ -249,11 +229,27 @@ class GatheredWeights(Weights):
                 self._later.append((holder, key, new, param))
 
     def take_edits(self) -> set[int]:
-        full, self.full, self.gathered = self.full, None, ()
+        full, gathered, self.full, self.gathered = self.full, self.gathered, None, ()
         assert full is not None
         if self.assigned:
             self.assigned.store(full)
-        return full.take_edits()
+        edited = full.take_edits()
+        if edited and (recorded := next(filter(_has_recorded_write, gathered), None)) is not None:
+            self.handle.residents.schedule.checks.deferred_error = (
+                f"A forward has changed {self.bucket.names[recorded.bucket_index]} in place with gradients "
+                "enabled. Under mixed precision, weight.to(dtype) may be the weight itself. Work on a clone, "
+                "or edit the weight under torch.no_grad()."
+            )
+            full.forget_edits()
+            self.bucket.times_edited += 1  # so that no audit keeps the change
+            return set()
+        return edited
+
+
+def _has_recorded_write(weight: "Weight") -> bool:
+    """torch allows none on a parameter, so the program has taken this weight for a copy of its own."""
+    node = native_grad_fn.__get__(weight)
+    return node is not None and not hasattr(node, "owner_and_indices")
 
 
 class Gather(torch.autograd.Function):

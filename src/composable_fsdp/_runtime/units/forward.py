@@ -43,7 +43,7 @@ from ..buckets.bucket import Bucket
 from ..schedule.checks import FIRST_FORWARDS, PERIOD
 from ..schedule.schedule import OUT_OF_MEMORY
 from ..schedule.spans import traced
-from ..step.audits import CastAudit, GatheredAudit, LateAudit, WatchingStreams, WriteAudit
+from ..step.audits import CastAudit, LateAudit, WatchingStreams, WriteAudit, lost_edit
 from ..step.casting import PRODUCTS, CastBuffers, cast_floats, cast_leading, move
 from ..step.fixed_order import reaching
 from ..step.saved import push_hooks
@@ -185,7 +185,7 @@ class Forward:
         """Identifies the error, if any, in whose handler this forward was called."""
         self._swapped: list[Weights] = []
         self._gathered: list[GatheredWeights] = []
-        self._audits: dict[Weights, WriteAudit | LateAudit] = {}
+        self._audits: dict[Weights, WriteAudit | LateAudit | CastAudit] = {}
         self._idle_hooks: list[tuple[Any, ...]] = []
         self._borrowed: list[Forward] = []
         self._buffers: CastBuffers | None = None
@@ -297,14 +297,10 @@ class Forward:
             if isinstance(weights, GatheredWeights):
                 sharded.append(weights)
             else:
-                weights.swap_in_casts()
+                weights.swap_in_casts(runtime.backward)
                 self._swapped.append(weights)
-                if (
-                    weights.swapped
-                    and (self._is_audited or weights.writes_unseen)
-                    and runtime.comm.has_values
-                ):
-                    self._audits[weights] = CastAudit(weights, runtime.schedule, is_early=is_early)
+                if weights.swapped and self._is_audited and runtime.comm.has_values:
+                    self._audits[weights] = CastAudit(weights, runtime.schedule.checks)
         if not sharded:
             return False
         if self.recorded and not in_functorch():
@@ -334,7 +330,7 @@ class Forward:
             self._swapped.append(weights)
             must_not_be_held |= weights.reshards
             if (self._is_audited or weights.writes_unseen) and unit.runtime.comm.has_values:
-                self._audits[weights] = GatheredAudit(weights, full, unit.runtime.schedule, is_early=is_early)
+                self._audits[weights] = WriteAudit(weights, full, is_early=is_early)
         return must_not_be_held
 
     def _take_assignments(self, bucket: Bucket, full: Unsharded) -> None:
@@ -497,6 +493,8 @@ class Forward:
                 if full.flat.is_cpu and not weights.writes_unseen and full.went_to_numpy():
                     weights.writes_unseen = True
                     self._audits.setdefault(weights, LateAudit(weights, full))
+            elif weights.swapped and (name := weights.edited_cast()):
+                runtime.schedule.checks.deferred_error = lost_edit(name)
             weights.swap_back()
             edited = weights.take_edits()
             if weights in self._audits:
