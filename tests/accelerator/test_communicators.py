@@ -16,7 +16,7 @@ from support.ranks import on_simulator, shrunk_tuning, square_mesh
 from support.spy import runtime_of
 
 from composable_fsdp import RankMismatchError, ShardingError, clip_grad_norm_, replicate, save_checkpoint
-from composable_fsdp._transport import collectives, nccl
+from composable_fsdp._transport import base, collectives, nccl
 from composable_fsdp._transport import watchdog as watch
 from composable_fsdp._transport.streams import DeviceStreams
 from composable_fsdp.testing import RankError, Twins, whole
@@ -39,7 +39,7 @@ def nccls_name(launch):
 
 def warm_and_private(hybrid):
     mesh = square_mesh() if hybrid else None
-    with accelerator.trace() as set_up:
+    with mock.patch.object(collectives, "Tuning", base.Tuning), accelerator.trace() as set_up:
         model = by_block(mesh=mesh)(Stack())
     step = steady_trace(model)
     assert len(step.groups()) == 2 + hybrid and not step.groups("gather") & step.groups("reduce")

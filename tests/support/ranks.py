@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from composable_fsdp._runtime.setup import runtimes
 from composable_fsdp._tensor import parameter
-from composable_fsdp._transport import context
+from composable_fsdp._transport import collectives, context
 from composable_fsdp._transport.base import Transport, Tuning
 from composable_fsdp.testing import RankPool
 
@@ -35,7 +35,10 @@ def prepare_rank():
 
 
 def _prepare(transport, *more):
+    gc.freeze()  # A collection would copy the pages of all that the fork server has imported.
     prepare_rank()
+    if transport == SIMULATED:  # At its real size, a communicator's warm-up takes longer than most tests.
+        collectives.Tuning = types.SimpleNamespace(of=lambda device_type: SHRUNK)
     if transport in (SIMULATED, GPU):
         (device.start_gpu_rank if transport == GPU else device.start_simulated_rank)()
     for step in more:
@@ -89,17 +92,18 @@ def _has_aliases():
 
 def _run(shrunk, function, *args):
     """Keeps the imported libraries from the garbage collector, which would spend most of a test on them."""
-    was_frozen_again = not any(found is _frozen.younger for found in gc.get_objects())
-    if len(sys.modules) > _frozen.modules + 50 or was_frozen_again:
+    was_frozen_again = _frozen.modules and not any(found is _frozen.younger for found in gc.get_objects())
+    if was_frozen_again:
         gc.unfreeze()
-        gc.collect()
-        gc.freeze()
-        _frozen.modules, _frozen.younger = len(sys.modules), []
     # An earlier test's model would lend this one its memory budget, or the sync points that aliases cost.
     if parameter._watchers is not None or _has_aliases():
         # A backward that raised stays in autograd's queue, and holds its weights, until the next one.
         torch.zeros((), device="cpu", requires_grad=True).backward()
         gc.collect()
+    if was_frozen_again or len(sys.modules) > _frozen.modules + 50:
+        gc.collect()
+        gc.freeze()
+        _frozen.modules, _frozen.younger = len(sys.modules), []
     with shrunk_tuning() if shrunk else contextlib.nullcontext():
         return device.checked(function, *args)
 
