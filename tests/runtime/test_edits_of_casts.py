@@ -56,7 +56,7 @@ def assigned(weight):
     weight.data = weight.flip(0)
 
 
-def assert_refused(model, work, steps=1, match=r"written to layer\.weight.* Under replicate"):
+def assert_refused(model, work, steps=1, match=r"written to layer\.weight.* only a cast copy"):
     want = full_state_dict(model, rank0_only=False)
     with pytest.raises(RankMismatchError, match=match):
         for _ in range(steps):
@@ -76,6 +76,15 @@ def test_replicate_refuses_edits_that_start_later():
     for work in (train, infer):
         assert_refused(replicate(editing(in_place, first=3), mixed_precision=WIDE), work, steps=4)
     assert_refused(replicate(editing(through_data, first=5), mixed_precision=WIDE), train, steps=PERIOD)
+
+
+@on_ranks
+def test_a_unit_refuses_an_edit_of_a_weight_that_it_shares_with_one_of_another_precision():
+    for edit in (in_place, through_data):
+        first, second = linear(), editing(edit)
+        second.layer.weight = first.weight
+        model = torch.nn.Sequential(fully_shard(first), fully_shard(second, mixed_precision=WIDE))
+        assert_refused(fully_shard(model), train, match="only a cast copy")
 
 
 @on_ranks

@@ -153,7 +153,7 @@ def check_edits_in_forward_reach_a_tied_unit_and_the_shards():
 
         train(shard, work=work)
         if edit in (uncounted, assigned):
-            with pytest.raises(ShardingError, match="Under replicate with mixed precision"):
+            with pytest.raises(ShardingError, match="only a cast copy"):
                 train(replicate_with_casts, work=work)
 
 

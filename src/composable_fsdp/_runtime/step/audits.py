@@ -89,12 +89,12 @@ class LateAudit:
 
 
 class CastAudit:
-    """For the casts of plain parameters, to which no write can be kept."""
+    """For `Weights.casts`, to which no write can be kept."""
 
     def __init__(self, weights: Weights, checks: LateChecks) -> None:
         self._name, self._checks = weights.bucket.names[weights.indices[0]], checks
         with Unobserved():
-            casts = filter(is_dense, weights.swapped)
+            casts = filter(is_dense, weights.casts)
             self._before = [(cast, cast.detach(), checksum(cast)) for cast in casts]
 
     def finish(self, counted: set[int]) -> set[int]:
@@ -113,9 +113,9 @@ class CastAudit:
 
 def lost_edit(name: str) -> str:
     return (
-        f"A forward has written to {name}. Under replicate with mixed precision it sees only a cast copy, so "
-        "the change would be lost. Use fully_shard with strategy=NO_SHARD, which keeps it. If the weight is "
-        "not meant to change, work on a clone."
+        f"A forward has written to {name}, of which it sees only a cast copy, so the change would be lost. "
+        "In place of replicate with mixed precision, use fully_shard with strategy=NO_SHARD. Give units that "
+        "share a weight the same precision. If the weight is not meant to change, work on a clone."
     )
 
 

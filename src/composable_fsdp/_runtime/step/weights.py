@@ -74,24 +74,31 @@ class Weights:
         self._later: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
         """The weights that a module got in the middle of the forward, each with its parameter."""
         self._versions: list[int] = []
+        self.casts: list[Tensor] = []
+        """Any copies in another dtype that the modules hold. An edit of one would be lost."""
         self._cast_versions: list[object] = []
 
     def swap_in_casts(self, backward: Backward) -> None:
         if self.dtype != self.bucket.spec.dtype:
-            self._swap_in(casts := _cast(self.params, self.dtype))
+            self._swap_in(casts := self._make_casts(self.params))
             backward.casts[self.bucket] = dict(zip(self.indices, map(weakref.ref, casts), strict=True))
-            self._cast_versions = self._writes_to_casts()
         self._versions = list(map(version_of, self.params))
+
+    def _make_casts(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        self.casts = _cast(weights, self.dtype)
+        self._cast_versions = self._writes_to_casts()
+        return self.casts
 
     def _writes_to_casts(self) -> list[object]:
         if self.is_lazy:  # It has no audits. An assignment to `.data` gives it another storage.
-            return [(writes_to_storage(each), each.untyped_storage()) for each in self.swapped]
-        return list(map(version_of, self.swapped))
+            return [(writes_to_storage(each), each.untyped_storage()) for each in self.casts]
+        return list(map(version_of, self.casts))
 
     def edited_cast(self) -> str | None:
-        """Before `swap_back`. The name of a parameter whose cast has had a write that torch counts."""
-        before, self._cast_versions = self._cast_versions, []
-        changed = itertools.compress(self.indices, map(operator.ne, before, self._writes_to_casts()))
+        """As a forward ends. The name of a parameter whose cast has had a write that torch counts."""
+        before, now = self._cast_versions, self._writes_to_casts()
+        self.casts, self._cast_versions = [], []
+        changed = itertools.compress(self.indices, map(operator.ne, before, now))
         return next(map(self.bucket.names.__getitem__, changed), None)
 
     def _swap_in(self, weights: Sequence[Tensor]) -> None:
@@ -160,7 +167,7 @@ class GatheredWeights(Weights):
             gathered = known[1]
         weights: Sequence[Tensor] = gathered
         if full.flat.dtype != self.dtype:
-            weights = _cast(weights, self.dtype)
+            weights = self._make_casts(weights)  # as for a weight that is tied to another unit's
         if self.bucket.adapters:
             weights = list(map(functools.partial(self._assembled, full), self.indices, weights))
         self._swap_in(weights)
@@ -247,7 +254,7 @@ class GatheredWeights(Weights):
 
 
 def _has_recorded_write(weight: "Weight") -> bool:
-    """torch allows none on a parameter, so the program has taken this weight for a copy of its own."""
+    """It would leave a parameter no leaf, so the program has taken this weight for a copy of its own."""
     node = native_grad_fn.__get__(weight)
     return node is not None and not hasattr(node, "owner_and_indices")
 

@@ -299,7 +299,7 @@ class Forward:
             else:
                 weights.swap_in_casts(runtime.backward)
                 self._swapped.append(weights)
-                if weights.swapped and self._is_audited and runtime.comm.has_values:
+                if weights.casts and self._is_audited and runtime.comm.has_values:
                     self._audits[weights] = CastAudit(weights, runtime.schedule.checks)
         if not sharded:
             return False
@@ -330,7 +330,10 @@ class Forward:
             self._swapped.append(weights)
             must_not_be_held |= weights.reshards
             if (self._is_audited or weights.writes_unseen) and unit.runtime.comm.has_values:
-                self._audits[weights] = WriteAudit(weights, full, is_early=is_early)
+                if weights.casts:
+                    self._audits[weights] = CastAudit(weights, unit.runtime.schedule.checks)
+                else:
+                    self._audits[weights] = WriteAudit(weights, full, is_early=is_early)
         return must_not_be_held
 
     def _take_assignments(self, bucket: Bucket, full: Unsharded) -> None:
@@ -493,7 +496,7 @@ class Forward:
                 if full.flat.is_cpu and not weights.writes_unseen and full.went_to_numpy():
                     weights.writes_unseen = True
                     self._audits.setdefault(weights, LateAudit(weights, full))
-            elif weights.swapped and (name := weights.edited_cast()):
+            if weights.casts and (name := weights.edited_cast()):
                 runtime.schedule.checks.deferred_error = lost_edit(name)
             weights.swap_back()
             edited = weights.take_edits()
