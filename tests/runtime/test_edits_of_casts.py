@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from support.models import Flow, batch, linear, loss_of
+from support.models import Flow, backward, batch, linear, loss_of
 from support.parity import assert_same_on_equal_batches
 from support.ranks import on_ranks, on_wire
 
@@ -33,10 +33,6 @@ def editing(edit, first=0):
         return self.layer(x)
 
     return Flow(flow, layer=linear())
-
-
-def train(model):
-    loss_of(model(batch())).backward()
 
 
 def infer(model):
@@ -67,15 +63,15 @@ def assert_refused(model, work, steps=1, match=r"written to layer\.weight.* only
 
 @on_ranks
 def test_replicate_refuses_an_edit():
-    for edit, work in itertools.product([in_place, through_data, assigned], [train, infer]):
+    for edit, work in itertools.product([in_place, through_data, assigned], [backward, infer]):
         assert_refused(replicate(editing(edit), mixed_precision=WIDE), work)
 
 
 @on_wire
 def test_replicate_refuses_edits_that_start_later():
-    for work in (train, infer):
+    for work in (backward, infer):
         assert_refused(replicate(editing(in_place, first=3), mixed_precision=WIDE), work, steps=4)
-    assert_refused(replicate(editing(through_data, first=5), mixed_precision=WIDE), train, steps=PERIOD)
+    assert_refused(replicate(editing(through_data, first=5), mixed_precision=WIDE), backward, steps=PERIOD)
 
 
 @on_ranks
@@ -84,14 +80,14 @@ def test_a_unit_refuses_an_edit_of_a_weight_that_it_shares_with_one_of_another_p
         first, second = linear(), editing(edit)
         second.layer.weight = first.weight
         model = torch.nn.Sequential(fully_shard(first), fully_shard(second, mixed_precision=WIDE))
-        assert_refused(fully_shard(model), train, match="only a cast copy")
+        assert_refused(fully_shard(model), backward, match="only a cast copy")
 
 
 @on_ranks
 def test_the_remedy_keeps_the_edits():
     shard = functools.partial(fully_shard, strategy=ShardingStrategy.NO_SHARD, mixed_precision=WIDE)
     for edit in (in_place, through_data, assigned):
-        assert_same_on_equal_batches(functools.partial(editing, edit), shard, train)
+        assert_same_on_equal_batches(functools.partial(editing, edit), shard, backward)
 
 
 @on_wire
@@ -103,10 +99,10 @@ def test_replicate_takes_an_assignment_of_the_same_values_and_a_transform():
 
     def differentiate_and_train(model):
         torch.func.grad(lambda x: loss_of(model(x)))(batch())
-        train(model)
+        backward(model)
 
     shard = functools.partial(replicate, mixed_precision=WIDE)
-    assert_same_on_equal_batches(lambda: editing(there_and_back), shard, train)
+    assert_same_on_equal_batches(lambda: editing(there_and_back), shard, backward)
     assert_same_on_equal_batches(lambda: editing(id), shard, differentiate_and_train)
 
 
@@ -119,4 +115,4 @@ def test_a_change_that_autograd_records_is_no_edit():
 
     for options in ({}, {"weight_cache": "1MiB"}, {"strategy": ShardingStrategy.NO_SHARD}):
         model = fully_shard(Flow(flow, layer=linear()), mixed_precision=WIDE, **options)
-        assert_refused(model, train, match=r"changed layer\.weight in place with gradients enabled")
+        assert_refused(model, backward, match=r"changed layer\.weight in place with gradients enabled")

@@ -336,9 +336,12 @@ class Unsharded(Kept):
     def _copy_from(self, current: "Unsharded", edited: set[int]) -> None:
         if current is self:
             return
-        if not (edited or self.flat.is_meta):  # Without values in `flat`, each tensor has its own.
+        if edited:
+            self._copy_each_from(current, edited)
+        else:
             self.flat.copy_(current.flat)
-            return
+
+    def _copy_each_from(self, current: "Unsharded", edited: set[int]) -> None:
         for index in sorted(set(range(len(self.tensors))) - edited):
             self.tensors[index].data.copy_(current.tensors[index])
 

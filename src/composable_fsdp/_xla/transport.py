@@ -78,7 +78,7 @@ class _TracedUnsharded(Unsharded):
         return super().is_aliased(but=but - holders)  # They count as holders of `flat` would.
 
     def _copy_from(self, current: Unsharded, edited: set[int]) -> None:
-        super()._copy_from(current, edited)
+        self._copy_each_from(current, edited)
         self.note_versions()
 
 

@@ -288,7 +288,7 @@ class Forward:
 
     def swap_in(self) -> bool:
         """Give the modules their weights. Returns whether autograd must be kept from holding them."""
-        forwards, runtime = self.unit.handle.forwards, self.unit.runtime
+        forwards = self.unit.handle.forwards
         forwards[self.recorded] += 1
         is_early = forwards[self.recorded] <= FIRST_FORWARDS
         self._is_audited = is_early or (forwards[False] + forwards[True]) % PERIOD == 0
@@ -297,10 +297,10 @@ class Forward:
             if isinstance(weights, GatheredWeights):
                 sharded.append(weights)
             else:
-                weights.swap_in_casts(runtime.backward)
+                weights.swap_in_casts(self.unit.runtime.backward)
                 self._swapped.append(weights)
-                if weights.casts and self._is_audited and runtime.comm.has_values:
-                    self._audits[weights] = CastAudit(weights, runtime.schedule.checks)
+                if self._is_audited:
+                    self._start_audit(weights, is_early=is_early)
         if not sharded:
             return False
         if self.recorded and not in_functorch():
@@ -329,12 +329,19 @@ class Forward:
             weights.swap_in(full, unit.reused, autocast=autocast, earlier=earlier)
             self._swapped.append(weights)
             must_not_be_held |= weights.reshards
-            if (self._is_audited or weights.writes_unseen) and unit.runtime.comm.has_values:
-                if weights.casts:
-                    self._audits[weights] = CastAudit(weights, unit.runtime.schedule.checks)
-                else:
-                    self._audits[weights] = WriteAudit(weights, full, is_early=is_early)
+            if self._is_audited or weights.writes_unseen:
+                self._start_audit(weights, is_early=is_early)
         return must_not_be_held
+
+    def _start_audit(self, weights: Weights, *, is_early: bool) -> None:
+        """Plain parameters with no cast need none, since a write goes straight to them."""
+        runtime = self.unit.runtime
+        if not runtime.comm.has_values:
+            return
+        if weights.casts:
+            self._audits[weights] = CastAudit(weights, runtime.schedule.checks)
+        elif isinstance(weights, GatheredWeights) and weights.full:
+            self._audits[weights] = WriteAudit(weights, weights.full, is_early=is_early)
 
     def _take_assignments(self, bucket: Bucket, full: Unsharded) -> None:
         """A running unit that is tied to this one may have assigned to the weight's `.data`."""
